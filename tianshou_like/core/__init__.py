@@ -1,0 +1,1 @@
+"""What every other layer shares: trees of arrays, spaces, seeds, schedules, files and errors."""

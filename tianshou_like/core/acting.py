@@ -1,0 +1,66 @@
+"""The half of a policy that collectors and evaluation see."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import numpy.typing as npt
+from gymnasium import Space
+
+from tianshou_like.core.tree import Array
+
+
+class Column(NamedTuple):
+    """The layout of one extra value per step.
+
+    Args:
+        shape: The shape of one step's value; () for a number.
+        dtype: How it is stored.
+    """
+
+    shape: tuple[int, ...] = ()
+    dtype: npt.DTypeLike = "float32"
+
+
+class Action(NamedTuple):
+    """What a policy decides for a batch of observations.
+
+    Args:
+        act: One action a row, as the env takes it.
+        state: The state to hand back with each row's next observation, or None for a policy without one.
+        extras: One array for each of the policy's `extra_columns`, to store beside the step.
+    """
+
+    act: Array
+    state: dict[str, Array] | None = None
+    extras: dict[str, Array] | None = None
+
+
+class Actor(Protocol):
+    """Anything that a collector can act with."""
+
+    observation_space: Space[Any]
+    action_space: Space[Any]
+    seed: int
+
+    @property
+    def on_policy(self) -> bool:
+        """Whether it learns only from steps taken with its current weights."""
+
+    @property
+    def extra_columns(self) -> Mapping[str, Column]:
+        """The extras that `act` returns while exploring."""
+
+    @property
+    def state_columns(self) -> Mapping[str, Column]:
+        """The state kept for each env, which is all zeros at the start of an episode."""
+
+    def act(
+        self,
+        obs: Any,
+        *,
+        state: dict[str, Array] | None = None,
+        mask: Array | None = None,
+        rng: np.random.Generator | None = None,
+    ) -> Action:
+        """Choose actions for a batch of raw observations: exploring with `rng`, greedily without."""

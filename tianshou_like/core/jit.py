@@ -1,0 +1,58 @@
+"""Compiling with numba, cached on disk under a key that covers every kernel's source."""
+
+import functools
+import hashlib
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core import event
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Not fastmath=True: its no-NaN and no-infinity promises make isfinite miss a NaN.
+_FLAGS = {"contract", "reassoc", "nsz", "arcp"}
+
+
+def kernel(function: F) -> F:
+    """Compile `function` on its first call. Division by zero gives infinity, as in NumPy."""
+    # numba keys its cache on the function's own file, and so misses an edit to a callee in another.
+    # A folder for each digest of all the sources closes that gap.
+    chosen = numba.config.CACHE_DIR
+    root = Path(chosen or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    numba.config.CACHE_DIR = str(root / "tianshou_like" / _digest(Path(inspect.getfile(function)).parent))
+    compile_ = functools.partial(numba.njit, fastmath=_FLAGS, error_model="numpy", no_cfunc_wrapper=True)
+    try:
+        return cast(F, compile_(cache=True)(function))
+    except RuntimeError:  # no folder is writable
+        return cast(F, compile_()(function))
+    finally:
+        numba.config.CACHE_DIR = chosen
+
+
+@functools.cache
+def _digest(folder: Path) -> str:
+    sources = [path.read_bytes() for path in [Path(__file__), *sorted(folder.glob("*.py"))]]
+    compiled = [text for text in sources if b"@kernel" in text or b"@intrinsic" in text]
+    return hashlib.sha256(b"".join(compiled)).hexdigest()[:16]
+
+
+class _CompileNotice(event.Listener):
+    """Explains the pause before the first step, once. The event fires only when the cache misses."""
+
+    said = False
+
+    def on_start(self, compiling: Any) -> None:
+        if not self.said and compiling.data["dispatcher"].py_func.__module__.startswith("tianshou_like."):
+            self.said = True
+            print("tianshou_like: compiling kernels; later runs load them from the cache", file=sys.stderr)
+
+    def on_end(self, compiling: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _CompileNotice())

@@ -1,0 +1,108 @@
+"""Gymnasium spaces as array layouts, and as JSON."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+from tianshou_like.core.errors import UsageError
+from tianshou_like.core.tree import Tree
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One array of a possibly nested space. `path` holds the keys and indices that lead to it."""
+
+    path: tuple[str | int, ...]
+    space: Any
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def name(self, root: str) -> str:
+        """How to spell this leaf in a message, such as obs['arm'][0]."""
+        return root + "".join(f"[{key!r}]" for key in self.path)
+
+    def pick(self, tree: Tree, root: str = "obs") -> Any:
+        """This leaf's value in `tree`."""
+        try:
+            for key in self.path:
+                tree = tree[key]
+        except (KeyError, IndexError, TypeError):
+            raise UsageError(f"{self.name(root)} is in the space but missing from the value") from None
+        return tree
+
+
+def leaves(space: Space[Any], path: tuple[str | int, ...] = ()) -> list[Leaf]:
+    """The arrays that a value of `space` consists of, depth first. Refuses spaces of no fixed size."""
+    if isinstance(space, Dict):
+        return [leaf for key, child in space.spaces.items() for leaf in leaves(child, (*path, key))]
+    if isinstance(space, Tuple):
+        return [leaf for i, child in enumerate(space.spaces) for leaf in leaves(child, (*path, i))]
+    if isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
+        return [Leaf(path, space, tuple(space.shape or ()), np.dtype(space.dtype))]
+    raise UsageError(
+        f"the space {space} is not supported; use Box, Discrete, MultiDiscrete, MultiBinary, "
+        "or a Dict or Tuple of them"
+    )
+
+
+def assemble(space: Space[Any], values: Iterable[Any]) -> Tree:
+    """Nest `values`, one for each of `leaves(space)`, the way `space` is nested."""
+
+    def nest(node: Space[Any], remaining: Iterator[Any]) -> Tree:
+        if isinstance(node, Dict):
+            return {key: nest(child, remaining) for key, child in node.spaces.items()}
+        if isinstance(node, Tuple):
+            return tuple(nest(child, remaining) for child in node.spaces)
+        return next(remaining)
+
+    return nest(space, iter(values))
+
+
+def space_to_json(space: Space[Any]) -> dict[str, Any]:
+    """Describe `space` with lists, strings and numbers."""
+    if isinstance(space, Dict):
+        return {"type": "Dict", "spaces": [[key, space_to_json(item)] for key, item in space.spaces.items()]}
+    if isinstance(space, Tuple):
+        return {"type": "Tuple", "spaces": [space_to_json(item) for item in space.spaces]}
+    (leaf,) = leaves(space)
+    if isinstance(space, Box):
+        low, high = (b.flat[0] if b.size and (b == b.flat[0]).all() else b for b in (space.low, space.high))
+        fields = {"type": "Box", "shape": list(leaf.shape), "low": low.tolist(), "high": high.tolist()}
+    elif isinstance(space, Discrete):
+        fields = {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+    elif isinstance(space, MultiDiscrete):
+        fields = {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()}
+    else:
+        fields = {"type": "MultiBinary", "n": np.asarray(leaf.space.n).tolist()}
+    return {**fields, "dtype": leaf.dtype.name}
+
+
+MAX_SPACE_ELEMENTS = 2**27
+"""The most numbers in one array of a space read from a file."""
+
+
+def space_from_json(data: dict[str, Any]) -> Space[Any]:
+    """The inverse of `space_to_json`."""
+    kind = data["type"]
+    if kind == "Dict":
+        return Dict([(key, space_from_json(item)) for key, item in data["spaces"]])
+    if kind == "Tuple":
+        return Tuple([space_from_json(item) for item in data["spaces"]])
+    dtype = np.dtype(data["dtype"]).type
+    if kind == "Box":
+        shape = tuple(data["shape"])
+        if np.prod(shape, dtype=float) > MAX_SPACE_ELEMENTS:
+            raise UsageError(f"a Box of shape {shape} is past the limit of {MAX_SPACE_ELEMENTS:,} numbers")
+        return Box(np.full(shape, data["low"], dtype), np.full(shape, data["high"], dtype), dtype=dtype)
+    if kind == "Discrete":
+        options = {} if dtype is np.int64 else {"dtype": dtype}  # older Gymnasium has int64 alone
+        return Discrete(data["n"], start=data["start"], **options)
+    if kind == "MultiDiscrete":
+        return MultiDiscrete(data["nvec"], dtype=dtype, start=data["start"])
+    if kind == "MultiBinary":
+        return MultiBinary(data["n"])
+    raise UsageError(f"unknown kind of space {kind!r}")
