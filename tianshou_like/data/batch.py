@@ -6,6 +6,8 @@ import numpy as np
 
 from tianshou_like.core.tree import Array, Tree, tree_leaves, tree_map
 
+__all__ = ["Batch"]
+
 
 class Batch:
     """Steps as columns, read by attribute. `batch[rows]` selects rows and `batch["name"]` a field.
@@ -24,7 +26,7 @@ class Batch:
     obs_next: Tree
     env_id: Array
 
-    def __init__(self, **fields: Tree) -> None:
+    def __init__(self, /, **fields: Tree) -> None:
         self.__dict__ = fields
 
     if TYPE_CHECKING:

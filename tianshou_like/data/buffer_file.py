@@ -1,0 +1,271 @@
+"""The buffer's HDF5 format, which docs/buffer.md describes.
+
+The file holds no row numbers for neighbours. It holds each env's steps in time order and where episodes
+end, and the links are rebuilt from that, so no file can make a kernel reach outside its arrays.
+"""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import quote
+
+import h5py
+import numpy as np
+
+from tianshou_like.core import hdf5
+from tianshou_like.core.errors import FileFormatError, check_choice, check_count, check_number
+from tianshou_like.core.spaces import space_from_json, space_to_json
+from tianshou_like.core.tree import Array
+from tianshou_like.data import ring as r
+from tianshou_like.data.layout import Field, Path
+from tianshou_like.data.sampling import MAX_PRIORITY, set_priorities
+from tianshou_like.data.storage import Storage
+
+if TYPE_CHECKING:
+    from tianshou_like.data.buffer import CachedReplayBuffer
+
+__all__ = ["VERSION", "read", "write"]
+
+VERSION = 1
+
+B = TypeVar("B", bound="CachedReplayBuffer")
+
+_CHUNK_BYTES = 2**21
+_SPACES = ("observation_space", "action_space")
+_ENDS = Field(("book", "ends"), (), np.dtype(bool))
+_SERIAL = Field(("book", "serial"), (), np.dtype(np.int64))
+_PRIORITY = Field(("book", "priority"), (), np.dtype(np.float64))
+
+
+def write(buffer: "CachedReplayBuffer", group: h5py.Group, compression: str | None) -> None:
+    """Store all the state of `buffer` in `group`, a chunk at a time."""
+    if compression is not None:
+        check_choice("compression", compression, ("gzip", "lzf"))
+    settings, storage = buffer._settings(), buffer._storage
+    header = {
+        "settings": settings,
+        "spaces_inferred": buffer._spaces_inferred,
+        "generator": buffer._rng.bit_generator.state,
+    }
+    if storage is not None:
+        settings |= {name: space_to_json(settings[name]) for name in _SPACES}
+        state, tree = storage.ring.state, storage.ring.tree
+        header |= {"cursor": int(state[r.CURSOR]), "main_rows": int(state[r.IN_MAIN])}
+        header |= {"added": int(state[r.ADDED]), "new_priority": float(tree[0]) if len(tree) else None}
+        _write_rows(storage, group, compression)
+        if storage.frame_leaves:
+            _write_side(storage, group, compression)
+    hdf5.mark(group, "buffer", VERSION)
+    hdf5.write_json(group, "header", header)
+
+
+def read(cls: type[B], group: h5py.Group) -> B:
+    """The buffer in `group`. Nothing in the file is taken on trust."""
+    hdf5.check_mark(group, "buffer", VERSION)
+    try:
+        header = hdf5.read_json(group, "header")
+        settings = header["settings"]
+        for name in _SPACES:
+            settings[name] = None if settings[name] is None else space_from_json(settings[name])
+        for name in ("columns", "info_keys"):
+            settings[name] = {key: tuple(column) for key, column in settings[name].items()}
+        buffer = cls(**settings)
+        buffer._rng.bit_generator.state = header["generator"]
+        buffer._seeded, buffer._spaces_inferred = True, bool(header["spaces_inferred"])
+        if buffer._storage is not None:
+            _read_cursors(buffer._storage, group, header)
+            _read_rows(buffer._storage, group)
+            if buffer._storage.frame_leaves:
+                _read_side(buffer._storage, group)
+    except FileFormatError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError, AssertionError, OverflowError) as error:
+        cause = f"its header lacks {error}" if isinstance(error, KeyError) else error
+        raise FileFormatError(f"cannot be loaded: {cause}") from error
+    return buffer
+
+
+def _write_rows(storage: Storage, group: h5py.Group, compression: str | None) -> None:
+    ring = storage.ring
+    group["book/cache_rows"], group["book/env_steps"] = ring.envs[:, r.FILL], ring.envs[:, r.STEPS]
+    columns = _row_columns(storage)
+    if len(ring.tree):
+        columns.append((_name(_PRIORITY.path), _PRIORITY, ring.tree[storage.capacity :]))
+    for name, field, array in columns:
+        dataset = _create(group, name, field, len(storage), compression)
+        for place, rows in _chunks(storage, field.nbytes):
+            dataset[place] = array[rows]
+    dataset = _create(group, _name(_ENDS.path), _ENDS, len(storage), compression)
+    for place, rows in _chunks(storage, 8):
+        # The newest row of a running episode has no successor either, but that one is in a cache.
+        dataset[place] = (ring.links[rows, r.NEXT] == r.NONE) & (place.start < ring.state[r.IN_MAIN])
+
+
+def _read_cursors(storage: Storage, group: h5py.Group, header: dict[str, Any]) -> None:
+    state, envs = storage.ring.state, storage.ring.envs
+    cursor, in_main, added = (check_count(name, header[name], 0) for name in ("cursor", "main_rows", "added"))
+    fill, steps = (_integers(group, f"book/{name}") for name in ("cache_rows", "env_steps"))
+    _require(fill.shape == steps.shape == (storage.num_envs,), "it does not have a cache for each env")
+    _require(((fill >= 0) & (fill <= storage.cache_size)).all(), "a cache's cursor lies outside the cache")
+    wrapped = in_main == storage.size
+    _require(cursor < storage.size and (wrapped or cursor == in_main), "the ring's cursor is out of place")
+    _require(in_main + fill.sum() <= added == steps.sum(), "its step counts disagree")
+    state[[r.CURSOR, r.IN_MAIN, r.STORED, r.ADDED]] = cursor, in_main, in_main + fill.sum(), added
+    envs[:, r.FILL], envs[:, r.STEPS] = fill, steps
+    if len(storage.ring.tree):
+        storage.ring.tree[0] = check_number("new_priority", header["new_priority"], 1, MAX_PRIORITY)
+
+
+def _read_rows(storage: Storage, group: h5py.Group) -> None:
+    ring, n = storage.ring, len(storage)
+    columns = [(_open(group, name, field, n), field, array) for name, field, array in _row_columns(storage)]
+    for dataset, field, array in columns:
+        for place, rows in _chunks(storage, field.nbytes):
+            if isinstance(rows, slice) and field.nbytes:
+                dataset.read_direct(array, place, rows)
+            else:
+                array[rows] = dataset[place]
+            _require_finite(field, array[rows])
+
+    all_ends = _open(group, _name(_ENDS.path), _ENDS, n)
+    all_priorities = _open(group, _name(_PRIORITY.path), _PRIORITY, n) if len(ring.tree) else None
+    for place, rows in _chunks(storage, 32):
+        env_id, ends, serial = storage.arrays[r.ENV_ID][rows], all_ends[place], ring.serial[rows]
+        flagged = storage.arrays[r.TERMINATED][rows] | storage.arrays[r.TRUNCATED][rows]
+        _require(env_id.min() >= 0 and env_id.max() < storage.num_envs, "an env_id is out of range")
+        _require(serial.min() >= 0 and serial.max() < ring.state[r.ADDED], "a serial number is out of range")
+        _require(not (flagged & ~ends).any(), "a step is linked past the end of its episode")
+        if isinstance(rows, slice):
+            rows = np.arange(rows.start, rows.stop)
+        else:
+            owner = (rows - storage.size) // storage.cache_size
+            _require((env_id == owner).all() and not ends.any(), "a cache is not one running episode")
+        r.link_rows(ring, rows, env_id, ends)
+        if all_priorities is not None:
+            priorities = all_priorities[place]
+            _require(((priorities > 0) & (priorities <= ring.tree[0])).all(), "a priority is out of range")
+            set_priorities(ring.tree, rows, priorities)
+    idle = ring.envs[:, r.FILL] == 0
+    _require((ring.envs[idle, r.TAIL] == r.NONE).all(), "a step is linked to one that is not stored")
+
+
+def _write_side(storage: Storage, group: h5py.Group, compression: str | None) -> None:
+    links, tails = storage.ring.links, storage.ring.envs[:, r.TAIL]
+    found = {}
+    for name, link in (("final", r.FINAL), ("history", r.PREV)):
+        places, references = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+        for place, rows in _chunks(storage, 8):
+            hits = np.flatnonzero(links[rows, link] < r.NONE)
+            places.append(place.start + hits)
+            references.append(links[rows, link][hits])
+        group[f"{name}/rows"], found[name] = np.concatenate(places), np.concatenate(references)
+    group["history/envs"] = waiting = np.flatnonzero(tails < r.NONE)
+    history = storage.trace(np.append(found["history"], tails[waiting]), storage.frame_stack - 1)
+    for name, references in (("final", found["final"]), ("history", history.ravel())):
+        for column in storage.side:
+            field = storage.layout.fields[column]
+            dataset = _create(group, _side_name(name, field), field, len(references), compression)
+            for place in _slices(range(len(references)), field.nbytes):
+                dataset[place] = storage.arrays[column][-2 - references[place]]
+
+
+def _read_side(storage: Storage, group: h5py.Group) -> None:
+    links, envs, depth = storage.ring.links, storage.ring.envs, storage.frame_stack - 1
+    rows = np.concatenate(
+        [*(np.arange(x.start, x.stop) for x in storage.main_spans()), storage.cached_rows()]
+    )
+    finals, heads = (rows[_subset(group, f"{name}/rows", len(rows))] for name in ("final", "history"))
+    waiting = _subset(group, "history/envs", storage.num_envs)
+    histories = len(heads) + len(waiting)
+    links[rows, r.FINAL] = r.NONE
+    links[finals, r.FINAL] = -2 - np.arange(len(finals))
+    _require((links[rows, r.NEXT :] != r.NONE).any(axis=1).all(), "a step has no next observation")
+    unlinked = (links[heads, r.PREV] == r.NONE).all() and (envs[waiting, r.TAIL] == r.NONE).all()
+    _require(unlinked and (depth > 0 or not histories), "a frame stack has two histories")
+
+    used = len(finals) + histories * depth
+    hdf5.check_memory("its side table", used * sum(storage.layout.fields[c].nbytes + 4 for c in storage.side))
+    storage.reset_side(used)
+    for name, start, stop in (("final", 0, len(finals)), ("history", len(finals), used)):
+        for column in storage.side:
+            field, array = storage.layout.fields[column], storage.arrays[column][start:stop]
+            dataset = _open(group, _side_name(name, field), field, len(array))
+            for place in _slices(range(len(array)), field.nbytes):
+                array[place] = dataset[place]
+                _require_finite(field, array[place])
+    references = storage.chain_slots(len(finals), histories)
+    links[heads, r.PREV], envs[waiting, r.TAIL] = references[: len(heads)], references[len(heads) :]
+
+
+def _row_columns(storage: Storage) -> list[tuple[str, Field, Array]]:
+    pairs = [
+        pair for i, pair in enumerate(zip(storage.layout.fields, storage.arrays)) if i not in storage.side
+    ]
+    columns = [(_name(("steps", *field.path)), field, array) for field, array in pairs]
+    return [*columns, (_name(_SERIAL.path), _SERIAL, storage.ring.serial)]
+
+
+def _chunks(storage: Storage, row_bytes: int) -> Iterator[tuple[slice, Any]]:
+    """Pairs of rows in the file and in memory: the ring from its oldest row, and then the caches."""
+    position = 0
+    for span in storage.main_spans():
+        for rows in _slices(span, row_bytes):
+            yield slice(position, position := position + rows.stop - rows.start), rows
+    cached = storage.cached_rows()
+    for part in _slices(range(len(cached)), row_bytes):
+        yield slice(position + part.start, position + part.stop), cached[part]
+
+
+def _slices(span: range, row_bytes: int) -> list[slice]:
+    step = max(1, _CHUNK_BYTES // max(1, row_bytes))
+    return [slice(start, min(start + step, span.stop)) for start in span[::step]]
+
+
+def _name(path: Path) -> str:
+    # HDF5 gives "/" and "." a meaning, and has no empty name.
+    parts = (quote(str(key), safe="") for key in path)
+    return "/".join({"": "%", ".": "%2E"}.get(part, part) for part in parts)
+
+
+def _side_name(table: str, field: Field) -> str:
+    return _name((table, "obs_next" if table == "final" else "obs", *field.path[1:]))
+
+
+def _create(group: h5py.Group, name: str, field: Field, n: int, compression: str | None) -> h5py.Dataset:
+    options = {}
+    if compression is not None and n * field.nbytes:
+        chunks = (min(n, max(1, 2**18 // field.nbytes)), *field.shape)
+        options = {"compression": compression, "shuffle": True, "chunks": chunks}
+    return group.create_dataset(name, (n, *field.shape), field.dtype, **options)
+
+
+def _open(group: h5py.Group, name: str, field: Field, n: int) -> h5py.Dataset:
+    dataset, shape = hdf5.dataset(group, name), (n, *field.shape)
+    _require(
+        dataset.shape == shape and dataset.dtype == field.dtype,
+        f"{name!r} is {dataset.dtype}{list(dataset.shape)}, but should be {field.dtype}{list(shape)}",
+    )
+    _require(not dataset.size or dataset.id.get_storage_size() > 0, f"{name!r} was never written")
+    return dataset
+
+
+def _integers(group: h5py.Group, name: str) -> Array:
+    dataset = hdf5.dataset(group, name)
+    _require(dataset.ndim == 1 and dataset.dtype.kind == "i", f"{name!r} is not a list of integers")
+    return dataset[()].astype(np.int64)
+
+
+def _subset(group: h5py.Group, name: str, count: int) -> Array:
+    indices = _integers(group, name)
+    ascending = (indices[1:] > indices[:-1]).all()
+    _require(ascending and ((indices >= 0) & (indices < count)).all(), f"{name!r} links to no stored step")
+    return indices
+
+
+def _require_finite(field: Field, values: Array) -> None:
+    if field.must_be_finite and field.dtype.kind == "f":
+        _require(np.isfinite(values).all(), f"{field.name} holds a NaN or an infinity")
+
+
+def _require(condition: Any, fault: str) -> None:
+    if not condition:
+        raise FileFormatError(f"is inconsistent: {fault}")

@@ -1,0 +1,68 @@
+"""Carrying stored steps over to another size, number of envs, or pair of spaces."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Discrete, MultiBinary, MultiDiscrete
+
+from tianshou_like.core.errors import UsageError
+from tianshou_like.core.spaces import leaves
+from tianshou_like.data import ring as r
+from tianshou_like.data.storage import Storage
+
+__all__ = ["check_contents", "copy_newest"]
+
+_CHUNK_BYTES = 2**23
+
+
+def copy_newest(source: Storage, target: Storage) -> None:
+    """Add to the empty `target` the newest rows of `source` that its ring holds, and cut every episode."""
+    if source.frame_stack != target.frame_stack:
+        raise UsageError(
+            f"the steps were stored with frame_stack={source.frame_stack}, "
+            f"which cannot change to {target.frame_stack}"
+        )
+    rows = source.rows()
+    serial = source.ring.serial[rows]
+    if len(rows) > target.size:
+        rows = rows[serial >= np.partition(serial, -target.size)[-target.size]]
+    # Whole episodes go in one after another, so that envs can share an id; the oldest go in first.
+    last = source.ring.links[rows, r.NEXT] == r.NONE
+    episode_end = source.ring.serial[rows[last]][np.cumsum(last) - last]
+    order = episode_end.argsort(kind="stable")
+    rows, last = rows[order], last[order]
+
+    fields = target.layout.fields
+    step = max(1, _CHUNK_BYTES // (target.frame_stack * sum(field.nbytes for field in fields)))
+    for start in range(0, len(rows), step):
+        chunk = rows[start : start + step]
+        given = source.gather(chunk, chunk)
+        given["env_id"] %= target.num_envs
+        for field in fields:
+            if field.name not in source.named:
+                parent = given.setdefault("info", {}) if len(field.path) > 1 else given
+                parent[field.path[-1]] = np.full((len(chunk), *field.shape), field.filler, field.dtype)
+        target.add({**given, "last": last[start : start + step]})
+
+
+def check_contents(storage: Storage, observation_space: Space[Any], action_space: Space[Any]) -> None:
+    """Refuse spaces that differ from the stored steps in keys or shapes, or lack their discrete values."""
+    rows = storage.rows()
+    for root, space in (("obs", observation_space), ("act", action_space)):
+        stored = {field.name: field.shape for field in storage.layout.fields if field.path[0] == root}
+        wanted = {leaf.name(root): leaf.shape for leaf in leaves(space)}
+        if stored != wanted:
+            raise UsageError(f"the stored steps have the shapes {stored}, but {space} has {wanted}")
+        for leaf in leaves(space):
+            if isinstance(leaf.space, Discrete | MultiDiscrete):
+                count = leaf.space.n if isinstance(leaf.space, Discrete) else leaf.space.nvec
+                low, high = leaf.space.start, leaf.space.start + count - 1
+            elif isinstance(leaf.space, MultiBinary):
+                low, high = 0, 1
+            else:
+                continue
+            values = storage.named[leaf.name(root)][rows]
+            outside = values[(values < low) | (values > high)]
+            if len(outside):
+                raise UsageError(f"the stored {leaf.name(root)} holds {outside[0]}, outside {leaf.space}")
