@@ -158,7 +158,7 @@ class CachedReplayBuffer:
         """
         ids = np.arange(self.num_envs) if env_ids is None else np.ravel(env_ids)
         if len(ids) and (ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= self.num_envs):
-            raise UsageError(f"env_ids must be whole numbers below num_envs={self.num_envs}, got {env_ids}")
+            raise UsageError(f"env_ids must be whole numbers below num_envs={self.num_envs}, got {ids}")
         if self._storage is not None:
             self._storage.cut(ids.astype(np.int64))
 
@@ -194,7 +194,7 @@ class CachedReplayBuffer:
             raise UsageError(f"n_step={n_step} needs gamma, to discount the rewards that it sums")
         clip = math.inf if reward_clip is None else check_number("reward_clip", reward_clip, 0, above=True)
         storage = self._storage
-        if not storage:
+        if storage is None or not storage.ring.state.item(r.STORED):
             raise UsageError("cannot sample from an empty buffer; collect or add steps first")
         ring, uniform, rows = storage.ring, self._rng.random(batch_size), np.empty(batch_size, np.int64)
         extras = {}
@@ -269,7 +269,7 @@ class CachedReplayBuffer:
             **options: As for the constructor; by default this one's, except for `cache_size`. `columns`
                 and `info_keys` are added to those stored, and `frame_stack` cannot change.
         """
-        settings = self._settings() | {"cache_size": None}
+        settings: dict[str, Any] = self._settings() | {"cache_size": None}
         for name in options:
             if name not in settings:
                 raise unknown("buffer option", name, settings)

@@ -152,12 +152,12 @@ def _write_side(storage: Storage, group: h5py.Group, compression: str | None) ->
     links, tails = storage.ring.links, storage.ring.envs[:, r.TAIL]
     found = {}
     for name, link in (("final", r.FINAL), ("history", r.PREV)):
-        places, references = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+        places, parts = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
         for place, rows in _chunks(storage, 8):
             hits = np.flatnonzero(links[rows, link] < r.NONE)
             places.append(place.start + hits)
-            references.append(links[rows, link][hits])
-        group[f"{name}/rows"], found[name] = np.concatenate(places), np.concatenate(references)
+            parts.append(links[rows, link][hits])
+        group[f"{name}/rows"], found[name] = np.concatenate(places), np.concatenate(parts)
     group["history/envs"] = waiting = np.flatnonzero(tails < r.NONE)
     history = storage.trace(np.append(found["history"], tails[waiting]), storage.frame_stack - 1)
     for name, references in (("final", found["final"]), ("history", history.ravel())):

@@ -1,7 +1,7 @@
 """Which arrays a buffer holds, and how a batch's nested fields map onto them."""
 
 from collections.abc import Iterable, Mapping
-from operator import itemgetter
+from operator import itemgetter, length_hint
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -125,8 +125,7 @@ class Layout:
         if isinstance(given.get("info"), Mapping) and not given["info"] and "info" not in self.outline:
             del given["info"]
         if "env_id" not in given and num_envs == 1:
-            rew = given.get("rew")
-            given["env_id"] = np.zeros(len(rew) if np.iterable(rew) else 0, np.int64)
+            given["env_id"] = np.zeros(length_hint(given.get("rew")), np.int64)
         values: list[Any] = []
         _collect(self.outline, given, (), values)
         return values + last
@@ -170,7 +169,7 @@ def check_columns(columns: Any) -> dict[str, Column]:
     """The extras, with each shape as a tuple and each dtype as its name."""
     checked = _check_mapping("columns", {} if columns is None else columns)
     for name in checked:
-        if name in _RESERVED:
+        if name.partition("[")[0] in _RESERVED:
             raise UsageError(f"the buffer uses the name {name!r} itself; give the column another")
     if checked.get("life_lost", Column((), "bool")) != Column((), "bool"):
         raise UsageError(f"the column 'life_lost' must be Column((), 'bool'), got {checked['life_lost']}")

@@ -8,7 +8,7 @@ final observations, and the history of rows whose predecessors are gone. A *refe
 a row if it is 0 or more, nothing if it is NONE, and the side table's slot `-2 - reference` otherwise.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,11 +20,14 @@ __all__ = ["Ring", "add_rows", "cut_episodes", "link_rows", "set_priority"]
 
 NONE = -1
 
+# A kernel is compiled anew for each integer type that it is passed, so links and addresses are widened.
+_int64: Any = np.int64
+
 # The first columns of every layout. The observation's leaves start at OBS, and those of obs_next follow.
 ENV_ID, TERMINATED, TRUNCATED, OBS = 0, 1, 2, 5
 
-# Ring.columns
-ADDRESS, WIDTH = range(2)
+# Ring.columns. LATE marks what follows a step, which an n-step sample takes from its last one.
+ADDRESS, WIDTH, LATE = range(3)
 # Ring.state. FRAME_LEAVES counts the observation's leaves where there is a side table, and is 0 otherwise.
 # RESERVE is the most slots that one row, or one cut, can take from the side table.
 SIZE, CACHE_SIZE, STACK, FRAME_LEAVES, RESERVE, CURSOR, IN_MAIN, STORED, ADDED, FIRST_FREE, N_FREE = range(11)
@@ -41,7 +44,7 @@ class Ring(NamedTuple):
     """All that a kernel needs to know about a buffer.
 
     Args:
-        columns: int64 (columns, 2): where each array lies, and its bytes a row.
+        columns: int64 (columns, 3): where each array lies, and its bytes a row.
         state: int64: sizes and cursors.
         envs: int64 (num_envs, 4): each env's cursors.
         links: int32 (rows, 2 or 3): each row's neighbours.
@@ -61,13 +64,26 @@ class Ring(NamedTuple):
 
 
 @kernel
-def add_rows(ring: Ring, packed: bytes, plan: Array, first: int, n: int) -> int:
+def add_rows(
+    packed: bytes,
+    plan: Array,
+    first: int,
+    n: int,
+    columns: Array,
+    state: Array,
+    envs: Array,
+    links: Array,
+    serial: Array,
+    tree: Array,
+    earlier: Array,
+) -> int:
     """Store rows `first` to `n - 1` of `packed`, and return the row that it stopped at.
 
     It stops early when the side table must grow, and returns -1 with nothing written for bad input.
+    The Ring comes unpacked because numba takes longer to recognise a named tuple than to add a row.
     """
-    base = np.int64(np.frombuffer(packed, np.uint8).ctypes.data)
-    columns, state, envs, links, serial, tree, earlier = ring
+    base = _int64(np.frombuffer(packed, np.uint8).ctypes.data)
+    ring = Ring(columns, state, envs, links, serial, tree, earlier)
     if first == 0 and not _acceptable(plan, base, n, len(envs)):
         return -1
     leaves = state[FRAME_LEAVES]
@@ -153,7 +169,7 @@ def _acceptable(plan: Array, base: int, n: int, num_envs: int) -> bool:
                     good &= abs(load(start + 4 * i, np.float32)) < np.inf
             elif plan[c, NARROW]:
                 for i in range(nbytes // 8):
-                    good &= abs(np.float32(load(start + 8 * i, np.float64))) < np.inf
+                    good &= bool(abs(np.float32(load(start + 8 * i, np.float64))) < np.inf)
             else:
                 for i in range(nbytes // 8):
                     good &= abs(load(start + 8 * i, np.float64)) < np.inf
@@ -212,8 +228,8 @@ def _spill(ring: Ring, env: int) -> None:
 def _evict_frames(ring: Ring, row: int) -> None:
     """Free the slots of a row that is about to be overwritten, and hand its successor the history."""
     columns, state, _, links, _, _, earlier = ring
-    _release(state, earlier, np.int64(links[row, FINAL]))
-    survivor, unused = links[row, NEXT], np.int64(links[row, PREV])
+    _release(state, earlier, _int64(links[row, FINAL]))
+    survivor, unused = links[row, NEXT], _int64(links[row, PREV])
     if survivor >= 0 and state[STACK] == 1:
         links[survivor, PREV] = NONE
     elif survivor >= 0:
@@ -233,7 +249,7 @@ def _evict_frames(ring: Ring, row: int) -> None:
 @kernel
 def _drop_repeated_final(ring: Ring, previous: int, row: int) -> None:
     """Free the next observation of `previous` if, as is usual, `row` now holds the same frame."""
-    columns, leaves, final = ring.columns, ring.state[FRAME_LEAVES], np.int64(ring.links[previous, FINAL])
+    columns, leaves, final = ring.columns, ring.state[FRAME_LEAVES], _int64(ring.links[previous, FINAL])
     for c in range(OBS, OBS + leaves):
         side, width = columns[c + leaves, ADDRESS], columns[c, WIDTH]
         if not _same(side + (-2 - final) * width, columns[c, ADDRESS] + row * width, width):
@@ -245,7 +261,7 @@ def _drop_repeated_final(ring: Ring, previous: int, row: int) -> None:
 @kernel
 def _keep_given_history(ring: Ring, plan: Array, base: int, i: int) -> int:
     """Store the older frames of the stack in input row `i`, less its padding, and refer to the newest."""
-    leaves, depth, history = ring.state[FRAME_LEAVES], plan[OBS, DEPTH], np.int64(NONE)
+    leaves, depth, history = ring.state[FRAME_LEAVES], plan[OBS, DEPTH], _int64(NONE)
     for position in range(i * depth, (i + 1) * depth - 1):
         padding = history == NONE
         for c in range(OBS, OBS + leaves):

@@ -1,23 +1,27 @@
-"""The kernels that choose rows and follow their links. The copying is left to NumPy's `take`."""
+"""The kernels that choose rows, follow their links, and copy them out."""
 
 import numpy as np
 
 from tianshou_like.core.jit import kernel
 from tianshou_like.core.tree import Array
+from tianshou_like.data.memory import copy
 from tianshou_like.data.ring import (
+    ADDRESS,
     CACHE_SIZE,
     FILL,
     IN_MAIN,
+    LATE,
     NEXT,
     NONE,
     OFFSET,
     PREV,
     SIZE,
     STORED,
+    WIDTH,
     set_priority,
 )
 
-__all__ = ["draw_by_priority", "draw_uniformly", "set_priorities", "sum_rewards", "trace_frames"]
+__all__ = ["copy_rows", "draw_by_priority", "draw_uniformly", "set_priorities", "sum_rewards", "trace_frames"]
 
 MAX_PRIORITY = 1e30
 """Keeps the sum of all priorities finite."""
@@ -105,6 +109,28 @@ def sum_rewards(
             row = links[row, NEXT]
         rows[i], sums[i] = row, total
         discounts[i] = 0.0 if terminated[row] | life_lost[row] else discount
+
+
+@kernel
+def copy_rows(columns: Array, rows: Array, last_rows: Array, block: Array) -> None:
+    """Copy the rows of each column into `block`, starting each at a multiple of 64 bytes."""
+    offset = 0
+    for c in range(len(columns)):
+        source, width, target = columns[c, ADDRESS], columns[c, WIDTH], np.int64(block.ctypes.data) + offset
+        chosen = last_rows if columns[c, LATE] else rows
+        for i in range(len(chosen)):
+            # A constant length compiles to one move instead of a call.
+            if width == 1:
+                copy(target + i, source + chosen[i], 1)
+            elif width == 4:
+                copy(target + 4 * i, source + 4 * chosen[i], 4)
+            elif width == 8:
+                copy(target + 8 * i, source + 8 * chosen[i], 8)
+            elif width == 16:
+                copy(target + 16 * i, source + 16 * chosen[i], 16)
+            else:
+                copy(target + width * i, source + width * chosen[i], width)
+        offset += (width * len(chosen) + 63) & -64
 
 
 @kernel

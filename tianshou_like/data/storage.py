@@ -1,7 +1,7 @@
 """The one owner of a buffer's arrays, and the only code that hands their addresses to kernels."""
 
 from collections.abc import Sequence
-from operator import attrgetter
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,14 @@ from tianshou_like.core.hdf5 import check_memory
 from tianshou_like.core.tree import Array, Tree
 from tianshou_like.data import ring as r
 from tianshou_like.data.layout import Field, Layout
-from tianshou_like.data.sampling import trace_frames
+from tianshou_like.data.sampling import copy_rows, trace_frames
 from tianshou_like.data.validation import cast, convert, plan_for
 
 __all__ = ["Storage"]
 
-_FORM = attrgetter("shape", "dtype")
 _AT_LAST_STEP = ("obs_next", "terminated", "truncated", "mask_next", "life_lost")
-_MAX_PLANS = 1024
+_MOST_PLANNED_ROWS = 1024
+_SMALL_BATCH_BYTES = 2**20
 
 
 class Storage:
@@ -53,7 +53,7 @@ class Storage:
         reserve = 0 if store_obs_next else (num_envs + 1) * frame_stack + 1
         self._check_fits(layout, reserve, prioritized)
         self.ring = r.Ring(
-            columns=np.zeros((0, 2), np.int64),
+            columns=np.zeros((0, 3), np.int64),
             state=np.array([size, cache_size, frame_stack, self.frame_leaves, reserve, *[0] * 6], np.int64),
             envs=np.zeros((num_envs, 4), np.int64),
             links=np.zeros((self.capacity, 2 if store_obs_next else 3), np.int32),
@@ -84,22 +84,22 @@ class Storage:
 
     def _write(self, values: Sequence[Any]) -> bool:
         try:
-            form = tuple(map(_FORM, values))
-            plan = self._plans.get(form)
+            n = len(values[r.ENV_ID])
+            form = [value.shape for value in values], [value.dtype for value in values]
             packed = b"".join(values)
         except (AttributeError, TypeError, ValueError):  # not all are contiguous arrays of numbers
             return False
-        if plan is None:
+        known, plan = self._plans.get(n, (None, None))
+        if plan is None or form != known:
             plan = plan_for(self.layout.fields, values, self.frame_stack)
             if plan is None:
                 return False
-            if len(self._plans) < _MAX_PLANS:
-                self._plans[form] = plan
-        n = len(values[r.ENV_ID])
-        done = r.add_rows(self.ring, packed, plan, 0, n)
+            if n <= _MOST_PLANNED_ROWS:
+                self._plans[n] = form, plan
+        done = r.add_rows(packed, plan, 0, n, *self.ring)
         while 0 <= done < n:
             self._reserve_slots(0)
-            done = r.add_rows(self.ring, packed, plan, done, n)
+            done = r.add_rows(packed, plan, done, n, *self.ring)
         return done == n
 
     def cut(self, env_ids: Array) -> None:
@@ -162,10 +162,15 @@ class Storage:
 
     def gather(self, rows: Array, last_rows: Array) -> dict[str, Tree]:
         """Copy out the fields of `rows`, with what follows a step taken from `last_rows`."""
+        if not self.frame_leaves and len(rows) * self.row_bytes <= _SMALL_BATCH_BYTES:
+            return self.layout.nest(self._gather_small(rows, last_rows))
+        values = [
+            array.take(last_rows if late else rows, 0)
+            for column, (array, late) in enumerate(zip(self.arrays, self.ring.columns[:, r.LATE].tolist()))
+            if not r.OBS <= column < self.side.stop
+        ]
         if not self.frame_leaves:
-            return self.layout.nest([x.take(last_rows if late else rows, 0) for x, late in self._sources])
-        others = self._sources[: r.OBS] + self._sources[self.side.stop :]
-        values = [x.take(last_rows if late else rows, 0) for x, late in others]
+            return self.layout.nest(values)
         links = self.ring.links.take(last_rows, 0)
         following = np.where(links[:, r.FINAL] == r.NONE, links[:, r.NEXT], links[:, r.FINAL])
         if self.frame_stack > 1:
@@ -173,6 +178,20 @@ class Storage:
             rows = self.trace(rows, self.frame_stack)
         values[r.OBS : r.OBS] = self.frames(rows) + self.frames(following)
         return self.layout.nest(values)
+
+    def _gather_small(self, rows: Array, last_rows: Array) -> list[Array]:
+        """One allocation and one kernel call for all fields: here a call costs as much as the copying."""
+        n, record = self._record
+        if n != len(rows):
+            n, fields = len(rows), self.layout.fields
+            *offsets, end = accumulate(((n * field.nbytes + 63) & -64 for field in fields), initial=0)
+            names, formats = [x.name for x in fields], [(x.dtype, (n, *x.shape)) for x in fields]
+            record = np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": end})
+            self._record = n, record
+        block = np.empty(record.itemsize, np.uint8)
+        copy_rows(self.ring.columns, rows, last_rows, block)
+        views: Any = np.ndarray((), record, block)
+        return [views[name] for name in self.named]
 
     def trace(self, newest: Array, depth: int) -> Array:
         """References to the `depth` frames that end with each of the references `newest`."""
@@ -237,12 +256,16 @@ class Storage:
         return np.zeros((rows, *field.shape), field.dtype)
 
     def _adopt(self, layout: Layout, arrays: list[Array]) -> None:
-        columns = [(array.ctypes.data, field.nbytes) for array, field in zip(arrays, layout.fields)]
+        columns = [
+            (array.ctypes.data, field.nbytes, field.path[0] in _AT_LAST_STEP)
+            for array, field in zip(arrays, layout.fields)
+        ]
         self.layout, self.arrays = layout, arrays
         self.ring = self.ring._replace(columns=np.array(columns, np.int64))
         self.named = {field.name: array for field, array in zip(layout.fields, arrays)}
-        self._sources = [(x, field.path[0] in _AT_LAST_STEP) for x, field in zip(arrays, layout.fields)]
-        self._plans: dict[Any, Array] = {}
+        self.row_bytes = sum(field.nbytes for field in layout.fields)
+        self._record: tuple[int, Any] = -1, None
+        self._plans: dict[int, tuple[Any, Array]] = {}
         floats = [field.dtype for field in layout.fields if field.must_be_finite and field.dtype.kind == "f"]
         self._kernel_checks_all = all(dtype in (np.float32, np.float64) for dtype in floats)
 

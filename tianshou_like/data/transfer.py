@@ -33,15 +33,14 @@ def copy_newest(source: Storage, target: Storage) -> None:
     order = episode_end.argsort(kind="stable")
     rows, last = rows[order], last[order]
 
-    fields = target.layout.fields
-    step = max(1, _CHUNK_BYTES // (target.frame_stack * sum(field.nbytes for field in fields)))
+    step = max(1, _CHUNK_BYTES // (target.frame_stack * target.row_bytes))
     for start in range(0, len(rows), step):
         chunk = rows[start : start + step]
         given = source.gather(chunk, chunk)
         given["env_id"] %= target.num_envs
-        for field in fields:
+        for field in target.layout.fields:
             if field.name not in source.named:
-                parent = given.setdefault("info", {}) if len(field.path) > 1 else given
+                parent: Any = given.setdefault("info", {}) if len(field.path) > 1 else given
                 parent[field.path[-1]] = np.full((len(chunk), *field.shape), field.filler, field.dtype)
         target.add({**given, "last": last[start : start + step]})
 
