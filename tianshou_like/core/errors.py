@@ -43,6 +43,13 @@ def check_choice(name: str, value: Any, valid: Iterable[str]) -> str:
     return value
 
 
+def check_flag(name: str, value: Any) -> bool:
+    """Return `value` if it is True or False. The text "false" would otherwise switch a setting on."""
+    if isinstance(value, str) or value not in (True, False):
+        raise UsageError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
 def check_count(name: str, value: Any, minimum: int = 1) -> int:
     """Return `value` as an int if it is a whole number of at least `minimum`; 1e6 counts as one."""
     if type(value) is int and value >= minimum:

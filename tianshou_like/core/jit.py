@@ -7,18 +7,16 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numba
 from numba.core import event
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 # Not fastmath=True: its no-NaN and no-infinity promises make isfinite miss a NaN.
 _FLAGS = {"contract", "reassoc", "nsz", "arcp"}
 
 
-def kernel(function: F) -> F:
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile `function` on its first call. Division by zero gives infinity, as in NumPy."""
     # numba keys its cache on the function's own file, and so misses an edit to a callee in another.
     # A folder for each digest of all the sources closes that gap.
@@ -27,9 +25,9 @@ def kernel(function: F) -> F:
     numba.config.CACHE_DIR = str(root / "tianshou_like" / _digest(Path(inspect.getfile(function)).parent))
     compile_ = functools.partial(numba.njit, fastmath=_FLAGS, error_model="numpy", no_cfunc_wrapper=True)
     try:
-        return cast(F, compile_(cache=True)(function))
+        return compile_(cache=True)(function)
     except RuntimeError:  # no folder is writable
-        return cast(F, compile_()(function))
+        return compile_()(function)
     finally:
         numba.config.CACHE_DIR = chosen
 

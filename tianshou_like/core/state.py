@@ -28,7 +28,7 @@ def write_state(group: h5py.Group, state: State) -> None:
         array = np.asarray(array, order="C")
         arrays.create_dataset(str(count), data=array)
         count += 1
-        return {"$array": count - 1, "crc32": zlib.crc32(array)}
+        return {"$array": count - 1, "crc32": _checksum(array)}
 
     hdf5.write_json(group, "state", _outline(state, store))
 
@@ -43,7 +43,7 @@ def read_state(group: h5py.Group) -> State:
             return node
         if "$array" in node:
             array = np.asarray(hdf5.dataset(group, f"arrays/{int(node['$array'])}")[()])
-            if zlib.crc32(array) != node["crc32"]:
+            if _checksum(array) != node["crc32"]:
                 raise FileFormatError(f"is damaged: array {node['$array']} fails its checksum")
             return array
         if "$tuple" in node:
@@ -53,6 +53,10 @@ def read_state(group: h5py.Group) -> State:
         return {key.removeprefix("$"): restore(value) for key, value in node.items()}
 
     return restore(hdf5.read_json(group, "state"))
+
+
+def _checksum(array: Any) -> int:
+    return zlib.crc32(array)
 
 
 def _outline(node: Any, store: Callable[[Any], Any]) -> Any:

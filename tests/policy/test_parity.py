@@ -1,0 +1,142 @@
+"""The fused backend against torch autograd, on the same batches and the same noise."""
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+from tests.policy.helpers import assert_same_weights, batch_for, make, observations, weights
+from tianshou_like import Schedule
+
+NESTED = Dict(a=Box(-1, 1, (2, 2)), b=Tuple([Discrete(3, start=-1), MultiBinary(2)]), c=MultiDiscrete([2, 3]))
+SHARED = [
+    {},
+    {"activation": "tanh"},
+    {"activation": "relu"},
+    {"hidden_sizes": ()},
+    {"hidden_sizes": (7, 33, 5)},
+    {"hidden_sizes": (136, 200), "activation": "relu"},
+    {"optimizer": "adam", "optimizer_eps": 1e-3},
+    {"optimizer": "rmsprop", "optimizer_eps": 1e-4, "lr": 2e-4},
+    {"optimizer": "rmsprop_tf", "optimizer_eps": 1e-2, "lr": 3e-2},
+    {"max_grad_norm": 0.05},
+    {"max_grad_norm": None},
+    {"gamma": 0.5, "lr": Schedule(2e-3, 0, 10)},
+    {"obs": NESTED},
+]
+REPLAY = [{"weighted": True}, {"tau": 0.3}]
+CONTINUOUS = [*REPLAY, {"critic_lr": 3e-3}, {"act": Box(-1, 3, (1,))}]
+ON_POLICY = [
+    {"act": Discrete(5, start=2), "entropy_weight": 0.1},
+    {"act": Discrete(5), "masked": True, "entropy_weight": 0.1},
+    {"act": MultiDiscrete([2, 4, 3]), "entropy_weight": 0.1},
+    {"act": MultiBinary(3)},
+    {"entropy_weight": Schedule(0.2, 0, 10), "initial_log_std": 0.3},
+    {"normalize_advantages": True},
+    {"normalize_advantages": False, "normalize_obs": False, "normalize_returns": False},
+    {"orthogonal_init": False, "critic_hidden_sizes": (9,), "value_weight": 2.0, "gae_lambda": 0.5},
+]
+OWN = {
+    "dqn": [
+        *REPLAY,
+        {"double": True},
+        {"dueling": True},
+        {"double": True, "dueling": True, "masked": True},
+        {"masked": True},
+        {"huber_delta": None},
+        {"huber_delta": 0.3},
+        {"target_every": 2},
+        {"act": Discrete(3, start=-1)},
+    ],
+    "ddpg": CONTINUOUS,
+    "td3": [*CONTINUOUS, {"actor_every": 1}, {"target_noise": 1.5, "target_noise_clip": 1.2}],
+    "sac": [*CONTINUOUS, {"alpha": 0.3}, {"alpha": 0.0}, {"initial_alpha": 0.1, "target_entropy": 4.0}],
+    "ppo": [
+        *ON_POLICY,
+        {"clip_range": 0.02, "lr": 3e-3},
+        {"clip_range": Schedule(0.05, 0.01, 10), "act": Discrete(3), "lr": 3e-3},
+        {"value_clip": 0.01, "lr": 3e-3},
+        {"target_kl": 1e-4, "lr": 3e-3},
+        {"recompute_advantages": False},
+    ],
+    "a2c": ON_POLICY,
+}
+CASES = [
+    pytest.param(name, options, id=f"{name}-{i}-{'-'.join(options)}")
+    for name, own in OWN.items()
+    for i, options in enumerate(SHARED + own)
+]
+
+
+def pair(name, options):
+    settings = {key: value for key, value in options.items() if key not in ("masked", "weighted")}
+    fused, torch = (make(name, **settings, backend=backend) for backend in ("fused", "torch"))
+    assert (fused.backend, torch.backend) == ("fused", "torch")
+    return fused, torch, {key: True for key in ("masked", "weighted") if key in options}
+
+
+def update(policy, batch):
+    return policy.update(batch, batch_size=16, repeat=2) if policy.on_policy else policy.update(batch)
+
+
+@pytest.mark.parametrize(("name", "options"), CASES)
+def test_gradients_equal_autograd(name, options):
+    # After one Adam step the first moment is a tenth of the gradient. TD3's actor must not wait.
+    options = options | {"optimizer": "adam"} | ({"actor_every": 1} if name == "td3" else {})
+    fused, torch, kinds = pair(name, options)
+    batch = batch_for(torch, **kinds)
+    if torch.on_policy:  # ratios away from 1, so that both sides of the clip are met
+        batch.log_prob = batch.log_prob + np.linspace(-0.5, 0.5, 40, dtype=np.float32) * (
+            "target_kl" not in options
+        )
+    for policy in (fused, torch):
+        policy.update(batch, batch_size=40, repeat=1) if policy.on_policy else policy.update(batch)
+    got, wanted = fused.get_state()["optimizers"], torch.get_state()["optimizers"]
+    largest = 0
+    for optimizer in wanted:
+        assert got[optimizer]["steps"] == wanted[optimizer]["steps"]
+        for key, (first, _) in wanted[optimizer]["moments"].items():
+            scale = np.abs(first).max()
+            largest = max(largest, scale)
+            np.testing.assert_allclose(
+                got[optimizer]["moments"][key][0], first, rtol=0, atol=1e-4 * scale + 1e-9
+            )
+    assert largest > 1e-4
+
+
+@pytest.mark.parametrize(("name", "options"), CASES)
+def test_several_updates_end_at_the_same_weights(name, options):
+    fused, torch, kinds = pair(name, options)
+    start = weights(torch)
+    for step in range(4):
+        fused.env_steps = torch.env_steps = step
+        batch = batch_for(torch, seed=step, **kinds)
+        got, wanted = update(fused, batch), update(torch, batch)
+        assert got.updates == wanted.updates
+        assert got.metrics == pytest.approx(wanted.metrics, rel=2e-4, abs=2e-5)
+        if not torch.on_policy:
+            np.testing.assert_allclose(got.priorities, wanted.priorities, atol=1e-4)
+    assert_same_weights(fused, torch, atol=3e-5)
+    assert max(np.abs(weights(torch)[key] - start[key]).max() for key in start if "weight" in key) > 5e-4
+
+
+@pytest.mark.parametrize(("name", "options"), [case for case in CASES if "optimizer" not in case.id])
+def test_both_backends_take_the_same_actions(name, options):
+    fused, torch, _ = pair(name, options)
+    fused.env_steps = torch.env_steps = 5000
+    obs = observations(torch.observation_space, 150, np.random.default_rng(0))
+    for seed in (None, 1):
+        got, wanted = (p.act(obs, rng=seed and np.random.default_rng(seed)).act for p in (fused, torch))
+        np.testing.assert_allclose(got, wanted, atol=2e-5)
+        assert all(torch.action_space.contains(action) for action in got)
+
+
+def test_sac_log_std_outside_its_limits_gets_no_gradient():
+    policies = pair("sac", {"hidden_sizes": ()})[:2]
+    batch = batch_for(policies[1])
+    for policy in policies:
+        policy.actor.layers[0].bias.data[3] = 9.0
+        policy.actor.layers[0].bias.data[4] = -40.0
+        policy.update(batch)
+        gradient = policy.get_state()["optimizers"]["actor"]["moments"]["actor.layers.0.bias"][0]
+        assert (gradient[3:5] == 0).all()
+        assert gradient[5] != 0

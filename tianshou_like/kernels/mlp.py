@@ -1,0 +1,168 @@
+"""An MLP's forward and backward pass over one flat vector of weights."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tianshou_like.core.jit import kernel
+from tianshou_like.core.tree import Array
+from tianshou_like.kernels.blas import matmul
+
+F = np.float32
+
+
+class Net(NamedTuple):
+    """Each layer lies in `weights` as its (inputs, outputs) matrix and then its bias."""
+
+    weights: Array
+    grads: Array  # laid out like `weights`
+    sizes: Array  # inputs, each hidden layer, outputs
+    tanh: bool  # the hidden activation: tanh or else ReLU
+    work: Array  # (2, rows * sum(sizes)): each layer's values, and the gradients with respect to them
+    rows: int  # the most rows that `forward` takes
+
+
+def make_net(weights: Array, grads: Array, sizes: Array, tanh: bool, rows: int) -> Net:
+    """A Net with scratch memory for `rows` rows."""
+    rows = -(-rows // 16) * 16  # so that every layer's scratch starts on a cache line
+    return Net(weights, grads, sizes, tanh, aligned_zeros(2 * rows * int(sizes.sum())).reshape(2, -1), rows)
+
+
+def aligned_zeros(size: int) -> Array:
+    """float32 zeros that start on a cache line."""
+    padded = np.zeros(size + 16, F)
+    start = -padded.ctypes.data % 64 // 4
+    return padded[start : start + size]
+
+
+@kernel
+def fast_tanh(x: np.float32) -> np.float32:
+    """tanh within 5e-7, as a 13/6 rational function (Eigen's coefficients). It vectorises and keeps a NaN."""
+    x = F(9) if x > F(9) else x
+    x = F(-9) if x < F(-9) else x
+    s = x * x
+    p = F(-2.76076847742355e-16) * s + F(2.00018790482477e-13)
+    p = (p * s + F(-8.60467152213735e-11)) * s + F(5.12229709037114e-08)
+    p = (p * s + F(1.48572235717979e-05)) * s + F(6.37261928875436e-04)
+    p = p * s + F(4.89352455891786e-03)
+    q = F(1.19825839466702e-06) * s + F(1.18534705686654e-04)
+    q = (q * s + F(2.26843463243900e-03)) * s + F(4.89352518554385e-03)
+    return x * p / q
+
+
+@kernel
+def _layer(flat: Array, sizes: Array, index: int) -> tuple[Array, Array]:
+    start = 0
+    for i in range(index):
+        start += (sizes[i] + 1) * sizes[i + 1]
+    n_in, n_out = sizes[index], sizes[index + 1]
+    end = start + n_in * n_out
+    return flat[start:end].reshape(n_in, n_out), flat[end : end + n_out]
+
+
+@kernel
+def _scratch(net: Net, part: int, index: int, rows: int) -> Array:
+    start = 0
+    for i in range(index):
+        start += net.rows * net.sizes[i]
+    return net.work[part][start : start + rows * net.sizes[index]].reshape(rows, net.sizes[index])
+
+
+@kernel
+def forward(net: Net, x: Array) -> Array:
+    """The outputs for at most `net.rows` rows. They live in scratch memory until the next call."""
+    depth = len(net.sizes) - 1
+    for index in range(depth):
+        weight, bias = _layer(net.weights, net.sizes, index)
+        y = _scratch(net, np.int64(0), index + 1, len(x))
+        matmul(x, np.int64(0), weight, np.int64(0), y)
+        for i in range(len(y)):
+            for j in range(len(bias)):
+                y[i, j] += bias[j]
+        if index < depth - 1:
+            flat = y.reshape(-1)
+            if net.tanh:
+                for j in range(len(flat)):
+                    flat[j] = fast_tanh(flat[j])
+            else:
+                for j in range(len(flat)):
+                    flat[j] = F(0) if flat[j] < F(0) else flat[j]
+        x = y
+    return x
+
+
+@kernel
+def infer(net: Net, x: Array) -> Array:
+    """The outputs for any number of rows, as a new array."""
+    out = np.empty((len(x), net.sizes[-1]), F)
+    for start in range(0, len(x), net.rows):
+        y = forward(net, x[start : start + net.rows])
+        for i in range(len(y)):
+            for j in range(y.shape[1]):
+                out[start + i, j] = y[i, j]
+    return out
+
+
+@kernel
+def _through_layer(net: Net, index: int, delta: Array) -> Array:
+    """From dL/dz of layer `index` to dL/dz of the one before: (delta W^T) * f'(z), with f' from h = f(z)."""
+    below = _scratch(net, np.int64(1), index, len(delta))
+    matmul(delta, np.int64(0), _layer(net.weights, net.sizes, index)[0], np.int64(1), below)
+    d, h = below.reshape(-1), _scratch(net, np.int64(0), index, len(delta)).reshape(-1)
+    if net.tanh:
+        for j in range(len(d)):
+            d[j] *= F(1) - h[j] * h[j]
+    else:
+        for j in range(len(d)):
+            d[j] = d[j] if h[j] > F(0) else F(0)
+    return below
+
+
+@kernel
+def backward(net: Net, x: Array, delta: Array) -> None:
+    """Fill `net.grads` from `delta` = dL/d(outputs) of the last `forward(net, x)`: dW = h^T delta."""
+    for index in range(len(net.sizes) - 2, -1, -1):
+        d_weight, d_bias = _layer(net.grads, net.sizes, index)
+        inputs = _scratch(net, np.int64(0), index, len(x)) if index else x
+        matmul(inputs, np.int64(1), delta, np.int64(0), d_weight)
+        d_bias[:] = 0
+        for i in range(len(delta)):
+            for j in range(len(d_bias)):
+                d_bias[j] += delta[i, j]
+        if index:
+            delta = _through_layer(net, index, delta)
+
+
+@kernel
+def input_gradient(net: Net, rows: Array, out: Array) -> None:
+    """d(output)/d(last inputs) of a one-output net, into the ascending `rows` of `out`.
+
+    It follows the last `forward`, whose hidden values it overwrites, and skips the weights' gradients.
+    """
+    if len(rows) == 0:
+        return
+    depth, width = len(net.sizes) - 1, out.shape[1]
+    for index in range(1, depth):
+        h = _scratch(net, np.int64(0), index, len(out))
+        for i in range(len(rows)):
+            if rows[i] != i:
+                source, target = h[rows[i]], h[i]
+                for j in range(len(target)):
+                    target[j] = source[j]
+    delta = np.ones((len(rows), 1), F)
+    for index in range(depth - 1, 0, -1):
+        delta = _through_layer(net, index, delta)
+    packed = np.empty((len(rows), width), F)
+    weight = _layer(net.weights, net.sizes, np.int64(0))[0]
+    matmul(delta, np.int64(0), weight[len(weight) - width :], np.int64(1), packed)
+    for i in range(len(rows)):
+        for j in range(width):
+            out[rows[i], j] = packed[i, j]
+
+
+@kernel
+def blend(target: Net, source: Net, tau: float) -> None:
+    """Polyak averaging: target += tau (source - target). With tau = 1, an exact copy."""
+    old, new, rate = target.weights, source.weights, F(tau)
+    for i in range(len(old)):
+        old[i] = new[i] if rate == F(1) else old[i] + rate * (new[i] - old[i])

@@ -1,0 +1,99 @@
+"""The one MLP builder."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from tianshou_like.core.errors import UsageError, check_choice, check_count
+from tianshou_like.core.seeding import resolve_seed
+from tianshou_like.core.tree import Tree, tree_leaves
+
+Layer: TypeAlias = str | Callable[..., nn.Module]
+
+ACTIVATIONS: dict[str, type[nn.Module]] = {
+    "relu": nn.ReLU,
+    "tanh": nn.Tanh,
+    "elu": nn.ELU,
+    "gelu": nn.GELU,
+    "leaky_relu": nn.LeakyReLU,
+    "mish": nn.Mish,
+    "silu": nn.SiLU,
+}
+NORMS: dict[str, type[nn.Module]] = {"layer": nn.LayerNorm, "batch": nn.BatchNorm1d, "rms": nn.RMSNorm}
+
+
+class MLP(nn.Module):
+    """Linear layers, each but the last followed by an optional normalisation and the activation.
+
+    It takes any number of batched tensors, or dicts and tuples of them, and flattens and joins them.
+
+    Args:
+        in_size: The number of inputs in a row.
+        hidden_sizes: The width of each hidden layer; empty for a linear map.
+        out_size: The number of outputs.
+        activation: "relu", "tanh", "elu", "gelu", "leaky_relu", "mish", "silu", or a module class.
+        norm: None, "layer", "batch", "rms", or a module class that takes the width.
+        orthogonal_gain: None for torch's usual uniform weights. A number gives orthogonal weights and zero
+            biases, with this gain on the last layer and sqrt(2) on the others.
+        seed: Seeds the weights. Torch's global generator is left as it was.
+    """
+
+    def __init__(
+        self,
+        in_size: int,
+        hidden_sizes: Sequence[int],
+        out_size: int,
+        *,
+        activation: Layer = "relu",
+        norm: Layer | None = None,
+        orthogonal_gain: float | None = None,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__()
+        sizes = (check_count("in_size", in_size), *check_sizes("hidden_sizes", hidden_sizes))
+        make_activation = _resolve("activation", activation, ACTIVATIONS)
+        make_norm = None if norm is None else _resolve("norm", norm, NORMS)
+        layers: list[nn.Module] = []
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(resolve_seed(seed))
+            for n_in, n_out in itertools.pairwise(sizes):
+                layers.append(_linear(n_in, n_out, None if orthogonal_gain is None else math.sqrt(2)))
+                layers += [make_norm(n_out)] if make_norm else []
+                layers.append(make_activation())
+            layers.append(_linear(sizes[-1], check_count("out_size", out_size), orthogonal_gain))
+        self.layers = nn.Sequential(*layers)
+
+    def forward(self, *inputs: Tree) -> Tensor:
+        """The outputs, of shape (rows, out_size)."""
+        parts = [part if part.ndim == 2 else part.reshape(len(part), -1) for part in tree_leaves(inputs)]
+        return self.layers(parts[0] if len(parts) == 1 else torch.cat(parts, 1))
+
+
+def check_sizes(name: str, sizes: Any) -> tuple[int, ...]:
+    """Return `sizes` as a tuple if it is a sequence of layer widths."""
+    if isinstance(sizes, str) or not hasattr(sizes, "__iter__"):
+        raise UsageError(f"{name} must be a sequence of layer widths such as (64, 64), got {sizes!r}")
+    return tuple(check_count(f"each of {name}", size) for size in sizes)
+
+
+def layer_name(layer: Any) -> Any:
+    """The name of a known activation or normalisation class, which a file can hold; else `layer` itself."""
+    return next((name for name, known in (ACTIVATIONS | NORMS).items() if known is layer), layer)
+
+
+def _resolve(kind: str, layer: Layer, known: dict[str, type[nn.Module]]) -> Callable[..., nn.Module]:
+    if isinstance(layer, nn.Module):
+        raise UsageError(f"{kind} must be a name or a class such as {type(layer).__name__}, not an instance")
+    return layer if callable(layer) else known[check_choice(kind, layer, known)]
+
+
+def _linear(n_in: int, n_out: int, gain: float | None) -> nn.Linear:
+    layer = nn.Linear(n_in, n_out)
+    if gain is not None:
+        nn.init.orthogonal_(layer.weight, gain)
+        nn.init.zeros_(layer.bias)
+    return layer

@@ -1,0 +1,24 @@
+"""Small tools for any torch module."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import nn
+
+
+def frozen_copy(module: nn.Module) -> nn.Module:
+    """A copy of `module` that takes no gradients, as a target network."""
+    return copy.deepcopy(module).requires_grad_(False)
+
+
+@contextmanager
+def learning(*modules: nn.Module) -> Iterator[None]:
+    """Switch dropout and batch statistics on. A policy's networks rest in eval mode at all other times."""
+    for module in modules:
+        module.train()
+    try:
+        yield
+    finally:
+        for module in modules:
+            module.eval()

@@ -1,0 +1,137 @@
+"""Between an env's values and a network's: observations to features, and actions to [-1, 1] or indices."""
+
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from torch import Tensor
+
+from tianshou_like.core.errors import UsageError
+from tianshou_like.core.spaces import Leaf, assemble, leaves
+from tianshou_like.core.tree import Array, Tree
+from tianshou_like.kernels.acting import NO_MASK, rescale
+
+
+class ObservationCodec:
+    """Turns observations into rows of `size` float32 features.
+
+    Discrete values become one-hot, bytes that range up to 255 are scaled to [0, 1], and the rest is cast.
+    """
+
+    def __init__(self, space: Space[Any]) -> None:
+        self.space = space
+        self._leaves = leaves(space)
+        self._choices = [Choices(leaf.space) if _is_categorical(leaf) else None for leaf in self._leaves]
+        self._shapes = [
+            (int(choices.bounds[-1]),) if choices else leaf.shape or (1,)
+            for leaf, choices in zip(self._leaves, self._choices)
+        ]
+        self._widths = [math.prod(shape) for shape in self._shapes]
+        self.size = sum(self._widths)
+        kinds = [isinstance(leaf.space, Box) and not _is_pixels(leaf) for leaf in self._leaves]
+        self.continuous = np.repeat(kinds, self._widths)  # the features that are worth normalising
+        self._plain_shape = space.shape if isinstance(space, Box) and kinds[0] else None
+        self._is_flat = not self._leaves[0].path and len(self._shapes[0]) == 1
+
+    def __call__(self, obs: Tree) -> Array:
+        """The features of a batch of observations, of shape (rows, size)."""
+        if type(obs) is np.ndarray and obs.shape[1:] == self._plain_shape:
+            features = obs.astype(np.float32, order="C")
+            return features if features.ndim == 2 else features.reshape(-1, self.size)
+        parts = [self._encode(*pair, obs) for pair in zip(self._leaves, self._choices)]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
+
+    def batch_of_one(self, obs: Tree) -> Tree:
+        """One observation with a batch axis in front."""
+        return assemble(self.space, [np.asarray(leaf.pick(obs))[None] for leaf in self._leaves])
+
+    def unflatten(self, features: Tensor) -> Tree:
+        """Features nested and shaped as the space is, which is how networks receive them."""
+        if self._is_flat:
+            return features
+        parts = zip(features.split(self._widths, 1), self._shapes)
+        return assemble(self.space, [part.reshape(-1, *shape) for part, shape in parts])
+
+    def _encode(self, leaf: Leaf, choices: "Choices | None", obs: Tree) -> Array:
+        values = np.asarray(leaf.pick(obs))
+        if values.ndim == 0 or values.shape[1:] != leaf.shape:
+            raise UsageError(
+                f"{leaf.name('obs')} has shape {values.shape[1:]}, but its space has {leaf.shape}"
+            )
+        if choices is None:
+            features = values.astype(np.float32, order="C").reshape(-1, math.prod(leaf.shape))
+            return features * np.float32(1 / 255) if _is_pixels(leaf) else features
+        columns = choices.from_env(values, leaf.name("obs")) + choices.bounds[:-1]
+        features = np.zeros((len(values), choices.bounds[-1]), np.float32)
+        features[np.arange(len(values))[:, None], columns] = 1
+        return features
+
+
+class BoxActions:
+    """Maps [-1, 1] onto each bounded dimension of a Box. An unbounded dimension is left unscaled."""
+
+    def __init__(self, space: Box) -> None:
+        low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
+        bounded = np.isfinite(low) & np.isfinite(high)
+        start, end = np.where(bounded, low, -1), np.where(bounded, high, 1)
+        centre, radius = start / 2 + end / 2, end / 2 - start / 2
+        self.size, self._shape, self._dtype = low.size, (-1, *space.shape), np.dtype(space.dtype)
+        self._table = np.stack([centre, radius, low, high])
+        self._centre, self._inverse = centre, 1 / np.where(radius > 0, radius, np.inf)
+
+    def to_env(self, unit: Array) -> Array:
+        """Rows of float32 values as actions inside the space."""
+        act = rescale(unit, self._table)
+        return (act if self._dtype.kind == "f" else act.round()).astype(self._dtype).reshape(self._shape)
+
+    def from_env(self, act: Array) -> Array:
+        """Actions as float32 rows in [-1, 1]."""
+        return ((np.reshape(act, (len(act), self.size)) - self._centre) * self._inverse).astype(np.float32)
+
+
+class Choices:
+    """A Discrete, MultiDiscrete or MultiBinary space as independent choices, each counted from 0."""
+
+    def __init__(self, space: Discrete | MultiDiscrete | MultiBinary) -> None:
+        self.space, self.size = space, math.prod(space.shape or ())
+        if isinstance(space, MultiBinary):
+            counts, starts = np.full(self.size, 2), np.zeros(self.size)
+        else:
+            counts = np.ravel(space.n if isinstance(space, Discrete) else space.nvec)
+            starts = np.ravel(space.start)
+        self.counts, self.starts = counts.astype(np.int64), starts.astype(np.int64)
+        self.bounds = np.concatenate([[0], np.cumsum(self.counts)])  # where each choice's logits lie
+        self._shape = (-1, *(space.shape or ()))
+
+    def to_env(self, indices: Array) -> Array:
+        """Rows of indices as values of the space."""
+        return (indices + self.starts).astype(self.space.dtype).reshape(self._shape)
+
+    def from_env(self, values: Array, name: str = "act") -> Array:
+        """Values of the space as int64 rows of indices."""
+        indices = np.asarray(values, np.int64).reshape(-1, self.size) - self.starts
+        outside = indices.view(np.uint64) >= self.counts.view(np.uint64)  # a negative one wraps to a huge one
+        if outside.any():
+            raise UsageError(f"{name} holds {(indices + self.starts)[outside][0]}, outside {self.space}")
+        return indices
+
+    def check_mask(self, mask: Array | None, rows: int) -> Array:
+        """`mask` as kernels take it: a bool array of shape (rows, actions), or an empty one for None."""
+        if mask is None:
+            return NO_MASK
+        if not isinstance(self.space, Discrete):
+            raise UsageError(f"action masks need a Discrete action space, not {self.space}")
+        mask = np.array(mask, bool, order="C")
+        if mask.shape != (rows, self.space.n):
+            raise UsageError(f"a mask needs shape {(rows, int(self.space.n))}, got {mask.shape}")
+        return mask
+
+
+def _is_categorical(leaf: Leaf) -> bool:
+    return isinstance(leaf.space, Discrete | MultiDiscrete)
+
+
+def _is_pixels(leaf: Leaf) -> bool:
+    return isinstance(leaf.space, Box) and leaf.dtype == np.uint8 and bool((leaf.space.high == 255).all())

@@ -1,0 +1,122 @@
+"""Lays torch parameters out in flat vectors, so that the kernels and the modules share memory."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tianshou_like.core.tree import Array
+from tianshou_like.kernels import optim
+from tianshou_like.kernels.mlp import Net, aligned_zeros, make_net
+from tianshou_like.nets import MLP, Optimizer
+
+_KINDS = {"adam": optim.ADAM, "rmsprop": optim.RMSPROP, "rmsprop_tf": optim.RMSPROP_TF}
+
+
+def obstacle(name: str, module: nn.Module, *, trained: bool) -> str | None:
+    """Why the kernels would not compute what `module` does, or None if they would."""
+    if type(module) is not MLP:
+        return f"{name} is a custom module"
+    kinds = [type(layer) for layer in module.layers]
+    if set(kinds[::2]) != {nn.Linear} or set(kinds[1::2]) not in ({nn.ReLU}, {nn.Tanh}, set()):
+        return f"{name} has layers other than Linear with ReLU or tanh"
+    names = [f"layers.{i}.{part}" for i in range(0, len(kinds), 2) for part in ("weight", "bias")]
+    if len(kinds) % 2 == 0 or [key for key, _ in module.named_parameters()] != names:
+        return f"{name} has been restructured"
+    if any(hooks for hooks in _hook_tables(module)):
+        return f"{name} has hooks"
+    if any(p.device.type != "cpu" or p.dtype != torch.float32 for p in module.parameters()):
+        return f"{name} is not float32 on the CPU"
+    if trained and not all(parameter.requires_grad for parameter in module.parameters()):
+        return f"{name} has frozen parameters"
+    return None
+
+
+class Fused:
+    """The kernels' view of a policy: `nets` and `opts` by name, and `vectors` for bare parameters."""
+
+    def __init__(self, modules: Mapping[str, MLP], optimizers: Mapping[str, Optimizer]) -> None:
+        self.opts: dict[str, optim.Opt] = {}
+        self.nets: dict[str, Net] = {}
+        self.vectors: dict[str, tuple[Array, Array]] = {}  # the values and their gradients
+        self._watches: dict[str, _Watch] = {}
+        homes: dict[int, Array] = {}  # the weights and gradients from each parameter on
+        for name, optimizer in optimizers.items():
+            vectors = _gather(optimizer.parameters.values(), homes)
+            for key, parameter in optimizer.parameters.items():
+                home, (first, second) = homes[id(parameter)], optimizer.moments[key]
+                optimizer.moments[key] = _move(first, home[2]), _move(second, home[3])
+                if "." not in key:
+                    self.vectors[key] = home[0, : parameter.numel()], home[1, : parameter.numel()]
+                    self._watches[key] = _Watch(nn.ParameterList([parameter]))
+            kind = _KINDS[optimizer.kind]
+            self.opts[name] = optim.Opt(
+                vectors, optimizer.steps, kind, optimizer.eps, optimizer.max_grad_norm
+            )
+        for name, module in modules.items():
+            parameters = list(module.parameters())
+            if id(parameters[0]) not in homes:
+                _gather(parameters, homes)
+            weights, grads = homes[id(parameters[0])][:2, : sum(p.numel() for p in parameters)]
+            sizes = np.array([parameters[0].shape[1], *(len(bias) for bias in parameters[1::2])])
+            tanh = any(type(layer) is nn.Tanh for layer in module.layers)
+            self.nets[name] = make_net(weights, grads, sizes, tanh, 64)
+            self._watches[name] = _Watch(module)
+        self._rows = 64
+
+    def reserve(self, rows: int) -> None:
+        """Make room for batches of `rows` rows."""
+        if rows > self._rows:
+            self._rows = rows
+            self.nets = {name: make_net(*net[:4], rows) for name, net in self.nets.items()}
+
+    def intact(self, name: str | None = None) -> bool:
+        """Whether the module `name`, or every one, is still what the kernels see."""
+        if name is not None:
+            return self._watches[name].intact()
+        return all(watch.intact() for watch in self._watches.values())
+
+
+class _Watch:
+    """Notices what torch does silently: a parameter moved, replaced or frozen, a layer or hook added."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._slots: list[tuple[Any, str, int, bool]] = [
+            (part._parameters, key, parameter.data_ptr(), parameter.requires_grad)
+            for part in module.modules()
+            for key, parameter in part.named_parameters(recurse=False)
+        ]
+        self._tables = [part._modules for part in module.modules() if part._modules] + _hook_tables(module)
+        self._copies = [table.copy() for table in self._tables]
+
+    def intact(self) -> bool:
+        for table, key, address, trained in self._slots:
+            parameter = table.get(key)
+            if parameter is None or parameter.data_ptr() != address or parameter.requires_grad != trained:
+                return False
+        return self._tables == self._copies
+
+
+def _hook_tables(module: nn.Module) -> list[Any]:
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
+    return [getattr(part, kind) for part in module.modules() for kind in kinds]
+
+
+def _gather(parameters: Iterable[nn.Parameter], homes: dict[int, Array]) -> Array:
+    """Move `parameters` into row 0 of a new (4, size) array, and note in `homes` where each starts."""
+    parameters = list(parameters)
+    size = -(-sum(parameter.numel() for parameter in parameters) // 16) * 16
+    vectors, start = aligned_zeros(4 * size).reshape(4, size), 0
+    for parameter in parameters:
+        homes[id(parameter)] = vectors[:, start:]
+        parameter.data = _move(parameter.data, vectors[0, start:])
+        start += parameter.numel()
+    return vectors
+
+
+def _move(tensor: Tensor, flat: Array) -> Tensor:
+    """A view of the start of `flat` that holds `tensor`. A matrix lies transposed, as (inputs, outputs)."""
+    view = torch.from_numpy(flat[: tensor.numel()].reshape(tensor.shape[::-1]).T)
+    return view.copy_(tensor)

@@ -1,0 +1,46 @@
+"""Running means and variances of observations and returns."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tianshou_like.core.tree import Array
+from tianshou_like.kernels.acting import standardize
+
+CLIP = 10.0
+
+
+class RunningMoments(nn.Module):
+    """The mean and variance of all rows seen, per column. A module, so that `state_dict` holds them.
+
+    Args:
+        active: One bool a column: whether `normalize` changes it.
+    """
+
+    def __init__(self, active: Array) -> None:
+        super().__init__()
+        self.active = active
+        self._assign(0.0, np.zeros(len(active)), np.ones(len(active)))
+
+    def update(self, rows: Array) -> None:
+        """Take in more rows (Chan, Golub and LeVeque's pairwise update)."""
+        total = self.count + len(rows)
+        share, shift = len(rows) / total, rows.mean(0, dtype=np.float64) - self.mean
+        var = (1 - share) * self.var + share * rows.var(0, dtype=np.float64) + share * (1 - share) * shift**2
+        self._assign(total, self.mean + share * shift, var)
+
+    def normalize(self, rows: Array) -> Array:
+        """float32 `rows` as standard scores, clipped to +-10."""
+        return standardize(rows, self._table)
+
+    def get_extra_state(self) -> Tensor:
+        return torch.from_numpy(np.concatenate([[self.count], self.mean, self.var]))
+
+    def set_extra_state(self, state: Tensor) -> None:
+        values = state.numpy(force=True).copy()
+        self._assign(float(values[0]), *values[1:].reshape(2, len(self.active)))
+
+    def _assign(self, count: float, mean: Array, var: Array) -> None:
+        self.count, self.mean, self.var, self.std = count, mean, var, np.sqrt(var + 1e-8)
+        table = np.stack([mean, 1 / self.std, np.full(len(mean), CLIP)])
+        self._table = np.where(self.active, table, [[0.0], [1.0], [np.inf]]).astype(np.float32)
