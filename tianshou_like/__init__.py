@@ -1,3 +1,54 @@
-"""Fast, exact and crash-safe reinforcement learning in PyTorch."""
+"""Fast, exact and crash-safe reinforcement learning in PyTorch.
+
+Names load on first use, so that `--help` and worker processes do not pay for importing torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
+
+_EXPORTS = {
+    "collect": ["AsyncCollector", "CollectResult", "Collector", "Evaluation", "evaluate"],
+    "core.acting": ["Action", "Column"],
+    "core.errors": ["DivergenceError", "EnvError", "FileFormatError", "UsageError"],
+    "core.schedule": ["Schedule"],
+    "data": ["Batch", "CachedReplayBuffer", "export_minari", "import_dataset"],
+    "envs": ["EnvPool", "make_envs"],
+    "experiments": ["resume", "train"],
+    "nets": ["MLP", "Optimizer"],
+    "policy": [
+        *("A2CPolicy", "DDPGPolicy", "DQNPolicy", "PPOPolicy", "SACPolicy", "TD3Policy"),
+        *("Agent", "Policy", "TrainingDefaults", "Update", "gae", "load_policy"),
+    ],
+    "training": ["EvalRecord", "TrainResult", "Trainer"],
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted(_HOMES)
+
+if TYPE_CHECKING:
+    from tianshou_like.collect import *  # noqa: F403
+    from tianshou_like.core.acting import Action as Action
+    from tianshou_like.core.acting import Column as Column
+    from tianshou_like.core.errors import DivergenceError as DivergenceError
+    from tianshou_like.core.errors import EnvError as EnvError
+    from tianshou_like.core.errors import FileFormatError as FileFormatError
+    from tianshou_like.core.errors import UsageError as UsageError
+    from tianshou_like.core.schedule import Schedule as Schedule
+    from tianshou_like.data import *  # noqa: F403
+    from tianshou_like.envs import *  # noqa: F403
+    from tianshou_like.experiments import *  # noqa: F403
+    from tianshou_like.nets import *  # noqa: F403
+    from tianshou_like.policy import *  # noqa: F403
+    from tianshou_like.training import *  # noqa: F403
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -198,7 +198,8 @@ def test_a_new_process_takes_the_same_actions_on_observations_near_1000(tmp_path
     assert (weights(policy)["obs_moments._extra_state"] == before["obs_moments._extra_state"]).all()
     policy.save(tmp_path / "policy.h5")
     np.save(tmp_path / "obs.npy", batch.obs)
-    code = "import numpy as np, tianshou_like as tl; np.save('act.npy', tl.load_policy('.').act(np.load('obs.npy')).act)"
+    code = "import numpy as np, tianshou_like as tl\n"
+    code += "np.save('act.npy', tl.load_policy('.').act(np.load('obs.npy')).act)"
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
     assert (np.load(tmp_path / "act.npy") == wanted).all()
 

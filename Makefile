@@ -1,0 +1,26 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+# These two pin OpenBLAS to an older, slower kernel where they are set.
+FULL_SPEED = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
+
+.PHONY: setup demo test lint bench
+
+setup: $(VENV)/.installed
+
+$(VENV)/.installed: setup.cfg constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[mujoco,dev]'
+	touch $@
+
+demo: setup
+	$(FULL_SPEED) $(BIN)/tianshou-like train ppo InvertedDoublePendulum-v5 --total-steps 200000 --eval-every 20000
+
+test: setup
+	$(BIN)/pytest -q -n 2 --dist worksteal
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,60 @@
+"""Settings as people type them."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from tianshou_like.core.errors import UsageError
+
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+_TEXT = ("warm_start", "test_env", "device")  # never read as numbers or lists
+
+
+def parse_settings(tokens: Sequence[str]) -> dict[str, Any]:
+    """`--batch-size 64 --hidden-sizes 64 64 --double --no-progress` as keywords."""
+    groups: list[tuple[str, list[str]]] = []
+    for token in tokens:
+        if token.startswith("--"):
+            name, equals, value = token[2:].partition("=")
+            groups.append((name.replace("-", "_"), [value] if equals else []))
+        elif groups:
+            groups[-1][1].append(token)
+        else:
+            raise UsageError(f"unexpected argument {token!r}; a setting is written as --name value")
+    settings: dict[str, Any] = {}
+    for name, words in groups:
+        if not words:
+            settings[name.removeprefix("no_")] = not name.startswith("no_")
+        elif name in _TEXT:
+            settings[name] = " ".join(words)
+        else:
+            value = parse_value(" ".join(words))
+            settings[name] = [value] if name.endswith("sizes") and isinstance(value, int) else value
+    return settings
+
+
+def parse_value(text: str) -> Any:
+    """A word, a number (1e6, 1_000), a list (64,64), a schedule (start:end:horizon), JSON, or else text."""
+    text = text.strip()
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if text.startswith("{"):
+        try:
+            return json.loads(text)
+        except ValueError as error:
+            raise UsageError(f"{text} is not valid JSON: {error}") from None
+    try:
+        if text.count(":") == 2:
+            return dict(zip(("start", "end", "horizon"), map(_number, text.split(":"))))
+        items = [_number(item) for item in text.strip("[]()").replace(",", " ").split()]
+    except ValueError:
+        return text
+    return items[0] if len(items) == 1 and text[0] not in "[(" else items
+
+
+def _number(text: str) -> int | float:
+    try:
+        return int(text)
+    except ValueError:
+        number = float(text)
+        return int(number) if number.is_integer() and "e" in text.lower() and abs(number) < 2**53 else number

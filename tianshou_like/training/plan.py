@@ -1,0 +1,80 @@
+"""A trainer's settings: resolved against the policy's defaults, and checked before anything runs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tianshou_like.collect import AsyncCollector, Collector
+from tianshou_like.core.errors import UsageError, check_count, check_number
+from tianshou_like.core.schedule import Schedule, check_schedule
+from tianshou_like.policy import Policy
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`Trainer` describes each field."""
+
+    step_per_collect: int
+    update_per_step: float | None
+    batch_size: int | None
+    repeat: int | None
+    start_steps: int
+    priority_beta: float | Schedule | None
+    eval_every: int | None
+    eval_episodes: int
+    target_return: float | None
+    log_every: int
+    checkpoint_every: int | None
+    threads: int | None
+
+
+def make_plan(policy: Policy, collector: Collector | AsyncCollector, **given: Any) -> Plan:
+    """The plan for the settings in `given`, where None stands for the policy's default."""
+    name, buffer = type(policy).__name__, collector.buffer
+    unused = ("update_per_step", "start_steps", "priority_beta") if policy.on_policy else ("repeat",)
+    for key in unused:
+        if given[key]:
+            raise UsageError(
+                f"{key} does not apply to {name}, which is {'on' if policy.on_policy else 'off'}-policy"
+            )
+    if given["priority_beta"] is not None and not buffer.prioritized:
+        raise UsageError("priority_beta needs a prioritised buffer; set prioritized=True")
+
+    values = given | {key: default for key, default in vars(policy.defaults).items() if given[key] is None}
+    if policy.on_policy:
+        fallback: dict[str, Any] = {"step_per_collect": 2048}
+    else:
+        fallback = {"step_per_collect": collector.envs.num_envs, "update_per_step": 1.0, "batch_size": 256}
+    values |= {key: default for key, default in fallback.items() if values[key] is None}
+
+    for key in ("step_per_collect", "eval_episodes", "log_every"):
+        values[key] = check_count(key, values[key])
+    for key in ("batch_size", "repeat", "eval_every", "checkpoint_every", "threads"):
+        values[key] = None if values[key] is None else check_count(key, values[key])
+    values["start_steps"] = check_count("start_steps", values["start_steps"], 0)
+    if not policy.on_policy:
+        values["update_per_step"] = check_number("update_per_step", values["update_per_step"], 0)
+    if values["priority_beta"] is not None:
+        values["priority_beta"] = check_schedule("priority_beta", values["priority_beta"], 0, 1)
+    if values["target_return"] is not None:
+        values["target_return"] = check_number("target_return", values["target_return"])
+    plan = Plan(**values)
+    if policy.on_policy:
+        _check_rollout(plan.step_per_collect, collector)
+    return plan
+
+
+def _check_rollout(n_step: int, collector: Collector | AsyncCollector) -> None:
+    if n_step > collector.buffer.size:
+        raise UsageError(
+            f"a rollout of {n_step} steps does not fit a buffer of size {collector.buffer.size}; "
+            "enlarge the buffer or lower step_per_collect"
+        )
+    if n_step % collector.rollout_multiple:
+        raise UsageError(
+            f"these envs can only step all together, so step_per_collect ({n_step}) must be a multiple of "
+            f"{collector.rollout_multiple}"
+        )
+    if collector.buffer.prioritized:
+        raise UsageError(
+            "an on-policy algorithm uses every step once, so it has no use for a prioritised buffer"
+        )

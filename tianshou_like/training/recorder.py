@@ -1,0 +1,166 @@
+"""Everything that a trainer writes to its run directory, and reads back to resume."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from tianshou_like.core import hdf5
+from tianshou_like.core.errors import DivergenceError, UsageError
+from tianshou_like.core.files import PathLike
+from tianshou_like.core.state import State, read_state, write_state
+from tianshou_like.policy import files
+from tianshou_like.training.logs import CsvLog
+from tianshou_like.training.results import EvalRecord
+from tianshou_like.training.rundir import RunDir, as_json, versions
+
+if TYPE_CHECKING:
+    from tianshou_like.training.trainer import Trainer
+
+CHECKPOINT_VERSION = 1
+PROGRESS_COLUMNS = [
+    "env_step",
+    "updates",
+    "episodes",
+    "wall_time",
+    "steps_per_second",
+    "return_mean",
+    "length_mean",
+]
+# These may differ when a run is resumed: they say how it runs, or the checkpoint overrides them.
+_FREE = {"policy.seed", "policy.device", "policy.backend", "trainer.checkpoint_every", "trainer.threads"}
+
+
+class Recorder:
+    """Keeps one trainer's run directory."""
+
+    def __init__(self, trainer: "Trainer", path: PathLike, *, resume: bool) -> None:
+        self.dir, self._trainer = RunDir(path), trainer
+        self.recipe: dict[str, Any] | None = None  # how `train` composed the run, if it did
+        self._resume, self._record = resume, {}  # type: bool, dict[str, Any]
+        self._best: State | None = None
+        self._stamp: object = None
+        if not resume:
+            self.dir.require_unused()
+
+    @contextmanager
+    def writing(self, total_steps: int) -> Iterator[None]:
+        """Hold the directory for one call of `run`, and first bring the trainer and the files in step."""
+        with self.dir.locked():
+            if not self._record:
+                self._begin(total_steps)
+            elif self._stamp != self._checkpoint_stamp():
+                raise UsageError(f"another run has written to {self.dir.path} since; resume from it instead")
+            self._trainer._check_total(total_steps)
+            self.dir.write_settings(self._record | {"total_steps": total_steps})
+            now = self._trainer.env_steps
+            self.progress = CsvLog(self.dir.progress, PROGRESS_COLUMNS, keep_until=now)
+            columns = [field.name for field in dataclasses.fields(EvalRecord)]
+            self.evaluations = CsvLog(self.dir.evaluations, columns, keep_until=now)
+            # The best policy may date from after the checkpoint, from steps that are now undone.
+            if self._best:
+                files.write(self._best, self.dir.best)
+            else:
+                self.dir.best.unlink(missing_ok=True)
+            self._stamp = self._checkpoint_stamp()
+            yield
+
+    def save_best(self) -> None:
+        """Keep the policy as the best so far."""
+        self._best = files.describe(self._trainer.policy)
+        files.write(self._best, self.dir.best)
+
+    def checkpoint(self) -> None:
+        """Save all that the run consists of in one file, and then the policy in its own."""
+        trainer = self._trainer
+        policy = files.describe(trainer.policy)
+        for name, weight in policy["state"]["weights"].items():
+            if np.isnan(weight).any() or (
+                name in dict(trainer.policy.named_parameters()) and np.isinf(weight).any()
+            ):
+                raise DivergenceError(f"the policy's {name} is not finite; the last checkpoint is kept")
+        device = trainer.policy.device
+        state = {
+            "trainer": trainer._get_state(),
+            "policy": policy,
+            "best": self._best,
+            "collector": trainer.collector.get_state(),
+            "torch_rng": torch.get_rng_state().numpy(),  # dropout in a user's module draws from these
+            "cuda_rng": torch.cuda.get_rng_state(device).numpy() if device.type == "cuda" else None,
+        }
+        self.progress.sync()
+        self.evaluations.sync()
+        with hdf5.create_file(self.dir.checkpoint, "checkpoint", CHECKPOINT_VERSION) as file:
+            write_state(file, state)
+            trainer.collector.buffer.write_to(file.create_group("buffer"))
+        self._stamp = self._checkpoint_stamp()
+        files.write(policy, self.dir.last)
+
+    def _begin(self, total_steps: int) -> None:
+        record = {"versions": versions(), "settings": as_json(self._settings()), "train": self.recipe}
+        if not (self._resume and self.dir.holds_run()):
+            self.dir.require_unused()
+            self._record = record
+            return
+        saved = self.dir.read_settings()
+        _check_same(saved["settings"], record["settings"])
+        changed = {
+            name: was for name, was in saved["versions"].items() if record["versions"].get(name) != was
+        }
+        if changed:
+            warnings.warn(
+                f"this run began with other versions, so it may not repeat exactly: {changed}", stacklevel=2
+            )
+        if self.dir.checkpoint.exists():
+            self._restore(saved["settings"]["policy"])
+        elif self.dir.last.exists():
+            raise UsageError(f"{self.dir.checkpoint} is missing, and starting again would overwrite the run")
+        self._record = saved
+
+    def _restore(self, first_settings: dict[str, Any]) -> None:
+        trainer, policy = self._trainer, self._trainer.policy
+        with hdf5.open_file(self.dir.checkpoint, "checkpoint", CHECKPOINT_VERSION) as file:
+            state = read_state(file)
+            files.restore(policy, state["policy"])
+            trainer.collector.buffer.restore_from(hdf5.member(file, "buffer"))
+        for name, value in state["policy"]["settings"].items():
+            if (
+                as_json(value) != first_settings.get(name)
+                and name in vars(policy)
+                and f"policy.{name}" not in _FREE
+            ):
+                setattr(policy, name, value)  # a callback changed it during the run
+        trainer.collector.set_state(state["collector"])
+        trainer._set_state(state["trainer"])
+        self._best = state["best"]
+        torch.set_rng_state(torch.from_numpy(state["torch_rng"]))
+        if state["cuda_rng"] is not None and policy.device.type == "cuda":
+            torch.cuda.set_rng_state(torch.from_numpy(state["cuda_rng"]), policy.device)
+
+    def _settings(self) -> dict[str, dict[str, Any]]:
+        trainer, buffer = self._trainer, self._trainer.collector.buffer
+        names = ("size", "num_envs", "cache_size", "prioritized", "alpha")
+        return {
+            "policy": {"class": type(trainer.policy).__name__, **trainer.policy.settings},
+            "buffer": {name: getattr(buffer, name) for name in names},
+            "trainer": {"collector": type(trainer.collector).__name__, **vars(trainer.plan)},
+        }
+
+    def _checkpoint_stamp(self) -> object:
+        status = self.dir.checkpoint.stat() if self.dir.checkpoint.exists() else None
+        return status and (status.st_ino, status.st_mtime_ns)
+
+
+def _check_same(saved: dict[str, Any], given: dict[str, Any]) -> None:
+    """Refuse to resume under other settings. One that the run does not know of is newer than the run."""
+    for part, settings in given.items():
+        for name, value in settings.items():
+            was = saved.get(part, {}).get(name, value)
+            if was != value and f"{part}.{name}" not in _FREE:
+                raise UsageError(
+                    f"this run began with the {part}'s {name}={was!r}, and cannot go on with {value!r}"
+                )
