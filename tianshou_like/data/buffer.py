@@ -45,8 +45,8 @@ class CachedReplayBuffer:
         prioritized: Whether to sample in proportion to priority.
         alpha: A priority is (|TD error| + 1e-6) ** alpha.
         store_obs_next: If False, each observation is stored once. Results are the same either way.
-        frame_stack: How many frames make up an observation that is read back. More than 1 implies
-            `store_obs_next=False`.
+        frame_stack: How many frames make up an observation that is read back, up to 1,024. More than 1
+            implies `store_obs_next=False`.
     """
 
     def __init__(
@@ -77,6 +77,7 @@ class CachedReplayBuffer:
         self.prioritized = _check_switch("prioritized", prioritized)
         self.alpha = check_number("alpha", alpha, 0, 1)
         self.frame_stack = check_count("frame_stack", frame_stack)
+        check_number("frame_stack", frame_stack, 1, 1024)
         self.store_obs_next = _check_switch("store_obs_next", store_obs_next) and self.frame_stack == 1
         self.observation_space: Space[Any] | None = None
         self.action_space: Space[Any] | None = None

@@ -68,6 +68,9 @@ def read(cls: type[B], group: h5py.Group) -> B:
             settings[name] = None if settings[name] is None else space_from_json(settings[name])
         for name in ("columns", "info_keys"):
             settings[name] = {key: tuple(column) for key, column in settings[name].items()}
+        if settings["observation_space"] is not None:  # before anything is allocated for each env
+            caches = hdf5.dataset(group, "book/cache_rows").shape
+            _require(caches == (settings["num_envs"],), "it does not have a cache for each env")
         buffer = cls(**settings)
         buffer._rng.bit_generator.state = header["generator"]
         buffer._seeded, buffer._spaces_inferred = True, bool(header["spaces_inferred"])
@@ -104,7 +107,7 @@ def _read_cursors(storage: Storage, group: h5py.Group, header: dict[str, Any]) -
     state, envs = storage.ring.state, storage.ring.envs
     cursor, in_main, added = (check_count(name, header[name], 0) for name in ("cursor", "main_rows", "added"))
     fill, steps = (_integers(group, f"book/{name}") for name in ("cache_rows", "env_steps"))
-    _require(fill.shape == steps.shape == (storage.num_envs,), "it does not have a cache for each env")
+    _require(fill.shape == steps.shape, "it does not have a step count for each env")
     _require(((fill >= 0) & (fill <= storage.cache_size)).all(), "a cache's cursor lies outside the cache")
     wrapped = in_main == storage.size
     _require(cursor < storage.size and (wrapped or cursor == in_main), "the ring's cursor is out of place")

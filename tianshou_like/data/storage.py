@@ -34,6 +34,8 @@ class Storage:
         frame_stack: The frames of one observation.
     """
 
+    _record: tuple[int, Any]  # the latest small batch's length, and the record dtype that lays it out
+
     def __init__(
         self,
         layout: Layout,
@@ -260,11 +262,11 @@ class Storage:
             (array.ctypes.data, field.nbytes, field.path[0] in _AT_LAST_STEP)
             for array, field in zip(arrays, layout.fields)
         ]
-        self.layout, self.arrays = layout, arrays
-        self.ring = self.ring._replace(columns=np.array(columns, np.int64))
+        ring = self.ring._replace(columns=np.array(columns, np.int64))
+        self.layout, self.arrays, self.ring = layout, arrays, ring  # together, or addresses could dangle
         self.named = {field.name: array for field, array in zip(layout.fields, arrays)}
         self.row_bytes = sum(field.nbytes for field in layout.fields)
-        self._record: tuple[int, Any] = -1, None
+        self._record = -1, None
         self._plans: dict[int, tuple[Any, Array]] = {}
         floats = [field.dtype for field in layout.fields if field.must_be_finite and field.dtype.kind == "f"]
         self._kernel_checks_all = all(dtype in (np.float32, np.float64) for dtype in floats)

@@ -1,0 +1,141 @@
+"""What the importers share: checked reading, and the way from plain arrays to a buffer."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import h5py
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, Tuple
+
+from tianshou_like.core import hdf5
+from tianshou_like.core.errors import FileFormatError, UsageError
+from tianshou_like.core.tree import Array, Tree, tree_leaves, tree_map
+from tianshou_like.data.batch import Batch
+from tianshou_like.data.buffer import CachedReplayBuffer
+
+__all__ = ["Steps", "as_flags", "as_vector", "follows", "load", "open_tree", "to_buffer"]
+
+_CHUNK_BYTES = 2**23
+_MAX_DEPTH = 16
+
+
+@dataclass(frozen=True)
+class Steps:
+    """A dataset as plain arrays.
+
+    Args:
+        rows: The steps by env and then time, with `last` where the source says that a run of steps stops.
+            `obs_next` is absent if the source has none.
+        spaces: The observation and action spaces, if the source states them.
+        caveat: What to add to the warning about rows left out.
+    """
+
+    rows: Batch
+    spaces: tuple[Space[Any], Space[Any]] | None = None
+    caveat: str = ""
+
+
+def open_tree(group: h5py.Group, name: str, depth: int = 0) -> Tree:
+    """The dataset `name`, or nested dicts of datasets if it is a group. Nothing is read yet."""
+    node = hdf5.member(group, name)
+    if not isinstance(node, h5py.Group):
+        return hdf5.dataset(group, name)
+    if depth == _MAX_DEPTH:
+        raise FileFormatError(f"its groups are nested more than {_MAX_DEPTH} deep, or in a circle")
+    children = {key: open_tree(group, f"{name}/{key}", depth + 1) for key in node}
+    if children and set(children) == {f"_index_{i}" for i in range(len(children))}:  # Minari's tuples
+        return tuple(children[f"_index_{i}"] for i in range(len(children)))
+    return children
+
+
+def load(datasets: dict[str, Tree]) -> dict[str, Tree]:
+    """Read datasets that must all have the same number of rows."""
+    leaves = tree_leaves(datasets)
+    if len({leaf.shape[:1] for leaf in leaves}) != 1 or not leaves[0].shape:
+        raise FileFormatError(f"its arrays differ in length: { {leaf.name: leaf.shape for leaf in leaves} }")
+    hdf5.check_memory("importing it", 2.0 * sum(leaf.nbytes for leaf in leaves))
+    return tree_map(lambda leaf: leaf[()], datasets)
+
+
+def as_vector(name: str, values: Tree) -> Array:
+    """One number a row, given as (N,) or (N, 1)."""
+    if not isinstance(values, np.ndarray) or values.shape[1:] not in ((), (1,)):
+        raise FileFormatError(f"{name!r} must hold one number a step")
+    return values.reshape(-1)
+
+
+def as_flags(name: str, values: Tree) -> Array:
+    """Booleans, given as such or as the numbers 0 and 1."""
+    values = as_vector(name, values)
+    wrong = values[(values != 0) & (values != 1)]
+    if len(wrong):
+        raise FileFormatError(f"{name!r} must hold only 0 and 1, but holds {wrong[0]}")
+    return values.astype(bool)
+
+
+def follows(obs: Tree, obs_next: Tree) -> Array:
+    """For each row but the newest, whether the row after it starts from its next observation."""
+    pairs = zip(tree_leaves(obs), tree_leaves(obs_next), strict=True)
+    same = [(now[1:] == then[:-1]).all(axis=tuple(range(1, now.ndim))) for now, then in pairs]
+    return np.logical_and.reduce(same)
+
+
+def to_buffer(steps: Steps) -> tuple[CachedReplayBuffer, str]:
+    """A buffer that holds `steps`, and a sentence on the rows that were left out, if any."""
+    rows, left_out = steps.rows, ""
+    if not len(rows):
+        raise FileFormatError("holds no steps")
+    rows.last = rows.last | rows.terminated | rows.truncated
+    rows.last[-1] = True
+    if "obs_next" in rows:
+        if tree_map(np.shape, rows.obs) != tree_map(np.shape, rows.obs_next):
+            raise FileFormatError("its observations and next observations differ in keys or shapes")
+        rows.last[:-1] |= ~follows(rows.obs, rows.obs_next)  # a reset that left no flag
+        kept = np.arange(len(rows))
+    else:
+        kept = np.flatnonzero(~rows.last)
+        left_out = (
+            f"left out {len(rows) - len(kept)} of {len(rows)} rows, {rows.terminated.sum()} of them "
+            "terminal: the file holds no next observations, and the last step of an episode has no row "
+            f"after it to supply one{steps.caveat}"
+        )
+        if not len(kept):
+            raise FileFormatError(left_out)
+
+    seen = [rows.obs, *([rows.obs_next] if "obs_next" in rows else [])]
+    observation_space, action_space = steps.spaces or (_infer_space(*seen), _infer_space(rows.act))
+    try:
+        num_envs = max(int(rows.env_id.max()), 0) + 1
+        buffer = CachedReplayBuffer(
+            len(kept), num_envs, observation_space=observation_space, action_space=action_space
+        )
+        step = max(1, _CHUNK_BYTES // sum(leaf[0].nbytes for leaf in tree_leaves(vars(rows))))
+        for start in range(0, len(kept), step):
+            chosen = kept[start : start + step]
+            chunk = rows[chosen]
+            if "obs_next" not in rows:
+                following = rows[chosen + 1]
+                chunk.obs_next, chunk.last = following.obs, following.last
+            buffer.add(chunk)
+    except UsageError as error:
+        raise FileFormatError(f"cannot be imported: {error}") from error
+    buffer._spaces_inferred = steps.spaces is None
+    return buffer, left_out
+
+
+def _infer_space(values: Tree, *more: Tree) -> Space[Any]:
+    """The widest Box of the values' dtype, or for single integers the Discrete space that they span."""
+    if isinstance(values, dict):
+        return Dict({key: _infer_space(values[key], *(x[key] for x in more)) for key in values})
+    if isinstance(values, tuple):
+        return Tuple([_infer_space(*items) for items in zip(values, *more)])
+    shape, dtype = values.shape[1:], values.dtype
+    if dtype.kind == "f":
+        return Box(-np.inf, np.inf, shape, dtype.type)
+    if dtype.kind == "b":
+        return Box(0, 1, shape, dtype.type)
+    if not shape:
+        start = min(0, *(int(x.min()) for x in (values, *more)))
+        return Discrete(max(int(x.max()) for x in (values, *more)) - start + 1, start=start)
+    return Box(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype.type)
