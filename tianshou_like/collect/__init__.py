@@ -1,0 +1,7 @@
+"""Running a policy in envs: to fill a buffer, or to score it."""
+
+from tianshou_like.collect.async_collector import AsyncCollector
+from tianshou_like.collect.collector import Collector, CollectResult
+from tianshou_like.collect.evaluation import Evaluation, evaluate
+
+__all__ = ["AsyncCollector", "CollectResult", "Collector", "Evaluation", "evaluate"]

@@ -1,0 +1,282 @@
+"""The collector that steps envs in lockstep."""
+
+import warnings
+import weakref
+from dataclasses import dataclass
+
+import numpy as np
+
+from tianshou_like.collect.stepper import Stepper, quotas
+from tianshou_like.core.acting import Actor, Column
+from tianshou_like.core.errors import DivergenceError, UsageError, check_count
+from tianshou_like.core.seeding import derive_seed, generator
+from tianshou_like.core.state import State
+from tianshou_like.core.tree import Array
+from tianshou_like.data import Batch, CachedReplayBuffer
+from tianshou_like.envs import replay
+from tianshou_like.envs.board import LIFE_LOST
+from tianshou_like.envs.pool import EnvPool, Episode
+
+__all__ = ["CollectResult", "Collector"]
+
+_NO_RETURNS, _NO_LENGTHS = np.empty(0, np.float64), np.empty(0, np.int64)
+
+# Which collector's episodes are running in each buffer. Another's env 0 must not continue them.
+_WRITERS: "weakref.WeakKeyDictionary[CachedReplayBuffer, object]" = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True, slots=True)
+class CollectResult:
+    """What one call of `collect` stored.
+
+    Args:
+        n_step: The number of steps.
+        n_episode: The number of episodes that ended.
+        returns: The sum of raw rewards of each, including steps from earlier calls. Empty if none ended.
+        lengths: The number of steps of each.
+    """
+
+    n_step: int
+    n_episode: int
+    returns: Array
+    lengths: Array
+
+
+class Collector:
+    """Acts in envs with a policy, and stores an exact number of steps or episodes in a buffer.
+
+    Attributes:
+        env_steps: The steps stored so far.
+        n_episode: The episodes that have ended so far.
+        rollout_multiple: Counts of steps that are multiples of this leave no step held back.
+
+    Args:
+        policy: What chooses the actions.
+        envs: A pool from `make_envs`.
+        buffer: Where the steps go. It needs the same `num_envs` as the pool.
+        seed: Seeds exploration, random actions, and a buffer that has no seed. By default the policy's.
+    """
+
+    def __init__(
+        self, policy: Actor, envs: EnvPool, buffer: CachedReplayBuffer, *, seed: int | None = None
+    ) -> None:
+        self._stepper = Stepper(policy, envs, keep_extras=True)
+        if not isinstance(buffer, CachedReplayBuffer):
+            raise UsageError(f"buffer must be a CachedReplayBuffer, got {buffer!r:.80}")
+        if buffer.num_envs != envs.num_envs:
+            raise UsageError(
+                f"the buffer has num_envs={buffer.num_envs}, but there are {envs.num_envs} envs; "
+                f"build it with num_envs={envs.num_envs}, or call its resized(num_envs={envs.num_envs})"
+            )
+        if policy.on_policy and not envs.can_pause:
+            raise UsageError(
+                "an on-policy learner cannot use an asynchronous envpool, whose steps would be under way "
+                "during an update; leave its batch_size out"
+            )
+        seed = policy.seed if seed is None else check_count("seed", seed, 0)
+        spaces = envs.observation_space, envs.action_space
+        buffer.bind(*spaces, columns=policy.extra_columns, seed=derive_seed(seed, "buffer"))
+        self.policy, self.envs, self.buffer = policy, envs, buffer
+        self.env_steps = self.n_episode = 0
+        self.rollout_multiple = 1 if envs.can_step_subset else envs.num_envs
+        self._rng = generator(seed, "collector")
+        self._cursor = 0
+        self._used = False
+        self._token = object()  # stands for this collector where a reference would keep it alive
+        self._rows = Batch()
+        self._columns: object = None
+        self._ended: list[tuple[int, Episode]] = []
+
+    def collect(
+        self, n_step: int | None = None, n_episode: int | None = None, random: bool = False
+    ) -> CollectResult:
+        """Store exactly `n_step` steps, or the steps up to the end of exactly `n_episode` episodes.
+
+        Args:
+            n_step: The number of steps, over all envs together.
+            n_episode: The number of episodes, which are shared out among the envs beforehand.
+            random: Whether to take uniformly random legal actions in place of the policy's.
+        """
+        if (n_step is None) == (n_episode is None):
+            raise UsageError(f"give exactly one of n_step and n_episode, got {n_step} and {n_episode}")
+        count = check_count("n_episode", n_episode) if n_step is None else check_count("n_step", n_step)
+        envs, before = self.envs, self.env_steps
+        if envs.owner is not self._token:
+            self._begin(self._fresh_seed() if self._used else None)
+            self._wait()
+        # Only a call that runs to its end takes the envs back. After any other, the next starts afresh.
+        envs.owner = None
+        if _WRITERS.get(self.buffer) is not self._token:
+            self._cut_all()
+        if self.buffer.columns is not self._columns:
+            self._bind()  # not before a reset, which shows whether there are masks
+        self._ended = ended = []
+        if n_step is None:
+            self._collect_episodes(count, random)
+        else:
+            self._collect_steps(count, random)
+        envs.owner = self._token
+        if not ended:
+            return CollectResult(self.env_steps - before, 0, _NO_RETURNS, _NO_LENGTHS)
+        returns = np.array([episode.total for _, episode in ended], np.float64)
+        lengths = np.array([episode.length for _, episode in ended], np.int64)
+        return CollectResult(self.env_steps - before, len(ended), returns, lengths)
+
+    def reset(self) -> None:
+        """Start a new episode in every env. Running episodes are cut, and stay in the buffer."""
+        self._begin(None)
+        self.envs.wait()
+        self._note_started()
+        self.envs.owner = self._token
+
+    def get_state(self) -> State:
+        """All that `set_state` needs, as plain data. The envs are neither touched nor waited for."""
+        running = {"obstacle": "the envs had failed, or were being used by something else"}
+        return {
+            "num_envs": self.envs.num_envs,
+            "env_steps": self.env_steps,
+            "n_episode": self.n_episode,
+            "cursor": self._cursor,
+            "used": self._used,
+            "rng": self._rng.bit_generator.state,
+            "policy_state": {key: array.copy() for key, array in self._stepper.state.items()},
+            "running": replay.snapshot(self.envs) if self.envs.owner is self._token else running,
+        }
+
+    def set_state(self, state: State) -> None:
+        """Carry on from `get_state`, with the buffer already restored.
+
+        Running episodes are restored by replay. Where that cannot be done they are cut, with a warning.
+        """
+        if state["num_envs"] != self.envs.num_envs:
+            raise UsageError(f"the state is that of {state['num_envs']} envs, not of {self.envs.num_envs}")
+        own = self._stepper.state
+        saved, expected = ({key: a.shape[1:] for key, a in d.items()} for d in (state["policy_state"], own))
+        if saved != expected:
+            raise UsageError(f"the saved policy state has the shapes {saved}, but this policy's {expected}")
+        self.env_steps, self.n_episode = state["env_steps"], state["n_episode"]
+        self._cursor, self._used = state["cursor"], state["used"]
+        self._rng.bit_generator.state = state["rng"]
+        self.envs.owner = None
+        if not self._used:
+            return
+        if obstacle := replay.restore(self.envs, state["running"], self._info()):
+            self._cut_all()
+            warnings.warn(
+                f"the running episodes were cut, and the run goes on with new ones: {obstacle}", stacklevel=2
+            )
+            return
+        for key, array in own.items():
+            array[...] = state["policy_state"][key]
+        self._bind()
+        self.envs.owner = _WRITERS[self.buffer] = self._token
+
+    def _collect_steps(self, remaining: int, random: bool) -> None:
+        envs = self.envs
+        while remaining:
+            if not envs.stepped:
+                ids = envs.ready()
+                if remaining < len(ids) and envs.can_step_subset:
+                    ids = self._next_in_turn(ids, remaining)
+                self._stepper.act(ids, self._rng, random)
+                self._wait()
+            # A pool that cannot step a subset keeps the surplus on its board for the next call.
+            remaining -= self._store(envs.stepped[:remaining])
+
+    def _collect_episodes(self, n_episode: int, random: bool) -> None:
+        envs, dropped = self.envs, False
+        left = quotas(n_episode, envs.num_envs, self._cursor)
+        self._cursor = (self._cursor + n_episode) % envs.num_envs
+        while any(left):
+            if ids := [i for i in envs.stepped if left[i]]:
+                seen = len(self._ended)
+                self._store(ids)
+                for i, _ in self._ended[seen:]:
+                    left[i] -= 1
+                continue
+            if envs.can_step_subset:
+                ids = [i for i in envs.ready() if left[i]]
+            else:  # envs that have met their quota must step along, unrecorded
+                if envs.stepped:
+                    self._stepper.advance(envs.stepped)
+                    dropped = True
+                ids = envs.ready()
+            self._stepper.act(ids, self._rng, random)
+            self._wait()
+        if dropped:
+            self.reset()
+
+    def _next_in_turn(self, ids: list[int], count: int) -> list[int]:
+        """The first `count` of `ids` from the cursor on, which then moves past them."""
+        chosen = ([i for i in ids if i >= self._cursor] + ids)[:count]
+        self._cursor = (chosen[-1] + 1) % self.envs.num_envs
+        return sorted(chosen)
+
+    def _wait(self) -> None:
+        self.envs.wait()
+        if self.envs.started:
+            self._note_started()
+
+    def _store(self, ids: list[int]) -> int:
+        """Add the steps of `ids` to the buffer, and return their number."""
+        if not ids:  # their worker was restarted, or they were only being reset
+            return 0
+        try:
+            self.buffer.add(self._rows if len(ids) == self.envs.num_envs else self._rows[np.array(ids)])
+        except DivergenceError:
+            self.envs.check(ids)  # says the same in terms of the env's episode
+            raise
+        self.env_steps += len(ids)
+        if ended := self._stepper.advance(ids):
+            self._ended += ended
+            self.n_episode += len(ended)
+        return len(ids)
+
+    def _begin(self, seed: int | None) -> None:
+        self._used, self._columns = True, None
+        self._cut_all()
+        self.envs.begin_reset(seed, info=self._info())
+
+    def _fresh_seed(self) -> int:
+        """Not the run's first seed, nor the generators that an evaluation left, which repeat episodes."""
+        return derive_seed(self.envs.root_seed, "afresh", self.env_steps)
+
+    def _cut_all(self) -> None:
+        self.buffer.cut()
+        _WRITERS[self.buffer] = self._token
+
+    def _note_started(self) -> None:
+        self.buffer.cut(self._stepper.take_started())
+
+    def _info(self) -> dict[str, Column]:
+        lives = {LIFE_LOST: Column((), "bool")} if LIFE_LOST in self.buffer.columns else {}
+        return {**self.buffer.info_keys, **lives}
+
+    def _bind(self) -> None:
+        """Gather the arrays of all envs in one batch, so that storing a step builds nothing."""
+        envs, buffer, board = self.envs, self.buffer, self.envs.board
+        extras = dict(self._stepper.extras)
+        if envs.masked:
+            extras.update(mask=board.now.mask, mask_next=board.next.mask)
+        if LIFE_LOST in buffer.columns and LIFE_LOST in board.info:
+            extras[LIFE_LOST] = board.info[LIFE_LOST]
+        columns = {name: Column(array.shape[1:], array.dtype) for name, array in extras.items()}
+        if not columns.items() <= buffer.columns.items():
+            buffer.bind(envs.observation_space, envs.action_space, columns=columns)
+        # Columns that nothing here fills, such as those of the policy that a loaded buffer came from.
+        for name, (shape, dtype) in buffer.columns.items():
+            blank = name in ("mask", "mask_next") or (np.nan if np.dtype(dtype).kind == "f" else 0)
+            extras.setdefault(name, np.full((envs.num_envs, *shape), blank, dtype))
+        self._rows = Batch(
+            obs=board.now.tree,
+            act=board.act,
+            rew=board.rew,
+            terminated=board.terminated,
+            truncated=board.truncated,
+            obs_next=board.next.tree,
+            env_id=np.arange(envs.num_envs, dtype=np.int64),
+            **extras,
+        )
+        if buffer.info_keys:
+            self._rows.info = {key: board.info[key] for key in buffer.info_keys}
+        self._columns = buffer.columns

@@ -1,0 +1,114 @@
+"""Scoring a policy on a fixed number of episodes."""
+
+import math
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+
+from tianshou_like.collect.stepper import Stepper, quotas
+from tianshou_like.core.acting import Actor
+from tianshou_like.core.errors import check_count
+from tianshou_like.core.seeding import derive_seed, generator
+from tianshou_like.core.tree import Array
+from tianshou_like.envs.pool import EnvPool, Episode
+
+__all__ = ["Evaluation", "evaluate"]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The episodes of one evaluation, ordered by env and then by time.
+
+    Args:
+        returns: The sum of raw rewards of each episode.
+        lengths: The number of steps of each.
+        n_capped: How many were stopped at `max_steps`, and count with what they had earned by then.
+    """
+
+    returns: Array
+    lengths: Array
+    n_capped: int = 0
+
+    @property
+    def mean(self) -> float:
+        """The mean return."""
+        return float(self.returns.mean())
+
+    @property
+    def std(self) -> float:
+        """The standard deviation of the returns."""
+        return float(self.returns.std())
+
+
+def evaluate(
+    policy: Actor,
+    envs: EnvPool,
+    n_episode: int,
+    *,
+    deterministic: bool = True,
+    seed: int | None = None,
+    max_steps: int = 30_000,
+) -> Evaluation:
+    """Reset `envs` and play `n_episode` episodes, shared out evenly among them beforehand.
+
+    Args:
+        policy: The policy to score.
+        envs: A pool from `make_envs`, best one that no collector uses.
+        n_episode: The number of episodes.
+        deterministic: Whether to take the greedy action. Otherwise the policy explores as in training.
+        seed: Seeds the envs and any exploration. None takes the pool's seed, so that a call repeats exactly.
+        max_steps: An episode is stopped after this many steps, with a warning.
+    """
+    stepper = Stepper(policy, envs, keep_extras=False)
+    n_episode, max_steps = check_count("n_episode", n_episode), check_count("max_steps", max_steps)
+    seed = envs.root_seed if seed is None else check_count("seed", seed, 0)
+    rng = None if deterministic else generator(seed, "evaluation")
+    left = quotas(n_episode, envs.num_envs)
+    played: list[list[tuple[float, int]]] = [[] for _ in left]
+    playing: set[int] = set()
+    n_capped = 0
+
+    def record(i: int, episode: Episode) -> None:
+        played[i].append((episode.total, episode.length))
+        left[i] -= 1
+        if not left[i]:
+            playing.remove(i)
+
+    while any(left):
+        if not playing:
+            # Not every pool can reset one env, so a capped env sits out until the others are done.
+            envs.begin_reset(derive_seed(seed, "capped", n_capped) if n_capped else seed)
+            playing.update(i for i in envs.ids if left[i])
+        elif envs.can_step_subset:
+            stepper.act([i for i in envs.ready() if i in playing], rng)
+        else:
+            stepper.act(envs.ready(), rng)
+        envs.wait()
+        if envs.started:
+            stepper.take_started()
+        ids = envs.stepped
+        _check(envs, ids)
+        ended = dict(stepper.advance(ids))
+        for i in playing.intersection(ids):
+            if i in ended:
+                record(i, ended[i])
+            elif envs.episodes[i].length >= max_steps:
+                record(i, envs.episodes[i])
+                playing.discard(i)
+                n_capped += 1
+    if n_capped:
+        warnings.warn(
+            f"{n_capped} of {n_episode} evaluation episodes hit the cap of {max_steps:,} steps and were "
+            "stopped; give make_envs a max_episode_steps, or evaluate a larger max_steps",
+            stacklevel=2,
+        )
+    returns, lengths = zip(*(episode for episodes in played for episode in episodes))
+    return Evaluation(np.array(returns, np.float64), np.array(lengths, np.int64), n_capped)
+
+
+def _check(envs: EnvPool, ids: list[int]) -> None:
+    """Look for the culprit only if a sum of squares, which costs far less, is not finite."""
+    for array in (envs.board.rew, *envs.board.next.arrays):
+        if array.dtype.kind == "f" and not math.isfinite(np.vdot(array, array)):
+            envs.check(ids)

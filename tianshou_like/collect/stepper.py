@@ -1,0 +1,153 @@
+"""A policy at work on a pool: what collecting and evaluating share."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from tianshou_like.collect.random_actions import random_actions
+from tianshou_like.core.acting import Actor, Column
+from tianshou_like.core.errors import DivergenceError, UsageError
+from tianshou_like.core.tree import Array, tree_map
+from tianshou_like.envs.board import put
+from tianshou_like.envs.pool import EnvPool, Episode
+
+__all__ = ["Stepper", "quotas"]
+
+
+def quotas(n_episode: int, num_envs: int, cursor: int = 0) -> list[int]:
+    """Share episodes out beforehand, any remainder from `cursor` on. The first to end would be the short."""
+    each, rest = divmod(n_episode, num_envs)
+    return [each + ((i - cursor) % num_envs < rest) for i in range(num_envs)]
+
+
+class Stepper:
+    """Chooses actions for envs, and keeps the policy's state and extras for each.
+
+    Args:
+        policy: What chooses the actions.
+        envs: The pool.
+        keep_extras: Whether to keep the policy's extras, or to ignore them.
+    """
+
+    def __init__(self, policy: Actor, envs: EnvPool, *, keep_extras: bool) -> None:
+        if not isinstance(envs, EnvPool):
+            raise UsageError(f"envs must come from make_envs, got {envs!r:.80}")
+        for name in ("observation_space", "action_space"):
+            if getattr(policy, name, None) != getattr(envs, name):
+                raise UsageError(
+                    f"the policy's {name} is {getattr(policy, name, 'missing')}, "
+                    f"but that of the envs is {getattr(envs, name)}"
+                )
+        self.policy, self.envs = policy, envs
+        self.state = self._allocate(policy.state_columns)
+        # Becomes `state` in `advance`, so that `state` always belongs to the observation on the board.
+        self._next_state = self._allocate(policy.state_columns)
+        self.extras = self._allocate(policy.extra_columns if keep_extras else {})
+        self._keeps_extras = keep_extras
+        self._continuous = isinstance(envs.action_space, Box)
+
+    def _allocate(self, columns: Mapping[str, Column]) -> dict[str, Array]:
+        return {key: np.zeros((self.envs.num_envs, *shape), dtype) for key, (shape, dtype) in columns.items()}
+
+    def act(self, ids: list[int], rng: np.random.Generator | None, random: bool = False) -> None:
+        """Choose an action for each of `ids`, from the policy or at random, and send it."""
+        envs = self.envs
+        if not ids:  # every env of a vector env can be waiting for the step that resets it
+            envs.send(ids)
+            return
+        board = envs.board
+        rows = None if len(ids) == envs.num_envs else np.array(ids, np.intp)
+        mask = self._mask(ids, rows) if envs.masked else None
+        if random:
+            assert rng is not None
+            self._act_randomly(ids, mask, rng)
+        else:
+            # The policy gets copies, which it may keep or change.
+            state = _take(self.state, rows) if self.state else None
+            act, state, extras = self.policy.act(_take(board.now.tree, rows), state=state, mask=mask, rng=rng)
+            self._put(board.act, rows, act, "action")
+            if self.state:
+                self._put_all(self._next_state, rows, state or {}, "state_columns")
+            if self.extras or (extras and self._keeps_extras):
+                self._put_all(self.extras, rows, extras or {}, "extra_columns")
+            # A sum of squares is the cheapest test; only an overflow or a real fault gets past it.
+            if self._continuous and not math.isfinite(np.vdot(act, act)):
+                self._check_actions(ids)
+        envs.send(ids)
+
+    def advance(self, ids: list[int]) -> list[tuple[int, Episode]]:
+        """Move `ids` past their step. Returns the episodes that ended."""
+        ended = self.envs.advance(ids)
+        if self.state:
+            rows = ... if len(ids) == self.envs.num_envs else ids
+            for key, array in self.state.items():
+                array[rows] = self._next_state[key][rows]
+            if ended:
+                self._forget([i for i, _ in ended])
+        return ended
+
+    def take_started(self) -> list[int]:
+        """The envs that began an episode out of turn, as after a reset or a worker's restart."""
+        started, self.envs.started = self.envs.started, []
+        self._forget(started)
+        return started
+
+    def _forget(self, ids: list[int]) -> None:
+        for array in self.state.values():
+            array[ids] = 0
+
+    def _mask(self, ids: list[int], rows: Array | None) -> Array:
+        mask = _take(self.envs.board.now.mask, rows)
+        possible = mask.any(axis=1).tolist()
+        if not all(possible):
+            i = ids[possible.index(False)]
+            raise UsageError(
+                f"the action_mask of env {i} allows no action at step {self.envs.episodes[i].length} "
+                "of its episode; only the last step of an episode may do that"
+            )
+        return mask
+
+    def _act_randomly(self, ids: list[int], mask: Array | None, rng: np.random.Generator) -> None:
+        self.envs.board.act[ids] = random_actions(self.envs.action_space, len(ids), rng, mask)
+        for array in self.extras.values():
+            array[ids] = np.nan if array.dtype.kind == "f" else 0
+        if self.state:
+            # The policy still watches, so that its memory is right if it takes over in mid-episode.
+            rows = np.array(ids, np.intp)
+            obs, state = _take(self.envs.board.now.tree, rows), _take(self.state, rows)
+            state = self.policy.act(obs, state=state, mask=mask, rng=None).state
+            self._put_all(self._next_state, rows, state or {}, "state_columns")
+
+    def _check_actions(self, ids: list[int]) -> None:
+        for i in ids:
+            if not np.isfinite(self.envs.board.act[i]).all():
+                raise DivergenceError(
+                    f"the policy chose a NaN or infinite action (act) for env {i} "
+                    f"at step {self.envs.episodes[i].length + 1} of its episode"
+                )
+
+    def _put(self, array: Array, rows: Array | None, value: Any, name: str) -> None:
+        fits = type(value) is np.ndarray and value.shape == array.shape and value.dtype == array.dtype
+        if rows is None and fits:
+            array[...] = value
+        else:
+            put(array, self.envs.ids if rows is None else rows, value, f"the policy's {name}")
+
+    def _put_all(
+        self, arrays: dict[str, Array], rows: Array | None, values: Mapping[str, Array], declared: str
+    ) -> None:
+        if values.keys() != arrays.keys():
+            raise UsageError(
+                f"the policy's {declared} are {sorted(arrays)}, but its act returned {sorted(values)}"
+            )
+        for key, array in arrays.items():
+            self._put(array, rows, values[key], key)
+
+
+def _take(tree: Any, rows: Array | None) -> Any:
+    if type(tree) is np.ndarray:
+        return tree.copy() if rows is None else tree.take(rows, 0)
+    return tree_map(lambda array: _take(array, rows), tree)

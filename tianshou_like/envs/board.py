@@ -1,0 +1,165 @@
+"""The arrays through which envs and collectors exchange steps: one row an env, allocated once."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+from gymnasium import Space
+from gymnasium.spaces import Dict, Discrete
+
+from tianshou_like.core.acting import Column
+from tianshou_like.core.errors import UsageError
+from tianshou_like.core.spaces import assemble, leaves
+from tianshou_like.core.tree import Array, Tree
+
+__all__ = ["LIFE_LOST", "MASK", "Board", "Frame", "Rows", "put"]
+
+MASK = "action_mask"
+LIFE_LOST = "life_lost"
+
+Rows = int | list[int] | Array
+"""One env's index, or several."""
+
+
+def put(array: Array, rows: Rows, value: Any, name: str) -> None:
+    """`array[rows] = value`, refusing what NumPy would silently broadcast, round or wrap."""
+    shape = array.shape[1:] if isinstance(rows, int) else (len(rows), *array.shape[1:])
+    if type(value) is np.ndarray and value.shape == shape and value.dtype == array.dtype:
+        array[rows] = value
+        return
+    try:
+        given = np.asarray(value)
+    except ValueError:  # ragged
+        given = np.asarray(None)
+    if given.dtype.kind not in "biuf":
+        raise UsageError(f"{name} must be numbers, got {value!r:.80}")
+    if given.shape != shape:
+        raise UsageError(f"{name} has shape {given.shape}, expected {shape}")
+    if given.dtype != array.dtype:
+        with np.errstate(invalid="ignore", over="ignore"):
+            cast = given.astype(array.dtype)
+        if array.dtype.kind != "f" and not (cast == given).all():
+            raise UsageError(f"{name} holds {given[cast != given].flat[0]}, which {array.dtype} cannot hold")
+        given = cast
+    array[rows] = given
+
+
+class Frame:
+    """An observation and an action mask for each env.
+
+    Args:
+        space: The observation space of one env.
+        n_action: The width of a mask.
+        allocate: Makes an array with one row an env, from a row's shape and dtype.
+    """
+
+    def __init__(self, space: Space[Any], n_action: int, allocate: Callable[..., Array]) -> None:
+        self.leaves = leaves(space)
+        self.names = [leaf.name("obs") for leaf in self.leaves]
+        self.arrays = [allocate(leaf.shape, leaf.dtype) for leaf in self.leaves]
+        self.tree = assemble(space, self.arrays)
+        self.mask = allocate((n_action,), bool)
+
+    def write(self, rows: Rows, obs: Tree) -> None:
+        """Copy `obs` in leaf by leaf, since an env may go on to change the arrays that it returned."""
+        for leaf, name, array in zip(self.leaves, self.names, self.arrays):
+            put(array, rows, leaf.pick(obs), name)
+
+    def non_finite(self, env: int) -> str | None:
+        """The name of a leaf in which the row of `env` holds a NaN or an infinity."""
+        for name, array in zip(self.names, self.arrays):
+            if array.dtype.kind == "f" and not np.isfinite(array[env]).all():
+                return name
+        return None
+
+
+class Board:
+    """The latest step of each env. The pool's process writes `now` and `act`, and the env's the rest.
+
+    Attributes:
+        now: What each env's next action is chosen on.
+        next: What its step led to: at the end of an episode, the final observation.
+        first: What its last reset returned.
+        masked: Whether it gives action masks.
+
+    Args:
+        observation_space: The space of one env.
+        action_space: The space of one env.
+        num_envs: The number of rows.
+        info: The keys of `info` to keep.
+        memory: Given a size in bytes, returns the zeroed memory to lay the arrays out in.
+    """
+
+    def __init__(
+        self,
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        num_envs: int,
+        info: Mapping[str, Column],
+        memory: Callable[[int], Any] = bytearray,
+    ) -> None:
+        self.layout = (observation_space, action_space, num_envs, dict(info))
+        self._n_action = int(action_space.n) if isinstance(action_space, Discrete) else 0
+        self._mask_in_obs = isinstance(observation_space, Dict) and MASK in observation_space.spaces
+        self._memory, self._used = None, 0
+        self._lay_out()  # a dry run, to learn the size
+        self._memory, self._used = memory(self._used), 0
+        self._lay_out()
+
+    def _lay_out(self) -> None:
+        observation_space, action_space, _, info = self.layout
+        self.now, self.next, self.first = (
+            Frame(observation_space, self._n_action, self._allocate) for _ in range(3)
+        )
+        self.act = self._allocate(action_space.shape or (), action_space.dtype)
+        self.rew = self._allocate((), np.float64)
+        self.terminated, self.truncated, self.masked = (self._allocate((), bool) for _ in range(3))
+        self.info = {key: self._allocate(*column) for key, column in info.items()}
+
+    def _allocate(self, row: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
+        shape, offset = (self.layout[2], *row), self._used
+        self._used += -(-math.prod(shape) * np.dtype(dtype).itemsize // 64) * 64
+        return np.empty(0) if self._memory is None else np.ndarray(shape, dtype, self._memory, offset)
+
+    def write_reset(self, rows: Rows, obs: Tree, info: Mapping[str, Any]) -> None:
+        """Record what `reset` returned."""
+        self.first.write(rows, obs)
+        self.masked[rows] = masked = self._n_action > 0 and (self._mask_in_obs or MASK in (info or ()))
+        if masked:
+            put(self.first.mask, rows, (obs if self._mask_in_obs else info)[MASK], MASK)
+
+    def write_step(
+        self, rows: Rows, obs: Tree, rew: Any, terminated: Any, truncated: Any, info: Mapping[str, Any]
+    ) -> None:
+        """Record what `step` returned."""
+        self.next.write(rows, obs)
+        if isinstance(rows, int):  # envs often return these three as arrays of one element
+            rew, terminated, truncated = (_scalar(value) for value in (rew, terminated, truncated))
+        put(self.rew, rows, rew, "rew")
+        put(self.terminated, rows, terminated, "terminated")
+        put(self.truncated, rows, truncated, "truncated")
+        self.write_info(rows, obs, info)
+
+    def write_info(self, rows: Rows, obs: Tree, info: Mapping[str, Any]) -> None:
+        """Record the mask and the wanted info keys of a step whose flags are already written."""
+        if self._n_action and self.masked[rows if isinstance(rows, int) else rows[0]]:
+            source = obs if self._mask_in_obs else info
+            if MASK in source:
+                put(self.next.mask, rows, source[MASK], MASK)
+            elif (self.terminated[rows] | self.truncated[rows]).all():
+                self.next.mask[rows] = True
+            else:
+                raise UsageError(f"info[{MASK!r}] came from reset but not from step")
+        for key, array in self.info.items():
+            if key in info:
+                put(array, rows, info[key], f"info[{key!r}]")
+            elif key == LIFE_LOST:
+                array[rows] = 0
+            else:
+                raise UsageError(f"the buffer stores info[{key!r}], but this step's info has {list(info)}")
+
+
+def _scalar(value: Any) -> Any:
+    return value.reshape(()) if isinstance(value, np.ndarray) and value.size == 1 else value
