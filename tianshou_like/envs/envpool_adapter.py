@@ -6,10 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from tianshou_like.core.errors import UsageError, require, unknown
+from tianshou_like.core.errors import EnvError, UsageError, require, unknown
 from tianshou_like.core.tree import Array, Tree, tree_map
 from tianshou_like.envs.group import RngState, blame
-from tianshou_like.envs.pool import EnvPool
+from tianshou_like.envs.pool import EnvPool, env_seed
 
 __all__ = ["EnvpoolAdapter", "is_envpool"]
 
@@ -39,6 +39,7 @@ class EnvpoolAdapter(EnvPool):
         self.can_step_subset = self.can_pause = self._batch_size == self.num_envs
         self._ended: list[int] = []  # waiting for the action that resets them
         self._under_way: set[int] = set()
+        self._torn = False  # an interrupt can leave `_under_way` wrong, and `recv` would then wait for ever
 
     @classmethod
     def from_id(cls, name: str, num_envs: int, *, seed: int | None, options: Mapping[str, Any]) -> Self:
@@ -55,6 +56,7 @@ class EnvpoolAdapter(EnvPool):
         return pool
 
     def send(self, ids: list[int]) -> None:
+        self._torn = True
         self.stepping.update(ids)
         self._submit(ids + self._ended)
         self._ended = []
@@ -63,6 +65,7 @@ class EnvpoolAdapter(EnvPool):
             obs, info = self._env.reset(np.array(self._ended, np.int32))
             self._write(self.board.write_reset, info["env_id"], None, obs, info)
             self.resetting, self._ended = set(), []
+        self._torn = False
 
     def _submit(self, ids: list[int]) -> None:
         if ids:
@@ -101,10 +104,16 @@ class EnvpoolAdapter(EnvPool):
 
     def _settle(self) -> None:
         self._ended = []
-        self._drain()
+        if not self._torn:
+            self._drain()
+        elif self._rebuild is None:
+            raise EnvError("this envpool pool was interrupted in mid-step and cannot go on; make a new one")
 
     def _reset(self, origins: Mapping[int, tuple[int | None, RngState]]) -> None:
         seed = origins[0][0]
+        if seed is None and self._torn:
+            seed = self.seeds[0] = env_seed(self.seeds[0], "restart")
+        self._torn = True
         if seed is not None and self._rebuild is not None:
             self._env.close()
             self._env = self._rebuild(seed=seed // 2)  # it adds the env's index, within 31 bits
@@ -115,6 +124,7 @@ class EnvpoolAdapter(EnvPool):
 
     def _drain(self) -> None:
         """Take all that is under way as first observations. Further resets fill up the last batch."""
+        self._torn = True
         while self._under_way:
             short = 0 if self.can_pause else self._batch_size - len(self._under_way)
             if short > 0:
@@ -124,6 +134,7 @@ class EnvpoolAdapter(EnvPool):
             else:
                 obs, *_, info = self._take_batch()
             self._write(self.board.write_reset, info["env_id"], None, obs, info)
+        self._torn = False
 
     def _close(self) -> None:
         self._env.close()
