@@ -110,7 +110,8 @@ class Collector:
             self._cut_all()
         if self.buffer.columns is not self._columns:
             self._bind()  # not before a reset, which shows whether there are masks
-        self._ended = ended = []
+        ended = self._ended
+        ended.clear()
         if n_step is None:
             self._collect_episodes(count, random)
         else:

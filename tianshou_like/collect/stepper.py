@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -150,4 +151,4 @@ class Stepper:
 def _take(tree: Any, rows: Array | None) -> Any:
     if type(tree) is np.ndarray:
         return tree.copy() if rows is None else tree.take(rows, 0)
-    return tree_map(lambda array: _take(array, rows), tree)
+    return tree_map(np.ndarray.copy if rows is None else itemgetter(rows), tree)

@@ -107,13 +107,18 @@ class Board:
         self._lay_out()  # a dry run, to learn the size
         self._memory, self._used = memory(self._used), 0
         self._lay_out()
+        # Views that every step needs, made once. One number is reached faster through a memoryview.
+        self.outcome: tuple[Any, Any, Any] = self.rew.data, self.terminated.data, self.truncated.data
+        self.act_bytes = [row.data for row in self.act.reshape(num_envs, -1).view(np.uint8)]
+        self.moves = list(zip(self.now.arrays, self.next.arrays))
+        self.moves_with_mask = [*self.moves, (self.now.mask, self.next.mask)]
 
     def _lay_out(self) -> None:
         observation_space, action_space, _, info = self.layout
         self.now, self.next, self.first = (
             Frame(observation_space, self._n_action, self._allocate) for _ in range(3)
         )
-        self.act = self._allocate(action_space.shape or (), action_space.dtype)
+        self.act = self._allocate(action_space.shape or (), np.dtype(action_space.dtype))
         self.rew = self._allocate((), np.float64)
         self.terminated, self.truncated, self.masked = (self._allocate((), bool) for _ in range(3))
         self.info = {key: self._allocate(*column) for key, column in info.items()}

@@ -79,7 +79,8 @@ class EnvGroup:
         """Write on `board` from now on."""
         self.board = board
         observation_space, action_space, *_ = board.layout
-        self._flat = isinstance(observation_space, Box)
+        out = board.next.arrays[0]
+        self._flat = out, out.shape[1:] if isinstance(observation_space, Box) else None, out.dtype
         self._discrete = isinstance(action_space, Discrete)
         self._uses_info = bool(board.info)
 
@@ -111,23 +112,21 @@ class EnvGroup:
         board, origins = self.board, {}
         # A copy, since an env may keep its action or clip it in place.
         actions = board.act.tolist() if self._discrete else board.act.copy()
-        out = board.next.arrays[0]
-        shape = out.shape[1:] if self._flat else None
+        out, shape, dtype = self._flat
+        rews, terminations, truncations = board.outcome
         for i in ids:
             try:
                 obs, rew, terminated, truncated, info = self.envs[i].step(actions[i])
                 if (
                     type(obs) is np.ndarray
                     and obs.shape == shape
-                    and obs.dtype == out.dtype
+                    and (obs.dtype is dtype or obs.dtype == dtype)
                     and isinstance(rew, _NUMBERS)
                     and type(terminated) in _FLAGS
                     and type(truncated) in _FLAGS
                 ):  # the usual case, in which write_step would find nothing to convert or refuse
                     out[i] = obs
-                    board.rew[i] = rew
-                    board.terminated[i] = terminated
-                    board.truncated[i] = truncated
+                    rews[i], terminations[i], truncations[i] = rew, terminated, truncated
                     if self._uses_info:
                         board.write_info(i, obs, info)
                 else:

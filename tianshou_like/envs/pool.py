@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from itertools import filterfalse
 from typing import Any, Self
 
 import numpy as np
@@ -182,14 +183,17 @@ class EnvPool(ABC):
     def advance(self, ids: list[int]) -> list[tuple[int, Episode]]:
         """Move the stepped envs `ids` on to their next observation. Returns the episodes that ended."""
         board, ended = self.board, []
-        rows = ... if len(ids) == self.num_envs else np.array(ids, np.intp)
-        for now, following in zip(board.now.arrays, board.next.arrays):
-            now[rows] = following[rows]
-        if self.masked:
-            board.now.mask[rows] = board.next.mask[rows]
-        self.stepped = [] if len(ids) == len(self.stepped) else [i for i in self.stepped if i not in ids]
-        rew, terminated, truncated = board.rew.tolist(), board.terminated.tolist(), board.truncated.tolist()
-        actions, width = board.act.tobytes(), board.act.strides[0]
+        moves = board.moves_with_mask if self.masked else board.moves
+        if len(ids) == self.num_envs:
+            for now, following in moves:
+                now[...] = following
+            self.stepped = []
+        else:
+            rows, done = np.array(ids, np.intp), set(ids)
+            for now, following in moves:
+                now[rows] = following.take(rows, 0)
+            self.stepped = list(filterfalse(done.__contains__, self.stepped))
+        rew, terminated, truncated = board.outcome
         for i in ids:
             episode = self.episodes[i]
             episode.total += rew[i]
@@ -199,7 +203,7 @@ class EnvPool(ABC):
                 if i not in self.resetting:
                     self._begin_episode(i)
             elif episode.actions is not None:
-                episode.actions += actions[i * width : (i + 1) * width]
+                episode.actions += board.act_bytes[i]
                 if episode.length > MAX_REPLAY_STEPS:
                     episode.actions = None
         return ended
