@@ -4,21 +4,27 @@ import os
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from itertools import pairwise
 from typing import Any
 
+from gymnasium.envs.registration import EnvSpec
+
 from tianshou_like.collect import AsyncCollector, Collector
-from tianshou_like.core.errors import UsageError, check_count, check_flag
+from tianshou_like.core.errors import UsageError, check_count, check_flag, check_number
 from tianshou_like.core.files import PathLike
+from tianshou_like.core.hdf5 import check_memory
 from tianshou_like.core.seeding import derive_seed, resolve_seed
-from tianshou_like.data import CachedReplayBuffer
+from tianshou_like.data import CachedReplayBuffer, import_dataset
 from tianshou_like.envs import EnvPool, make_envs
 from tianshou_like.experiments import settings as flat
-from tianshou_like.nets.mlp import layer_name
+from tianshou_like.experiments.recipe import read_recipe, write_recipe
+from tianshou_like.nets.mlp import check_sizes
 from tianshou_like.policy import Policy
 from tianshou_like.policy.files import CUSTOM
 from tianshou_like.policy.registry import ALGORITHMS
-from tianshou_like.policy.settings import is_data, keywords
+from tianshou_like.policy.settings import keywords
 from tianshou_like.training import Trainer, TrainResult
+from tianshou_like.training.plan import ROLLOUT
 from tianshou_like.training.rundir import RunDir
 
 
@@ -39,18 +45,18 @@ def train(
         total_steps: The env steps to train for; None for the preset's.
         seed: Seeds everything; None for a fresh one.
         run_dir: Where logs, policies and the checkpoint go; None to write nothing.
-        **settings: Keywords of the policy, of `Trainer` and of `make_envs`, and `buffer_size`, `cache_size`,
-            `prioritized`, `priority_alpha`, `warm_start`, `asynchronous` and `test_env`.
+        **settings: Keywords of the policy, of `Trainer` and of `make_envs`; the buffer's `buffer_size`,
+            `cache_size`, `info_keys`, `prioritized` and `priority_alpha`; `warm_start`, a buffer or the path
+            of a dataset to begin with; `asynchronous`, for an `AsyncCollector`; and `test_env`, to evaluate
+            on something other than `env`.
     """
     cls = flat.policy_class(algorithm)
-    resolved = flat.resolve(
-        cls, env, settings | ({} if total_steps is None else {"total_steps": total_steps})
-    )
-    if not _can_be_rebuilt(env) or isinstance(env, list | tuple):
+    given = settings | ({} if total_steps is None else {"total_steps": total_steps})
+    resolved = flat.resolve(cls, env, given)
+    if not _is_one_kind(env):
         resolved["num_envs"] = settings.get("num_envs", 1)  # the envs say how many they are
-    if not _can_be_rebuilt(env) and resolved["test_env"] is None and resolved["eval_every"] is not None:
-        warnings.warn("a vector env cannot be copied, so nothing is evaluated; give test_env", stacklevel=2)
-        resolved["eval_every"] = None
+    if _is_built(env) and resolved["test_env"] is env:
+        raise UsageError("test_env must be separate from env, as evaluation resets it")
     if run_dir is not None:
         RunDir(run_dir).require_unused()
     return _run(cls, env, resolve_seed(seed), resolved, run_dir)
@@ -79,41 +85,38 @@ def resume(
         device: Another device than the run's.
         progress: Whether to show a progress bar; None for as before.
     """
-    record = RunDir(run_dir).read_settings()
-    recipe = read_recipe(record, run_dir)
-    saved = recipe["settings"] | {"total_steps": record["total_steps"], "callbacks": callbacks}
-    changes = {"total_steps": total_steps, "test_env": test_env, "device": device, "progress": progress}
-    saved |= {name: value for name, value in changes.items() if value is not None}
-    if RunDir(run_dir).checkpoint.exists() or saved["warm_start"] == CUSTOM:
-        if saved["warm_start"] and not RunDir(run_dir).checkpoint.exists():
-            raise UsageError("this run ended before its warm-start buffer was saved; train it afresh")
-        saved["warm_start"] = None
-    if env is not None and saved["env_kwargs"] == CUSTOM:
-        saved["env_kwargs"] = None
-    cls = type(policy) if policy is not None else ALGORITHMS.get(recipe["algorithm"])
-    needs = {
-        "env": env is None and CUSTOM in (recipe["env"], saved["env_kwargs"]),
-        "test_env": saved["test_env"] == CUSTOM,
-        "policy": policy is None and (cls is None or CUSTOM in record["settings"]["policy"].values()),
-    }
-    if cls is None or any(needs.values()):
-        missing = " and ".join(f"{name}=" for name, needed in needs.items() if needed)
-        raise UsageError(f"this run was given objects that no file can hold; pass {missing} to tl.resume")
-    env = recipe["env"] if env is None else env
-    # Settings added to the library since the run began take their defaults, never a preset's.
-    resolved = flat.defaults(cls) | saved
-    return _run(cls, env, recipe["seed"], resolved, run_dir, policy=policy, resuming=True)
-
-
-def read_recipe(record: dict[str, Any], run_dir: PathLike) -> dict[str, Any]:
-    """How `train` composed the run whose settings are `record`."""
-    recipe = record.get("train")
-    if not isinstance(recipe, dict) or not {"algorithm", "env", "seed", "settings"} <= set(recipe):
+    if not isinstance(policy, Policy | None):
+        raise UsageError(f"policy must be a Policy built like the run's, got {policy!r:.80}")
+    folder = RunDir(run_dir)
+    recipe = read_recipe(folder)
+    if recipe is None:
         raise UsageError(
             f"{run_dir} was composed by hand, so its env is not recorded; build the same parts again "
             "and use Trainer(..., resume=True)"
         )
-    return recipe
+    cls = ALGORITHMS.get(recipe.algorithm) if policy is None else type(policy)
+    saved = recipe.settings
+    needs = {
+        "env": env is None and CUSTOM in (recipe.env, saved.get("env_kwargs")),
+        "test_env": test_env is None and saved.get("test_env") == CUSTOM,
+        "policy": policy is None and (cls is None or CUSTOM in map(saved.get, flat.policy_defaults(cls))),
+    }
+    if cls is None or any(needs.values()):
+        missing = " and ".join(f"{name}=" for name, needed in needs.items() if needed)
+        raise UsageError(f"this run was given objects that no file can hold; pass {missing} to tl.resume")
+
+    changes = {"total_steps": total_steps, "test_env": test_env, "device": device, "progress": progress}
+    # Settings added to the library since the run began take their defaults, never a preset's.
+    settings = flat.defaults(cls) | saved | {"callbacks": callbacks}
+    settings |= {name: value for name, value in changes.items() if value is not None}
+    if folder.checkpoint.exists():
+        settings["warm_start"] = None
+    elif settings["warm_start"] == CUSTOM:
+        raise UsageError("this run ended before its warm-start buffer was saved; train it afresh")
+    if settings["env_kwargs"] == CUSTOM:
+        settings["env_kwargs"] = None  # `env` has them built in
+    env = recipe.env if env is None else env
+    return _run(cls, env, recipe.seed, settings, run_dir, policy=policy, resuming=True)
 
 
 def _run(
@@ -130,94 +133,90 @@ def _run(
         return {name: settings[name] for name in names}
 
     total_steps = check_count("total_steps", settings["total_steps"])
+    _check_scale(settings)
     with ExitStack() as stack:
         options = part(flat.ENV_DEFAULTS | flat.POOL_DEFAULTS)
         envs = stack.enter_context(make_envs(env, seed=derive_seed(seed, "train envs"), **options))
         if policy is None:
-            takes_seed: dict[str, Any] = {"seed": seed} if "seed" in keywords(cls) else {}
-            policy = cls(
-                envs.observation_space, envs.action_space, **takes_seed, **part(flat.policy_defaults(cls))
-            )
+            options = part(flat.policy_defaults(cls)) | ({"seed": seed} if "seed" in keywords(cls) else {})
+            policy = cls(envs.observation_space, envs.action_space, **options)
         buffer = _buffer(policy, envs, seed, settings)
-        collector_class = (
-            AsyncCollector if check_flag("asynchronous", settings["asynchronous"]) else Collector
+        asynchronous = check_flag("asynchronous", settings["asynchronous"])
+        collector = (AsyncCollector if asynchronous else Collector)(
+            policy, envs, buffer, seed=derive_seed(seed, "collector")
         )
-        collector = collector_class(policy, envs, buffer, seed=derive_seed(seed, "collector"))
-        test_envs = (
-            None if settings["eval_every"] is None else stack.enter_context(_test_envs(env, seed, settings))
-        )
+        test_envs = _test_envs(env, seed, settings)
+        if test_envs is not None:
+            stack.enter_context(test_envs)
         options = part(flat.TRAINER_DEFAULTS)
         trainer = Trainer(policy, collector, test_envs=test_envs, run_dir=run_dir, resume=resuming, **options)
         if trainer._recorder:
-            # What was settled from the parts is stored as settled, so that later defaults cannot change it.
-            final = (
-                settings | vars(trainer.plan) | {"buffer_size": buffer.size, "cache_size": buffer.cache_size}
-            )
-            stored = {
-                name: _stored(value)
-                for name, value in final.items()
-                if name not in ("callbacks", "total_steps")
-            }
-            name = flat.algorithm_name(cls) if cls in ALGORITHMS.values() else CUSTOM
-            trainer._recorder.recipe = {
-                "algorithm": name,
-                "env": _stored(env),
-                "seed": seed,
-                "settings": stored,
-            }
+            trainer._recorder.recipe = write_recipe(trainer, env, seed, settings)
         return trainer.run(total_steps)
+
+
+def _check_scale(settings: dict[str, Any]) -> None:
+    """Refuse sizes that no memory holds, which would otherwise end in a freeze or in torch's allocator."""
+    n_env = check_count("num_envs", settings["num_envs"])
+    check_memory(f"num_envs={n_env:,}", 1e4 * n_env)
+    for name in ("hidden_sizes", "critic_hidden_sizes"):
+        if isinstance(settings.get(name), list | tuple):
+            widths = [1, *check_sizes(name, settings[name]), 1]
+            weights = sum(float(a) * b for a, b in pairwise(widths))
+            check_memory(f"{name}={settings[name]!r:.60}", 16 * weights)  # with a gradient and two moments
 
 
 def _buffer(policy: Policy, envs: EnvPool, seed: int, settings: dict[str, Any]) -> CachedReplayBuffer:
     size, source = settings["buffer_size"], settings["warm_start"]
-    if size is None:
-        size = (
-            check_count("step_per_collect", settings["step_per_collect"] or 2048)
-            if policy.on_policy
-            else 10**6
-        )
-    size = check_count("buffer_size", size)
+    if size is None and policy.on_policy:
+        rollout = settings["step_per_collect"] or policy.defaults.step_per_collect or ROLLOUT
+        size = check_count("step_per_collect", rollout)
+    size = check_count("buffer_size", 10**6 if size is None else size)
     options = {
         "num_envs": envs.num_envs,
         "cache_size": settings["cache_size"],
         "seed": derive_seed(seed, "buffer"),
         "obs_dtype": "float32",
-        "prioritized": settings["prioritized"],
-        "alpha": settings["priority_alpha"],
+        "info_keys": settings["info_keys"],
+        "prioritized": check_flag("prioritized", settings["prioritized"]),
+        "alpha": check_number("priority_alpha", settings["priority_alpha"], 0, 1),
     }
     if source is None:
         return CachedReplayBuffer(size, **options)
     if policy.on_policy:
         raise UsageError(f"{type(policy).__name__} is on-policy, so it cannot learn from a warm_start buffer")
-    from tianshou_like.data import import_dataset
-
+    if not isinstance(source, CachedReplayBuffer | str | os.PathLike):
+        raise UsageError(f"warm_start must be a buffer or the path of a dataset, got {source!r:.80}")
     data = source if isinstance(source, CachedReplayBuffer) else import_dataset(source)
-    return data.resized(
-        size, observation_space=envs.observation_space, action_space=envs.action_space, **options
-    )
+    if len(data) > size:
+        warnings.warn(
+            f"buffer_size={size:,} keeps only the newest of the {len(data):,} steps in warm_start",
+            stacklevel=4,
+        )
+    spaces = {"observation_space": envs.observation_space, "action_space": envs.action_space}
+    return data.resized(size, frame_stack=1, **spaces, **options)
 
 
-def _test_envs(env: Any, seed: int, settings: dict[str, Any]) -> EnvPool:
-    env = env if settings["test_env"] is None else settings["test_env"]
-    many = _can_be_rebuilt(env) and not isinstance(env, list | tuple)
-    count = min(check_count("eval_episodes", settings["eval_episodes"]), 10) if many else 1
-    options = {name: settings[name] for name in flat.ENV_DEFAULTS}
-    if settings["step_timeout"] or settings["max_restarts"]:  # an env that needs these needs them here too
-        options |= {name: settings[name] for name in ("start_method", "step_timeout", "max_restarts")}
-        options["workers"] = min(settings["workers"], count) if many else settings["workers"]
+def _test_envs(env: Any, seed: int, settings: dict[str, Any]) -> EnvPool | None:
+    if settings["eval_every"] is None:
+        return None
+    if settings["test_env"] is not None:
+        env = settings["test_env"]
+    elif _is_built(env):
+        warnings.warn("a vector env cannot be copied, so nothing is evaluated; give test_env", stacklevel=4)
+        return None
+    count = min(check_count("eval_episodes", settings["eval_episodes"]), 10) if _is_one_kind(env) else 1
+    names = [] if _is_built(env) else list(flat.ENV_DEFAULTS)
+    if names and (settings["step_timeout"] or settings["max_restarts"]):
+        names += ["workers", "start_method", "step_timeout", "max_restarts"]  # a flaky env is so here too
+    options = {name: settings[name] for name in names}
     return make_envs(env, count, seed=derive_seed(seed, "test envs"), replay=False, **options)
 
 
-def _can_be_rebuilt(env: Any) -> bool:
-    return isinstance(env, str | list | tuple) or callable(env)
+def _is_one_kind(env: Any) -> bool:
+    """Whether any number of envs can be built from `env`."""
+    return isinstance(env, str | EnvSpec) or callable(env)
 
 
-def _stored(value: Any) -> Any:
-    """`value` as settings.json holds it."""
-    if isinstance(value, os.PathLike):
-        return os.path.abspath(value)
-    if isinstance(value, dict):
-        items = {name: _stored(item) for name, item in value.items()}
-        return CUSTOM if CUSTOM in items.values() else items
-    value = layer_name(value.tolist() if hasattr(value, "tolist") else value)
-    return value if is_data(value) else str(value) if type(value).__name__ == "device" else CUSTOM
+def _is_built(env: Any) -> bool:
+    return not (_is_one_kind(env) or isinstance(env, list | tuple))
