@@ -119,6 +119,12 @@ def resume(
     return _run(cls, env, recipe.seed, settings, run_dir, policy=policy, resuming=True)
 
 
+def rehearse(algorithm: str, env: str, **settings: Any) -> None:
+    """Build the parts that `train` would build, and so raise what it would raise, but take no step."""
+    cls = flat.policy_class(algorithm)
+    _run(cls, env, 0, flat.resolve(cls, env, settings), None, rehearsing=True)
+
+
 def _run(
     cls: type[Policy],
     env: Any,
@@ -128,6 +134,7 @@ def _run(
     *,
     policy: Policy | None = None,
     resuming: bool = False,
+    rehearsing: bool = False,
 ) -> TrainResult:
     def part(names: dict[str, Any]) -> dict[str, Any]:
         return {name: settings[name] for name in names}
@@ -152,7 +159,7 @@ def _run(
         trainer = Trainer(policy, collector, test_envs=test_envs, run_dir=run_dir, resume=resuming, **options)
         if trainer._recorder:
             trainer._recorder.recipe = write_recipe(trainer, env, seed, settings)
-        return trainer.run(total_steps)
+        return TrainResult(policy, 0, 0, (), None) if rehearsing else trainer.run(total_steps)
 
 
 def _check_scale(settings: dict[str, Any]) -> None:
