@@ -6,11 +6,13 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numba
 from numba.core import event
+from numba.core.caching import FunctionCache
 
 # Not fastmath=True: its no-NaN and no-infinity promises make isfinite miss a NaN.
 _FLAGS = {"contract", "reassoc", "nsz", "arcp"}
@@ -18,18 +20,30 @@ _FLAGS = {"contract", "reassoc", "nsz", "arcp"}
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile `function` on its first call. Division by zero gives infinity, as in NumPy."""
+    compiled = numba.njit(function, fastmath=_FLAGS, error_model="numpy", no_cfunc_wrapper=True)
     # numba keys its cache on the function's own file, and so misses an edit to a callee in another.
     # A folder for each digest of all the sources closes that gap.
     chosen = numba.config.CACHE_DIR
     root = Path(chosen or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     numba.config.CACHE_DIR = str(root / "tianshou_like" / _digest(Path(inspect.getfile(function)).parent))
-    compile_ = functools.partial(numba.njit, fastmath=_FLAGS, error_model="numpy", no_cfunc_wrapper=True)
     try:
-        return compile_(cache=True)(function)
-    except RuntimeError:  # no folder is writable
-        return compile_()(function)
+        with suppress(RuntimeError):  # no folder is writable
+            compiled._cache = _OptionalCache(function)
     finally:
         numba.config.CACHE_DIR = chosen
+    return compiled
+
+
+class _OptionalCache(FunctionCache):
+    """A damaged cache, a full disk, or a process that forbids unpickling costs only a compilation."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        with suppress(Exception):
+            return super().load_overload(signature, context)
+
+    def save_overload(self, signature: Any, result: Any) -> None:
+        with suppress(Exception):
+            super().save_overload(signature, result)
 
 
 @functools.cache
