@@ -29,7 +29,7 @@ VERSION = 1
 
 B = TypeVar("B", bound="CachedReplayBuffer")
 
-_CHUNK_BYTES = 2**21
+_CHUNK_BYTES = 2**22
 _SPACES = ("observation_space", "action_space")
 _ENDS = Field(("book", "ends"), (), np.dtype(bool))
 _SERIAL = Field(("book", "serial"), (), np.dtype(np.int64))
