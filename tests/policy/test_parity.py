@@ -88,8 +88,13 @@ def test_gradients_equal_autograd(name, options):
         batch.log_prob = batch.log_prob + np.linspace(-0.5, 0.5, 40, dtype=np.float32) * (
             "target_kl" not in options
         )
-    for policy in (fused, torch):
-        policy.update(batch, batch_size=40, repeat=1) if policy.on_policy else policy.update(batch)
+    once = {"batch_size": 40, "repeat": 1} if torch.on_policy else {}
+    assert_same_gradients(fused, torch, lambda policy: policy.update(batch, **once))
+
+
+def assert_same_gradients(fused, torch, step):
+    step(fused)
+    step(torch)
     got, wanted = fused.get_state()["optimizers"], torch.get_state()["optimizers"]
     largest = 0
     for optimizer in wanted:
@@ -140,3 +145,10 @@ def test_sac_log_std_outside_its_limits_gets_no_gradient():
         gradient = policy.get_state()["optimizers"]["actor"]["moments"]["actor.layers.0.bias"][0]
         assert (gradient[3:5] == 0).all()
         assert gradient[5] != 0
+
+
+@pytest.mark.parametrize("name", ["dqn", "ddpg", "td3", "sac"])
+def test_gradients_at_full_size_where_the_zeros_of_relu_are_skipped(name):
+    fused, torch, _ = pair(name, {"hidden_sizes": (256, 256)} | ({"actor_every": 1} if name == "td3" else {}))
+    batch = batch_for(torch, 256)
+    assert_same_gradients(fused, torch, lambda policy: policy.update(batch))

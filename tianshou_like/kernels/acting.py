@@ -36,6 +36,17 @@ def rescale(unit: Array, table: Array) -> Array:
 
 
 @kernel
+def count_from_zero(values: Array, starts: Array, counts: Array) -> int:
+    """Subtract each column's start in place. Returns the flat index of a value out of range, or -1."""
+    for i in range(len(values)):
+        for j in range(len(starts)):
+            if not 0 <= values[i, j] - starts[j] < counts[j]:
+                return i * len(starts) + j
+            values[i, j] -= starts[j]
+    return -1
+
+
+@kernel
 def sample_gaussian(mean: Array, log_std: Array, noise: Array) -> Array:
     """Turn standard normal `noise` into samples in place, and return their log-probabilities."""
     log_prob = np.zeros(len(mean), F)

@@ -6,7 +6,7 @@ import numpy as np
 
 from tianshou_like.core.jit import kernel
 from tianshou_like.core.tree import Array
-from tianshou_like.kernels.blas import matmul
+from tianshou_like.kernels.matmul import NO_FLOOR, ZERO, link, matmul, scratch_size
 
 F = np.float32
 
@@ -18,14 +18,16 @@ class Net(NamedTuple):
     grads: Array  # laid out like `weights`
     sizes: Array  # inputs, each hidden layer, outputs
     tanh: bool  # the hidden activation: tanh or else ReLU
-    work: Array  # (2, rows * sum(sizes)): each layer's values, and the gradients with respect to them
+    work: Array  # each layer's values; two layers' gradients; then the scratch memory of `matmul`
     rows: int  # the most rows that `forward` takes
 
 
 def make_net(weights: Array, grads: Array, sizes: Array, tanh: bool, rows: int) -> Net:
-    """A Net with scratch memory for `rows` rows."""
-    rows = -(-rows // 16) * 16  # so that every layer's scratch starts on a cache line
-    return Net(weights, grads, sizes, tanh, aligned_zeros(2 * rows * int(sizes.sum())).reshape(2, -1), rows)
+    """A Net with working memory for `rows` rows."""
+    link()
+    rows, widest = -(-rows // 16) * 16, int(sizes.max())  # every layer's values start on a cache line
+    size = rows * (int(sizes.sum()) + 2 * widest) + scratch_size(max(rows, widest))
+    return Net(weights, grads, sizes, tanh, aligned_zeros(size), rows)
 
 
 def aligned_zeros(size: int) -> Array:
@@ -61,32 +63,35 @@ def _layer(flat: Array, sizes: Array, index: int) -> tuple[Array, Array]:
 
 
 @kernel
-def _scratch(net: Net, part: int, index: int, rows: int) -> Array:
+def _values(net: Net, index: int, rows: int) -> Array:
+    """Where the inputs of layer `index` are kept."""
     start = 0
     for i in range(index):
         start += net.rows * net.sizes[i]
-    return net.work[part][start : start + rows * net.sizes[index]].reshape(rows, net.sizes[index])
+    return net.work[start : start + rows * net.sizes[index]].reshape(rows, net.sizes[index])
+
+
+@kernel
+def _spare(net: Net, part: int) -> Array:
+    """Parts 0 and 1 hold gradients by turns, and part 2 is for `matmul`."""
+    total = widest = 0
+    for size in net.sizes:
+        total, widest = total + size, max(widest, size)
+    return net.work[net.rows * (total + part * widest) :]
 
 
 @kernel
 def forward(net: Net, x: Array) -> Array:
-    """The outputs for at most `net.rows` rows. They live in scratch memory until the next call."""
-    depth = len(net.sizes) - 1
+    """The outputs for at most `net.rows` rows. They live in working memory until the next call."""
+    depth, scratch = len(net.sizes) - 1, _spare(net, ZERO + 2)
     for index in range(depth):
         weight, bias = _layer(net.weights, net.sizes, index)
-        y = _scratch(net, np.int64(0), index + 1, len(x))
-        matmul(x, np.int64(0), weight, np.int64(0), y)
-        for i in range(len(y)):
-            for j in range(len(bias)):
-                y[i, j] += bias[j]
-        if index < depth - 1:
+        y, hidden = _values(net, index + 1, len(x)), index < depth - 1
+        matmul(x, False, weight, False, bias, F(0) if hidden and not net.tanh else NO_FLOOR, y, scratch)
+        if hidden and net.tanh:
             flat = y.reshape(-1)
-            if net.tanh:
-                for j in range(len(flat)):
-                    flat[j] = fast_tanh(flat[j])
-            else:
-                for j in range(len(flat)):
-                    flat[j] = F(0) if flat[j] < F(0) else flat[j]
+            for j in range(len(flat)):
+                flat[j] = fast_tanh(flat[j])
         x = y
     return x
 
@@ -106,9 +111,10 @@ def infer(net: Net, x: Array) -> Array:
 @kernel
 def _through_layer(net: Net, index: int, delta: Array) -> Array:
     """From dL/dz of layer `index` to dL/dz of the one before: (delta W^T) * f'(z), with f' from h = f(z)."""
-    below = _scratch(net, np.int64(1), index, len(delta))
-    matmul(delta, np.int64(0), _layer(net.weights, net.sizes, index)[0], np.int64(1), below)
-    d, h = below.reshape(-1), _scratch(net, np.int64(0), index, len(delta)).reshape(-1)
+    h, (weight, bias) = _values(net, index, len(delta)).reshape(-1), _layer(net.weights, net.sizes, index)
+    d = _spare(net, index % 2)[: len(h)]
+    below = d.reshape(len(delta), len(weight))
+    matmul(delta, False, weight, True, bias[:0], NO_FLOOR, below, _spare(net, ZERO + 2))
     if net.tanh:
         for j in range(len(d)):
             d[j] *= F(1) - h[j] * h[j]
@@ -123,8 +129,8 @@ def backward(net: Net, x: Array, delta: Array) -> None:
     """Fill `net.grads` from `delta` = dL/d(outputs) of the last `forward(net, x)`: dW = h^T delta."""
     for index in range(len(net.sizes) - 2, -1, -1):
         d_weight, d_bias = _layer(net.grads, net.sizes, index)
-        inputs = _scratch(net, np.int64(0), index, len(x)) if index else x
-        matmul(inputs, np.int64(1), delta, np.int64(0), d_weight)
+        inputs = _values(net, index, len(x)) if index else x
+        matmul(inputs, True, delta, False, d_bias[:0], NO_FLOOR, d_weight, _spare(net, ZERO + 2))
         d_bias[:] = 0
         for i in range(len(delta)):
             for j in range(len(d_bias)):
@@ -143,7 +149,7 @@ def input_gradient(net: Net, rows: Array, out: Array) -> None:
         return
     depth, width = len(net.sizes) - 1, out.shape[1]
     for index in range(1, depth):
-        h = _scratch(net, np.int64(0), index, len(out))
+        h = _values(net, index, len(out))
         for i in range(len(rows)):
             if rows[i] != i:
                 source, target = h[rows[i]], h[i]
@@ -153,8 +159,8 @@ def input_gradient(net: Net, rows: Array, out: Array) -> None:
     for index in range(depth - 1, 0, -1):
         delta = _through_layer(net, index, delta)
     packed = np.empty((len(rows), width), F)
-    weight = _layer(net.weights, net.sizes, np.int64(0))[0]
-    matmul(delta, np.int64(0), weight[len(weight) - width :], np.int64(1), packed)
+    weight, bias = _layer(net.weights, net.sizes, ZERO)
+    matmul(delta, False, weight[-width:], True, bias[:0], NO_FLOOR, packed, _spare(net, ZERO + 2))
     for i in range(len(rows)):
         for j in range(width):
             out[rows[i], j] = packed[i, j]

@@ -25,7 +25,7 @@ class A2CPolicy(OnPolicy):
             `initial_log_std`, and those of `Policy`.
     """
 
-    defaults = TrainingDefaults(step_per_collect=80)
+    defaults = TrainingDefaults(step_per_collect=256)
 
     def __init__(
         self,

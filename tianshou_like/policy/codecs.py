@@ -11,7 +11,7 @@ from torch import Tensor
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.spaces import Leaf, assemble, leaves
 from tianshou_like.core.tree import Array, Tree
-from tianshou_like.kernels.acting import NO_MASK, rescale
+from tianshou_like.kernels.acting import NO_MASK, count_from_zero, rescale
 
 
 class ObservationCodec:
@@ -111,10 +111,10 @@ class Choices:
 
     def from_env(self, values: Array, name: str = "act") -> Array:
         """Values of the space as int64 rows of indices."""
-        indices = np.asarray(values, np.int64).reshape(-1, self.size) - self.starts
-        outside = indices.view(np.uint64) >= self.counts.view(np.uint64)  # a negative one wraps to a huge one
-        if outside.any():
-            raise UsageError(f"{name} holds {(indices + self.starts)[outside][0]}, outside {self.space}")
+        indices = np.array(values, np.int64, order="C").reshape(-1, self.size)
+        outside = count_from_zero(indices, self.starts, self.counts)
+        if outside >= 0:
+            raise UsageError(f"{name} holds {indices.flat[outside]}, outside {self.space}")
         return indices
 
     def check_mask(self, mask: Array | None, rows: int) -> Array:

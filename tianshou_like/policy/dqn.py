@@ -17,6 +17,7 @@ from tianshou_like.core.tree import Array, Tree
 from tianshou_like.data import Batch
 from tianshou_like.kernels.acting import epsilon_greedy
 from tianshou_like.kernels.dqn import dqn_update
+from tianshou_like.kernels.mlp import infer
 from tianshou_like.nets.modules import frozen_copy, learning
 from tianshou_like.nets.optim import check_step, to_array
 from tianshou_like.policy.base import Update
@@ -91,9 +92,9 @@ class DQNPolicy(OffPolicy):
         rng: np.random.Generator | None = None,
     ) -> Action:
         """The legal action of highest value; with `rng`, any legal one with chance epsilon."""
-        features = self.features(obs)
-        if self._kernels("q_net"):
-            scores = self.infer("q_net", features)
+        features, fused = self.features(obs), self._kernels("q_net")
+        if fused:
+            scores = infer(fused.nets["q_net"], features)
             scores = scores[:, :-1].copy() if self.dueling else scores  # V and mean(A) change no ranking
         else:
             with torch.no_grad():

@@ -1,6 +1,8 @@
 """Lays torch parameters out in flat vectors, so that the kernels and the modules share memory."""
 
+import operator
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from tianshou_like.kernels.mlp import Net, aligned_zeros, make_net
 from tianshou_like.nets import MLP, Optimizer
 
 _KINDS = {"adam": optim.ADAM, "rmsprop": optim.RMSPROP, "rmsprop_tf": optim.RMSPROP_TF}
+_is_trained = operator.attrgetter("requires_grad")
 
 
 def obstacle(name: str, module: nn.Module, *, trained: bool) -> str | None:
@@ -42,6 +45,7 @@ class Fused:
         self.nets: dict[str, Net] = {}
         self.vectors: dict[str, tuple[Array, Array]] = {}  # the values and their gradients
         self._watches: dict[str, _Watch] = {}
+        everything = nn.ModuleDict(modules)
         homes: dict[int, Array] = {}  # the weights and gradients from each parameter on
         for name, optimizer in optimizers.items():
             vectors = _gather(optimizer.parameters.values(), homes)
@@ -50,7 +54,7 @@ class Fused:
                 optimizer.moments[key] = _move(first, home[2]), _move(second, home[3])
                 if "." not in key:
                     self.vectors[key] = home[0, : parameter.numel()], home[1, : parameter.numel()]
-                    self._watches[key] = _Watch(nn.ParameterList([parameter]))
+                    everything.register_parameter(key, parameter)
             kind = _KINDS[optimizer.kind]
             self.opts[name] = optim.Opt(
                 vectors, optimizer.steps, kind, optimizer.eps, optimizer.max_grad_norm
@@ -64,7 +68,8 @@ class Fused:
             tanh = any(type(layer) is nn.Tanh for layer in module.layers)
             self.nets[name] = make_net(weights, grads, sizes, tanh, 64)
             self._watches[name] = _Watch(module)
-        self._rows = 64
+        self._rows, self._whole = 64, _Watch(everything)
+        self._trained = list(map(_is_trained, self._whole.parameters))
 
     def reserve(self, rows: int) -> None:
         """Make room for batches of `rows` rows."""
@@ -73,30 +78,33 @@ class Fused:
             self.nets = {name: make_net(*net[:4], rows) for name, net in self.nets.items()}
 
     def intact(self, name: str | None = None) -> bool:
-        """Whether the module `name`, or every one, is still what the kernels see."""
+        """Whether the module `name` still computes what the kernels do. For None: all, and what is frozen."""
         if name is not None:
             return self._watches[name].intact()
-        return all(watch.intact() for watch in self._watches.values())
+        return self._whole.intact() and list(map(_is_trained, self._whole.parameters)) == self._trained
 
 
 class _Watch:
-    """Notices what torch does silently: a parameter moved, replaced or frozen, a layer or hook added."""
+    """Notices what torch does silently: a parameter moved or replaced, a layer or hook added.
+
+    It runs before every action, hence the loops that stay in C.
+    """
 
     def __init__(self, module: nn.Module) -> None:
-        self._slots: list[tuple[Any, str, int, bool]] = [
-            (part._parameters, key, parameter.data_ptr(), parameter.requires_grad)
-            for part in module.modules()
-            for key, parameter in part.named_parameters(recurse=False)
-        ]
-        self._tables = [part._modules for part in module.modules() if part._modules] + _hook_tables(module)
-        self._copies = [table.copy() for table in self._tables]
+        self.parameters: list[Tensor] = list(module.parameters())
+        self._addresses = list(map(Tensor.data_ptr, self.parameters))
+        tables = [table for part in module.modules() for table in (part._parameters, part._modules) if table]
+        self._views, self._hooks = [table.values() for table in tables], _hook_tables(module)
+        self._members = list(chain.from_iterable(self._views))
 
     def intact(self) -> bool:
-        for table, key, address, trained in self._slots:
-            parameter = table.get(key)
-            if parameter is None or parameter.data_ptr() != address or parameter.requires_grad != trained:
-                return False
-        return self._tables == self._copies
+        members = list(chain.from_iterable(self._views))
+        return (
+            len(members) == len(self._members)
+            and all(map(operator.is_, members, self._members))
+            and list(map(Tensor.data_ptr, self.parameters)) == self._addresses
+            and not any(self._hooks)
+        )
 
 
 def _hook_tables(module: nn.Module) -> list[Any]:

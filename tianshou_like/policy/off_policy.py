@@ -1,5 +1,6 @@
 """What the algorithms that learn from replay have in common."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,8 +52,7 @@ class OffPolicy(Policy):
         discount = fields.get("discount")
         if discount is None:
             discount = np.where(batch.terminated, 0, self.gamma)
-        weight = fields.get("weight")
-        weight = np.ones(len(rew), np.float32) if weight is None else np.array(weight, np.float32)
+        weight = np.array(fields["weight"], np.float32) if "weight" in fields else _ones(len(rew))
         obs, obs_next = self.features(batch.obs), self.features(batch.obs_next)
         replay = Replay(obs, act, rew, np.array(discount, np.float32), obs_next, weight)
         rows = (len(obs),)  # the kernels check no bounds
@@ -79,3 +79,8 @@ class OffPolicy(Policy):
                     old.lerp_(new, self.tau)
                 for old, new in zip(target.buffers(), source.buffers()):
                     old.copy_(new)
+
+
+@functools.lru_cache(4)
+def _ones(rows: int) -> Array:
+    return np.ones(rows, np.float32)

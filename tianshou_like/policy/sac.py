@@ -16,6 +16,7 @@ from tianshou_like.data import Batch
 from tianshou_like.kernels import optim
 from tianshou_like.kernels.acting import LOG_STD_MAX, LOG_STD_MIN
 from tianshou_like.kernels.continuous import fit_soft_actor, soft_value, squash
+from tianshou_like.kernels.mlp import infer
 from tianshou_like.nets.distributions import squashed_gaussian
 from tianshou_like.nets.modules import learning
 from tianshou_like.nets.optim import check_step
@@ -85,8 +86,8 @@ class SACPolicy(ContinuousPolicy):
         features = self.features(obs)
         shape = (len(features), self.actions.size)
         noise = np.zeros(shape, np.float32) if rng is None else rng.standard_normal(shape, np.float32)
-        if self._kernels("actor"):
-            return Action(self.actions.to_env(squash(self.infer("actor", features), noise)[0]))
+        if fused := self._kernels("actor"):
+            return Action(self.actions.to_env(squash(infer(fused.nets["actor"], features), noise)[0]))
         self.actor.eval()
         with torch.no_grad():
             unit = self.sample_actions(self.inputs(features), self.tensor(noise))[0]

@@ -1,0 +1,235 @@
+"""Matrix products for an MLP's shapes: small, thin, or mostly zeros after a ReLU.
+
+A narrow panel of the right-hand matrix is copied to where it stays in the first-level cache, and a tile of
+the result is kept in registers while the sum runs down that panel. All arrays are C-contiguous float32.
+Unsigned indices spare each access numba's test for a negative one.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+from llvmlite import binding
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from tianshou_like.core.jit import kernel
+from tianshou_like.core.tree import Array
+from tianshou_like.kernels.simd import LANES, SET_BITS, add_scaled, keep_nonzero, load, store, transpose_8x8
+
+F, U = np.float32, np.uint64
+# NumPy scalars, because numba compiles a function again for each Python literal that is passed to it.
+ZERO, NO_FLOOR = np.int64(0), F(-np.inf)
+WIDE = 4 * LANES  # a sparse row has only its own sums to keep the CPU busy, so its panel is wider
+DEPTH = 5632 // WIDE // 8 * 8  # and at most this deep, to stay within 22 kB
+MAX_DENSITY = 0.6  # above this share of non-zeros, skipping the zeros no longer pays
+_MATRIX, _VECTOR = types.float32[:, ::1], types.float32[::1]
+_SIGNATURE = types.none(
+    _MATRIX, types.boolean, _MATRIX, types.boolean, _VECTOR, types.float32, _MATRIX, _VECTOR
+)
+_SYMBOL = "tianshou_like_matmul"
+
+
+def scratch_size(longest: int) -> int:
+    """How much scratch memory `matmul` needs when no side of any matrix is longer than `longest`."""
+    return (DEPTH + 1) * WIDE + (3 * DEPTH + 2 * LANES + 1) * (longest + 16)
+
+
+@functools.cache
+def link() -> None:
+    """Make `matmul` callable. No kernel that uses it may run before this has."""
+    multiply.compile(_SIGNATURE)
+    compiled = multiply.overloads[_SIGNATURE.args]
+    binding.add_symbol(_SYMBOL, compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
+
+
+@intrinsic
+def matmul(
+    typing: Any, a: Any, flip_a: Any, b: Any, flip_b: Any, bias: Any, floor: Any, out: Any, scratch: Any
+) -> Any:
+    """Call `multiply` through a symbol. numba would copy it into each caller, and compile it there again."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        prototype = context.call_conv.get_function_type(types.none, signature.args)
+        function = cgutils.get_or_insert_function(builder.module, prototype, _SYMBOL)
+        context.call_conv.call_function(builder, function, types.none, signature.args, values)
+
+    return _SIGNATURE, generate
+
+
+@kernel
+def multiply(
+    a: Array, flip_a: bool, b: Array, flip_b: bool, bias: Array, floor: float, out: Array, scratch: Array
+) -> None:
+    """out = max(a @ b + bias, floor), each matrix transposed first if flipped. `bias` may be empty."""
+    (m, n), k = out.shape, a.shape[0] if flip_a else a.shape[1]
+    if n == 1 and not flip_a:
+        _dots(a, b.reshape(-1), bias, floor, out)
+    elif n == 1 and len(bias) == 0:
+        _weighted_rows(b.reshape(-1), a, bias, floor, out.reshape(-1))
+    elif m == 1 and not flip_b:
+        _weighted_rows(a.reshape(-1), b, bias, floor, out.reshape(-1))
+    else:
+        done = ZERO
+        if min(m, k) >= 64 and n >= max(128, WIDE) and _density(a) < MAX_DENSITY:
+            done = n - n % WIDE
+            _sparse(a, flip_a, b, flip_b, bias, floor, out, scratch)
+        panel, spill = scratch[: (k + 1) * LANES].reshape(k + 1, LANES), scratch[(k + 1) * LANES :]
+        for first in range(done, n, LANES):
+            count = min(LANES, n - first)
+            _pack(b, flip_b, bias, ZERO, first, count, panel)
+            if count == LANES:
+                _dense_panel(a, flip_a, panel, floor, out.reshape(-1)[first:], n)
+            else:  # the last panel reaches past the edge of `out`
+                _dense_panel(a, flip_a, panel, floor, spill, panel.shape[1])
+                for i in range(m):
+                    for j in range(U(count)):
+                        out[i, U(first) + j] = spill[U(i * LANES) + j]
+
+
+@kernel
+def _density(a: Array) -> float:
+    """The share of non-zeros in the first 8 rows."""
+    sample, count = a[:8].reshape(-1), 0
+    for i in range(len(sample)):
+        count += sample[i] != 0
+    return count / len(sample)
+
+
+@kernel
+def _transpose(source: Array, top: int, left: int, rows: int, columns: int, target: Array) -> None:
+    """target[j, i] = source[top + i, left + j], for a block of `rows` by `columns`."""
+    width, stride = source.shape[1], target.shape[1]
+    whole_rows, whole_columns = rows - rows % 8, columns - columns % 8
+    for i in range(0, whole_rows, 8):
+        for j in range(0, whole_columns, 8):
+            transpose_8x8(source, (top + i) * width + left + j, width, target, j * stride + i, stride)
+    for i in range(rows):
+        for j in range(whole_columns if i < whole_rows else 0, columns):
+            target[U(j), i] = source[U(top + i), U(left + j)]
+
+
+@kernel
+def _dots(a: Array, b: Array, bias: Array, floor: float, out: Array) -> None:
+    for i in range(len(a)):
+        total = bias[0] if len(bias) else F(0)
+        for j in range(len(b)):
+            total += a[i, j] * b[j]
+        out[i, 0] = floor if total < floor else total
+
+
+@kernel
+def _weighted_rows(weights: Array, rows: Array, bias: Array, floor: float, out: Array) -> None:
+    for j in range(len(out)):
+        out[j] = bias[j] if len(bias) else F(0)
+    for i in range(len(weights)):
+        weight = weights[i]
+        if weight != 0:
+            for j in range(len(out)):
+                out[j] += weight * rows[i, j]
+    for j in range(len(out)):
+        out[j] = floor if out[j] < floor else out[j]
+
+
+@kernel
+def _pack(b: Array, flip: bool, bias: Array, top: int, first: int, count: int, panel: Array) -> None:
+    """Fill `panel` from row `top` and `count` columns from `first` of `b`, with the bias as its last row."""
+    depth, width = len(panel) - 1, panel.shape[1]
+    if count < width:
+        panel.reshape(-1)[:] = 0
+    for j in range(count):
+        panel[depth, j] = bias[U(first + j)] if len(bias) else F(0)
+    if flip:
+        _transpose(b, first, top, count, depth, panel)
+    elif count == width:
+        for i in range(depth):
+            for j in range(0, width, LANES):
+                store(panel, i * width + j, load(b, (top + i) * b.shape[1] + first + j), NO_FLOOR)
+    else:
+        for i in range(depth):
+            for j in range(count):
+                panel[i, j] = b[U(top + i), U(first + j)]
+
+
+@kernel
+def _dense_panel(a: Array, flip: bool, panel: Array, floor: float, out: Array, stride: int) -> None:
+    k = len(panel) - 1
+    m, down, along = (a.shape[1], 1, a.shape[1]) if flip else (a.shape[0], k, 1)
+    for i0 in range(0, m, 6):
+        # Past the last row, that row is computed again.
+        i1, i2, i3 = min(i0 + 1, m - 1), min(i0 + 2, m - 1), min(i0 + 3, m - 1)
+        i4, i5 = min(i0 + 4, m - 1), min(i0 + 5, m - 1)
+        s0 = s1 = s2 = s3 = s4 = s5 = load(panel, k * LANES)
+        for j in range(k):
+            row = load(panel, j * LANES)
+            s0 = add_scaled(s0, a, i0 * down + j * along, row)
+            s1 = add_scaled(s1, a, i1 * down + j * along, row)
+            s2 = add_scaled(s2, a, i2 * down + j * along, row)
+            s3 = add_scaled(s3, a, i3 * down + j * along, row)
+            s4 = add_scaled(s4, a, i4 * down + j * along, row)
+            s5 = add_scaled(s5, a, i5 * down + j * along, row)
+        store(out, i0 * stride, s0, floor)
+        store(out, i1 * stride, s1, floor)
+        store(out, i2 * stride, s2, floor)
+        store(out, i3 * stride, s3, floor)
+        store(out, i4 * stride, s4, floor)
+        store(out, i5 * stride, s5, floor)
+
+
+@kernel
+def _sparse(
+    a: Array, flip_a: bool, b: Array, flip_b: bool, bias: Array, floor: float, out: Array, scratch: Array
+) -> None:
+    """Fill all whole WIDE columns of `out`, adding up the product in slices of at most DEPTH terms."""
+    (m, n), k = out.shape, a.shape[0] if flip_a else a.shape[1]
+    size, rest = (m + 16) * DEPTH, scratch[(DEPTH + 1) * WIDE :]
+    values, ints = rest[:size], rest[2 * size :].view(np.int32)
+    columns, starts = ints[:size], ints[size : size + m + 1]
+    for top in range(0, k, DEPTH):
+        depth = min(DEPTH, k - top)
+        if flip_a:
+            upright = rest[size : size + m * depth].reshape(m, depth)
+            _transpose(a, top, ZERO, depth, m, upright)
+            _nonzeros(upright, ZERO, depth, values, columns, starts)
+        else:
+            _nonzeros(a, top, depth, values, columns, starts)
+        panel = scratch[: (depth + 1) * WIDE].reshape(depth + 1, WIDE)
+        lowest = F(floor) if top + depth == k else NO_FLOOR
+        for first in range(0, n - WIDE + 1, WIDE):
+            _pack(b, flip_b, bias, top, first, panel.shape[1], panel)
+            _sparse_panel(values, columns, starts, panel, top > 0, lowest, out.reshape(-1)[first:], n)
+
+
+@kernel
+def _nonzeros(a: Array, first: int, count: int, values: Array, columns: Array, starts: Array) -> None:
+    """Write `count` columns of `a` as compressed sparse rows."""
+    end = 0
+    for i in range(len(a)):
+        starts[i] = end
+        for j in range(0, count - 7, 8):
+            end = keep_nonzero(a, i * a.shape[1] + first + j, j, SET_BITS, values, columns, end)
+        for j in range(count - count % 8, count):
+            values[end], columns[end] = a[i, first + j], j
+            end += a[i, first + j] != 0
+    starts[len(a)] = end
+
+
+@kernel
+def _sparse_panel(
+    values: Array, columns: Array, starts: Array, panel: Array, adding: bool, floor: float, out: Array, n: int
+) -> None:
+    base, stride = (out, n) if adding else (panel[-1], 0)  # the sums so far, or the bias
+    for i in range(len(starts) - 1):
+        s0, s1 = load(base, i * stride), load(base, i * stride + LANES)
+        s2, s3 = load(base, i * stride + 2 * LANES), load(base, i * stride + 3 * LANES)
+        for entry in range(U(starts[i]), U(starts[i + 1])):
+            row = columns[entry] * WIDE
+            s0 = add_scaled(s0, values, entry, load(panel, row))
+            s1 = add_scaled(s1, values, entry, load(panel, row + LANES))
+            s2 = add_scaled(s2, values, entry, load(panel, row + 2 * LANES))
+            s3 = add_scaled(s3, values, entry, load(panel, row + 3 * LANES))
+        store(out, i * n, s0, floor)
+        store(out, i * n + LANES, s1, floor)
+        store(out, i * n + 2 * LANES, s2, floor)
+        store(out, i * n + 3 * LANES, s3, floor)
