@@ -3,7 +3,7 @@
 import argparse
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import tianshou_like
@@ -18,41 +18,66 @@ Any setting is a flag; `tianshou-like settings ALGORITHM ENV` lists them with th
   --double --no-progress                               switches
   --env-kwargs '{"g": 9.81}'                           JSON
 """
+_SWEEP_HELP = """\
+Run it again to skip the finished runs and resume the others. A sweep file:
+  algorithms = ["ppo", "a2c"]
+  envs = ["CartPole-v1", "Acrobot-v1"]
+  seeds = "0-4"
+  total_steps = 1e5        # any setting of train
+  [grid]
+  lr = [1e-3, 3e-4]        # each value of each line is combined with all the others
+"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status: 2 for bad input, 1 for a failed run."""
     argv = list(sys.argv[1:] if argv is None else argv)
     try:
-        parser, names = _parser()
-        if argv and not argv[0].startswith("-") and argv[0] not in names:
-            raise unknown("command", argv[0], names)
-        args, rest = parser.parse_known_args(argv)
-        options = vars(args)
-        if options["verb"] in ("train", "settings"):
-            options["settings"] = parse_settings(rest)
-        elif rest:
-            raise unknown(
-                "argument", rest[0], [f"--{name.replace('_', '-')}" for name in options if name != "verb"]
-            )
-        from tianshou_like.cli import verbs
+        options = _parse(argv)
+        from tianshou_like.cli import studies, verbs
 
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            verbs.VERBS[options.pop("verb")](**options)
+            handlers: dict[str, Callable[..., int | None]] = {**verbs.VERBS, **studies.VERBS}
+            return handlers[options.pop("verb")](**options) or 0
     except (UsageError, DivergenceError, EnvError, OSError, MemoryError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UsageError | FileNotFoundError) else 1
     except KeyboardInterrupt:
         return 130
-    return 0
+
+
+def _parse(argv: list[str]) -> dict[str, Any]:
+    parser, verbs = _parser()
+    if argv and not argv[0].startswith("-") and argv[0] not in verbs:
+        raise unknown("command", argv[0], verbs)
+    if argv and argv[0] in ("train", "settings"):
+        own, settings = _split(argv[1:], verbs[argv[0]]._option_string_actions)
+        args, rest = verbs[argv[0]].parse_known_intermixed_args(own)
+        return vars(args) | {"verb": argv[0], "settings": parse_settings(rest + settings)}
+    args, rest = parser.parse_known_args(argv)
+    if rest:
+        raise unknown("argument", rest[0], verbs[args.verb]._option_string_actions)
+    return vars(args)
+
+
+def _split(tokens: list[str], flags: Container[str]) -> tuple[list[str], list[str]]:
+    """A verb's own arguments, and the settings, whose values argparse would take for positionals."""
+    own: list[str] = []
+    settings: list[str] = []
+    group = own
+    for token in tokens:
+        if token.startswith("--") or token in flags:
+            group = own if token.partition("=")[0] in flags else settings
+        group.append(token)
+    return own, settings
 
 
 def _show_warning(message: Warning | str, *args: Any, **kwargs: Any) -> None:
     print(f"warning: {message}", file=sys.stderr)
 
 
-def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
+def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser(prog="tianshou-like", description="Train and score RL policies.")
     parser.add_argument("--version", action="version", version=tianshou_like.__version__)
     verbs = parser.add_subparsers(dest="verb", required=True, metavar="COMMAND")
@@ -65,13 +90,14 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
 
     train = verb(verbs, "train", "train a policy and write a run directory", _SETTINGS_HELP)
     settings = verb(verbs, "settings", "list the settings that train would use", _SETTINGS_HELP)
-    for command in (train, settings):
-        command.add_argument("algorithm", help="a2c, ddpg, dqn, ppo, sac or td3")
-        command.add_argument("env", help="a Gymnasium id, or package.module:factory")
+    for command, nargs in ((train, "?"), (settings, None)):
+        command.add_argument("algorithm", nargs=nargs, help="a2c, ddpg, dqn, ppo, sac or td3")
+        command.add_argument("env", nargs=nargs, help="a Gymnasium id, or package.module:factory")
+    train.add_argument("--config", metavar="FILE", help="a TOML file of settings; arguments override it")
     train.add_argument(
         "--total-steps", type=parse_value, metavar="N", help="env steps (default: the preset's)"
     )
-    train.add_argument("--seed", type=parse_value, default=0, metavar="S", help="default: 0")
+    train.add_argument("--seed", type=parse_value, default=argparse.SUPPRESS, metavar="S", help="default: 0")
     train.add_argument("--run-dir", metavar="DIR", help="default: a fresh folder under runs/")
 
     resume = verb(verbs, "resume", "carry a run on from its checkpoint")
@@ -88,6 +114,29 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
     score.add_argument("--stochastic", action="store_true", help="explore as in training")
     score.add_argument("--env", help="default: the run's")
 
+    sweep = verb(verbs, "sweep", "run a grid of algorithms, envs, seeds and settings", _SWEEP_HELP)
+    sweep.add_argument("file", help="a TOML file")
+    sweep.add_argument("--out", metavar="DIR", help="default: runs/ and the file's name")
+    sweep.add_argument(
+        "--workers", type=parse_value, metavar="N", help="runs at a time (default: one a core)"
+    )
+    sweep.add_argument("--delete-checkpoints", action="store_true", help="delete those of finished runs")
+    sweep.add_argument("--dry-run", action="store_true", help="validate and list the runs, and start none")
+    sweep.add_argument("--no-progress", dest="progress", action="store_false", help="show no progress bar")
+
+    report = verb(verbs, "report", "plot, tabulate and compare runs")
+    report.add_argument("folders", nargs="+", metavar="DIR", help="a run, or a folder with runs at any depth")
+    report.add_argument("--out", default="report", metavar="DIR", help="default: report")
+    report.add_argument("--x", choices=("steps", "time"), default="steps", help="env steps, or wall time")
+    report.add_argument(
+        "--format",
+        dest="kind",
+        type=str.lower,
+        choices=("png", "svg", "pdf"),
+        default="png",
+        help="of figures",
+    )
+
     buffer = verb(verbs, "buffer", "inspect and convert buffers and datasets")
     actions = buffer.add_subparsers(dest="action", required=True, metavar="ACTION")
     sources = "a buffer or checkpoint of ours, or a Tianshou, Minari or D4RL dataset"
@@ -96,4 +145,4 @@ def _parser() -> tuple[argparse.ArgumentParser, list[str]]:
         action = verb(actions, name, f"write the steps in a file as {target}")
         action.add_argument("source", help=sources)
         action.add_argument("target", help=f"{target} that does not exist yet")
-    return parser, list(verbs.choices)
+    return parser, verbs.choices

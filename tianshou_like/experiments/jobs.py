@@ -1,0 +1,178 @@
+"""One run of a sweep as plain data, and the one function that carries it out, on whichever machine."""
+
+import json
+import os
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tianshou_like.core.errors import FileFormatError, UsageError
+from tianshou_like.core.files import write_text
+from tianshou_like.experiments.runs import rehearse, resume, train
+from tianshou_like.experiments.settings import policy_class, resolve
+from tianshou_like.experiments.text import folder_name, read_json, show
+from tianshou_like.training import Trainer
+from tianshou_like.training.process import thread_limit
+from tianshou_like.training.rundir import RunDir, as_json
+
+RECORD = "job.json"
+_FREE = ("callbacks", "checkpoint_every", "progress", "threads")  # how a run goes, not what it learns
+_TELL_EVERY, _RECORD_EVERY = 0.2, 30.0  # seconds
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run of a sweep.
+
+    Args:
+        algorithm: A built-in algorithm's name, in lower case.
+        env: A Gymnasium id, or "package.module:factory".
+        seed: The run's seed.
+        settings: Keywords of `train`. The preset fills in the rest.
+        variant: What a report calls this algorithm with these settings.
+    """
+
+    algorithm: str
+    env: str
+    seed: int
+    settings: dict[str, Any]
+    variant: str
+
+    @property
+    def folder(self) -> Path:
+        """The run's directory, relative to the sweep's."""
+        return Path(folder_name(self.env), folder_name(self.variant), f"seed{self.seed}")
+
+    def resolved(self) -> dict[str, Any]:
+        """Every setting that decides the run's results, the preset's included."""
+        settings = resolve(policy_class(self.algorithm), self.env, self.settings)
+        try:
+            return as_json({name: value for name, value in settings.items() if name not in _FREE})
+        except TypeError:
+            raise UsageError(
+                f"a date or a time cannot be a setting; put it in quotes: {self.settings}"
+            ) from None
+
+    def __str__(self) -> str:
+        return f"{self.variant} on {self.env}, seed {self.seed}"
+
+
+def run_job(
+    job: Job, run_dir: Path, *, keep_checkpoint: bool = True, tell: Callable[[int], object] | None = None
+) -> None:
+    """Bring a run to its end on one thread, from wherever it stands.
+
+    Args:
+        job: The run.
+        run_dir: Its directory.
+        keep_checkpoint: Whether the checkpoint stays once the run has finished.
+        tell: Called with the env steps so far, a few times a second.
+    """
+    run = RunDir(run_dir)
+    if not is_finished(run_dir):
+        started = run.settings.exists()
+        fresh = vars(job) | {"settings": job.resolved(), "cpu_seconds": 0.0, "wall_seconds": 0.0}
+        ledger = _Ledger(run_dir, read_record(run_dir) if started else fresh, tell)
+        try:
+            with thread_limit(1):
+                if started:
+                    resume(run_dir, callbacks=[ledger])
+                else:
+                    ledger.write(finished=False)
+                    settings: dict[str, Any] = {"threads": 1, **job.settings}
+                    settings |= {"progress": False, "callbacks": [ledger]}
+                    train(job.algorithm, job.env, seed=job.seed, run_dir=run_dir, **settings)
+        except BaseException:
+            if ledger.has_run:  # or else the directory may be another process's
+                ledger.write(finished=False)
+            raise
+        ledger.write(finished=True)
+    if not keep_checkpoint:
+        run.checkpoint.unlink(missing_ok=True)
+
+
+def check_jobs(jobs: Sequence[Job], folder: Path) -> None:
+    """Raise the error that any of `jobs` would meet at its start, or that mixing them with old runs would be.
+
+    Args:
+        jobs: The runs.
+        folder: The sweep's directory. Nothing is written.
+    """
+    variants = {job.folder.parent: job for job in jobs}  # their seeds differ in nothing else
+    pending = {job.folder.parent for job in jobs if not is_finished(folder / job.folder)}
+    for path, job in variants.items():
+        try:
+            for run_dir in sorted((folder / path).glob("seed*")):
+                _check_unchanged(job, run_dir)
+            if path in pending:
+                with thread_limit(1):
+                    rehearse(job.algorithm, job.env, **job.settings)
+        except UsageError as error:
+            raise UsageError(f"{job.variant} on {job.env}: {error}") from None
+
+
+def is_finished(run_dir: Path) -> bool:
+    """Whether `run_job` has brought the run in `run_dir` to its end."""
+    return (run_dir / RECORD).exists() and read_record(run_dir)["finished"]
+
+
+def read_record(run_dir: Path) -> dict[str, Any]:
+    """The job in `run_dir` with all its settings, whether it has finished, and the time that it took."""
+    record = read_json(run_dir / RECORD)
+    for key, kind in {
+        "settings": dict,
+        "finished": bool,
+        "cpu_seconds": float,
+        "wall_seconds": float,
+    }.items():
+        if not isinstance(record.get(key), kind):
+            raise FileFormatError(f"{run_dir / RECORD} is damaged: {key!r} is missing or of the wrong type")
+    return record
+
+
+def _check_unchanged(job: Job, run_dir: Path) -> None:
+    if not (RunDir(run_dir).holds_run() or is_finished(run_dir)):
+        return
+    advice = "choose another output folder, or delete the old runs"
+    if not (run_dir / RECORD).exists():
+        raise UsageError(f"{run_dir} holds a run that no sweep made; {advice}")
+    old = read_record(run_dir)["settings"]
+    for name, value in job.resolved().items():
+        if old.get(name, value) != value:  # a setting that the old run lacks is newer than it
+            raise UsageError(
+                f"{run_dir} was run with {name}={show(old[name])}, which is now {show(value)}; {advice}"
+            )
+
+
+class _Ledger:
+    """A trainer's callback that passes on its progress, and adds up the time of all attempts at a run."""
+
+    def __init__(self, run_dir: Path, record: dict[str, Any], tell: Callable[[int], object] | None) -> None:
+        self._path, self._record, self._tell = run_dir / RECORD, record, tell
+        self._cpu, self._wall = _cpu_time(), time.monotonic()
+        self._told, self._written, self.has_run = self._wall - _TELL_EVERY, self._wall, False
+
+    def __call__(self, trainer: Trainer) -> None:
+        now = time.monotonic()
+        if now - self._told >= _TELL_EVERY:
+            self._told, self.has_run = now, True
+            if self._tell:
+                self._tell(trainer.env_steps)
+            if now - self._written >= _RECORD_EVERY:  # a killed process cannot write at its end
+                self.write(finished=False)
+
+    def write(self, *, finished: bool) -> None:
+        self._written = time.monotonic()
+        news = {
+            "finished": finished,
+            "cpu_seconds": round(self._record["cpu_seconds"] + _cpu_time() - self._cpu, 2),
+            "wall_seconds": round(self._record["wall_seconds"] + self._written - self._wall, 2),
+        }
+        write_text(self._path, json.dumps(self._record | news, indent=2) + "\n")
+
+
+def _cpu_time() -> float:
+    """The user and system time of this process, and of the env workers that it has closed."""
+    return sum(os.times()[:4])

@@ -1,0 +1,1 @@
+"""Curves, tables and statistics from run directories. Nothing here imports torch."""

@@ -1,0 +1,70 @@
+"""Text that people wrote or will read: files as editors save them, and names for settings and folders."""
+
+import codecs
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tianshou_like.core.errors import FileFormatError, UsageError
+
+
+def read_text(path: Path) -> str:
+    """A text file with "\\n" for line ends, whichever byte-order mark and line ends it was saved with."""
+    if not path.is_file():
+        raise UsageError(f"{path} is a directory, not a file" if path.is_dir() else f"{path} does not exist")
+    data = path.read_bytes()
+    try:
+        text = data.decode(
+            "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+        )
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise FileFormatError(
+            f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8"
+        ) from None
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in a file."""
+    text = read_text(path)
+    try:
+        record = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise FileFormatError(f"{path} is damaged: {error}") from None
+    if not isinstance(record, dict):
+        raise FileFormatError(f"{path} is damaged: it holds no JSON object")
+    return record
+
+
+def label(name: str, settings: Mapping[str, Any]) -> str:
+    """A variant's name with the settings that set it apart, such as "ppo hidden_sizes=64,64 lr=0.001"."""
+    return " ".join([name, *(f"{key}={show(settings[key])}" for key in sorted(settings))])
+
+
+def show(value: Any) -> str:
+    """A setting's value, much as it is typed on the command line."""
+    if isinstance(value, Mapping):
+        if set(value) == {"start", "end", "horizon"}:
+            return ":".join(show(value[key]) for key in ("start", "end", "horizon"))
+        return "{" + ",".join(f"{key}={show(value[key])}" for key in sorted(value)) + "}"
+    if isinstance(value, list | tuple):
+        return ",".join(map(show, value)) or "[]"
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
+def folder_name(name: str) -> str:
+    """One harmless path component for `name`. A digest keeps apart the names that had to be altered."""
+    plain = name.replace(" ", "+")
+    safe = re.sub(r"^[.-]|[^A-Za-z0-9_.,=+-]", "_", plain)[:100]
+    if safe and safe == plain and "+" not in name:
+        return safe
+    return f"{safe}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+def count(number: int, noun: str) -> str:
+    """ "1 run", "2 runs"."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
