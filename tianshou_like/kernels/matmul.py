@@ -39,8 +39,9 @@ def scratch_size(longest: int) -> int:
 @functools.cache
 def link() -> None:
     """Make `matmul` callable. No kernel that uses it may run before this has."""
-    multiply.compile(_SIGNATURE)
-    compiled = multiply.overloads[_SIGNATURE.args]
+    dispatcher: Any = multiply
+    dispatcher.compile(_SIGNATURE)
+    compiled = dispatcher.overloads[_SIGNATURE.args]
     binding.add_symbol(_SYMBOL, compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
 
 

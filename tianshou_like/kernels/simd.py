@@ -49,7 +49,7 @@ def load(typing: Any, array: Any, offset: Any) -> Any:
     """The LANES values of `array` from `offset` on."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_address(context, builder, array, *values, _VECTOR), align=4)
+        return builder.load(_address(context, builder, array, values[0], values[1], _VECTOR), align=4)
 
     return vector(array, types.intp), generate
 
@@ -61,7 +61,7 @@ def store(typing: Any, array: Any, offset: Any, value: Any, floor: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         lowest = _splat(builder, values[3], LANES)
         raised = builder.select(builder.fcmp_ordered("<", values[2], lowest), lowest, values[2])
-        builder.store(raised, _address(context, builder, array, *values[:2], _VECTOR), align=4)
+        builder.store(raised, _address(context, builder, array, values[0], values[1], _VECTOR), align=4)
 
     return types.none(array, types.intp, vector, types.float32), generate
 
@@ -71,7 +71,9 @@ def add_scaled(typing: Any, total: Any, array: Any, offset: Any, value: Any) -> 
     """total + array[offset] * value."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        factor = _splat(builder, builder.load(_address(context, builder, array, *values[1:3], _FLOAT)), LANES)
+        factor = _splat(
+            builder, builder.load(_address(context, builder, array, values[1], values[2], _FLOAT)), LANES
+        )
         prototype = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
         fused = cgutils.get_or_insert_function(builder.module, prototype, f"llvm.fmuladd.v{LANES}f32")
         return builder.call(fused, [factor, values[3], values[0]])
@@ -91,7 +93,7 @@ def keep_nonzero(
     floats, ints = ir.VectorType(_FLOAT, 8), ir.VectorType(_INT, 8)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        eight = builder.load(_address(context, builder, source, *values[:2], floats), align=4)
+        eight = builder.load(_address(context, builder, source, values[0], values[1], floats), align=4)
         flags = builder.bitcast(builder.fcmp_unordered("!=", eight, floats(None)), ir.IntType(8))
         bits = builder.zext(flags, values[6].type)
         row = builder.mul(bits, bits.type(8))
@@ -120,7 +122,7 @@ def transpose_8x8(
             place = builder.add(start, builder.mul(step, step.type(index)))
             return _address(context, builder, kind, array, place, floats)
 
-        rows = [builder.load(row(source, *values[:3], i), align=4) for i in range(8)]
+        rows = [builder.load(row(source, values[0], values[1], values[2], i), align=4) for i in range(8)]
         for bit in (1, 2, 4):  # swap this bit of the row's index with the same bit of the column's
             upper = ints([j if not j & bit else 8 + j - bit for j in range(8)])
             lower = ints([j + bit if not j & bit else 8 + j for j in range(8)])
@@ -129,6 +131,6 @@ def transpose_8x8(
                 for i in range(8)
             ]
         for i in range(8):
-            builder.store(rows[i], row(target, *values[3:], i), align=4)
+            builder.store(rows[i], row(target, values[3], values[4], values[5], i), align=4)
 
     return types.none(source, types.intp, types.intp, target, types.intp, types.intp), generate
