@@ -74,9 +74,10 @@ class Stepper:
                 self._put_all(self._next_state, rows, state or {}, "state_columns")
             if self.extras or (extras and self._keeps_extras):
                 self._put_all(self.extras, rows, extras or {}, "extra_columns")
-            # A sum of squares is the cheapest test; only an overflow or a real fault gets past it.
-            if self._continuous and not math.isfinite(np.vdot(act, act)):
-                self._check_actions(ids)
+            if self._continuous:
+                chosen = board.act if rows is None else board.act.take(rows, 0)
+                if not math.isfinite(sum(chosen.ravel().tolist())):  # for so few, far cheaper than NumPy
+                    self._check_actions(ids)
         envs.send(ids)
 
     def advance(self, ids: list[int]) -> list[tuple[int, Episode]]:

@@ -150,6 +150,11 @@ def _main(connection: Connection, lifeline: Connection, factories: Any, report_s
     signal.signal(signal.SIGTERM, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
     _die_with_parent(lifeline)
+    if sys.platform == "linux":
+        # Woken under this policy, a worker does not take the core from the parent, which has others to wake.
+        with contextlib.suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.set_inheritable(connection.fileno(), False)
     _PRIVATE.add(connection)
     with contextlib.suppress(EOFError, ConnectionError):  # the pool was closed
