@@ -6,6 +6,7 @@ import numpy as np
 
 from tianshou_like.core.jit import kernel
 from tianshou_like.core.tree import Array
+from tianshou_like.kernels.mlp import Net, infer
 
 F = np.float32
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
@@ -25,14 +26,12 @@ def standardize(x: Array, table: Array) -> Array:
 
 
 @kernel
-def rescale(unit: Array, table: Array) -> Array:
-    """clip(centre + radius * unit, low, high), where `table` holds those four for each column."""
-    out = np.empty(unit.shape)
+def rescale(unit: Array, table: Array, out: Array) -> None:
+    """out = clip(centre + radius * unit, low, high), where `table` holds those four for each column."""
     for i in range(len(unit)):
         for j in range(unit.shape[1]):
             value, low, high = table[0, j] + table[1, j] * unit[i, j], table[2, j], table[3, j]
             out[i, j] = high if value > high else low if value < low else value
-    return out
 
 
 @kernel
@@ -55,6 +54,16 @@ def sample_gaussian(mean: Array, log_std: Array, noise: Array) -> Array:
         for i in range(len(mean)):
             log_prob[i] -= F(0.5) * noise[i, j] ** 2 + log_std[j] + F(HALF_LOG_2PI)
             noise[i, j] = mean[i, j] + std * noise[i, j]
+    return log_prob
+
+
+@kernel
+def explore_gaussian(
+    net: Net, x: Array, obs_table: Array, log_std: Array, noise: Array, act_table: Array, act: Array
+) -> Array:
+    """From features to sampled actions in one call. A simulator leaves each call's code out of the cache."""
+    log_prob = sample_gaussian(infer(net, standardize(x, obs_table) if len(obs_table) else x), log_std, noise)
+    rescale(noise, act_table, act)
     return log_prob
 
 
@@ -106,9 +115,8 @@ def best_legal(values: Array, mask: Array, row: int) -> int:
 
 
 @kernel
-def epsilon_greedy(scores: Array, mask: Array, epsilon: float, noise: Array, start: int) -> Array:
+def epsilon_greedy(scores: Array, mask: Array, epsilon: float, noise: Array, start: int, out: Array) -> None:
     """`start` plus each row's best legal index, or any legal one where uniform `noise` is below epsilon."""
-    out = np.empty(len(scores), np.int64)
     for i in range(len(scores)):
         if epsilon > 0 and noise[i] < epsilon:
             legal = scores.shape[1] if len(mask) == 0 else mask[i].sum()
@@ -121,4 +129,3 @@ def epsilon_greedy(scores: Array, mask: Array, epsilon: float, noise: Array, sta
         else:
             choice = best_legal(scores[i], mask, i)
         out[i] = start + choice
-    return out

@@ -4,8 +4,8 @@ import numpy as np
 
 from tianshou_like.core.jit import kernel
 from tianshou_like.core.tree import Array
-from tianshou_like.kernels.acting import best_legal
-from tianshou_like.kernels.mlp import Net, backward, forward
+from tianshou_like.kernels.acting import best_legal, epsilon_greedy
+from tianshou_like.kernels.mlp import Net, backward, forward, infer
 from tianshou_like.kernels.optim import Opt, step
 
 F = np.float32
@@ -15,6 +15,14 @@ F = np.float32
 def _q(outputs: Array, action: int, dueling: bool) -> float:
     """A dueling net puts out A(s, .) and then V(s), and Q = V + A - mean(A)."""
     return outputs[action] + outputs[-1] - outputs[:-1].mean() if dueling else outputs[action]
+
+
+@kernel
+def dqn_act(
+    net: Net, x: Array, dueling: bool, mask: Array, epsilon: float, noise: Array, start: int, out: Array
+) -> None:
+    """Epsilon-greedy actions. V and mean(A) change no ranking, so a dueling net's advantages suffice."""
+    epsilon_greedy(infer(net, x)[:, : net.sizes[-1] - dueling], mask, epsilon, noise, start, out)
 
 
 @kernel

@@ -63,14 +63,19 @@ class MLP(nn.Module):
             for n_in, n_out in itertools.pairwise(sizes):
                 layers.append(_linear(n_in, n_out, None if orthogonal_gain is None else math.sqrt(2)))
                 layers += [make_norm(n_out)] if make_norm else []
-                layers.append(make_activation())
+                # In place, a wide layer's values go through the cache once less.
+                layers.append(
+                    nn.ReLU(inplace=True) if make_activation is nn.ReLU and not norm else make_activation()
+                )
             layers.append(_linear(sizes[-1], check_count("out_size", out_size), orthogonal_gain))
         self.layers = nn.Sequential(*layers)
 
     def forward(self, *inputs: Tree) -> Tensor:
         """The outputs, of shape (rows, out_size)."""
+        if len(inputs) == 1 and type(inputs[0]) is Tensor and inputs[0].ndim == 2:
+            return self.layers(inputs[0])
         parts = [part if part.ndim == 2 else part.reshape(len(part), -1) for part in tree_leaves(inputs)]
-        return self.layers(parts[0] if len(parts) == 1 else torch.cat(parts, 1))
+        return self.layers(torch.cat(parts, 1))
 
 
 def check_sizes(name: str, sizes: Any) -> tuple[int, ...]:

@@ -4,12 +4,20 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import nn
 
 
 def frozen_copy(module: nn.Module) -> nn.Module:
     """A copy of `module` that takes no gradients, as a target network."""
     return copy.deepcopy(module).requires_grad_(False)
+
+
+def acting(module: nn.Module) -> torch.no_grad:
+    """A context without gradients. It also undoes a `train()` that the user called on the policy."""
+    if module.training:
+        module.eval()
+    return torch.no_grad()
 
 
 @contextmanager

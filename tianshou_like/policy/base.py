@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -20,6 +21,7 @@ from tianshou_like.core.tree import Array, Tree
 from tianshou_like.data import Batch
 from tianshou_like.kernels import mlp
 from tianshou_like.nets.mlp import MLP, Layer, check_sizes, layer_name
+from tianshou_like.nets.modules import acting
 from tianshou_like.nets.optim import Optimizer, to_array
 from tianshou_like.policy import files
 from tianshou_like.policy.agent import Agent
@@ -114,7 +116,7 @@ class Policy(nn.Module):
         self._predict_rng = generator(self.seed, "predict")
         self._wanted_backend = check_choice("backend", backend, ("auto", "fused", "torch"))
         self._fused: Fused | None = None
-        self._settled = False
+        self._settled, self._watched = False, True
         self._arguments: dict[str, Any] = {}
 
     def __init_subclass__(cls) -> None:
@@ -208,9 +210,7 @@ class Policy(nn.Module):
         if fused:
             return mlp.infer(fused.nets[name], features)
         module = getattr(self, name)
-        if module.training:
-            module.eval()
-        with torch.no_grad():
+        with acting(module):
             return to_array(module(self.inputs(features)).float()).reshape(len(features), -1)
 
     # What users call
@@ -281,9 +281,24 @@ class Policy(nn.Module):
 
     def _kernels(self, name: str | None = None) -> Fused | None:
         """The fused view of the networks, or None on the torch backend."""
-        if not self._settled or (self._fused is not None and not self._fused.intact(name)):
+        if not self._settled or (self._watched and self._fused and not self._fused.intact(name)):
             self._settle()
         return self._fused
+
+    @contextmanager
+    def _undisturbed(self) -> Iterator[None]:
+        """Skip the check before each action, for a caller that runs nothing but `act` and `update`."""
+        self._kernels()
+        self._watched = any(self._is_overridden(name) for name in ("act", "update", "features"))
+        try:
+            yield
+        finally:
+            self._watched = True
+
+    def _is_overridden(self, method: str) -> bool:
+        return method in vars(self) or not getattr(type(self), method).__module__.startswith(
+            f"{__package__}."
+        )
 
     def _settle(self) -> None:
         self._fused, self._settled = None, False
@@ -308,8 +323,7 @@ class Policy(nn.Module):
         if self._custom:
             return f"{self._custom[0]} is a custom module"
         for name in sorted(self._fused_replaces):
-            owner = next(cls for cls in type(self).__mro__ if name in vars(cls))
-            if name in vars(self) or not getattr(vars(owner)[name], "__module__", "").startswith(__package__):
+            if self._is_overridden(name):
                 return f"{name} is overridden"
         trained = {attribute for attributes in self._optimized.values() for attribute in attributes}
         reasons = [obstacle(name, module, trained=name in trained) for name, module in modules.items()]
@@ -347,7 +361,12 @@ class Policy(nn.Module):
         return super().load_state_dict(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_fused": None, "_settled": False}  # a copy binds its own views
+        return {
+            **super().__getstate__(),
+            "_fused": None,
+            "_settled": False,
+            "_watched": True,
+        }  # a copy binds its own views
 
 
 def _finishing(init: Callable[..., None]) -> Callable[..., None]:

@@ -78,12 +78,16 @@ class BoxActions:
         start, end = np.where(bounded, low, -1), np.where(bounded, high, 1)
         centre, radius = start / 2 + end / 2, end / 2 - start / 2
         self.size, self._shape, self._dtype = low.size, (-1, *space.shape), np.dtype(space.dtype)
-        self._table = np.stack([centre, radius, low, high])
+        self.table = np.stack([centre, radius, low, high])
+        self.is_plain = space.shape == (self.size,) and self._dtype == np.float32
         self._centre, self._inverse = centre, 1 / np.where(radius > 0, radius, np.inf)
 
     def to_env(self, unit: Array) -> Array:
         """Rows of float32 values as actions inside the space."""
-        act = rescale(unit, self._table)
+        act = np.empty(unit.shape, np.float32 if self.is_plain else np.float64)
+        rescale(unit, self.table, act)
+        if self.is_plain:
+            return act
         return (act if self._dtype.kind == "f" else act.round()).astype(self._dtype).reshape(self._shape)
 
     def from_env(self, act: Array) -> Array:

@@ -15,10 +15,9 @@ from tianshou_like.core.errors import UsageError, check_count, check_flag, check
 from tianshou_like.core.schedule import Schedule, check_schedule
 from tianshou_like.core.tree import Array, Tree
 from tianshou_like.data import Batch
-from tianshou_like.kernels.acting import epsilon_greedy
-from tianshou_like.kernels.dqn import dqn_update
-from tianshou_like.kernels.mlp import infer
-from tianshou_like.nets.modules import frozen_copy, learning
+from tianshou_like.kernels.acting import NO_MASK, epsilon_greedy
+from tianshou_like.kernels.dqn import dqn_act, dqn_update
+from tianshou_like.nets.modules import acting, frozen_copy, learning
 from tianshou_like.nets.optim import check_step, to_array
 from tianshou_like.policy.base import Update
 from tianshou_like.policy.codecs import Choices
@@ -71,6 +70,7 @@ class DQNPolicy(OffPolicy):
             )
         self.choices = Choices(action_space)
         self._start, self._n_action = int(action_space.start), int(action_space.n)
+        self._acts_in_int64 = action_space.dtype == np.int64
         # Not `self.double`, which is a method of every torch module.
         self._double, self.dueling = check_flag("double", double), check_flag("dueling", dueling)
         self.epsilon = check_schedule("epsilon", epsilon, 0, 1)
@@ -92,18 +92,17 @@ class DQNPolicy(OffPolicy):
         rng: np.random.Generator | None = None,
     ) -> Action:
         """The legal action of highest value; with `rng`, any legal one with chance epsilon."""
-        features, fused = self.features(obs), self._kernels("q_net")
+        x, fused = self.features(obs), self._kernels("q_net")
+        legal = NO_MASK if mask is None else self.choices.check_mask(mask, len(x))
+        epsilon, noise = (0.0, _NO_NOISE) if rng is None else (self.now(self.epsilon), rng.random(len(x)))
+        act = np.empty(len(x), np.int64)
         if fused:
-            scores = infer(fused.nets["q_net"], features)
-            scores = scores[:, :-1].copy() if self.dueling else scores  # V and mean(A) change no ranking
+            dqn_act(fused.nets["q_net"], x, self.dueling, legal, epsilon, noise, self._start, act)
         else:
-            with torch.no_grad():
-                scores = to_array(self.q_values(self.q_net.eval(), self.inputs(features)).float())
-        epsilon, noise = (
-            (0.0, _NO_NOISE) if rng is None else (self.now(self.epsilon), rng.random(len(scores)))
-        )
-        act = epsilon_greedy(scores, self.choices.check_mask(mask, len(scores)), epsilon, noise, self._start)
-        return Action(act.astype(self.action_space.dtype, copy=False))
+            with acting(self.q_net):
+                scores = to_array(self.q_values(self.q_net, self.inputs(x)).float())
+            epsilon_greedy(scores, legal, epsilon, noise, self._start, act)
+        return Action(act if self._acts_in_int64 else act.astype(self.action_space.dtype))
 
     def q_values(self, net: nn.Module, obs: Tree) -> Tensor:
         """Q(s, .) according to `net`."""

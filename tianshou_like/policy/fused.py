@@ -45,7 +45,7 @@ class Fused:
         self.nets: dict[str, Net] = {}
         self.vectors: dict[str, tuple[Array, Array]] = {}  # the values and their gradients
         self._watches: dict[str, _Watch] = {}
-        everything = nn.ModuleDict(modules)
+        bare: list[Tensor] = []
         homes: dict[int, Array] = {}  # the weights and gradients from each parameter on
         for name, optimizer in optimizers.items():
             vectors = _gather(optimizer.parameters.values(), homes)
@@ -54,7 +54,7 @@ class Fused:
                 optimizer.moments[key] = _move(first, home[2]), _move(second, home[3])
                 if "." not in key:
                     self.vectors[key] = home[0, : parameter.numel()], home[1, : parameter.numel()]
-                    everything.register_parameter(key, parameter)
+                    bare.append(parameter)
             kind = _KINDS[optimizer.kind]
             self.opts[name] = optim.Opt(
                 vectors, optimizer.steps, kind, optimizer.eps, optimizer.max_grad_norm
@@ -67,8 +67,8 @@ class Fused:
             sizes = np.array([parameters[0].shape[1], *(len(bias) for bias in parameters[1::2])])
             tanh = any(type(layer) is nn.Tanh for layer in module.layers)
             self.nets[name] = make_net(weights, grads, sizes, tanh, 64)
-            self._watches[name] = _Watch(module)
-        self._rows, self._whole = 64, _Watch(everything)
+            self._watches[name] = _Watch(module, bare)
+        self._rows, self._whole = 64, _Watch(nn.ModuleDict(modules), bare)
         self._trained = list(map(_is_trained, self._whole.parameters))
 
     def reserve(self, rows: int) -> None:
@@ -90,8 +90,8 @@ class _Watch:
     It runs before every action, hence the loops that stay in C.
     """
 
-    def __init__(self, module: nn.Module) -> None:
-        self.parameters: list[Tensor] = list(module.parameters())
+    def __init__(self, module: nn.Module, bare: list[Tensor]) -> None:
+        self.parameters = [*module.parameters(), *bare]
         self._addresses = list(map(Tensor.data_ptr, self.parameters))
         tables = [table for part in module.modules() for table in (part._parameters, part._modules) if table]
         self._views, self._hooks = [table.values() for table in tables], _hook_tables(module)

@@ -31,7 +31,7 @@ class RunningMoments(nn.Module):
 
     def normalize(self, rows: Array) -> Array:
         """float32 `rows` as standard scores, clipped to +-10."""
-        return standardize(rows, self._table)
+        return standardize(rows, self.table)
 
     def get_extra_state(self) -> Tensor:
         return torch.from_numpy(np.concatenate([[self.count], self.mean, self.var]))
@@ -43,4 +43,4 @@ class RunningMoments(nn.Module):
     def _assign(self, count: float, mean: Array, var: Array) -> None:
         self.count, self.mean, self.var, self.std = count, mean, var, np.sqrt(var + 1e-8)
         table = np.stack([mean, 1 / self.std, np.full(len(mean), CLIP)])
-        self._table = np.where(self.active, table, [[0.0], [1.0], [np.inf]]).astype(np.float32)
+        self.table = np.where(self.active, table, [[0.0], [1.0], [np.inf]]).astype(np.float32)

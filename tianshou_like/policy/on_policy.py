@@ -15,7 +15,7 @@ from tianshou_like.core.errors import UsageError, check_flag, check_number
 from tianshou_like.core.schedule import Schedule, check_schedule
 from tianshou_like.core.tree import Array, Tree
 from tianshou_like.data import Batch
-from tianshou_like.kernels.acting import NO_MASK, sample_categorical, sample_gaussian
+from tianshou_like.kernels.acting import NO_MASK, explore_gaussian, sample_categorical, sample_gaussian
 from tianshou_like.kernels.on_policy import METRICS, Objective, on_policy_pass
 from tianshou_like.nets.distributions import categorical, gaussian
 from tianshou_like.nets.mlp import Layer, check_sizes
@@ -63,7 +63,7 @@ class OnPolicy(Policy):
     """
 
     on_policy = True
-    _fused_replaces = frozenset({"log_prob_and_entropy", "policy_loss", "value_loss"})
+    _fused_replaces = frozenset({"features", "log_prob_and_entropy", "policy_loss", "value_loss"})
 
     def __init__(
         self,
@@ -133,7 +133,15 @@ class OnPolicy(Policy):
         rng: np.random.Generator | None = None,
     ) -> Action:
         """The most likely action; with `rng`, a sample, kept with its log-probability in the extras."""
-        out, actions = self.infer("actor", self.features(obs)), self.actions
+        actions = self.actions
+        if (
+            rng is not None
+            and isinstance(actions, BoxActions)
+            and actions.is_plain
+            and self._kernels("actor")
+        ):
+            return self._explore_fused(self.codec(obs), actions, rng)
+        out = self.infer("actor", self.features(obs))
         if isinstance(actions, BoxActions):
             if rng is None:
                 return Action(actions.to_env(out))
@@ -149,6 +157,20 @@ class OnPolicy(Policy):
             sample = rng.random((len(out), actions.size), np.float32)
             log_prob = sample_categorical(out, actions.bounds, legal, sample)
         return Action(actions.to_env(sample), None, {"sample": sample, "log_prob": log_prob})
+
+    def _explore_fused(self, x: Array, actions: BoxActions, rng: np.random.Generator) -> Action:
+        fused: Any = self._fused
+        moments: Any = self._modules["obs_moments"]  # torch's attribute lookup is slow
+        sample, act = (
+            rng.standard_normal((len(x), actions.size), np.float32),
+            np.empty((len(x), actions.size), np.float32),
+        )
+        table, log_std = (
+            moments.table if self.normalize_obs else moments.table[:0],
+            fused.vectors["log_std"][0],
+        )
+        log_prob = explore_gaussian(fused.nets["actor"], x, table, log_std, sample, actions.table, act)
+        return Action(act, None, {"sample": sample, "log_prob": log_prob})
 
     def log_prob_and_entropy(self, obs: Tree, sample: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         """Each row's log-probability of `sample` under the present actor, and the mean entropy."""

@@ -18,7 +18,7 @@ from tianshou_like.kernels.acting import LOG_STD_MAX, LOG_STD_MIN
 from tianshou_like.kernels.continuous import fit_soft_actor, soft_value, squash
 from tianshou_like.kernels.mlp import infer
 from tianshou_like.nets.distributions import squashed_gaussian
-from tianshou_like.nets.modules import learning
+from tianshou_like.nets.modules import acting, learning
 from tianshou_like.nets.optim import check_step
 from tianshou_like.policy.base import Update
 from tianshou_like.policy.continuous import ContinuousPolicy
@@ -88,8 +88,7 @@ class SACPolicy(ContinuousPolicy):
         noise = np.zeros(shape, np.float32) if rng is None else rng.standard_normal(shape, np.float32)
         if fused := self._kernels("actor"):
             return Action(self.actions.to_env(squash(infer(fused.nets["actor"], features), noise)[0]))
-        self.actor.eval()
-        with torch.no_grad():
+        with acting(self.actor):
             unit = self.sample_actions(self.inputs(features), self.tensor(noise))[0]
         return Action(self.actions.to_env(unit.float().numpy(force=True)))
 
