@@ -1,13 +1,14 @@
 """Settings as people type them."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from tianshou_like.core.errors import UsageError
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
-_TEXT = ("warm_start", "test_env", "device")  # never read as numbers or lists
+_TEXT = ("warm_start", "test_env", "device", "run_dir")  # never read as numbers or lists
 
 
 def parse_settings(tokens: Sequence[str]) -> dict[str, Any]:
@@ -23,10 +24,15 @@ def parse_settings(tokens: Sequence[str]) -> dict[str, Any]:
             raise UsageError(f"unexpected argument {token!r}; a setting is written as --name value")
     settings: dict[str, Any] = {}
     for name, words in groups:
+        if not words and name in _TEXT:
+            raise UsageError(f"--{name.replace('_', '-')} needs a value")
         if not words:
             settings[name.removeprefix("no_")] = not name.startswith("no_")
         elif name in _TEXT:
-            settings[name] = " ".join(words)
+            text = " ".join(words)
+            settings[name] = None if text.lower() in ("none", "null") else text
+        elif name == "info_keys" and words[0].lower() not in _WORDS:
+            settings[name] = " ".join(words).replace(",", " ").split()
         else:
             value = parse_value(" ".join(words))
             settings[name] = [value] if name.endswith("sizes") and isinstance(value, int) else value
@@ -34,14 +40,16 @@ def parse_settings(tokens: Sequence[str]) -> dict[str, Any]:
 
 
 def parse_value(text: str) -> Any:
-    """A word, a number (1e6, 1_000), a list (64,64), a schedule (start:end:horizon), JSON, or else text."""
+    """A word, a number (1e6, 1_000, 100k), a list (64,64), a schedule (start:end:horizon), JSON, or text."""
     text = text.strip()
+    if not text:
+        return []
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     if text.startswith("{"):
         try:
             return json.loads(text)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise UsageError(f"{text} is not valid JSON: {error}") from None
     try:
         if text.count(":") == 2:
@@ -53,6 +61,7 @@ def parse_value(text: str) -> Any:
 
 
 def _number(text: str) -> int | float:
+    text = re.sub(r"(?<=\d)[kKM]$", lambda unit: "e6" if unit[0] == "M" else "e3", text)
     try:
         return int(text)
     except ValueError:

@@ -1,4 +1,4 @@
-"""Writing a file so that it appears whole or not at all."""
+"""Writing a file so that it appears whole or not at all, and naming the file in errors."""
 
 import glob
 import os
@@ -8,9 +8,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
-from tianshou_like.core.errors import UsageError
+from tianshou_like.core.errors import FileFormatError, UsageError
 
 PathLike: TypeAlias = str | os.PathLike[str]
+
+# What HDF5, JSON, NumPy, torch and Gymnasium raise on being handed nonsense.
+_MALFORMED = (
+    *(OSError, LookupError, ValueError, TypeError),
+    *(RuntimeError, ArithmeticError, AttributeError, AssertionError),
+)
 
 
 @contextmanager
@@ -19,12 +25,15 @@ def replacing(path: PathLike) -> Iterator[Path]:
     target = Path(os.path.realpath(Path(path).expanduser()))
     if target.is_dir():
         raise UsageError(f"{path} is a directory; give the name of a file")
+    if target.exists() and not target.is_file():
+        raise UsageError(f"{path} is a device or a pipe, which saving would replace; give the name of a file")
     target.parent.mkdir(parents=True, exist_ok=True)
     temporary = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
     try:
-        yield temporary
-        _sync(temporary, os.O_RDWR)
-        os.replace(temporary, target)
+        with naming(path):
+            yield temporary
+            _sync(temporary, os.O_RDWR)
+            os.replace(temporary, target)
     finally:
         temporary.unlink(missing_ok=True)
     if os.name == "posix":
@@ -41,6 +50,35 @@ def remove_leftovers(path: Path) -> None:
     """Delete the temporary files of writers of `path` that were killed. No writer may be alive."""
     for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.tmp"):
         leftover.unlink(missing_ok=True)
+
+
+@contextmanager
+def naming(path: PathLike) -> Iterator[None]:
+    """Put `path` in a system error that names no file, such as that of a full disk."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and error.filename is None:
+            error.filename = os.fspath(path)
+        raise
+
+
+@contextmanager
+def blaming(path: PathLike) -> Iterator[None]:
+    """Report what goes wrong while using the contents of `path` as a fault of that file."""
+    try:
+        yield
+    except FileFormatError as error:
+        if str(error).startswith(os.fspath(path)):
+            raise
+        raise FileFormatError(f"{path}: {error}") from error
+    except UsageError:
+        raise
+    except KeyError as error:
+        raise FileFormatError(f"{path} is damaged: it lacks {error}") from error
+    except _MALFORMED as error:
+        state = "cut off" if "truncated" in str(error) and isinstance(error, OSError) else "damaged"
+        raise FileFormatError(f"{path} is {state}: {error}") from error
 
 
 def _sync(path: Path, flags: int) -> None:

@@ -11,8 +11,8 @@ from typing import Any
 import h5py
 import numpy as np
 
-from tianshou_like.core.errors import FileFormatError, UsageError
-from tianshou_like.core.files import PathLike, replacing
+from tianshou_like.core.errors import FileFormatError
+from tianshou_like.core.files import PathLike, blaming, replacing
 
 _PREFIX = "tianshou_like."
 
@@ -22,7 +22,8 @@ def create_file(path: PathLike, kind: str | None = None, version: int = 1) -> It
     """Write a file that replaces `path` only once complete. `kind` marks it as one of our formats."""
     with replacing(path) as temporary, _DeferredErrors(temporary, "w+") as raw:
         try:
-            with h5py.File(raw, "w") as file:
+            # From the layout of HDF5 1.8 on, the file's own structures carry checksums.
+            with h5py.File(raw, "w", libver=("v108", "latest")) as file:
                 if kind is not None:
                     mark(file, kind, version)
                 yield file
@@ -40,18 +41,10 @@ def open_file(path: PathLike, kind: str | None = None, version: int = 1) -> Iter
     path.open("rb").close()  # a missing or forbidden file raises its usual error
     if not h5py.is_hdf5(path):
         raise FileFormatError(f"{path} is {'not an HDF5 file' if path.stat().st_size else 'empty'}")
-    try:
-        with h5py.File(path, "r", locking=False) as file:
-            if kind is not None:
-                check_mark(file, kind, version)
-            yield file
-    except FileFormatError as error:
-        raise FileFormatError(f"{path}: {error}") from error
-    except UsageError:
-        raise
-    except (OSError, LookupError, ValueError, TypeError, RuntimeError, OverflowError) as error:
-        state = "cut off" if "truncated" in str(error) and isinstance(error, OSError) else "damaged"
-        raise FileFormatError(f"{path} is {state}: {error}") from error
+    with blaming(path), h5py.File(path, "r", locking=False) as file:
+        if kind is not None:
+            check_mark(file, kind, version)
+        yield file
 
 
 def mark(group: h5py.Group, kind: str, version: int) -> None:
@@ -114,7 +107,15 @@ def write_json(group: h5py.Group, name: str, value: Any) -> None:
 
 def read_json(group: h5py.Group, name: str) -> Any:
     """The inverse of `write_json`."""
-    return json.loads(dataset(group, name)[()].tobytes())
+    stored = dataset(group, name)
+    if stored.nbytes > file_size(group):
+        raise FileFormatError(f"{name!r} claims {stored.nbytes:,} bytes, more than the file holds")
+    return json.loads(stored[()].tobytes())
+
+
+def file_size(group: h5py.Group) -> int:
+    """The bytes in the file of `group`, which bound all that is stored there uncompressed."""
+    return int(group.file.id.get_filesize())
 
 
 def check_memory(what: str, nbytes: float) -> None:

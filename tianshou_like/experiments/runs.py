@@ -2,8 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from typing import Any
 
@@ -51,15 +51,18 @@ def train(
             on something other than `env`.
     """
     cls = flat.policy_class(algorithm)
-    given = settings | ({} if total_steps is None else {"total_steps": total_steps})
-    resolved = flat.resolve(cls, env, given)
-    if not _is_one_kind(env):
-        resolved["num_envs"] = settings.get("num_envs", 1)  # the envs say how many they are
-    if _is_built(env) and resolved["test_env"] is env:
-        raise UsageError("test_env must be separate from env, as evaluation resets it")
+    settings = _resolve(cls, env, settings | ({} if total_steps is None else {"total_steps": total_steps}))
     if run_dir is not None:
         RunDir(run_dir).require_unused()
-    return _run(cls, env, resolve_seed(seed), resolved, run_dir)
+    with _compose(cls, env, resolve_seed(seed), settings, run_dir) as trainer:
+        return trainer.run(settings["total_steps"])
+
+
+def rehearse(algorithm: str | type[Policy], env: Any, **settings: Any) -> None:
+    """Raise whatever `train` would raise for these arguments before its first step. Nothing is written."""
+    cls = flat.policy_class(algorithm)
+    with _compose(cls, env, 0, _resolve(cls, env, settings), None):
+        pass
 
 
 def resume(
@@ -116,16 +119,21 @@ def resume(
     if settings["env_kwargs"] == CUSTOM:
         settings["env_kwargs"] = None  # `env` has them built in
     env = recipe.env if env is None else env
-    return _run(cls, env, recipe.seed, settings, run_dir, policy=policy, resuming=True)
+    with _compose(cls, env, recipe.seed, settings, run_dir, policy=policy, resuming=True) as trainer:
+        return trainer.run(settings["total_steps"])
 
 
-def rehearse(algorithm: str, env: str, **settings: Any) -> None:
-    """Build the parts that `train` would build, and so raise what it would raise, but take no step."""
-    cls = flat.policy_class(algorithm)
-    _run(cls, env, 0, flat.resolve(cls, env, settings), None, rehearsing=True)
+def _resolve(cls: type[Policy], env: Any, given: dict[str, Any]) -> dict[str, Any]:
+    settings = flat.resolve(cls, env, given)
+    if not _is_one_kind(env):
+        settings["num_envs"] = given.get("num_envs", 1)  # the envs say how many they are
+    if _is_built(env) and settings["test_env"] is env:
+        raise UsageError("test_env must be separate from env, as evaluation resets it")
+    return settings
 
 
-def _run(
+@contextmanager
+def _compose(
     cls: type[Policy],
     env: Any,
     seed: int,
@@ -134,12 +142,13 @@ def _run(
     *,
     policy: Policy | None = None,
     resuming: bool = False,
-    rehearsing: bool = False,
-) -> TrainResult:
+) -> Iterator[Trainer]:
+    """A trainer for `settings`, whose envs are closed afterwards."""
+
     def part(names: dict[str, Any]) -> dict[str, Any]:
         return {name: settings[name] for name in names}
 
-    total_steps = check_count("total_steps", settings["total_steps"])
+    check_count("total_steps", settings["total_steps"])
     _check_scale(settings)
     with ExitStack() as stack:
         options = part(flat.ENV_DEFAULTS | flat.POOL_DEFAULTS)
@@ -159,7 +168,7 @@ def _run(
         trainer = Trainer(policy, collector, test_envs=test_envs, run_dir=run_dir, resume=resuming, **options)
         if trainer._recorder:
             trainer._recorder.recipe = write_recipe(trainer, env, seed, settings)
-        return TrainResult(policy, 0, 0, (), None) if rehearsing else trainer.run(total_steps)
+        yield trainer
 
 
 def _check_scale(settings: dict[str, Any]) -> None:
@@ -198,10 +207,10 @@ def _buffer(policy: Policy, envs: EnvPool, seed: int, settings: dict[str, Any]) 
     if len(data) > size:
         warnings.warn(
             f"buffer_size={size:,} keeps only the newest of the {len(data):,} steps in warm_start",
-            stacklevel=4,
+            stacklevel=5,
         )
-    spaces = {"observation_space": envs.observation_space, "action_space": envs.action_space}
-    return data.resized(size, frame_stack=1, **spaces, **options)
+    options |= {"observation_space": envs.observation_space, "action_space": envs.action_space}
+    return data.resized(size, frame_stack=1, **options)
 
 
 def _test_envs(env: Any, seed: int, settings: dict[str, Any]) -> EnvPool | None:
@@ -210,7 +219,7 @@ def _test_envs(env: Any, seed: int, settings: dict[str, Any]) -> EnvPool | None:
     if settings["test_env"] is not None:
         env = settings["test_env"]
     elif _is_built(env):
-        warnings.warn("a vector env cannot be copied, so nothing is evaluated; give test_env", stacklevel=4)
+        warnings.warn("a vector env cannot be copied, so nothing is evaluated; give test_env", stacklevel=5)
         return None
     count = min(check_count("eval_episodes", settings["eval_episodes"]), 10) if _is_one_kind(env) else 1
     names = [] if _is_built(env) else list(flat.ENV_DEFAULTS)

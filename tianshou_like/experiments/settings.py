@@ -30,6 +30,7 @@ OTHER_DEFAULTS: dict[str, Any] = {
     "test_env": None,
     "buffer_size": None,
     "cache_size": None,
+    "info_keys": None,
     "prioritized": False,
     "priority_alpha": 0.6,
     "warm_start": None,
@@ -84,6 +85,6 @@ def _presets() -> dict[str, Any]:
 
 
 def _family(env: object) -> str:
-    name = env.rpartition(":")[2] if isinstance(env, str) else None
+    name = env.rpartition(":")[2] if isinstance(env, str) else getattr(env, "id", None)  # of an EnvSpec
     specs = [spec for spec in gymnasium.registry.values() if name in (spec.id, spec.name)]
     return "mujoco" if any(".mujoco." in str(spec.entry_point) for spec in specs) else "classic"

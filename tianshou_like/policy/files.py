@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from tianshou_like.core import hdf5
 from tianshou_like.core.errors import FileFormatError, UsageError
-from tianshou_like.core.files import PathLike
+from tianshou_like.core.files import PathLike, blaming
 from tianshou_like.core.spaces import space_to_json
 from tianshou_like.core.state import State, read_state, write_state
 
@@ -37,13 +37,19 @@ def write(saved: State, path: PathLike) -> None:
         write_state(file, saved)
 
 
-def read(path: PathLike) -> State:
-    """The contents of a policy file, or of a run directory's last policy."""
+def locate(path: PathLike) -> Path:
+    """The policy file at `path`, or a run directory's last policy."""
     path = Path(path).expanduser()
-    if path.is_dir():
-        if not (path / LAST).exists():
-            raise FileFormatError(f"{path} holds no {LAST}; give a run directory or a policy file")
-        path /= LAST
+    if not path.is_dir():
+        return path
+    if (path / LAST).exists():
+        return path / LAST
+    hint = f"its run has no checkpoint yet; try {path / BEST}" if (path / BEST).exists() else ""
+    raise FileFormatError(f"{path} holds no {LAST}; {hint or 'give a run directory or a policy file'}")
+
+
+def read(path: PathLike) -> State:
+    """The contents of a policy file."""
     with hdf5.open_file(path, "policy", FORMAT_VERSION) as file:
         return read_state(file)
 
@@ -54,8 +60,15 @@ def save(policy: "Policy", path: PathLike) -> None:
 
 
 def load_into(policy: "Policy", path: PathLike) -> None:
-    """Give `policy` the state saved at `path`."""
-    restore(policy, read(path))
+    """Give `policy` the state saved at `path`. After an error it is unchanged."""
+    path = locate(path)
+    saved, before = read(path), policy.get_state()
+    try:
+        with blaming(path):
+            restore(policy, saved)
+    except UsageError:
+        policy.set_state(before)
+        raise
 
 
 def restore(policy: "Policy", saved: State) -> None:

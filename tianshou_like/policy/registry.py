@@ -1,11 +1,17 @@
 """The built-in algorithms by name, and building one from a file."""
 
+import math
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
 import torch
 
-from tianshou_like.core.errors import UsageError
-from tianshou_like.core.files import PathLike
+from tianshou_like.core.errors import FileFormatError, UsageError
+from tianshou_like.core.files import PathLike, blaming
 from tianshou_like.core.spaces import space_from_json
 from tianshou_like.core.state import State
+from tianshou_like.nets.mlp import check_sizes
 from tianshou_like.policy import files
 from tianshou_like.policy.a2c import A2CPolicy
 from tianshou_like.policy.base import Policy
@@ -33,20 +39,50 @@ def load_policy(path: PathLike, *, device: str | torch.device = "cpu", backend: 
         device: Where the networks go, whatever they were trained on.
         backend: "auto", "fused" or "torch", whatever they were trained with.
     """
+    path = files.locate(path)
     saved = files.read(path)
-    policy = rebuild(
-        saved, "build the policy yourself and call its load(path)", device=device, backend=backend
-    )
-    files.restore(policy, saved)
+    with blaming(path):
+        cls = _class_of(saved)
+        _check_claims(saved)
+        spaces = [space_from_json(saved[name]) for name in ("observation_space", "action_space")]
+        policy = cls(*spaces, **(saved["settings"] | {"device": device, "backend": backend}))
+        files.restore(policy, saved)
     return policy
 
 
-def rebuild(saved: State, advice: str, **overrides: object) -> Policy:
-    """A fresh policy with the class, spaces and settings in `saved`. No code is imported by name."""
+def _class_of(saved: State) -> type[Policy]:
+    """The built-in class that can rebuild `saved`. No code is imported by name."""
     cls = next((cls for cls in ALGORITHMS.values() if cls.__name__ == saved["class"]), None)
     custom = {*saved["custom"], *(name for name, value in saved["settings"].items() if value == files.CUSTOM)}
     if cls is None or custom:
         what = f"has a custom {' and '.join(sorted(custom))}" if cls else f"is a {saved['class']}"
-        raise UsageError(f"the saved policy {what}, and files hold no code; {advice}")
-    spaces = [space_from_json(saved[name]) for name in ("observation_space", "action_space")]
-    return cls(*spaces, **(saved["settings"] | overrides))
+        raise UsageError(
+            f"the saved policy {what}, and files hold no code; "
+            "build the policy yourself and call its load(path)"
+        )
+    return cls
+
+
+def _check_claims(saved: State) -> None:
+    """Refuse spaces and layers that need more weights than the file holds, before any is allocated."""
+    weights, settings = saved["state"]["weights"], saved["settings"]
+    n_input, n_action = _width(saved["observation_space"]), _width(saved["action_space"])
+    for name, n_output in (("hidden_sizes", n_action), ("critic_hidden_sizes", 1)):
+        if name != "hidden_sizes" and settings.get(name) is None:
+            continue
+        widths = [n_input, *check_sizes(name, settings[name]), n_output]
+        needed, held = sum(a * b for a, b in pairwise(widths)), sum(w.size for w in weights.values())
+        if min(widths) < 1 or needed > held or len(widths) > len(weights):
+            raise FileFormatError(
+                f"its spaces and {name} claim {len(widths) - 1:,} layers with {needed:,} weights, "
+                f"but it holds {len(weights):,} arrays with {held:,}"
+            )
+
+
+def _width(space: dict[str, Any]) -> int:
+    """The features of a space in the form of `space_to_json`, without building it."""
+    if "spaces" in space:
+        return sum(_width(item[1] if space["type"] == "Dict" else item) for item in space["spaces"])
+    if space["type"] == "MultiDiscrete":
+        return sum(abs(int(n)) for n in np.ravel(space["nvec"]))
+    return abs(math.prod(map(int, np.ravel(space["shape" if space["type"] == "Box" else "n"]))))

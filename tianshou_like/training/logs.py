@@ -8,7 +8,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from tianshou_like.core.files import write_text
+from tianshou_like.core.errors import FileFormatError
+from tianshou_like.core.files import blaming, naming, write_text
 
 
 class CsvLog:
@@ -28,18 +29,25 @@ class CsvLog:
             self._columns += new
             write_text(self._path, self._format([*self._read(), row], header=True))
         else:
-            with self._path.open("a", encoding="utf-8", newline="") as file:
+            with naming(self._path), self._path.open("a", encoding="utf-8", newline="") as file:
                 file.write(self._format([row], header=False))
 
     def sync(self) -> None:
         """Make sure that the rows so far are on the disk."""
-        with self._path.open("a") as file:
+        with naming(self._path), self._path.open("a") as file:
             os.fsync(file.fileno())
 
     def _read(self) -> list[dict[str, str]]:
-        text = self._path.read_text(encoding="utf-8-sig") if self._path.exists() else ""
-        whole_lines = text[: text.rfind("\n") + 1]  # a kill can leave half a line
-        return list(csv.DictReader(io.StringIO(whole_lines)))
+        data = self._path.read_bytes() if self._path.exists() else b""
+        whole_lines = data[: data.rfind(b"\n") + 1]  # a kill can leave half a line
+        try:
+            with blaming(self._path):
+                rows = list(csv.DictReader(io.StringIO(whole_lines.decode("utf-8-sig"))))
+                if any(None in row or int(row["env_step"]) < 0 for row in rows):
+                    raise ValueError("a row does not fit the header")
+        except (FileFormatError, csv.Error) as error:
+            raise FileFormatError(f"{error}; mend or delete {self._path.name} to go on") from error
+        return rows
 
     def _format(self, rows: list, *, header: bool) -> str:
         text = io.StringIO()

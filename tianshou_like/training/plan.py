@@ -8,6 +8,8 @@ from tianshou_like.core.errors import UsageError, check_count, check_number
 from tianshou_like.core.schedule import Schedule, check_schedule
 from tianshou_like.policy import Policy
 
+ROLLOUT = 2048  # for an on-policy algorithm that has no default of its own
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -29,6 +31,12 @@ class Plan:
 
 def make_plan(policy: Policy, collector: Collector | AsyncCollector, **given: Any) -> Plan:
     """The plan for the settings in `given`, where None stands for the policy's default."""
+    if not isinstance(policy, Policy):
+        raise UsageError(f"policy must be a Policy, got {policy!r:.80}")
+    if not isinstance(collector, Collector):
+        raise UsageError(f"collector must be a Collector or an AsyncCollector, got {collector!r:.80}")
+    if collector.policy is not policy:
+        raise UsageError("the collector acts with another policy than the one to be trained")
     name, buffer = type(policy).__name__, collector.buffer
     unused = ("update_per_step", "start_steps", "priority_beta") if policy.on_policy else ("repeat",)
     for key in unused:
@@ -41,7 +49,7 @@ def make_plan(policy: Policy, collector: Collector | AsyncCollector, **given: An
 
     values = given | {key: default for key, default in vars(policy.defaults).items() if given[key] is None}
     if policy.on_policy:
-        fallback: dict[str, Any] = {"step_per_collect": 2048}
+        fallback: dict[str, Any] = {"step_per_collect": ROLLOUT}
     else:
         fallback = {"step_per_collect": collector.envs.num_envs, "update_per_step": 1.0, "batch_size": 256}
     values |= {key: default for key, default in fallback.items() if values[key] is None}

@@ -1,14 +1,19 @@
-"""Process-wide settings that hold only while a run lasts: thread counts and signal handlers."""
+"""Process-wide settings that hold only while a run lasts: threads, torch's generators, signal handlers."""
 
+import math
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import threadpoolctl
 import torch
+
+from tianshou_like.core.state import State
+from tianshou_like.core.tree import Array
 
 
 @contextmanager
@@ -26,20 +31,60 @@ def thread_limit(threads: int | None) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+class TorchDraws:
+    """A run's own stream of torch's global generators, which dropout in a user's module draws from."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed, self._generators = seed, dict[str, torch.Generator]()
+        self._states: dict[str, Array] = {}  # by type of device
+
+    @contextmanager
+    def in_use(self, device: torch.device) -> Iterator[None]:
+        """Let the global generators carry this stream on, and then put the caller's back."""
+        self._generators = {"cpu": torch.default_generator}
+        if device.type == "cuda":
+            self._generators["cuda"] = torch.cuda.default_generators[device.index]
+        before = {kind: generator.get_state() for kind, generator in self._generators.items()}
+        for kind, generator in self._generators.items():
+            if kind in self._states:
+                generator.set_state(torch.from_numpy(self._states[kind]))
+            else:
+                generator.manual_seed(self._seed)
+        try:
+            yield
+        finally:
+            self._states = self.get_state()
+            while self._generators:
+                kind, generator = self._generators.popitem()
+                generator.set_state(before[kind])
+
+    def get_state(self) -> State:
+        """Where the stream stands."""
+        return self._states | {kind: source.get_state().numpy() for kind, source in self._generators.items()}
+
+    def set_state(self, state: State) -> None:
+        """Take over a result of `get_state`, while not in use."""
+        torch.Generator().set_state(torch.from_numpy(state["cpu"]))  # refuses a damaged one now
+        self._states = dict(state)
+
+
 @contextmanager
 def deferred_signals(*, active: bool) -> Iterator[list[int]]:
-    """Hold back SIGINT and SIGTERM in the list yielded, and act on them once the block has ended.
+    """Hold back SIGINT and SIGTERM in the list yielded, and act on the first once the block has ended.
 
-    A second SIGINT interrupts at once. A second SIGTERM does not, as schedulers often send one to the
-    process and one to its group.
+    A further SIGINT interrupts at once, unless it comes within a second: `timeout` and job schedulers send
+    one signal to the process and another to its group.
     """
     received: list[int] = []
     if not active or threading.current_thread() is not threading.main_thread():
         yield received
         return
+    first = math.inf
 
     def hold(number: int, frame: Any) -> None:
-        if number == signal.SIGINT and number in received:
+        nonlocal first
+        first = min(first, time.monotonic())
+        if number == signal.SIGINT and time.monotonic() > first + 1:
             raise KeyboardInterrupt
         received.append(number)
 

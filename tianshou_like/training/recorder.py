@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import torch
+import h5py
 
 from tianshou_like.core import hdf5
-from tianshou_like.core.errors import DivergenceError, UsageError
+from tianshou_like.core.errors import UsageError
 from tianshou_like.core.files import PathLike
 from tianshou_like.core.state import State, read_state, write_state
 from tianshou_like.policy import files
@@ -33,6 +32,7 @@ PROGRESS_COLUMNS = [
 ]
 # These may differ when a run is resumed: they say how it runs, or the checkpoint overrides them.
 _FREE = {"policy.seed", "policy.device", "policy.backend", "trainer.checkpoint_every", "trainer.threads"}
+_OF_THE_RUN = ("env", "env_kwargs", "max_episode_steps", "test_env", "seed")
 
 
 class Recorder:
@@ -41,9 +41,10 @@ class Recorder:
     def __init__(self, trainer: "Trainer", path: PathLike, *, resume: bool) -> None:
         self.dir, self._trainer = RunDir(path), trainer
         self.recipe: dict[str, Any] | None = None  # how `train` composed the run, if it did
-        self._resume, self._record = resume, {}  # type: bool, dict[str, Any]
+        self._resume = resume
+        self._record: dict[str, Any] = {}  # what settings.json holds, from the first `writing` on
         self._best: State | None = None
-        self._stamp: object = None
+        self._stamp: object = None  # tells the checkpoint that this trainer knows from any other
         if not resume:
             self.dir.require_unused()
 
@@ -52,7 +53,7 @@ class Recorder:
         """Hold the directory for one call of `run`, and first bring the trainer and the files in step."""
         with self.dir.locked():
             if not self._record:
-                self._begin(total_steps)
+                self._record, self._stamp = self._begin(), self._checkpoint_stamp()
             elif self._stamp != self._checkpoint_stamp():
                 raise UsageError(f"another run has written to {self.dir.path} since; resume from it instead")
             self._trainer._check_total(total_steps)
@@ -66,7 +67,6 @@ class Recorder:
                 files.write(self._best, self.dir.best)
             else:
                 self.dir.best.unlink(missing_ok=True)
-            self._stamp = self._checkpoint_stamp()
             yield
 
     def save_best(self) -> None:
@@ -78,21 +78,14 @@ class Recorder:
         """Save all that the run consists of in one file, and then the policy in its own."""
         trainer = self._trainer
         policy = files.describe(trainer.policy)
-        for name, weight in policy["state"]["weights"].items():
-            if np.isnan(weight).any() or (
-                name in dict(trainer.policy.named_parameters()) and np.isinf(weight).any()
-            ):
-                raise DivergenceError(f"the policy's {name} is not finite; the last checkpoint is kept")
-        device = trainer.policy.device
         state = {
+            "began_with": self._fixed(self._record),
             "trainer": trainer._get_state(),
             "policy": policy,
             "best": self._best,
             "collector": trainer.collector.get_state(),
-            "torch_rng": torch.get_rng_state().numpy(),  # dropout in a user's module draws from these
-            "cuda_rng": torch.cuda.get_rng_state(device).numpy() if device.type == "cuda" else None,
         }
-        self.progress.sync()
+        self.progress.sync()  # so that no power cut leaves a checkpoint that is ahead of the logs
         self.evaluations.sync()
         with hdf5.create_file(self.dir.checkpoint, "checkpoint", CHECKPOINT_VERSION) as file:
             write_state(file, state)
@@ -100,12 +93,12 @@ class Recorder:
         self._stamp = self._checkpoint_stamp()
         files.write(policy, self.dir.last)
 
-    def _begin(self, total_steps: int) -> None:
-        record = {"versions": versions(), "settings": as_json(self._settings()), "train": self.recipe}
+    def _begin(self) -> dict[str, Any]:
+        """The run's record of settings. For a run that exists, the trainer is restored too."""
+        record = as_json({"versions": versions(), "settings": self._settings(), "train": self.recipe})
         if not (self._resume and self.dir.holds_run()):
             self.dir.require_unused()
-            self._record = record
-            return
+            return record
         saved = self.dir.read_settings()
         _check_same(saved["settings"], record["settings"])
         changed = {
@@ -116,30 +109,32 @@ class Recorder:
                 f"this run began with other versions, so it may not repeat exactly: {changed}", stacklevel=2
             )
         if self.dir.checkpoint.exists():
-            self._restore(saved["settings"]["policy"])
+            with hdf5.open_file(self.dir.checkpoint, "checkpoint", CHECKPOINT_VERSION) as file:
+                self._restore(file, saved)
         elif self.dir.last.exists():
             raise UsageError(f"{self.dir.checkpoint} is missing, and starting again would overwrite the run")
-        self._record = saved
+        return saved
 
-    def _restore(self, first_settings: dict[str, Any]) -> None:
-        trainer, policy = self._trainer, self._trainer.policy
-        with hdf5.open_file(self.dir.checkpoint, "checkpoint", CHECKPOINT_VERSION) as file:
-            state = read_state(file)
-            files.restore(policy, state["policy"])
-            trainer.collector.buffer.restore_from(hdf5.member(file, "buffer"))
-        for name, value in state["policy"]["settings"].items():
-            if (
-                as_json(value) != first_settings.get(name)
-                and name in vars(policy)
-                and f"policy.{name}" not in _FREE
-            ):
-                setattr(policy, name, value)  # a callback changed it during the run
+    def _restore(self, file: h5py.File, record: dict[str, Any]) -> None:
+        trainer, policy, state = self._trainer, self._trainer.policy, read_state(file)
+        _check_same(state["began_with"], self._fixed(record))  # edited since, or another run's checkpoint
+        files.restore(policy, state["policy"])
+        for name in policy.settings.keys() & state["policy"]["settings"].keys() & vars(policy).keys():
+            value = state["policy"]["settings"][name]
+            changed = as_json(value) != record["settings"]["policy"].get(name)  # by a callback
+            if changed and value != files.CUSTOM and f"policy.{name}" not in _FREE:
+                setattr(policy, name, value)
+        trainer.collector.buffer.restore_from(hdf5.member(file, "buffer"))
         trainer.collector.set_state(state["collector"])
         trainer._set_state(state["trainer"])
         self._best = state["best"]
-        torch.set_rng_state(torch.from_numpy(state["torch_rng"]))
-        if state["cuda_rng"] is not None and policy.device.type == "cuda":
-            torch.cuda.set_rng_state(torch.from_numpy(state["cuda_rng"]), policy.device)
+
+    @staticmethod
+    def _fixed(record: dict[str, Any]) -> dict[str, Any]:
+        """The settings in `record` that decide what the run computes."""
+        recipe = record.get("train") or {}
+        flat = recipe | recipe.get("settings", {})
+        return record["settings"] | {"run": {name: flat[name] for name in _OF_THE_RUN if name in flat}}
 
     def _settings(self) -> dict[str, dict[str, Any]]:
         trainer, buffer = self._trainer, self._trainer.collector.buffer

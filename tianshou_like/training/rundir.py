@@ -6,10 +6,12 @@ import importlib.metadata
 import json
 import os
 import platform
+import warnings
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import tianshou_like
 from tianshou_like.core.errors import FileFormatError, UsageError
@@ -17,13 +19,20 @@ from tianshou_like.core.files import PathLike, remove_leftovers, write_text
 from tianshou_like.policy.files import BEST, LAST
 
 FORMAT, FORMAT_VERSION = "tianshou_like.run", 1
-_held: set[str] = set()  # a POSIX lock does not keep out the process that holds it
+_RECORD = {"format_version": int, "total_steps": int, "settings": dict, "versions": dict}
+
+# A forked worker would otherwise hold its parent's locks for as long as it lives.
+_locks: "weakref.WeakSet[IO[str]]" = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: [file.close() for file in _locks])
 
 
 class RunDir:
     """The paths of one run."""
 
     def __init__(self, path: PathLike) -> None:
+        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+            raise UsageError(f"run_dir must be the path of a directory, got {path!r}")
         self.path = Path(path).expanduser().absolute()
         self.settings, self.checkpoint = self.path / "settings.json", self.path / "checkpoint.h5"
         self.progress, self.evaluations = self.path / "progress.csv", self.path / "eval.csv"
@@ -50,23 +59,23 @@ class RunDir:
         import fcntl  # POSIX only, and not needed without a run directory
 
         self.path.mkdir(parents=True, exist_ok=True)
-        key, busy = os.path.realpath(self.path), UsageError(f"{self.path} is being written by another run")
-        if key in _held:
-            raise busy
         with (self.path / ".lock").open("a") as file:
+            _locks.add(file)
             try:
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, no forked worker inherits it
+                # Not lockf, which ends when this process closes any copy of the file, as a backup would.
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UsageError(f"{self.path} is being written by another run") from None
             except OSError as error:
-                if error.errno in (errno.EACCES, errno.EAGAIN):
-                    raise busy from None
-                raise
-            _held.add(key)
-            try:
-                for path in self._files:
-                    remove_leftovers(path)
-                yield
-            finally:
-                _held.discard(key)
+                if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
+                    raise
+                warnings.warn(
+                    f"{self.path} is on a file system without locks, so nothing keeps a second writer out",
+                    stacklevel=2,
+                )
+            for path in self._files:
+                remove_leftovers(path)
+            yield
 
     def write_settings(self, record: dict[str, Any]) -> None:
         """Store `record` under the format's name and version."""
@@ -91,14 +100,12 @@ class RunDir:
                 f"{self.settings} has the newer run format {version}, and this release reads up to "
                 f"{FORMAT_VERSION}; upgrade tianshou_like"
             )
-        for key, kind in {
-            "format_version": int,
-            "total_steps": int,
-            "settings": dict,
-            "versions": dict,
-        }.items():
+        for key, kind in _RECORD.items():
             if not isinstance(record.get(key), kind):
                 raise FileFormatError(f"{self.settings} is damaged: {key!r} is missing or of the wrong type")
+        for part in ("policy", "buffer", "trainer"):
+            if not isinstance(record["settings"].get(part), dict):
+                raise FileFormatError(f"{self.settings} is damaged: it lacks the {part}'s settings")
         return record
 
 
@@ -110,7 +117,7 @@ def as_json(value: Any) -> Any:
 def versions() -> dict[str, str]:
     """The versions of what a run's numbers depend on."""
     found = {"python": platform.python_version(), "tianshou_like": tianshou_like.__version__}
-    for name in ("torch", "numpy", "numba", "scipy", "gymnasium", "mujoco"):
+    for name in ("torch", "numpy", "numba", "gymnasium", "mujoco"):
         with suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)
     return found

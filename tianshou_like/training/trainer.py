@@ -2,13 +2,16 @@
 
 import dataclasses
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from fractions import Fraction
 from typing import Any
 
+from torch import nn
+
 from tianshou_like.collect import AsyncCollector, Collector, evaluate
-from tianshou_like.core.errors import UsageError, check_count, check_flag
+from tianshou_like.core.errors import DivergenceError, FileFormatError, UsageError, check_count, check_flag
 from tianshou_like.core.files import PathLike
 from tianshou_like.core.schedule import Schedule, value_at
 from tianshou_like.core.seeding import derive_seed
@@ -17,13 +20,13 @@ from tianshou_like.envs import EnvPool
 from tianshou_like.policy import Policy, Update
 from tianshou_like.training.logs import Averages, ProgressBar
 from tianshou_like.training.plan import make_plan
-from tianshou_like.training.process import deferred_signals, thread_limit
+from tianshou_like.training.process import TorchDraws, deferred_signals, thread_limit
 from tianshou_like.training.recorder import Recorder
 from tianshou_like.training.results import EvalRecord, TrainResult
 
-_SMALL_NETWORKS = (
-    1_000_000  # parameters; below this a second thread gains little, and loses much on a busy core
-)
+# Below this many parameters a second thread gains little, and loses much on a busy core.
+_SMALL_NETWORKS = 1_000_000
+_COUNTS = ("env_steps", "updates", "_owed", "_eval_seed", "_episodes")
 
 
 class Trainer:
@@ -101,7 +104,7 @@ class Trainer:
             raise UsageError(
                 f"callbacks must be a list of functions that take the trainer, got {callbacks!r}"
             )
-        if resume and run_dir is None:
+        if check_flag("resume", resume) and run_dir is None:
             raise UsageError("resume=True needs the run_dir to resume from")
         self._check_parts()
         self.callbacks, self.progress = list(callbacks), check_flag("progress", progress)
@@ -114,6 +117,7 @@ class Trainer:
         self._rate = Fraction(self.plan.update_per_step or 0).limit_denominator(10**6).as_integer_ratio()
         self._beta = self.plan.priority_beta
         self._eval_seed = policy.seed if test_envs is None or test_envs.seed is None else test_envs.seed
+        self._torch_draws = TorchDraws(derive_seed(policy.seed, "torch"))
         self._averages, self._episodes = Averages(), 0
         self._logged = (0, 0.0)  # the env step and wall time of the last row
         self._elapsed, self._started, self._stopping = 0.0, 0.0, False
@@ -126,31 +130,40 @@ class Trainer:
         total_steps, recorder = check_count("total_steps", total_steps), self._recorder
         with (
             deferred_signals(active=recorder is not None) as signals,
-            recorder.writing(total_steps) if recorder else nullcontext(),
+            recorder.writing(total_steps) if recorder else nullcontext(),  # restores a resumed run
             thread_limit(self._threads()),
-            ProgressBar(self.env_steps, total_steps, shown=self.progress) as self._bar,
+            nullcontext() if self.callbacks else self.policy._undisturbed(),
+            self._torch_draws.in_use(self.policy.device),
         ):
-            self._check_total(total_steps)
-            self._started, self._stopping = time.perf_counter() - self._elapsed, self._on_target()
-            self._beta = Schedule(0.4, 1.0, total_steps) if self._beta is None else self._beta
-            self.policy.env_steps = self.env_steps
-            if self.policy.on_policy:
-                self.collector.buffer.clear()
-            elif recorder and not self.env_steps and len(self.collector.buffer):
-                recorder.checkpoint()  # a restart would not find the data of a warm start again
-            self._loop(total_steps, signals)
-            if not signals:
-                self._evaluate()
-                self._log()
-            self._elapsed = time.perf_counter() - self._started
-            if recorder:
-                recorder.checkpoint()
+            self._prepare(total_steps)
+            with ProgressBar(self.env_steps, total_steps, shown=self.progress) as self._bar:
+                self._loop(total_steps, signals)
+                if not signals:  # an interrupted run must not differ by a row
+                    self._evaluate()
+                    self._log()
+            self._checkpoint()
         path = recorder.dir.path if recorder else None
         return TrainResult(self.policy, self.env_steps, self.updates, tuple(self.evaluations), path)
 
     def stop(self) -> None:
         """End `run` after the present collect and its updates."""
         self._stopping = True
+
+    def _prepare(self, total_steps: int) -> None:
+        self._check_total(total_steps)
+        self._started = time.perf_counter() - max(self._elapsed, self._logged[1])
+        self._stopping = self._on_target()
+        if self._stopping and self.env_steps < total_steps:
+            warnings.warn(
+                f"the run reached its target_return at step {self.env_steps:,}, so it trains no further",
+                stacklevel=3,
+            )
+        self._beta = Schedule(0.4, 1.0, total_steps) if self._beta is None else self._beta
+        self.policy.env_steps = self.env_steps
+        if self.policy.on_policy:
+            self.collector.buffer.clear()
+        elif not self.env_steps and len(self.collector.buffer):
+            self._checkpoint()  # a restart would not find the data of a warm start again
 
     def _loop(self, total_steps: int, signals: list[int]) -> None:
         plan, policy, collect = self.plan, self.policy, self.collector.collect
@@ -178,15 +191,12 @@ class Trainer:
                 callback(self)
             every = plan.checkpoint_every
             if self._recorder and every and now // every > before // every and now < total_steps:
-                self._elapsed = time.perf_counter() - self._started
-                self._recorder.checkpoint()
+                self._checkpoint()
         self._bar.update(self.env_steps - self._bar.n)
 
     def _learn_rollout(self, n_step: int) -> None:
-        buffer, options = (
-            self.collector.buffer,
-            {"batch_size": self.plan.batch_size, "repeat": self.plan.repeat},
-        )
+        buffer = self.collector.buffer
+        options = {"batch_size": self.plan.batch_size, "repeat": self.plan.repeat}
         given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
         self._note(self.policy.update(buffer.transitions(), **given))
         buffer.clear()
@@ -216,6 +226,7 @@ class Trainer:
         done = self.evaluations and self.evaluations[-1].env_step == self.env_steps
         if self.test_envs is None or self.plan.eval_every is None or done:
             return
+        self._check_weights()
         seed = derive_seed(self._eval_seed, "evaluation", self.env_steps)
         scores = evaluate(self.policy, self.test_envs, self.plan.eval_episodes, seed=seed)
         record = EvalRecord(self.env_steps, float(scores.mean), float(scores.std))
@@ -242,6 +253,20 @@ class Trainer:
                 means | counts | {"wall_time": round(now, 3), "steps_per_second": speed}
             )
 
+    def _checkpoint(self) -> None:
+        self._elapsed = time.perf_counter() - self._started
+        self._check_weights()
+        if self._recorder:
+            self._recorder.checkpoint()
+
+    def _check_weights(self) -> None:
+        """An optimiser checks the gradient before its step, so only the step after would see an overflow."""
+        for name, tensor in (*self.policy.named_parameters(), *self.policy.named_buffers()):
+            # A buffer may be infinite on purpose, as an attention mask is.
+            bad = tensor.isnan() | tensor.isinf() if isinstance(tensor, nn.Parameter) else tensor.isnan()
+            if bad.any():
+                raise DivergenceError(f"the policy's {name} is not finite at env step {self.env_steps:,}")
+
     def _on_target(self) -> bool:
         target = self.plan.target_return
         return target is not None and bool(self.evaluations) and self.evaluations[-1].return_mean >= target
@@ -258,8 +283,6 @@ class Trainer:
             )
 
     def _check_parts(self) -> None:
-        if self.collector.policy is not self.policy:
-            raise UsageError("the collector acts with another policy than the one to be trained")
         if self.plan.target_return is not None and self.plan.eval_every is None:
             raise UsageError("target_return needs evaluations: give test envs and eval_every")
         if self.test_envs is None:
@@ -274,15 +297,25 @@ class Trainer:
                     f"test_envs have the {name} {getattr(self.test_envs, name)}, unlike the policy"
                 )
 
-    _SAVED = ("env_steps", "updates", "_owed", "_beta", "_eval_seed", "_episodes", "_logged", "_elapsed")
-
     def _get_state(self) -> State:
-        state = {name.lstrip("_"): getattr(self, name) for name in self._SAVED}
-        evaluations = [dataclasses.asdict(record) for record in self.evaluations]
-        return state | {"evaluations": evaluations, "averages": self._averages.totals}
+        return {
+            **{name.lstrip("_"): getattr(self, name) for name in _COUNTS},
+            "beta": self._beta,
+            "logged": self._logged,
+            "elapsed": self._elapsed,
+            "evaluations": [dataclasses.asdict(record) for record in self.evaluations],
+            "averages": self._averages.totals,
+            "torch_rng": self._torch_draws.get_state(),
+        }
 
     def _set_state(self, state: State) -> None:
-        for name in self._SAVED:
-            setattr(self, name, state[name.lstrip("_")])
+        for name in _COUNTS:
+            count = state[name.lstrip("_")]
+            if type(count) is not int or count < 0 or (name == "_owed" and count >= self._rate[1]):
+                raise FileFormatError(f"is inconsistent: the trainer's {name.lstrip('_')} is {count!r}")
+            setattr(self, name, count)
+        self._beta, self._elapsed = state["beta"], float(state["elapsed"])
+        self._logged = int(state["logged"][0]), float(state["logged"][1])
         self.evaluations = [EvalRecord(**record) for record in state["evaluations"]]
-        self._averages.totals = state["averages"]
+        self._averages.totals = {name: [float(a), int(b)] for name, (a, b) in state["averages"].items()}
+        self._torch_draws.set_state(state["torch_rng"])
