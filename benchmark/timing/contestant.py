@@ -1,0 +1,235 @@
+"""One library's side of a race: reads `WORK` lines, trains a further stretch, and prints its steps a second.
+
+Run by speed.py as `python contestant.py LIBRARY THREADS`, with the interpreter that has that library.
+"""
+
+import importlib.metadata
+import json
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+
+class Work(NamedTuple):
+    env: str
+    num_envs: int
+    hidden: int
+    batch: int
+    step_per_collect: int
+    warm_up: int  # env steps, the random ones included
+    stretch: int  # env steps in one timing
+
+
+WORK = {
+    "sac": Work("HalfCheetah-v5", 1, 256, 256, 1, 1050, 200),
+    "td3": Work("HalfCheetah-v5", 1, 256, 256, 1, 1050, 300),
+    "ppo": Work("HalfCheetah-v5", 8, 64, 64, 2048, 2048, 6144),
+    "dqn": Work("CartPole-v1", 1, 64, 64, 4, 2000, 6000),
+}
+START_STEPS, BUFFER_SIZE, LR, EPSILON = 1000, 100_000, 3e-4, 0.05
+Advance = Callable[[int], object]
+
+
+def ours(name: str, work: Work, backend: str, threads: int | None) -> Advance:
+    import tianshou_like as tl
+
+    envs = tl.make_envs(work.env, work.num_envs, seed=0)
+    plain_ppo = {"recompute_advantages": False, "normalize_obs": False, "normalize_returns": False}
+    options = {"ppo": plain_ppo, "dqn": {"epsilon": EPSILON}}.get(name, {})
+    policy = getattr(tl, name.upper() + "Policy")(
+        envs.observation_space,
+        envs.action_space,
+        hidden_sizes=(work.hidden,) * 2,
+        lr=LR,
+        seed=0,
+        backend=backend,
+        **options,
+    )
+    buffer = tl.CachedReplayBuffer(BUFFER_SIZE, work.num_envs, obs_dtype="float32")
+    loop = {} if name == "ppo" else {"start_steps": START_STEPS, "update_per_step": 1 / work.step_per_collect}
+    trainer = tl.Trainer(
+        policy,
+        tl.Collector(policy, envs, buffer),
+        step_per_collect=work.step_per_collect,
+        batch_size=work.batch,
+        threads=threads,
+        progress=False,
+        **loop,
+    )
+    return lambda steps: trainer.run(trainer.env_steps + steps)
+
+
+def stable_baselines(name: str, work: Work, package: str) -> Advance:
+    from stable_baselines3.common.noise import NormalActionNoise
+    from stable_baselines3.common.vec_env import DummyVecEnv
+
+    envs = DummyVecEnv([lambda: gym.make(work.env, disable_env_checker=True)] * work.num_envs)
+    options: dict[str, Any] = {"learning_starts": START_STEPS, "buffer_size": BUFFER_SIZE}
+    if name == "ppo":
+        options = {"n_steps": work.step_per_collect // work.num_envs, "n_epochs": 10}
+    elif name == "dqn":
+        options |= {"train_freq": 4, "exploration_initial_eps": EPSILON, "target_update_interval": 1000}
+    elif name == "td3":
+        options["action_noise"] = NormalActionNoise(np.zeros(6), np.full(6, 0.1))
+    model = getattr(importlib.import_module(package), name.upper())(
+        "MlpPolicy",
+        envs,
+        learning_rate=LR,
+        batch_size=work.batch,
+        policy_kwargs={"net_arch": [work.hidden] * 2},
+        seed=0,
+        device="cpu",
+        **options,
+    )
+    return lambda steps: model.learn(steps, reset_num_timesteps=False)
+
+
+def tianshou(name: str, work: Work) -> Advance:
+    from tianshou.data import Collector, VectorReplayBuffer
+    from tianshou.env import DummyVectorEnv
+    from tianshou.utils.torch_utils import policy_within_training_step
+
+    def make() -> gym.Env[Any, Any]:
+        return gym.make(work.env, disable_env_checker=True)
+
+    algorithm = _tianshou_algorithm(name, make(), [work.hidden] * 2)
+    buffer = VectorReplayBuffer(BUFFER_SIZE, work.num_envs)
+    collector = Collector(algorithm, DummyVectorEnv([make] * work.num_envs), buffer, exploration_noise=True)
+    collector.reset()
+
+    def advance(steps: int) -> None:
+        # Its trainer's loop without the logging, and without a scan of the whole buffer at each collect.
+        if name != "ppo" and not len(buffer):
+            collector.collect(n_step=START_STEPS, random=True)
+            steps -= START_STEPS
+        with policy_within_training_step(algorithm.policy):
+            for _ in range(steps // work.step_per_collect):
+                collector.collect(n_step=work.step_per_collect)
+                if name == "ppo":
+                    algorithm.update(buffer=buffer, batch_size=work.batch, repeat=10)
+                    collector.reset_buffer(keep_statistics=True)
+                else:
+                    algorithm.update(buffer=buffer, sample_size=work.batch)
+
+    return advance
+
+
+def _tianshou_algorithm(name: str, env: Any, hidden: list[int]) -> Any:
+    import torch
+    from tianshou.algorithm import DQN, PPO, SAC, TD3, modelfree
+    from tianshou.algorithm.optim import AdamOptimizerFactory
+    from tianshou.exploration import GaussianNoise
+    from tianshou.utils.net import continuous
+    from tianshou.utils.net.common import Net
+
+    adam, space = AdamOptimizerFactory(lr=LR), {"action_space": env.action_space}
+    trunk = {"state_shape": env.observation_space.shape, "hidden_sizes": hidden}
+    if name == "dqn":
+        net = Net(action_shape=int(env.action_space.n), **trunk)
+        policy = modelfree.dqn.DiscreteQLearningPolicy(model=net, eps_training=EPSILON, **space)
+        return DQN(policy=policy, optim=adam, target_update_freq=250, is_double=False, huber_loss_delta=1.0)
+    shape = {"action_shape": env.action_space.shape}
+    if name == "ppo":
+        trunks = [Net(activation=torch.nn.Tanh, **trunk) for _ in range(2)]
+        policy = modelfree.reinforce.ProbabilisticActorPolicy(
+            actor=continuous.ContinuousActorProbabilistic(preprocess_net=trunks[0], unbounded=True, **shape),
+            dist_fn=lambda pair: torch.distributions.Independent(torch.distributions.Normal(*pair), 1),
+            **space,
+        )
+        critic = continuous.ContinuousCritic(preprocess_net=trunks[1])
+        return PPO(policy=policy, critic=critic, optim=adam, max_grad_norm=0.5, ent_coef=0.0)
+    twins = {
+        key: continuous.ContinuousCritic(preprocess_net=Net(concat=True, **trunk, **shape))
+        for key in ("critic", "critic2")
+    }
+    optimizers = {"policy_optim": adam, "critic_optim": adam, "critic2_optim": adam}
+    if name == "td3":
+        actor = continuous.ContinuousActorDeterministic(preprocess_net=Net(**trunk), **shape)
+        policy = modelfree.ddpg.ContinuousDeterministicPolicy(
+            actor=actor, exploration_noise=GaussianNoise(sigma=0.1), **space
+        )
+        return TD3(policy=policy, **twins, **optimizers)
+    actor = continuous.ContinuousActorProbabilistic(
+        preprocess_net=Net(**trunk), unbounded=True, conditioned_sigma=True, **shape
+    )
+    alpha = modelfree.sac.AutoAlpha(-6.0, 0.0, adam)
+    return SAC(policy=modelfree.sac.SACPolicy(actor=actor, **space), alpha=alpha, **twins, **optimizers)
+
+
+def limit(name: str, work: Work) -> Advance:
+    """Bare env steps, and the update's dense multiply-adds done as large square BLAS products."""
+    envs = [gym.make(work.env, disable_env_checker=True) for _ in range(work.num_envs)]
+    for seed, env in enumerate(envs):
+        env.reset(seed=seed)
+    envs[0].action_space.seed(0)
+    actions = [envs[0].action_space.sample() for _ in range(997)]
+
+    def size(n_in: int, n_out: int) -> int:
+        return work.hidden * (n_in + work.hidden + n_out)
+
+    def fit(n_in: int, n_out: int) -> int:
+        """Forward, the weights' gradients, and the gradients of all layers' inputs but the first's."""
+        return 3 * size(n_in, n_out) - work.hidden * n_in
+
+    critic, to_action = size(23, 1), size(6, 1)
+    per_step = {
+        "sac": 256 * (size(17, 12) + 4 * critic + 2 * fit(23, 1) + to_action + fit(17, 12)),
+        "td3": 256 * (size(17, 6) + 2 * critic + 2 * fit(23, 1) + (critic + to_action + fit(17, 6)) / 2),
+        "ppo": 10 * (fit(17, 6) + fit(17, 1)) + size(17, 6) + size(17, 1),
+        "dqn": 64 * (size(4, 2) + fit(4, 2)) / 4 + size(4, 2),
+    }[name]
+    square, out = np.full((256, 256), 0.5, np.float32), np.empty((256, 256), np.float32)
+
+    def advance(steps: int) -> None:
+        for step in range(steps):
+            env = envs[step % len(envs)]
+            if any(env.step(actions[step % len(actions)])[2:4]):
+                env.reset()
+        for _ in range(round(min(steps, work.stretch) * per_step / 256**3)):
+            np.dot(square, square, out=out)
+
+    return advance
+
+
+def versions() -> dict[str, str]:
+    names = {"tianshou_like", "stable_baselines3", "sbx_rl", "tianshou", "jax", "torch", "numba", "mujoco"}
+    found = {d.name.replace("-", "_"): d.version for d in importlib.metadata.distributions()}
+    return {name: found[name] for name in sorted((names | {"gymnasium", "numpy"}) & set(found))}
+
+
+def main(library: str, threads: int | None) -> None:
+    warnings.simplefilter("ignore")
+    if threads and library in ("sb3", "sbx", "tianshou"):
+        import torch
+
+        torch.set_num_threads(threads)
+    build: Callable[[str, Work], Advance] = {
+        "fused": lambda name, work: ours(name, work, "fused", threads),
+        "torch": lambda name, work: ours(name, work, "torch", threads),
+        "sb3": lambda name, work: stable_baselines(name, work, "stable_baselines3"),
+        "sbx": lambda name, work: stable_baselines(name, work, "sbx"),
+        "tianshou": tianshou,
+        "limit": limit,
+    }[library]
+    runs: dict[str, Advance] = {}
+    for line in sys.stdin:
+        name, answer = line.strip(), None
+        if name == "versions":
+            answer = versions()
+        elif name not in runs:
+            runs[name] = build(name, WORK[name])
+            runs[name](WORK[name].warm_up)
+        else:
+            start = time.perf_counter()
+            runs[name](WORK[name].stretch)
+            answer = WORK[name].stretch / (time.perf_counter() - start)
+        print("answer", json.dumps(answer), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]) or None)

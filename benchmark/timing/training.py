@@ -1,0 +1,146 @@
+"""Whole training loops, ours and the peers' by turns."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from timing.tables import table
+
+CORES = sorted(os.sched_getaffinity(0))
+
+
+class Contestant:
+    """A process that runs contestant.py on the given cores, and sleeps while the others are timed."""
+
+    def __init__(self, python: str, library: str, cores: list[int], threads: int, **variables: str) -> None:
+        limits = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), str(threads))
+        self.process = subprocess.Popen(
+            [python, str(Path(__file__).with_name("contestant.py")), library, str(threads)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ | (limits if threads else {}) | variables,
+            preexec_fn=lambda: os.sched_setaffinity(0, cores),
+        )
+
+    def ask(self, line: str) -> Any:
+        assert self.process.stdin
+        assert self.process.stdout
+        print(line, file=self.process.stdin, flush=True)
+        for reply in self.process.stdout:
+            if reply.startswith("answer "):
+                return json.loads(reply.removeprefix("answer "))
+        raise RuntimeError(f"{self.process.args} ended with status {self.process.wait()}")
+
+    def close(self) -> None:
+        self.process.communicate()
+
+
+def race(
+    contestants: dict[str, Contestant], works: Sequence[str], repeat: int
+) -> dict[str, dict[str, float]]:
+    """The median env steps a second of each contestant at each work."""
+    medians = {}
+    with ExitStack() as stack:
+        for contestant in contestants.values():
+            stack.callback(contestant.close)
+        for work in works:
+            rounds = [{name: one.ask(work) for name, one in contestants.items()} for _ in range(repeat + 1)]
+            medians[work] = {name: statistics.median(r[name] for r in rounds[1:]) for name in contestants}
+    return medians
+
+
+def against_peers(peers: str, works: Sequence[str], repeat: int, cores: list[int]) -> str:
+    """Steps a second and ratios with every library on `cores`, with as many threads."""
+    ours, count = sys.executable, len(cores)
+    contestants = {name: Contestant(ours, name, cores, count) for name in ("fused", "torch")}
+    contestants |= {name: Contestant(peers, name, cores, count) for name in ("sb3", "sbx", "tianshou")}
+    if count == 1:
+        contestants["limit"] = Contestant(ours, "limit", cores, 1)
+        if "avx512f" in Path("/proc/cpuinfo").read_text():
+            avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
+            contestants["fused, AVX2"] = Contestant(ours, "fused", cores, 1, **avx2)
+    found = [contestants[name].ask("versions") for name in ("fused", "sb3")]
+    rows = []
+    for work, speed in race(contestants, works, repeat).items():
+        row = {"Work": work.upper()} | {name: f"{value:,.0f}" for name, value in speed.items()}
+        row |= {
+            f"fused / {peer}": f"{speed['fused'] / speed[peer]:.2f}" for peer in ("sb3", "sbx", "tianshou")
+        }
+        row["torch / sb3"] = f"{speed['torch'] / speed['sb3']:.2f}"
+        rows.append(row | ({"fused / limit": f"{speed['fused'] / speed['limit']:.0%}"} if count == 1 else {}))
+    return f"{table(rows)}\n\nOurs: {found[0]}\nPeers: {found[1]}"
+
+
+@contextmanager
+def second_run() -> Iterator[None]:
+    """Keep a core busy with training."""
+    code = "import tianshou_like as tl\n"
+    code += "tl.train('sac', 'Pendulum-v1', total_steps=10**6, progress=False, start_steps=0, callbacks=["
+    code += "lambda trainer: trainer.updates == 1 and print(flush=True)])"
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as process:
+        try:
+            assert process.stdout
+            process.stdout.readline()
+            yield
+        finally:
+            process.kill()
+
+
+def default_threads(works: Sequence[str], repeat: int) -> str:
+    """The speed with no thread setting over that with one thread, alone and beside a second run."""
+
+    def ratios(label: str) -> list[dict[str, str]]:
+        contestants = {
+            f"{backend} {threads}": Contestant(sys.executable, backend, CORES, threads)
+            for backend in ("fused", "torch")
+            for threads in (0, 1)
+        }
+        speeds = race(contestants, works, repeat)
+        return [
+            {"Default / one thread": f"{backend}, {label}"}
+            | {work.upper(): f"{s[f'{backend} 0'] / s[f'{backend} 1']:.2f}" for work, s in speeds.items()}
+            for backend in ("fused", "torch")
+        ]
+
+    rows = ratios("alone")
+    with second_run():
+        return table(rows + ratios("beside a second run"))
+
+
+def start_up(repeat: int) -> str:
+    """Seconds from starting Python to the first update, beside those to import torch."""
+
+    def seconds(code: str, **variables: str) -> float:
+        start = time.time()
+        code += "\nimport time, os; print(time.time(), flush=True); os._exit(0)"
+        done = subprocess.run(
+            [sys.executable, "-c", code], env=os.environ | variables, check=True, capture_output=True
+        )
+        return float(done.stdout) - start
+
+    def first_update(algorithm: str, env: str, settings: str) -> str:
+        return f"import tianshou_like as tl\ntl.train({algorithm!r}, {env!r}, eval_every=None, {settings})"
+
+    programs = {
+        "`import torch`": "import torch",
+        "DQN on CartPole-v1": first_update("dqn", "CartPole-v1", "total_steps=4, start_steps=0"),
+        "PPO on CartPole-v1": first_update("ppo", "CartPole-v1", "total_steps=64"),
+        "SAC on HalfCheetah-v5": first_update("sac", "HalfCheetah-v5", "total_steps=1, start_steps=0"),
+    }
+    rounds = [{name: seconds(code) for name, code in programs.items()} for _ in range(repeat + 1)][1:]
+    medians = {name: statistics.median(r[name] for r in rounds) for name in programs}
+    with tempfile.TemporaryDirectory() as empty:
+        medians["The same, compiling"] = seconds(programs["SAC on HalfCheetah-v5"], NUMBA_CACHE_DIR=empty)
+    base = medians["`import torch`"]
+    return table(
+        [{"Until": k, "Seconds": f"{v:.2f}", "Beyond torch": f"{v - base:.2f}"} for k, v in medians.items()]
+    )
