@@ -74,6 +74,8 @@ class Policy(nn.Module):
     """The state that the collector keeps for each env, all zeros when an episode starts."""
     n_step: int = 1
     """How many rewards each sampled row sums."""
+    reward_clip: float | None = None
+    """The size to which each reward is clipped for learning; None for no clipping."""
     _fused_replaces: ClassVar[frozenset[str]] = frozenset()  # the methods that the kernels stand in for
 
     def __init__(

@@ -206,7 +206,9 @@ class Trainer:
         due, self._owed = divmod(self._owed + n_step * self._rate[0], self._rate[1])
         beta = value_at(self._beta or 0.0, self.env_steps) if buffer.prioritized else 1.0
         for _ in range(due):
-            batch = buffer.sample(rows, n_step=policy.n_step, gamma=policy.gamma, beta=beta)
+            batch = buffer.sample(
+                rows, n_step=policy.n_step, gamma=policy.gamma, beta=beta, reward_clip=policy.reward_clip
+            )
             update = policy.update(batch)
             if buffer.prioritized:
                 if update.priorities is None:
