@@ -23,7 +23,10 @@ F, U = np.float32, np.uint64
 ZERO, NO_FLOOR = np.int64(0), F(-np.inf)
 WIDE = 4 * LANES  # a sparse row has only its own sums to keep the CPU busy, so its panel is wider
 DEPTH = 5632 // WIDE // 8 * 8  # and at most this deep, to stay within 22 kB
-MAX_DENSITY = 0.6  # above this share of non-zeros, skipping the zeros no longer pays
+# Above this share of non-zeros, skipping the zeros no longer pays. A flipped matrix is slower when dense.
+MAX_DENSITY, MAX_FLIPPED_DENSITY = 0.45 if LANES == 32 else 0.6, 0.6
+# Acting on so few rows avoids 512-bit instructions, after which some CPUs run the envs at a lower clock.
+FEW_ROWS = 16 if LANES == 32 else 1
 _MATRIX, _VECTOR = types.float32[:, ::1], types.float32[::1]
 _SIGNATURE = types.none(
     _MATRIX, types.boolean, _MATRIX, types.boolean, _VECTOR, types.float32, _MATRIX, _VECTOR
@@ -69,11 +72,12 @@ def multiply(
         _dots(a, b.reshape(-1), bias, floor, out)
     elif n == 1 and len(bias) == 0:
         _weighted_rows(b.reshape(-1), a, bias, floor, out.reshape(-1))
-    elif m == 1 and not flip_b:
-        _weighted_rows(a.reshape(-1), b, bias, floor, out.reshape(-1))
+    elif m <= FEW_ROWS and not flip_a and not flip_b:
+        for i in range(m):
+            _weighted_rows(a[i], b, bias, floor, out[i])
     else:
-        done = ZERO
-        if min(m, k) >= 64 and n >= max(128, WIDE) and _density(a) < MAX_DENSITY:
+        done, limit = ZERO, MAX_FLIPPED_DENSITY if flip_a else MAX_DENSITY
+        if min(m, k) >= 64 and n >= max(128, WIDE) and _density(a) < limit:
             done = n - n % WIDE
             _sparse(a, flip_a, b, flip_b, bias, floor, out, scratch)
         panel, spill = scratch[: (k + 1) * LANES].reshape(k + 1, LANES), scratch[(k + 1) * LANES :]
