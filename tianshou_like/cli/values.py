@@ -31,7 +31,7 @@ def parse_settings(tokens: Sequence[str]) -> dict[str, Any]:
         elif name in _TEXT:
             text = " ".join(words)
             settings[name] = None if text.lower() in ("none", "null") else text
-        elif name == "info_keys" and words[0].lower() not in _WORDS:
+        elif name in ("info_keys", "log_info") and words[0].lower() not in _WORDS:
             settings[name] = " ".join(words).replace(",", " ").split()
         else:
             value = parse_value(" ".join(words))

@@ -56,7 +56,7 @@ def list_settings(algorithm: str, env: str, settings: dict[str, Any]) -> None:
     # Built once, as a misspelt id would silently get the wrong preset.
     tl.make_envs(env, env_kwargs=settings.get("env_kwargs")).close()
     for name, value in sorted(as_json(resolve(cls, env, settings)).items()):
-        if name not in ("callbacks", "actor", "critic", "critic1", "critic2", "q_net"):
+        if name not in ("callbacks", "loggers", "actor", "critic", "critic1", "critic2", "q_net"):
             text = value if isinstance(value, str) else json.dumps(value)
             print(f"--{name.replace('_', '-'):24}{text}")
 

@@ -2,10 +2,12 @@
 
 import warnings
 import weakref
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from tianshou_like.collect.info import board_columns, check_log_info, per_episode
 from tianshou_like.collect.stepper import Stepper, quotas
 from tianshou_like.core.acting import Actor, Column
 from tianshou_like.core.errors import DivergenceError, UsageError, check_count
@@ -34,12 +36,14 @@ class CollectResult:
         n_episode: The number of episodes that ended.
         returns: The sum of raw rewards of each, including steps from earlier calls. Empty if none ended.
         lengths: The number of steps of each.
+        info: For each name given to `Collector.log_info`, its value in each. Without keys if none ended.
     """
 
     n_step: int
     n_episode: int
     returns: Array
     lengths: Array
+    info: dict[str, Array] = field(default_factory=dict)
 
 
 class Collector:
@@ -68,6 +72,11 @@ class Collector:
                 f"the buffer has num_envs={buffer.num_envs}, but there are {envs.num_envs} envs; "
                 f"build it with num_envs={envs.num_envs}, or call its resized(num_envs={envs.num_envs})"
             )
+        if (frames := getattr(policy, "frame_stack", buffer.frame_stack)) != buffer.frame_stack:
+            raise UsageError(
+                f"the policy has frame_stack={frames}, but the buffer has frame_stack={buffer.frame_stack}; "
+                "give both the same"
+            )
         if policy.on_policy and not envs.can_pause:
             raise UsageError(
                 "an on-policy learner cannot use an asynchronous envpool, whose steps would be under way "
@@ -86,6 +95,7 @@ class Collector:
         self._rows = Batch()
         self._columns: object = None
         self._ended: list[tuple[int, Episode]] = []
+        self._logged: tuple[str, ...] = ()
 
     def collect(
         self, n_step: int | None = None, n_episode: int | None = None, random: bool = False
@@ -121,7 +131,18 @@ class Collector:
             return CollectResult(self.env_steps - before, 0, _NO_RETURNS, _NO_LENGTHS)
         returns = np.array([episode.total for _, episode in ended], np.float64)
         lengths = np.array([episode.length for _, episode in ended], np.int64)
-        return CollectResult(self.env_steps - before, len(ended), returns, lengths)
+        info = per_episode(self._logged, [episode for _, episode in ended]) if self._logged else {}
+        return CollectResult(self.env_steps - before, len(ended), returns, lengths, info)
+
+    def log_info(self, names: Sequence[str]) -> None:
+        """Report values of `info` for each episode from now on. A change of keys cuts running episodes.
+
+        Args:
+            names: As for `evaluate`'s `log_info`.
+        """
+        before, self._logged = self._info(), check_log_info(names)
+        if self._info() != before and self.envs.owner is self._token:
+            self.envs.owner = None
 
     def reset(self) -> None:
         """Start a new episode in every env. Running episodes are cut, and stay in the buffer."""
@@ -251,7 +272,7 @@ class Collector:
 
     def _info(self) -> dict[str, Column]:
         lives = {LIFE_LOST: Column((), "bool")} if LIFE_LOST in self.buffer.columns else {}
-        return {**self.buffer.info_keys, **lives}
+        return {**self.buffer.info_keys, **lives, **board_columns(self._logged)}
 
     def _bind(self) -> None:
         """Gather the arrays of all envs in one batch, so that storing a step builds nothing."""

@@ -1,11 +1,14 @@
 """Scoring a policy on a fixed number of episodes."""
 
+import copy
 import math
 import warnings
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from tianshou_like.collect.info import board_columns, check_log_info, per_episode
 from tianshou_like.collect.stepper import Stepper, quotas
 from tianshou_like.core.acting import Actor
 from tianshou_like.core.errors import check_count
@@ -24,11 +27,13 @@ class Evaluation:
         returns: The sum of raw rewards of each episode.
         lengths: The number of steps of each.
         n_capped: How many were stopped at `max_steps`, and count with what they had earned by then.
+        info: For each name in `log_info`, its value in each episode; NaN where no step gave the key.
     """
 
     returns: Array
     lengths: Array
     n_capped: int = 0
+    info: dict[str, Array] = field(default_factory=dict)
 
     @property
     def mean(self) -> float:
@@ -40,6 +45,11 @@ class Evaluation:
         """The standard deviation of the returns."""
         return float(self.returns.std())
 
+    @property
+    def info_means(self) -> dict[str, float]:
+        """The mean of each entry of `info` over the episodes that have a value, if any has."""
+        return {name: float(np.nanmean(v)) for name, v in self.info.items() if not np.isnan(v).all()}
+
 
 def evaluate(
     policy: Actor,
@@ -49,6 +59,7 @@ def evaluate(
     deterministic: bool = True,
     seed: int | None = None,
     max_steps: int = 30_000,
+    log_info: Sequence[str] = (),
 ) -> Evaluation:
     """Reset `envs` and play `n_episode` episodes, shared out evenly among them beforehand.
 
@@ -59,18 +70,21 @@ def evaluate(
         deterministic: Whether to take the greedy action. Otherwise the policy explores as in training.
         seed: Seeds the envs and any exploration. None takes the pool's seed, so that a call repeats exactly.
         max_steps: An episode is stopped after this many steps, with a warning.
+        log_info: Keys of `info` to report for each episode: "key" for the last value that its steps gave,
+            or "key:sum", "key:mean" or "key:max" over those values.
     """
     stepper = Stepper(policy, envs, keep_extras=False)
     n_episode, max_steps = check_count("n_episode", n_episode), check_count("max_steps", max_steps)
     seed = envs.root_seed if seed is None else check_count("seed", seed, 0)
     rng = None if deterministic else generator(seed, "evaluation")
+    log_info = check_log_info(log_info)
     left = quotas(n_episode, envs.num_envs)
-    played: list[list[tuple[float, int]]] = [[] for _ in left]
+    played: list[list[Episode]] = [[] for _ in left]
     playing: set[int] = set()
     n_capped = 0
 
     def record(i: int, episode: Episode) -> None:
-        played[i].append((episode.total, episode.length))
+        played[i].append(episode)
         left[i] -= 1
         if not left[i]:
             playing.remove(i)
@@ -78,7 +92,8 @@ def evaluate(
     while any(left):
         if not playing:
             # Not every pool can reset one env, so a capped env sits out until the others are done.
-            envs.begin_reset(derive_seed(seed, "capped", n_capped) if n_capped else seed)
+            own_seed = derive_seed(seed, "capped", n_capped) if n_capped else seed
+            envs.begin_reset(own_seed, info=board_columns(log_info))
             playing.update(i for i in envs.ids if left[i])
         elif envs.can_step_subset:
             stepper.act([i for i in envs.ready() if i in playing], rng)
@@ -94,7 +109,7 @@ def evaluate(
             if i in ended:
                 record(i, ended[i])
             elif envs.episodes[i].length >= max_steps:
-                record(i, envs.episodes[i])
+                record(i, copy.deepcopy(envs.episodes[i]))  # its env may have to step along
                 playing.discard(i)
                 n_capped += 1
     if n_capped:
@@ -103,8 +118,10 @@ def evaluate(
             "stopped; give make_envs a max_episode_steps, or evaluate a larger max_steps",
             stacklevel=2,
         )
-    returns, lengths = zip(*(episode for episodes in played for episode in episodes))
-    return Evaluation(np.array(returns, np.float64), np.array(lengths, np.int64), n_capped)
+    episodes = [episode for own in played for episode in own]
+    returns = np.array([episode.total for episode in episodes], np.float64)
+    lengths = np.array([episode.length for episode in episodes], np.int64)
+    return Evaluation(returns, lengths, n_capped, per_episode(log_info, episodes))
 
 
 def _check(envs: EnvPool, ids: list[int]) -> None:

@@ -14,10 +14,12 @@ from tianshou_like.core.errors import UsageError
 from tianshou_like.core.spaces import assemble, leaves
 from tianshou_like.core.tree import Array, Tree
 
-__all__ = ["LIFE_LOST", "MASK", "Board", "Frame", "Rows", "put"]
+__all__ = ["LIFE_LOST", "MASK", "TALLIED", "Board", "Frame", "Rows", "put"]
 
 MASK = "action_mask"
 LIFE_LOST = "life_lost"
+TALLIED = "tallied:"
+"""Put before a key of `info` that episodes are to keep totals of. A step may leave such a key out."""
 
 Rows = int | list[int] | Array
 """One env's index, or several."""
@@ -83,6 +85,8 @@ class Board:
         next: What its step led to: at the end of an episode, the final observation.
         first: What its last reset returned.
         masked: Whether it gives action masks.
+        info: The values of its step's `info` that are stored.
+        tallied: Those that are totalled, or NaN where the step gave none.
 
     Args:
         observation_space: The space of one env.
@@ -121,7 +125,9 @@ class Board:
         self.act = self._allocate(action_space.shape or (), np.dtype(action_space.dtype))
         self.rew = self._allocate((), np.float64)
         self.terminated, self.truncated, self.masked = (self._allocate((), bool) for _ in range(3))
-        self.info = {key: self._allocate(*column) for key, column in info.items()}
+        arrays = {key: self._allocate(*column) for key, column in info.items()}
+        self.info = {key: array for key, array in arrays.items() if not key.startswith(TALLIED)}
+        self.tallied = {key.removeprefix(TALLIED): a for key, a in arrays.items() if key not in self.info}
 
     def _allocate(self, row: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
         shape, offset = (self.layout[2], *row), self._used
@@ -164,6 +170,12 @@ class Board:
                 array[rows] = 0
             else:
                 raise UsageError(f"the buffer stores info[{key!r}], but this step's info has {list(info)}")
+        for key, array in self.tallied.items():
+            value = info.get(key)
+            if value is None or isinstance(value, float | int):
+                array[rows] = math.nan if value is None else value
+            else:
+                put(array, rows, _scalar(value) if isinstance(rows, int) else value, f"info[{key!r}]")
 
 
 def _scalar(value: Any) -> Any:

@@ -82,7 +82,7 @@ class EnvGroup:
         out = board.next.arrays[0]
         self._flat = out, out.shape[1:] if isinstance(observation_space, Box) else None, out.dtype
         self._discrete = isinstance(action_space, Discrete)
-        self._uses_info = bool(board.info)
+        self._uses_info = bool(board.info or board.tallied)
 
     def reset(self, origins: Mapping[int, tuple[int | None, RngState]]) -> dict[int, RngState]:
         """Reset envs, each with a seed or none, and then from a generator's state if one is given."""

@@ -18,7 +18,7 @@ from tianshou_like.core.tree import Tree, tree_map
 from tianshou_like.envs.board import MASK, Board
 from tianshou_like.envs.group import RngState
 
-__all__ = ["MAX_REPLAY_STEPS", "EnvPool", "Episode", "env_seed"]
+__all__ = ["MAX_REPLAY_STEPS", "EnvPool", "Episode", "Tally", "env_seed"]
 
 MAX_REPLAY_STEPS = 10_000
 """The longest running episode that a checkpoint can restore."""
@@ -29,13 +29,37 @@ def env_seed(seed: int, *keys: str | int) -> int:
     return derive_seed(seed, *keys) % 2**31
 
 
+class Tally:
+    """What the steps of an episode have given for one key of `info`."""
+
+    __slots__ = ("count", "last", "max", "sum")
+
+    def __init__(self) -> None:
+        self.count, self.sum, self.last, self.max = 0, 0.0, math.nan, -math.inf
+
+    def add(self, value: float) -> None:
+        """Take in one step's value."""
+        self.count, self.sum, self.last, self.max = (
+            self.count + 1,
+            self.sum + value,
+            value,
+            max(self.max, value),
+        )
+
+    @property
+    def mean(self) -> float:
+        """The mean over the steps that gave a value."""
+        return self.sum / self.count
+
+
 class Episode:
     """An episode's totals, and what it takes to replay it: `actions` is None when nothing is recorded."""
 
-    __slots__ = ("actions", "length", "rng", "total")
+    __slots__ = ("actions", "info", "length", "rng", "total")
 
     def __init__(self, rng: RngState, record: bool) -> None:
         self.total, self.length = 0.0, 0
+        self.info: dict[str, Tally] = {}
         self.rng = rng
         self.actions = bytearray() if record else None
 
@@ -193,6 +217,8 @@ class EnvPool(ABC):
             for now, following in moves:
                 now[rows] = following.take(rows, 0)
             self.stepped = list(filterfalse(done.__contains__, self.stepped))
+        if board.tallied:
+            self._tally(ids)
         rew, terminated, truncated = board.outcome
         for i in ids:
             episode = self.episodes[i]
@@ -207,6 +233,14 @@ class EnvPool(ABC):
                 if episode.length > MAX_REPLAY_STEPS:
                     episode.actions = None
         return ended
+
+    def _tally(self, ids: list[int]) -> None:
+        for key, array in self.board.tallied.items():
+            values = array.tolist()
+            for i in ids:
+                if not math.isnan(values[i]):
+                    info = self.episodes[i].info
+                    (info.get(key) or info.setdefault(key, Tally())).add(values[i])
 
     def _begin_episode(self, i: int) -> None:
         board = self.board

@@ -76,7 +76,7 @@ class VectorAdapter(EnvPool):
 
     def _info(self, info: Mapping[str, Any], i: int) -> dict[str, Any]:
         """The wanted keys of env `i`. The array "_key" says which envs gave "key"."""
-        keys = [key for key in (MASK, *self.board.info) if key in info]
+        keys = [key for key in (MASK, *self.board.info, *self.board.tallied) if key in info]
         return {key: info[key][i] for key in keys if f"_{key}" not in info or info[f"_{key}"][i]}
 
     def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:

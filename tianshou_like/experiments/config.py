@@ -139,7 +139,8 @@ def _check_text(name: str, value: Any) -> str:
 
 def _cleaned(table: dict[str, Any], own_keys: Iterable[str]) -> dict[str, Any]:
     """`table` with its keys checked, and with one spelling for each key and value."""
-    valid = {*own_keys, *(name for cls in ALGORITHMS.values() for name in defaults(cls))} - {"callbacks"}
+    valid = {*own_keys, *(name for cls in ALGORITHMS.values() for name in defaults(cls))}
+    valid -= {"callbacks", "loggers"}
     cleaned: dict[str, Any] = {}
     for written, value in table.items():
         key = written.replace("-", "_")

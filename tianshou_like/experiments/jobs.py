@@ -2,13 +2,17 @@
 
 import json
 import os
+import platform
+import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tianshou_like.core.errors import FileFormatError, UsageError
+import threadpoolctl
+
+from tianshou_like.core.errors import FileFormatError, UsageError, check_flag, require
 from tianshou_like.core.files import write_text
 from tianshou_like.experiments.runs import rehearse, resume, train
 from tianshou_like.experiments.settings import policy_class, resolve
@@ -18,7 +22,8 @@ from tianshou_like.training.process import thread_limit
 from tianshou_like.training.rundir import RunDir, as_json
 
 RECORD = "job.json"
-_FREE = ("callbacks", "checkpoint_every", "progress", "threads")  # how a run goes, not what it learns
+# How a run goes, not what it learns.
+_FREE = ("callbacks", "checkpoint_every", "loggers", "progress", "tensorboard", "threads")
 _TELL_EVERY, _RECORD_EVERY = 0.2, 30.0  # seconds
 
 
@@ -107,8 +112,13 @@ def check_jobs(jobs: Sequence[Job], folder: Path) -> None:
             for run_dir in sorted((folder / path).glob("seed*")):
                 _check_unchanged(job, run_dir)
             if path in pending:
+                settings = dict(job.settings)
+                if check_flag(
+                    "tensorboard", settings.pop("tensorboard", False)
+                ):  # a rehearsal has no run_dir
+                    require("tensorboard", "tensorboard")
                 with thread_limit(1):
-                    rehearse(job.algorithm, job.env, **job.settings)
+                    rehearse(job.algorithm, job.env, **settings)
         except UsageError as error:
             raise UsageError(f"{job.variant} on {job.env}: {error}") from None
 
@@ -119,7 +129,7 @@ def is_finished(run_dir: Path) -> bool:
 
 
 def read_record(run_dir: Path) -> dict[str, Any]:
-    """The job in `run_dir` with all its settings, whether it has finished, and the time that it took."""
+    """The job in `run_dir` with all its settings, whether it has finished, its time and its machine."""
     record = read_json(run_dir / RECORD)
     for key, kind in {
         "settings": dict,
@@ -150,7 +160,7 @@ class _Ledger:
     """A trainer's callback that passes on its progress, and adds up the time of all attempts at a run."""
 
     def __init__(self, run_dir: Path, record: dict[str, Any], tell: Callable[[int], object] | None) -> None:
-        self._path, self._record, self._tell = run_dir / RECORD, record, tell
+        self._path, self._record, self._tell = run_dir / RECORD, record | _machine(), tell
         self._cpu, self._wall = _cpu_time(), time.monotonic()
         self._told, self._written, self.has_run = self._wall - _TELL_EVERY, self._wall, False
 
@@ -171,6 +181,17 @@ class _Ledger:
             "wall_seconds": round(self._record["wall_seconds"] + self._written - self._wall, 2),
         }
         write_text(self._path, json.dumps(self._record | news, indent=2) + "\n")
+
+
+def _machine() -> dict[str, Any]:
+    """The processor and the BLAS kernels here, on which a run's speed and last digits depend."""
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"^model name\s*: (.+)$", info.read_text(), re.MULTILINE) if info.exists() else None
+    blas = [pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"]
+    return {
+        "cpu": model[1] if model else platform.processor() or platform.machine(),
+        "blas": sorted({f"{pool['internal_api']} {pool.get('architecture', '')}".strip() for pool in blas}),
+    }
 
 
 def _cpu_time() -> float:

@@ -18,7 +18,7 @@ class CsvLog:
     def __init__(self, path: Path, columns: list[str], *, keep_until: int) -> None:
         """Start the table, keeping the rows that an earlier run wrote up to env step `keep_until`."""
         self._path, self._columns = path, list(columns)
-        rows = [row for row in self._read() if int(row["env_step"]) <= keep_until]
+        rows = [row for row in self.rows() if int(row["env_step"]) <= keep_until]
         self._columns += [name for name in (rows[0] if rows else ()) if name not in columns]
         write_text(path, self._format(rows, header=True))
 
@@ -27,7 +27,7 @@ class CsvLog:
         new = [name for name in row if name not in self._columns]
         if new:
             self._columns += new
-            write_text(self._path, self._format([*self._read(), row], header=True))
+            write_text(self._path, self._format([*self.rows(), row], header=True))
         else:
             with naming(self._path), self._path.open("a", encoding="utf-8", newline="") as file:
                 file.write(self._format([row], header=False))
@@ -37,7 +37,8 @@ class CsvLog:
         with naming(self._path), self._path.open("a") as file:
             os.fsync(file.fileno())
 
-    def _read(self) -> list[dict[str, str]]:
+    def rows(self) -> list[dict[str, str]]:
+        """The rows so far, as text."""
         data = self._path.read_bytes() if self._path.exists() else b""
         whole_lines = data[: data.rfind(b"\n") + 1]  # a kill can leave half a line
         try:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tianshou_like.collect import AsyncCollector, Collector
+from tianshou_like.collect.info import check_log_info
 from tianshou_like.core.errors import UsageError, check_count, check_number
 from tianshou_like.core.schedule import Schedule, check_schedule
 from tianshou_like.policy import Policy
@@ -25,6 +26,7 @@ class Plan:
     eval_episodes: int
     target_return: float | None
     log_every: int
+    log_info: tuple[str, ...]
     checkpoint_every: int | None
     threads: int | None
 
@@ -65,6 +67,7 @@ def make_plan(policy: Policy, collector: Collector | AsyncCollector, **given: An
         values["priority_beta"] = check_schedule("priority_beta", values["priority_beta"], 0, 1)
     if values["target_return"] is not None:
         values["target_return"] = check_number("target_return", values["target_return"])
+    values["log_info"] = check_log_info(values["log_info"])
     plan = Plan(**values)
     if policy.on_policy:
         _check_rollout(plan.step_per_collect, collector)

@@ -1,8 +1,7 @@
 """Everything that a trainer writes to its run directory, and reads back to resume."""
 
-import dataclasses
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +12,8 @@ from tianshou_like.core.errors import UsageError
 from tianshou_like.core.files import PathLike
 from tianshou_like.core.state import State, read_state, write_state
 from tianshou_like.policy import files
+from tianshou_like.training.loggers import EventFile, tagged
 from tianshou_like.training.logs import CsvLog
-from tianshou_like.training.results import EvalRecord
 from tianshou_like.training.rundir import RunDir, as_json, versions
 
 if TYPE_CHECKING:
@@ -30,6 +29,7 @@ PROGRESS_COLUMNS = [
     "return_mean",
     "length_mean",
 ]
+EVAL_COLUMNS = ["env_step", "return_mean", "return_std"]
 # These may differ when a run is resumed: they say how it runs, or the checkpoint overrides them.
 _FREE = {"policy.seed", "policy.device", "policy.backend", "trainer.checkpoint_every", "trainer.threads"}
 _OF_THE_RUN = ("env", "env_kwargs", "max_episode_steps", "test_env", "seed")
@@ -38,8 +38,9 @@ _OF_THE_RUN = ("env", "env_kwargs", "max_episode_steps", "test_env", "seed")
 class Recorder:
     """Keeps one trainer's run directory."""
 
-    def __init__(self, trainer: "Trainer", path: PathLike, *, resume: bool) -> None:
+    def __init__(self, trainer: "Trainer", path: PathLike, *, resume: bool, tensorboard: bool) -> None:
         self.dir, self._trainer = RunDir(path), trainer
+        self._events = EventFile(self.dir.path) if tensorboard else None
         self.recipe: dict[str, Any] | None = None  # how `train` composed the run, if it did
         self._resume = resume
         self._record: dict[str, Any] = {}  # what settings.json holds, from the first `writing` on
@@ -60,14 +61,21 @@ class Recorder:
             self.dir.write_settings(self._record | {"total_steps": total_steps})
             now = self._trainer.env_steps
             self.progress = CsvLog(self.dir.progress, PROGRESS_COLUMNS, keep_until=now)
-            columns = [field.name for field in dataclasses.fields(EvalRecord)]
-            self.evaluations = CsvLog(self.dir.evaluations, columns, keep_until=now)
+            self.evaluations = CsvLog(self.dir.evaluations, EVAL_COLUMNS, keep_until=now)
+            if self._events:
+                self._events.rewrite(self.progress, self.evaluations)
             # The best policy may date from after the checkpoint, from steps that are now undone.
             if self._best:
                 files.write(self._best, self.dir.best)
             else:
                 self.dir.best.unlink(missing_ok=True)
             yield
+
+    def append(self, kind: str, row: Mapping[str, float]) -> None:
+        """Add a row to the log of "train" or of "eval"."""
+        (self.progress if kind == "train" else self.evaluations).append(row)
+        if self._events:
+            self._events.log(int(row["env_step"]), tagged(kind, row))
 
     def save_best(self) -> None:
         """Keep the policy as the best so far."""

@@ -1,6 +1,6 @@
 """What training returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tianshou_like.policy import Policy
@@ -14,11 +14,13 @@ class EvalRecord:
         env_step: The env steps of training before it.
         return_mean: The mean raw return of its episodes.
         return_std: Their standard deviation.
+        info: The mean over its episodes of each name in the trainer's `log_info`.
     """
 
     env_step: int
     return_mean: float
     return_std: float
+    info: dict[str, float] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,10 @@ from contextlib import nullcontext
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
 from torch import nn
 
-from tianshou_like.collect import AsyncCollector, Collector, evaluate
+from tianshou_like.collect import AsyncCollector, Collector, CollectResult, evaluate
 from tianshou_like.core.errors import DivergenceError, FileFormatError, UsageError, check_count, check_flag
 from tianshou_like.core.files import PathLike
 from tianshou_like.core.schedule import Schedule, value_at
@@ -18,6 +19,7 @@ from tianshou_like.core.seeding import derive_seed
 from tianshou_like.core.state import State
 from tianshou_like.envs import EnvPool
 from tianshou_like.policy import Policy, Update
+from tianshou_like.training.loggers import Logger, check_loggers, logging_to, tagged
 from tianshou_like.training.logs import Averages, ProgressBar
 from tianshou_like.training.plan import make_plan
 from tianshou_like.training.process import TorchDraws, deferred_signals, thread_limit
@@ -51,6 +53,9 @@ class Trainer:
         eval_episodes: The episodes in an evaluation.
         target_return: Stop once an evaluation's mean return reaches this.
         log_every: The env steps between rows of progress.csv.
+        log_info: Keys of `info` whose means over episodes join the logs and evaluations, as for `evaluate`.
+        tensorboard: Also write the logs to `run_dir` as TensorBoard events.
+        loggers: `Logger` objects that receive every row of the logs, with or without a `run_dir`.
         checkpoint_every: The env steps between checkpoints. With None there is one only at the end and on
             SIGINT or SIGTERM.
         threads: The threads for torch and BLAS during `run`. None means one for networks of under a million
@@ -78,6 +83,9 @@ class Trainer:
         eval_episodes: int = 10,
         target_return: float | None = None,
         log_every: int = 1000,
+        log_info: Sequence[str] = (),
+        tensorboard: bool = False,
+        loggers: Sequence[Logger] = (),
         checkpoint_every: int | None = 100_000,
         threads: int | None = None,
         callbacks: Sequence[Callable[["Trainer"], object]] = (),
@@ -97,6 +105,7 @@ class Trainer:
             eval_episodes=eval_episodes,
             target_return=target_return,
             log_every=log_every,
+            log_info=log_info,
             checkpoint_every=checkpoint_every,
             threads=threads,
         )
@@ -106,9 +115,16 @@ class Trainer:
             )
         if check_flag("resume", resume) and run_dir is None:
             raise UsageError("resume=True needs the run_dir to resume from")
+        if check_flag("tensorboard", tensorboard) and run_dir is None:
+            raise UsageError("tensorboard=True needs a run_dir to write to")
         self._check_parts()
+        self.loggers = check_loggers(loggers)
         self.callbacks, self.progress = list(callbacks), check_flag("progress", progress)
-        self._recorder = None if run_dir is None else Recorder(self, run_dir, resume=resume)
+        self._recorder = (
+            None if run_dir is None else Recorder(self, run_dir, resume=resume, tensorboard=tensorboard)
+        )
+        if self.plan.log_info:
+            collector.log_info(self.plan.log_info)
 
         self.env_steps = self.updates = 0
         self.metrics: dict[str, float] = {}  # of the latest update
@@ -131,6 +147,7 @@ class Trainer:
         with (
             deferred_signals(active=recorder is not None) as signals,
             recorder.writing(total_steps) if recorder else nullcontext(),  # restores a resumed run
+            logging_to(self.loggers, self.env_steps),
             thread_limit(self._threads()),
             nullcontext() if self.callbacks else self.policy._undisturbed(),
             self._torch_draws.in_use(self.policy.device),
@@ -175,9 +192,7 @@ class Trainer:
             result = collect(n_step=min(plan.step_per_collect, limit - before), random=random)
             now = self.env_steps = policy.env_steps = before + result.n_step
             if result.n_episode:
-                self._episodes += result.n_episode
-                sums = {"return_mean": result.returns.sum(), "length_mean": result.lengths.sum()}
-                self._averages.add(sums, result.n_episode)
+                self._note_episodes(result)
             if not random:
                 learn(result.n_step)
 
@@ -223,6 +238,14 @@ class Trainer:
         self.metrics = update.metrics
         self._averages.add(update.metrics)
 
+    def _note_episodes(self, result: CollectResult) -> None:
+        self._episodes += result.n_episode
+        sums = {"return_mean": result.returns.sum(), "length_mean": result.lengths.sum()}
+        self._averages.add(sums, result.n_episode)
+        for name, values in result.info.items():
+            if count := int(np.count_nonzero(~np.isnan(values))):
+                self._averages.add({f"info/{name}": np.nansum(values)}, count)
+
     def _evaluate(self) -> None:
         """Evaluate, unless that is off or already done at this step. The seed depends on the step alone."""
         done = self.evaluations and self.evaluations[-1].env_step == self.env_steps
@@ -230,15 +253,17 @@ class Trainer:
             return
         self._check_weights()
         seed = derive_seed(self._eval_seed, "evaluation", self.env_steps)
-        scores = evaluate(self.policy, self.test_envs, self.plan.eval_episodes, seed=seed)
-        record = EvalRecord(self.env_steps, float(scores.mean), float(scores.std))
+        scores = evaluate(
+            self.policy, self.test_envs, self.plan.eval_episodes, seed=seed, log_info=self.plan.log_info
+        )
+        record = EvalRecord(self.env_steps, float(scores.mean), float(scores.std), scores.info_means)
         self.evaluations.append(record)
         self._bar.show("eval", record.return_mean)
         self._stopping |= self._on_target()
-        if self._recorder:
-            self._recorder.evaluations.append(vars(record))
-            if all(record.return_mean >= earlier.return_mean for earlier in self.evaluations):
-                self._recorder.save_best()
+        info = {f"info/{name}": mean for name, mean in record.info.items()}
+        self._write("eval", {"return_mean": record.return_mean, "return_std": record.return_std} | info)
+        if self._recorder and all(record.return_mean >= earlier.return_mean for earlier in self.evaluations):
+            self._recorder.save_best()
 
     def _log(self) -> None:
         (last_step, last_time), now = self._logged, time.perf_counter() - self._started
@@ -247,13 +272,17 @@ class Trainer:
         self._logged, means = (self.env_steps, now), self._averages.take()
         if "return_mean" in means:
             self._bar.show("return", means["return_mean"])
-        if self._recorder:
-            counts = {"env_step": self.env_steps, "updates": self.updates, "episodes": self._episodes}
+        if self._recorder or self.loggers:
+            counts = {"updates": self.updates, "episodes": self._episodes}
             speed = round((self.env_steps - last_step) / (now - last_time), 1)
             means["lr"] = self.policy.now(self.policy.lr)
-            self._recorder.progress.append(
-                means | counts | {"wall_time": round(now, 3), "steps_per_second": speed}
-            )
+            self._write("train", means | counts | {"wall_time": round(now, 3), "steps_per_second": speed})
+
+    def _write(self, kind: str, row: dict[str, float]) -> None:
+        if self._recorder:
+            self._recorder.append(kind, {"env_step": self.env_steps} | row)
+        for logger in self.loggers:
+            logger.log(self.env_steps, tagged(kind, row))
 
     def _checkpoint(self) -> None:
         self._elapsed = time.perf_counter() - self._started

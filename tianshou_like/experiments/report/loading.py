@@ -18,6 +18,7 @@ _UNNAMED = "unnamed env"
 _INCIDENTAL = {
     *("backend", "checkpoint_every", "device", "eval_episodes", "eval_every", "log_every", "progress"),
     *("cache_size", "seed", "start_method", "step_timeout", "threads", "workers"),
+    *("log_info", "loggers", "tensorboard"),
 }
 
 
