@@ -9,15 +9,12 @@ import dataclasses
 import importlib.metadata
 import io
 import json
-import platform
 import re
 import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-
-import threadpoolctl
 
 import tianshou_like
 from tianshou_like.cli.values import parse_value
@@ -50,6 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--seeds", nargs="+", metavar="S", help="only these, such as 0-2 7")
     parser.add_argument("--steps", type=parse_value, metavar="N", help="env steps, instead of the file's")
     parser.add_argument("--workers", type=int, metavar="N", help="runs at a time (default: one a core)")
+    parser.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask scheduler's workers instead")
     parser.add_argument("--results", type=Path, default=HERE / "results", metavar="DIR")
     parser.add_argument(
         "--runs", type=Path, default=HERE.parent / "runs/mujoco", metavar="DIR", help="for run directories"
@@ -71,6 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         args.runs
         / folder_name(commit),  # so that no run begun by other code is resumed under this commit's name
         workers=args.workers,
+        scheduler=args.scheduler,
         keep_checkpoints=False,
         on_finished=lambda job, run_dir: write_result(result_path(args.results, job), run_dir, commit),
     )
@@ -121,12 +120,11 @@ def result_path(results: Path, job: Job) -> Path:
 def write_result(path: Path, run_dir: Path, commit: str) -> None:
     """Write a finished run's evaluations, below lines of "# name: JSON" that say where they came from."""
     job, record, run = read_record(run_dir), RunDir(run_dir).read_settings(), read_run(run_dir)
-    blas = [info for info in threadpoolctl.threadpool_info() if info["user_api"] == "blas"]
     about = {name: job[name] for name in ("algorithm", "env", "seed", "cpu_seconds", "wall_seconds")} | {
         "total_steps": record["total_steps"],
         "commit": commit,
-        "cpu": cpu_name(),
-        "blas": sorted({f"{info['internal_api']} {info.get('architecture', '')}".strip() for info in blas}),
+        "cpu": job["cpu"],
+        "blas": job["blas"],
         "versions": record["versions"],
         "settings": run.settings,
     }
@@ -164,19 +162,12 @@ def library_commit() -> str:
     return git("rev-parse", "HEAD").strip() + ("-dirty" if git("status", "--porcelain", ".") else "")
 
 
-def cpu_name() -> str:
-    """The processor's model."""
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"^model name\s*: (.+)$", info.read_text(), re.MULTILINE) if info.exists() else None
-    return found[1] if found else platform.processor() or platform.machine()
-
-
 if __name__ == "__main__":
     try:
         sys.exit(main())
-    except UsageError as error:
+    except (UsageError, ConnectionError) as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
     except KeyboardInterrupt:
         print("stopped; run the same command to carry on", file=sys.stderr)
         sys.exit(130)

@@ -1,12 +1,14 @@
 """The verbs and their flags, and turning the library's errors into one line."""
 
 import argparse
+import functools
 import sys
 import warnings
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import tianshou_like
+from tianshou_like.cli import advice
 from tianshou_like.cli.values import parse_settings, parse_value
 from tianshou_like.core.errors import DivergenceError, EnvError, UsageError, unknown
 
@@ -38,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            handlers: dict[str, Callable[..., int | None]] = {**verbs.VERBS, **studies.VERBS}
+            handlers: dict[str, Callable[..., int | None]] = {**verbs.VERBS, **studies.VERBS, **advice.VERBS}
             return handlers[options.pop("verb")](**options) or 0
     except (UsageError, DivergenceError, EnvError, OSError, MemoryError) as error:
         print(f"error: {error}", file=sys.stderr)
@@ -51,7 +53,7 @@ def _parse(argv: list[str]) -> dict[str, Any]:
     parser, verbs = _parser()
     if argv and not argv[0].startswith("-") and argv[0] not in verbs:
         raise unknown("command", argv[0], verbs)
-    if argv and argv[0] in ("train", "settings"):
+    if argv and argv[0] in ("train", "settings", "tune"):
         own, settings = _split(argv[1:], verbs[argv[0]]._option_string_actions)
         args, rest = verbs[argv[0]].parse_known_intermixed_args(own)
         return vars(args) | {"verb": argv[0], "settings": parse_settings(rest + settings)}
@@ -120,6 +122,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     sweep.add_argument(
         "--workers", type=parse_value, metavar="N", help="runs at a time (default: one a core)"
     )
+    sweep.add_argument("--scheduler", metavar="ADDRESS", help="run on Dask, such as tcp://127.0.0.1:8786")
     sweep.add_argument("--delete-checkpoints", action="store_true", help="delete those of finished runs")
     sweep.add_argument("--dry-run", action="store_true", help="validate and list the runs, and start none")
     sweep.add_argument("--no-progress", dest="progress", action="store_false", help="show no progress bar")
@@ -136,6 +139,8 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         default="png",
         help="of figures",
     )
+
+    advice.add_parsers(functools.partial(verb, verbs))
 
     buffer = verb(verbs, "buffer", "inspect and convert buffers and datasets")
     actions = buffer.add_subparsers(dest="action", required=True, metavar="ACTION")

@@ -30,7 +30,13 @@ def train(config: str | None, settings: dict[str, Any], **arguments: Any) -> Non
 
 
 def sweep(
-    file: str, out: str | None, workers: int | None, delete_checkpoints: bool, dry_run: bool, progress: bool
+    file: str,
+    out: str | None,
+    workers: int | None,
+    scheduler: str | None,
+    delete_checkpoints: bool,
+    dry_run: bool,
+    progress: bool,
 ) -> int:
     """Run what is left of a sweep, and return 1 if a run failed."""
     from tianshou_like.experiments.config import read_sweep
@@ -52,7 +58,12 @@ def sweep(
         return 0
     try:
         failures = run_sweep(
-            jobs, folder, workers=workers, keep_checkpoints=not delete_checkpoints, progress=progress
+            jobs,
+            folder,
+            workers=workers,
+            scheduler=scheduler,
+            keep_checkpoints=not delete_checkpoints,
+            progress=progress,
         )
     except (KeyboardInterrupt, SystemExit):
         print("stopped; run the same command to carry on", file=sys.stderr)

@@ -12,6 +12,8 @@ from typing import Any
 
 from tianshou_like.core.errors import UsageError
 
+LOG = "output.log"
+
 _to_parent: connection.Connection | None = None  # set in the child
 
 
@@ -48,10 +50,8 @@ class Child:
         except EOFError:
             self._process.join(0.1)  # it is exiting, and a closed pipe would make `wait` spin
         if not alive:
-            code = self._process.exitcode
             if not self._returned:
-                how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit status {code}"
-                self.error = f"its process ended with {how}"
+                self.error = cause_of_death(self._process.exitcode)
             self.ended = True
             self._pipe.close()
 
@@ -88,6 +88,19 @@ def tell_parent(steps: int) -> None:
     signal.raise_signal(signal.SIGTERM)
 
 
+def cause_of_death(code: int) -> str:
+    """How to report a process that ended with the exit code `code` before its function returned."""
+    how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit status {code}"
+    return f"its process ended with {how}"
+
+
+def in_one_line(error: Exception) -> str:
+    """The first and the last line of an error."""
+    text = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
+    lines = text.strip().splitlines() or [""]
+    return " ... ".join(dict.fromkeys([lines[0], lines[-1]]))[:1000]
+
+
 def _main(function: Callable[[], object], log: Path, pipe: connection.Connection) -> None:
     global _to_parent
     _to_parent = pipe
@@ -102,9 +115,7 @@ def _main(function: Callable[[], object], log: Path, pipe: connection.Connection
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except Exception as error:
-        text = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
-        lines = text.strip().splitlines() or [""]
-        pipe.send(("end", " ... ".join(dict.fromkeys([lines[0], lines[-1]]))[:1000]))
+        pipe.send(("end", in_one_line(error)))
         traceback.print_exc()
     else:
         pipe.send(("end", None))

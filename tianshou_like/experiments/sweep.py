@@ -1,4 +1,4 @@
-"""Running a sweep's jobs on local processes."""
+"""Running a sweep's jobs on local processes, or on a cluster."""
 
 import functools
 import os
@@ -6,18 +6,20 @@ import sys
 import threading
 import warnings
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from tqdm import tqdm
 
 from tianshou_like.core.errors import UsageError, check_count
+from tianshou_like.experiments.cluster import Cluster, check_address
 from tianshou_like.experiments.jobs import RECORD, Job, check_jobs, is_finished, run_job
-from tianshou_like.experiments.processes import Child, tell_parent, wait
+from tianshou_like.experiments.processes import LOG, Child, tell_parent, wait
 from tianshou_like.experiments.text import count
 from tianshou_like.training.process import deferred_signals
 
-LOG = "output.log"
+_Ends = Generator[tuple[Job, str | None], None, None]  # each job as it ends, with why it failed or None
 
 
 def validate(jobs: Sequence[Job], folder: Path) -> None:
@@ -53,66 +55,104 @@ def run_sweep(
     folder: Path,
     *,
     workers: int | None = None,
+    scheduler: str | None = None,
     keep_checkpoints: bool = True,
     progress: bool = True,
     on_finished: Callable[[Job, Path], object] | None = None,
 ) -> list[tuple[Job, str]]:
     """Validate `jobs`, run in order those that have not finished, and return the failed ones with reasons.
 
-    SIGINT and SIGTERM take effect once the running jobs have written their checkpoints.
+    SIGINT and SIGTERM take effect once the running jobs have written their checkpoints. On a cluster
+    they drop the running jobs.
 
     Args:
         jobs: The runs.
         folder: The directory that holds their directories.
         workers: How many run at a time, each in a process of its own; None for one a core.
+        scheduler: The address of a Dask scheduler, whose workers then run the jobs in place of this machine.
         keep_checkpoints: Whether a finished run keeps its checkpoint.
         progress: Show one progress bar for all runs.
         on_finished: Called here with each finished job and its directory, also if it finished earlier.
     """
+    if scheduler is not None and workers is not None:
+        raise UsageError(
+            "workers counts processes on this machine; with a scheduler, start Dask workers instead"
+        )
+    address = None if scheduler is None else check_address(scheduler)
     workers = _cores() if workers is None else check_count("workers", workers)
     validate(jobs, folder)
-    waiting: deque[Job] = deque()
-    for job in jobs:
-        if not is_finished(folder / job.folder):
-            waiting.append(job)
-            continue
+
+    def finish(job: Job) -> None:
         run_job(job, folder / job.folder, keep_checkpoint=keep_checkpoints)  # at most deletes the checkpoint
         if on_finished:
             on_finished(job, folder / job.folder)
 
-    running: dict[Child, Job] = {}
+    waiting: deque[Job] = deque()
+    for job in jobs:
+        (finish if is_finished(folder / job.folder) else waiting.append)(job)
     failures: list[tuple[Job, str]] = []
-    shown = progress and bool(waiting)
-    with deferred_signals(active=True) as signals, _Display(waiting, shown=shown) as display:
-        try:
-            while running or (waiting and not signals):
-                while waiting and len(running) < workers and not signals:
-                    job = waiting.popleft()
-                    run_dir = folder / job.folder
-                    call = functools.partial(
-                        run_job, job, run_dir, keep_checkpoint=keep_checkpoints, tell=tell_parent
-                    )
-                    running[Child(call, run_dir / LOG)] = job
-                wait(running)
-                for child, job in list(running.items()):
-                    if not child.ended:
-                        if signals:
-                            child.interrupt()
-                        continue
-                    del running[child]
-                    if child.error is None:
-                        display.ended(job, failed=False)
-                        if on_finished:
-                            on_finished(job, folder / job.folder)
-                    elif not signals:
-                        failures.append((job, f"{child.error} (see {folder / job.folder / LOG})"))
-                        display.ended(job, failed=True)
-                        display.write(f"failed: {job}: {failures[-1][1]}", file=sys.stderr)
-                display.show([child.steps for child in running], stopping=bool(signals))
-        finally:
-            for child in running:
-                child.kill()
+    if not waiting:
+        return failures
+    with deferred_signals(active=True) as signals, ExitStack() as stack:
+        # Before the bar, which would stand in the way of what connecting has to say.
+        cluster = None if address is None else Cluster(address, folder, keep_checkpoints=keep_checkpoints)
+        if cluster:
+            stack.callback(cluster.close)
+            cluster.submit(waiting)
+        display = stack.enter_context(_Display(waiting, shown=progress))
+        if cluster:
+            ends = _run_there(cluster, signals, display)
+        else:
+            ends = _run_here(waiting, folder, workers, keep_checkpoints, signals, display)
+        for job, error in stack.enter_context(closing(ends)):
+            run_dir = folder / job.folder
+            display.ended(job, failed=error is not None)
+            if error is None:
+                finish(job)
+            else:
+                failures.append(
+                    (job, f"{error} (see {run_dir / LOG})" if (run_dir / LOG).exists() else error)
+                )
+                display.write(f"failed: {job}: {failures[-1][1]}", file=sys.stderr)
     return failures
+
+
+def _run_here(
+    waiting: deque[Job],
+    folder: Path,
+    workers: int,
+    keep_checkpoints: bool,
+    signals: list[int],
+    display: "_Display",
+) -> _Ends:
+    running: dict[Child, Job] = {}
+    try:
+        while running or (waiting and not signals):
+            while waiting and len(running) < workers and not signals:
+                job = waiting.popleft()
+                run_dir = folder / job.folder
+                call = functools.partial(
+                    run_job, job, run_dir, keep_checkpoint=keep_checkpoints, tell=tell_parent
+                )
+                running[Child(call, run_dir / LOG)] = job
+            wait(running)
+            for child, job in list(running.items()):
+                if child.ended:
+                    del running[child]
+                    if child.error is None or not signals:
+                        yield job, child.error
+                elif signals:
+                    child.interrupt()
+            display.show([child.steps for child in running], stopping=bool(signals))
+    finally:
+        for child in running:
+            child.kill()
+
+
+def _run_there(cluster: Cluster, signals: list[int], display: "_Display") -> _Ends:
+    while cluster.busy and not signals:
+        yield from cluster.ended()
+        display.show(cluster.steps, stopping=False)
 
 
 class _Display(tqdm):
