@@ -1,0 +1,182 @@
+"""The settings that a search varies, and the values that each may take."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from tianshou_like.core.errors import UsageError, check_count, check_flag, check_number, unknown
+from tianshou_like.core.files import PathLike
+from tianshou_like.experiments.config import _cleaned, _read_toml
+from tianshou_like.experiments.text import show
+from tianshou_like.training.rundir import as_json
+
+if TYPE_CHECKING:
+    import optuna
+
+__all__ = ["Choice", "Range", "Space", "corners", "make_space", "suggest"]
+
+_SHARED = {
+    "lr": {"low": 5e-5, "high": 3e-3, "log": True},
+    "gamma": [0.9, 0.95, 0.98, 0.99, 0.995],
+}
+_ON_POLICY = {
+    "gae_lambda": [0.8, 0.9, 0.95, 0.98],
+    "entropy_weight": {"low": 1e-5, "high": 0.05, "log": True},
+    "hidden_sizes": [[64, 64], [128, 128]],
+}
+_OFF_POLICY = {
+    "batch_size": [64, 128, 256],
+    "n_step": [1, 3, 5],
+    "hidden_sizes": [[64, 64], [128, 128], [256, 256]],
+}
+_SOFT_TARGET = {"tau": {"low": 2e-3, "high": 0.05, "log": True}}
+_NOISE = {"noise_std": {"low": 0.05, "high": 0.5, "log": True}}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "a2c": _ON_POLICY | {"step_per_collect": [32, 64, 128, 256, 512], "normalize_advantages": [False, True]},
+    "ddpg": _OFF_POLICY | _SOFT_TARGET | _NOISE,
+    "dqn": _OFF_POLICY | {"target_every": {"low": 30, "high": 3000, "log": True}, "double": [False, True]},
+    "ppo": _ON_POLICY
+    | {
+        "step_per_collect": [256, 512, 1024, 2048, 4096],
+        "batch_size": [64, 128, 256],
+        "repeat": [4, 10, 20],
+        "clip_range": [0.1, 0.2, 0.3],
+    },
+    "sac": _OFF_POLICY | _SOFT_TARGET,
+    "td3": _OFF_POLICY | _SOFT_TARGET | _NOISE,
+}
+# A range of these holds whole numbers, as does that of any setting whose default is one.
+_COUNTS = ("batch_size", "buffer_size", "cache_size", "seq_len", "step_per_collect", "target_every")
+_THE_TEST = ("total_steps", "eval_every", "eval_episodes", "target_return", "test_env")
+_FORMS = "a list such as [0.9, 0.99], or a range such as { low = 1e-4, high = 1e-2, log = true }"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One of `values`. Optuna knows each by its text, as it stores no lists."""
+
+    values: list[Any]
+
+    def suggest(self, trial: "optuna.Trial", name: str) -> Any:
+        """The value for `trial`."""
+        texts = [show(value) for value in self.values]
+        return self.values[texts.index(trial.suggest_categorical(name, texts))]
+
+    def __str__(self) -> str:
+        return " | ".join(map(show, self.values))
+
+
+@dataclass(frozen=True)
+class Range:
+    """A number from `low` to `high`, evenly spread or, with `log`, evenly in its logarithm."""
+
+    low: float
+    high: float
+    log: bool
+    whole: bool
+
+    @property
+    def values(self) -> list[float]:
+        """Its two ends."""
+        return [self.low, self.high]
+
+    def suggest(self, trial: "optuna.Trial", name: str) -> float:
+        """The value for `trial`, to as few digits as a person would write."""
+        if self.whole:
+            return trial.suggest_int(name, int(self.low), int(self.high), log=self.log)
+        value = trial.suggest_float(name, self.low, self.high, log=self.log)
+        digits = 3 if self.high - self.low > 0.5 * abs(self.high) else 6
+        return min(max(float(f"{value:.{digits}g}"), self.low), self.high)
+
+    def __str__(self) -> str:
+        return f"{self.low:g} to {self.high:g}{', log scale' if self.log else ''}"
+
+
+Space: TypeAlias = dict[str, Choice | Range]
+
+
+def make_space(
+    algorithm: str,
+    start: Mapping[str, Any],
+    defaults: Mapping[str, Any],
+    changes: Mapping[str, Any] | PathLike | None,
+    fixed: Sequence[str],
+) -> Space:
+    """An algorithm's search space.
+
+    Args:
+        algorithm: Its name.
+        start: The settings that the search starts from, all of them.
+        defaults: Its settings' defaults, whose types tell counts from other numbers.
+        changes: Entries to add or replace, or a TOML file of them.
+        fixed: The settings to leave out.
+    """
+    entries = _SHARED | _DEFAULTS[algorithm]
+    if algorithm == "dqn":
+        horizons = sorted({max(start["total_steps"] // part, 1) for part in (20, 5, 2)})
+        entries["epsilon"] = [{"start": 1, "end": 0.05, "horizon": horizon} for horizon in horizons]
+    if isinstance(changes, Mapping | None):
+        source, table = "space", {str(name): entry for name, entry in (changes or {}).items()}
+    else:
+        source, table = str(changes), _read_toml(changes)
+    try:
+        table = _cleaned(table, ())
+        for name in table:
+            if name not in defaults:
+                raise UsageError(f"{name} is not a setting of {algorithm}")
+            if name in _THE_TEST:
+                raise UsageError(f"{name} cannot be searched, as it decides how trials are compared")
+        space = {
+            name: _dimension(name, entry, name in _COUNTS or type(defaults[name]) is int)
+            for name, entry in (entries | table).items()
+        }
+    except UsageError as error:
+        raise UsageError(f"{source}: {error}") from None
+    names = [name.replace("-", "_") for name in fixed]
+    for name in names:
+        if name not in defaults:
+            raise unknown("setting to keep fixed", name, defaults)
+    space = {name: dimension for name, dimension in space.items() if name not in names}
+    if not space:
+        raise UsageError("every setting is fixed, so there is nothing to search")
+    return space
+
+
+def suggest(space: Space, trial: "optuna.Trial", start: Mapping[str, Any]) -> dict[str, Any]:
+    """A trial's settings. Where a number replaces a schedule in `start`, it scales the schedule."""
+    point = {name: dimension.suggest(trial, name) for name, dimension in space.items()}
+    for name, value in point.items():
+        old = start.get(name)
+        if isinstance(value, int | float) and isinstance(old, dict) and old.get("start"):
+            point[name] = old | {"start": value, "end": float(f"{old['end'] * value / old['start']:.3g}")}
+    return point
+
+
+def corners(space: Space) -> list[dict[str, Any]]:
+    """A few points that between them hold every choice and both ends of every range."""
+    return [
+        {name: dimension.values[min(i, len(dimension.values) - 1)] for name, dimension in space.items()}
+        for i in range(max(len(dimension.values) for dimension in space.values()))
+    ]
+
+
+def _dimension(name: str, entry: Any, whole: bool) -> Choice | Range:
+    if isinstance(entry, list | tuple) and entry:
+        try:
+            return Choice(list({show(value): value for value in as_json(entry)}.values()))
+        except TypeError:
+            raise UsageError(f"the values of {name} must be plain data, got {entry!r:.80}") from None
+    if not (isinstance(entry, dict) and {"low", "high"} <= entry.keys() <= {"low", "high", "log"}):
+        raise UsageError(f"{name} must be {_FORMS}, got {entry!r}")
+    low, high = (
+        check_count(f"{name}'s {end}", entry[end], 0)
+        if whole
+        else check_number(f"{name}'s {end}", entry[end])
+        for end in ("low", "high")
+    )
+    log = check_flag(f"{name}'s log", entry.get("log", False))
+    if low >= high:
+        raise UsageError(f"{name}'s low must be below its high, got {low:g} and {high:g}")
+    if log and low <= 0:
+        raise UsageError(f"{name}'s low must be above 0 for log = true, got {low:g}")
+    return Range(low, high, log, whole)
