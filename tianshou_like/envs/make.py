@@ -1,13 +1,16 @@
 """`make_envs`: one entry point for every source of envs."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from tianshou_like.core.errors import UsageError, check_count, check_number
+from tianshou_like.core.errors import UsageError, check_count, check_number, require
+from tianshou_like.envs.atari import is_atari, make_atari, wants_frames
 from tianshou_like.envs.envpool_adapter import EnvpoolAdapter, is_envpool
+from tianshou_like.envs.group import Factory
 from tianshou_like.envs.local import LocalPool
 from tianshou_like.envs.pool import EnvPool
 from tianshou_like.envs.sources import resolve, to_factory
@@ -34,7 +37,8 @@ def make_envs(
 
     Args:
         env: A Gymnasium id, a factory, "package.module:factory", a list of those (one env each),
-            a Gymnasium `VectorEnv`, "envpool:" followed by an id, or an envpool pool.
+            a Gymnasium `VectorEnv`, "envpool:" followed by an id, or an envpool pool. The id of an Atari
+            game gives preprocessed frames, unless `env_kwargs` has `preprocess=False`.
         num_envs: How many envs to build. A list, a `VectorEnv` and an envpool pool bring their own number.
         seed: What each env's seed is derived from. None takes one from the operating system.
         workers: The number of processes to spread the envs over, at most one an env; 0 steps them here.
@@ -83,7 +87,7 @@ def make_envs(
         sources = [_source(item) for item in env]
     else:
         sources = [_source(env)] * num_envs
-    factories = [to_factory(source, max_episode_steps, env_kwargs or {}) for source in sources]
+    factories = [_factory(source, max_episode_steps, env_kwargs or {}) for source in sources]
     if replay is None:
         replay = all(isinstance(source, EnvSpec) for source in sources)
     if not workers:
@@ -101,12 +105,22 @@ def make_envs(
 
 def _source(env: Any) -> Any:
     if isinstance(env, str):
+        if "NoFrameskip-v" in env and ":" not in env and env not in gym.registry:
+            require("ale_py", "atari")  # importing it registers its ids
         return resolve(env)
     if isinstance(env, gym.Env):
         raise UsageError(f"got the env {env} itself; give its id or a factory, such as lambda: MyEnv()")
     if not (callable(env) or isinstance(env, EnvSpec)):
         raise UsageError(f"env must be an id, a factory, a list of them or a VectorEnv, got {env!r:.80}")
     return env
+
+
+def _factory(source: Any, max_episode_steps: int | None, options: Mapping[str, Any]) -> Factory:
+    if isinstance(source, EnvSpec) and is_atari(source):
+        if wants_frames(options):
+            source = functools.partial(make_atari, source)
+        options = {name: value for name, value in options.items() if name != "preprocess"}
+    return to_factory(source, max_episode_steps, options)
 
 
 def _check_size(num_envs: int, given: int) -> None:

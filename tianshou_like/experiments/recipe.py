@@ -34,7 +34,8 @@ def write_recipe(trainer: Trainer, env: Any, seed: int, settings: dict[str, Any]
     settled |= {"buffer_size": buffer.size, "cache_size": buffer.cache_size, "info_keys": buffer.info_keys}
     if isinstance(settled["warm_start"], str | os.PathLike):
         settled["warm_start"] = os.path.abspath(os.path.expanduser(settled["warm_start"]))
-    stored = {name: _stored(settled[name]) for name in settings if name not in ("callbacks", "total_steps")}
+    passing = ("callbacks", "loggers", "total_steps")
+    stored = {name: _stored(settled[name]) for name in settings if name not in passing}
     algorithm = algorithm_name(cls) if cls in ALGORITHMS.values() else CUSTOM
     return {"algorithm": algorithm, "env": _stored(env), "seed": seed, "settings": stored}
 

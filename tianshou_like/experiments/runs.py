@@ -10,7 +10,8 @@ from typing import Any
 from gymnasium.envs.registration import EnvSpec
 
 from tianshou_like.collect import AsyncCollector, Collector
-from tianshou_like.core.errors import UsageError, check_count, check_flag, check_number
+from tianshou_like.core.acting import Column
+from tianshou_like.core.errors import UsageError, check_count, check_flag, check_number, require
 from tianshou_like.core.files import PathLike
 from tianshou_like.core.hdf5 import check_memory
 from tianshou_like.core.seeding import derive_seed, resolve_seed
@@ -23,7 +24,7 @@ from tianshou_like.policy import Policy
 from tianshou_like.policy.files import CUSTOM
 from tianshou_like.policy.registry import ALGORITHMS
 from tianshou_like.policy.settings import keywords
-from tianshou_like.training import Trainer, TrainResult
+from tianshou_like.training import Logger, Trainer, TrainResult
 from tianshou_like.training.plan import ROLLOUT
 from tianshou_like.training.rundir import RunDir
 
@@ -46,9 +47,10 @@ def train(
         seed: Seeds everything; None for a fresh one.
         run_dir: Where logs, policies and the checkpoint go; None to write nothing.
         **settings: Keywords of the policy, of `Trainer` and of `make_envs`; the buffer's `buffer_size`,
-            `cache_size`, `info_keys`, `prioritized` and `priority_alpha`; `warm_start`, a buffer or the path
-            of a dataset to begin with; `asynchronous`, for an `AsyncCollector`; and `test_env`, to evaluate
-            on something other than `env`.
+            `cache_size`, `info_keys`, `prioritized` and `priority_alpha`; `life_lost`, to stop
+            bootstrapping where `info["life_lost"]` is set; `warm_start`, a buffer or the path of a dataset
+            to begin with; `asynchronous`, for an `AsyncCollector`; and `test_env`, to evaluate on something
+            other than `env`.
     """
     cls = flat.policy_class(algorithm)
     settings = _resolve(cls, env, settings | ({} if total_steps is None else {"total_steps": total_steps}))
@@ -61,7 +63,11 @@ def train(
 def rehearse(algorithm: str | type[Policy], env: Any, **settings: Any) -> None:
     """Raise whatever `train` would raise for these arguments before its first step. Nothing is written."""
     cls = flat.policy_class(algorithm)
-    with _compose(cls, env, 0, _resolve(cls, env, settings), None):
+    settings = _resolve(cls, env, settings)
+    if settings["tensorboard"] is True:  # it would need a run directory
+        require("tensorboard", "tensorboard")
+        settings["tensorboard"] = False
+    with _compose(cls, env, 0, settings, None):
         pass
 
 
@@ -73,6 +79,8 @@ def resume(
     policy: Policy | None = None,
     test_env: Any = None,
     callbacks: Sequence[Callable[[Trainer], object]] = (),
+    loggers: Sequence[Logger] = (),
+    tensorboard: bool | None = None,
     device: str | None = None,
     progress: bool | None = None,
 ) -> TrainResult:
@@ -85,6 +93,8 @@ def resume(
         policy: A policy built like the run's, if that had custom modules or was of a custom class.
         test_env: Likewise, the run's `test_env`.
         callbacks: As for `Trainer`. No file holds those of the first call.
+        loggers: Likewise.
+        tensorboard: Whether to write TensorBoard events; None for as before.
         device: Another device than the run's.
         progress: Whether to show a progress bar; None for as before.
     """
@@ -109,8 +119,9 @@ def resume(
         raise UsageError(f"this run was given objects that no file can hold; pass {missing} to tl.resume")
 
     changes = {"total_steps": total_steps, "test_env": test_env, "device": device, "progress": progress}
+    changes["tensorboard"] = tensorboard
     # Settings added to the library since the run began take their defaults, never a preset's.
-    settings = flat.defaults(cls) | saved | {"callbacks": callbacks}
+    settings: dict[str, Any] = flat.defaults(cls) | saved | {"callbacks": callbacks, "loggers": loggers}
     settings |= {name: value for name, value in changes.items() if value is not None}
     if folder.checkpoint.exists():
         settings["warm_start"] = None
@@ -180,6 +191,9 @@ def _check_scale(settings: dict[str, Any]) -> None:
             widths = [1, *check_sizes(name, settings[name]), 1]
             weights = sum(float(a) * b for a, b in pairwise(widths))
             check_memory(f"{name}={settings[name]!r:.60}", 16 * weights)  # with a gradient and two moments
+    if settings.get("recurrent"):
+        size = check_count("recurrent_size", settings.get("recurrent_size", 1))
+        check_memory(f"recurrent_size={size:,}", 16 * 6 * float(size) ** 2)
 
 
 def _buffer(policy: Policy, envs: EnvPool, seed: int, settings: dict[str, Any]) -> CachedReplayBuffer:
@@ -196,6 +210,11 @@ def _buffer(policy: Policy, envs: EnvPool, seed: int, settings: dict[str, Any]) 
         "info_keys": settings["info_keys"],
         "prioritized": check_flag("prioritized", settings["prioritized"]),
         "alpha": check_number("priority_alpha", settings["priority_alpha"], 0, 1),
+        "frame_stack": policy.frame_stack,
+        "store_obs_next": not policy.codec.images,
+        "columns": {"life_lost": Column((), "bool")}
+        if check_flag("life_lost", settings["life_lost"])
+        else {},
     }
     if source is None:
         return CachedReplayBuffer(size, **options)
@@ -210,7 +229,7 @@ def _buffer(policy: Policy, envs: EnvPool, seed: int, settings: dict[str, Any]) 
             stacklevel=5,
         )
     options |= {"observation_space": envs.observation_space, "action_space": envs.action_space}
-    return data.resized(size, frame_stack=1, **options)
+    return data.resized(size, **options)
 
 
 def _test_envs(env: Any, seed: int, settings: dict[str, Any]) -> EnvPool | None:

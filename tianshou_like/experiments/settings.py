@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium
 
 from tianshou_like.core.errors import UsageError, check_choice, unknown
+from tianshou_like.envs.atari import is_atari, wants_frames
 from tianshou_like.policy import Policy
 from tianshou_like.policy.registry import ALGORITHMS
 from tianshou_like.policy.settings import keywords
@@ -31,6 +32,7 @@ OTHER_DEFAULTS: dict[str, Any] = {
     "buffer_size": None,
     "cache_size": None,
     "info_keys": None,
+    "life_lost": False,
     "prioritized": False,
     "priority_alpha": 0.6,
     "warm_start": None,
@@ -75,7 +77,10 @@ def resolve(cls: type[Policy], env: object, given: Mapping[str, Any]) -> dict[st
             if others:
                 raise UsageError(f"{name!r} is a setting of {', '.join(others)}, not of {cls.__name__}")
             raise unknown("setting", name, settings)
-    preset = _presets()[_family(env)].get(algorithm_name(cls), {})
+    family, algorithm = _family(env, given.get("env_kwargs")), algorithm_name(cls)
+    preset = _presets()[family].get(algorithm, {})
+    if family == "classic" and given.get("recurrent"):
+        preset = preset | _presets()["recurrent"].get(algorithm, {})
     return settings | copy.deepcopy(preset) | dict(given)
 
 
@@ -84,7 +89,20 @@ def _presets() -> dict[str, Any]:
     return tomllib.loads(resources.files(__package__).joinpath("presets.toml").read_text())
 
 
-def _family(env: object) -> str:
-    name = env.rpartition(":")[2] if isinstance(env, str) else getattr(env, "id", None)  # of an EnvSpec
+def _family(env: object, env_kwargs: object = None) -> str:
+    if isinstance(env, str) and env.startswith("envpool:"):
+        name: Any = env.removeprefix("envpool:")
+    else:
+        name = env.rpartition(":")[2] if isinstance(env, str) else getattr(env, "id", None)  # of an EnvSpec
+        if _is_game(env, name) and wants_frames(env_kwargs if isinstance(env_kwargs, Mapping) else {}):
+            return "atari"
     specs = [spec for spec in gymnasium.registry.values() if name in (spec.id, spec.name)]
     return "mujoco" if any(".mujoco." in str(spec.entry_point) for spec in specs) else "classic"
+
+
+def _is_game(env: object, name: object) -> bool:
+    """Whether `env` is an Atari id. ale-py registers those only once it is imported."""
+    spec = gymnasium.registry.get(name) if isinstance(name, str) else None
+    if spec is not None:
+        return is_atari(spec)
+    return isinstance(env, str) and (env.startswith(("ALE/", "ale_py:")) or "NoFrameskip-v" in env)

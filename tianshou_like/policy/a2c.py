@@ -20,9 +20,9 @@ class A2CPolicy(OnPolicy):
         lr: The learning rate: a number or a Schedule.
         optimizer: "rmsprop", "rmsprop_tf" or "adam".
         optimizer_eps: The optimiser's epsilon.
-        **settings: `actor`, `critic`, `critic_hidden_sizes`, `gae_lambda`, `value_weight`, `entropy_weight`,
-            `normalize_advantages`, `normalize_obs`, `normalize_returns`, `orthogonal_init`,
-            `initial_log_std`, and those of `Policy`.
+        **settings: `actor`, `critic`, `critic_hidden_sizes`, `recurrent`, `recurrent_size`, `seq_len`,
+            `gae_lambda`, `value_weight`, `entropy_weight`, `normalize_advantages`, `normalize_obs`,
+            `normalize_returns`, `orthogonal_init`, `initial_log_std`, and those of `Policy`.
     """
 
     defaults = TrainingDefaults(step_per_collect=256)

@@ -2,8 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -12,7 +12,7 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from tianshou_like.core.acting import Action, Column
-from tianshou_like.core.errors import UsageError, check_choice, check_number, unknown
+from tianshou_like.core.errors import UsageError, check_count, check_number, unknown
 from tianshou_like.core.files import PathLike
 from tianshou_like.core.schedule import Schedule, check_schedule, value_at
 from tianshou_like.core.seeding import derive_seed, generator, resolve_seed
@@ -20,14 +20,19 @@ from tianshou_like.core.state import State
 from tianshou_like.core.tree import Array, Tree
 from tianshou_like.data import Batch
 from tianshou_like.kernels import mlp
+from tianshou_like.nets.cnn import CNN
 from tianshou_like.nets.mlp import MLP, Layer, check_sizes, layer_name
 from tianshou_like.nets.modules import acting
 from tianshou_like.nets.optim import Optimizer, to_array
 from tianshou_like.policy import files
 from tianshou_like.policy.agent import Agent
-from tianshou_like.policy.codecs import ObservationCodec
-from tianshou_like.policy.fused import Fused, obstacle
+from tianshou_like.policy.backend import TwoBackends
+from tianshou_like.policy.codecs import Features, ImageFeatures, ObservationCodec
+from tianshou_like.policy.frames import MAX_FRAMES, StackingAct
 from tianshou_like.policy.settings import TrainingDefaults, is_data, keywords
+
+IMAGE_ROWS = 128
+"""The most images that are turned into floats at once, outside a minibatch."""
 
 
 class Update(NamedTuple):
@@ -44,7 +49,7 @@ class Update(NamedTuple):
     updates: int = 1
 
 
-class Policy(nn.Module):
+class Policy(TwoBackends):
     """An algorithm: `act` turns observations into actions, and `update` learns from a batch.
 
     A subclass builds its networks and optimisers in `__init__` and implements those two methods.
@@ -52,11 +57,15 @@ class Policy(nn.Module):
     Args:
         observation_space: The observation space of one env.
         action_space: The action space of one env.
-        hidden_sizes: The width of each hidden layer of the default networks.
+        hidden_sizes: The width of each hidden layer of the default networks, after the CNN if there are
+            images. None for (64, 64), or for no such layer if the observations are images alone.
         activation: Their activation, as for `MLP`.
         norm: Their normalisation layer, as for `MLP`.
         lr: The learning rate: a number, or a Schedule over env steps.
         gamma: The discount.
+        reward_clip: Learn from rewards clipped to plus and minus this; None for raw ones. Reports stay raw.
+        frame_stack: How many of an episode's latest observations the networks see, on a new first axis.
+            The buffer needs the same `frame_stack`.
         optimizer: "adam", "rmsprop" or "rmsprop_tf", as for `Optimizer`.
         optimizer_eps: The optimiser's epsilon; None for its default.
         max_grad_norm: The largest norm of an optimiser's whole gradient; None for no clipping.
@@ -76,18 +85,21 @@ class Policy(nn.Module):
     """How many rewards each sampled row sums."""
     reward_clip: float | None = None
     """The size to which each reward is clipped for learning; None for no clipping."""
-    _fused_replaces: ClassVar[frozenset[str]] = frozenset()  # the methods that the kernels stand in for
+    recurrent: str | None = None
+    """The kind of recurrent core that carries a memory from step to step, if any."""
 
     def __init__(
         self,
         observation_space: Space[Any],
         action_space: Space[Any],
         *,
-        hidden_sizes: Sequence[int] = (64, 64),
+        hidden_sizes: Sequence[int] | None = None,
         activation: Layer = "relu",
         norm: Layer | None = None,
         lr: float | Schedule = 3e-4,
         gamma: float = 0.99,
+        reward_clip: float | None = None,
+        frame_stack: int = 1,
         optimizer: str = "adam",
         optimizer_eps: float | None = None,
         max_grad_norm: float | None = None,
@@ -95,30 +107,30 @@ class Policy(nn.Module):
         device: str | torch.device = "cpu",
         backend: str = "auto",
     ) -> None:
-        super().__init__()
+        super().__init__(device, backend)
         for name, space in (("observation_space", observation_space), ("action_space", action_space)):
             if not isinstance(space, Space):
                 raise UsageError(f"{name} must be a Gymnasium space such as envs.{name}, got {space!r}")
         self.observation_space, self.action_space = observation_space, action_space
+        self.frame_stack = check_count("frame_stack", frame_stack)
+        check_number("frame_stack", frame_stack, 1, MAX_FRAMES)
+        self.codec = ObservationCodec(observation_space, self.frame_stack)
+        if hidden_sizes is None:
+            hidden_sizes = () if self.codec.images and not self.codec.size else (64, 64)
         self.hidden_sizes = check_sizes("hidden_sizes", hidden_sizes)
         self.activation, self.norm = layer_name(activation), layer_name(norm)
         self.lr, self.gamma = check_schedule("lr", lr), check_number("gamma", gamma, 0, 1)
-        self.seed, self.device = resolve_seed(seed), _check_device(device)
+        if reward_clip is not None:
+            self.reward_clip = check_number("reward_clip", reward_clip, 0, above=True)
+        self.seed = resolve_seed(seed)
         self.env_steps = 0  # the clock of every schedule, which the trainer sets
         self.rng = generator(self.seed, "update")
-        self.codec = ObservationCodec(observation_space)
-        self.optimizers: dict[str, Optimizer] = {}
         self._optimizer_options: dict[str, Any] = {
             "kind": optimizer,
             "eps": optimizer_eps,
             "max_grad_norm": max_grad_norm,
         }
-        self._optimized: dict[str, tuple[str, ...]] = {}
-        self._custom: list[str] = []
         self._predict_rng = generator(self.seed, "predict")
-        self._wanted_backend = check_choice("backend", backend, ("auto", "fused", "torch"))
-        self._fused: Fused | None = None
-        self._settled, self._watched = False, True
         self._arguments: dict[str, Any] = {}
 
     def __init_subclass__(cls) -> None:
@@ -139,7 +151,8 @@ class Policy(nn.Module):
         """Choose actions for a batch of raw observations.
 
         Args:
-            obs: One observation a row.
+            obs: One observation a row. With `frame_stack`, callers give single frames and the method
+                receives stacks.
             state: Each row's `state_columns`, or None if there are none.
             mask: Which actions are legal, of shape (rows, actions), or None.
             rng: The generator to explore with; None for the greedy action.
@@ -155,7 +168,7 @@ class Policy(nn.Module):
     def network(
         self, name: str, custom: nn.Module | None, out_size: int, *, extra_inputs: int = 0, **options: Any
     ) -> nn.Module:
-        """The user's module once its output is checked, or else a default MLP.
+        """The user's module once its output is checked, or else a default MLP, behind a CNN for images.
 
         Args:
             name: What errors call it. It also keys the seed, so no two networks start alike.
@@ -167,13 +180,14 @@ class Policy(nn.Module):
         if custom is None:
             options = {"hidden_sizes": self.hidden_sizes, "activation": self.activation, **options}
             seed = derive_seed(self.seed, "weights", name)
-            return MLP(
-                self.codec.size + extra_inputs, out_size=out_size, norm=self.norm, seed=seed, **options
-            )
+            images, in_size = self.codec.images, self.codec.encoded_size + extra_inputs
+            net = MLP(in_size, out_size=out_size, norm=self.norm, seed=seed, **options)
+            orthogonal = options.get("orthogonal_gain") is not None
+            return CNN(images, head=net, orthogonal=orthogonal, seed=derive_seed(seed)) if images else net
         if not isinstance(custom, nn.Module):
             raise UsageError(f"{name} must be a torch.nn.Module, got {custom!r}")
         self._custom.append(name)
-        inputs = [self.inputs(np.zeros((2, self.codec.size), np.float32))]
+        inputs = [self.inputs(self.codec.zeros(2))]
         inputs += [torch.zeros(2, extra_inputs, device=self.device)] if extra_inputs else []
         with torch.no_grad():
             out = custom.to(self.device).eval()(*inputs)
@@ -194,33 +208,35 @@ class Policy(nn.Module):
         """What a number or a schedule is worth at this env step."""
         return value_at(value, self.env_steps)
 
-    def features(self, obs: Tree) -> Array:
-        """A batch of raw observations as flat float32 rows."""
+    def features(self, obs: Tree) -> Features:
+        """A batch of raw observations as flat float32 rows, beside which any images stay as they are."""
         return self.codec(obs)
 
     def tensor(self, array: Array) -> Tensor:
         """`array` on the policy's device."""
         return torch.as_tensor(array, device=self.device)
 
-    def inputs(self, features: Array | Tensor) -> Tree:
+    def inputs(self, features: Features | Tensor) -> Tree:
         """`features` as networks take them: tensors, nested and shaped like the observation space."""
+        if isinstance(features, ImageFeatures):
+            # The default CNN is faster on bytes. Any network of a user's gets floats.
+            own = not self._custom and type(self).__module__.startswith(f"{__package__}.")
+            return self.codec.with_images(features, self.device, keep_bytes=own)
         return self.codec.unflatten(torch.as_tensor(features, device=self.device))
 
-    def infer(self, name: str, features: Array) -> Array:
+    def infer(self, name: str, features: Features) -> Array:
         """The outputs of the network `name`, without gradients, as float32 rows."""
         fused = self._kernels(name)
         if fused:
             return mlp.infer(fused.nets[name], features)
+        if self.codec.images and len(features) > IMAGE_ROWS:
+            starts = range(0, len(features), IMAGE_ROWS)
+            return np.concatenate([self.infer(name, features[i : i + IMAGE_ROWS]) for i in starts])
         module = getattr(self, name)
         with acting(module):
             return to_array(module(self.inputs(features)).float()).reshape(len(features), -1)
 
     # What users call
-
-    @property
-    def backend(self) -> str:
-        """The backend in use: "fused" or "torch"."""
-        return "fused" if self._kernels() else "torch"
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -238,6 +254,12 @@ class Policy(nn.Module):
             deterministic: Take the greedy action, or else explore as in training.
             mask: Which actions are legal. It defaults to the observation's `action_mask`, if any.
         """
+        if self.recurrent or self.frame_stack > 1:
+            warnings.warn(
+                "this policy remembers earlier steps, but predict takes each observation for an episode's "
+                "first; use policy.agent()",
+                stacklevel=2,
+            )
         return self.agent().predict(obs, deterministic=deterministic, mask=mask)
 
     def agent(self) -> Agent:
@@ -279,97 +301,6 @@ class Policy(nn.Module):
             optimizer.set_state(state["optimizers"][name])
         self.rng.bit_generator.state, self.env_steps = state["rng"], state["env_steps"]
 
-    # Choosing the backend, and choosing again whenever the networks change under it
-
-    def _kernels(self, name: str | None = None) -> Fused | None:
-        """The fused view of the networks, or None on the torch backend."""
-        if not self._settled or (self._watched and self._fused and not self._fused.intact(name)):
-            self._settle()
-        return self._fused
-
-    @contextmanager
-    def _undisturbed(self) -> Iterator[None]:
-        """Skip the check before each action, for a caller that runs nothing but `act` and `update`."""
-        self._kernels()
-        self._watched = any(self._is_overridden(name) for name in ("act", "update", "features"))
-        try:
-            yield
-        finally:
-            self._watched = True
-
-    def _is_overridden(self, method: str) -> bool:
-        return method in vars(self) or not getattr(type(self), method).__module__.startswith(
-            f"{__package__}."
-        )
-
-    def _settle(self) -> None:
-        self._fused, self._settled = None, False
-        self.device = next((parameter.device for parameter in self.parameters()), self.device)
-        modules = {name: part for name, part in self.named_children() if list(part.parameters())}
-        reason = self._obstacle(modules)
-        if reason and self._wanted_backend == "fused":
-            raise UsageError(f"backend='fused' cannot serve this policy: {reason}; use 'auto' or 'torch'")
-        if reason and self._fused_replaces:
-            for parameter in self.parameters():
-                if parameter.ndim == 2:  # it may lie transposed in a flat vector
-                    parameter.data = parameter.data.contiguous()
-        for name, attributes in self._optimized.items():
-            self.optimizers[name].attach(self._parameters_of(attributes))
-        if not reason:
-            self._fused = Fused(modules, self.optimizers)  # type: ignore[arg-type]
-        self._settled = True
-
-    def _obstacle(self, modules: dict[str, nn.Module]) -> str | None:
-        if self._wanted_backend == "torch" or not self._fused_replaces:
-            return f"{type(self).__name__} runs on torch"
-        if self._custom:
-            return f"{self._custom[0]} is a custom module"
-        for name in sorted(self._fused_replaces):
-            if self._is_overridden(name):
-                return f"{name} is overridden"
-        trained = {attribute for attributes in self._optimized.values() for attribute in attributes}
-        reasons = [obstacle(name, module, trained=name in trained) for name, module in modules.items()]
-        reasons += [
-            f"{name} is frozen"
-            for name, p in self._parameters.items()
-            if p is not None and not p.requires_grad
-        ]
-        return next(filter(None, reasons), None)
-
-    def _parameters_of(self, attributes: Sequence[str]) -> dict[str, nn.Parameter]:
-        named = self.named_parameters(remove_duplicate=False)
-        chosen = {id(p): (name, p) for name, p in named if name.split(".")[0] in attributes}
-        return dict(chosen.values())  # a trunk that two networks share is moved once
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if type(value) in (int, float, bool) and name in self.__dict__:
-            self.__dict__[name] = value  # the clock is set at every collect, and torch's way is slow
-            return
-        if name in self._fused_replaces or isinstance(value, nn.Module | nn.Parameter):
-            if isinstance(value, nn.Module) and name in vars(self).get("_modules", ()):
-                self._custom.append(name)
-            self.__dict__["_settled"] = False
-        super().__setattr__(name, value)
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        self._settled = False
-        super()._apply(*args, **kwargs)
-        self.device = next((parameter.device for parameter in self.parameters()), self.device)
-        return self
-
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """As in torch. With `assign=True` the optimisers and kernels follow the new parameters."""
-        self._settled = False
-        return super().load_state_dict(*args, **kwargs)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {
-            **super().__getstate__(),
-            "_fused": None,
-            "_settled": False,
-            "_watched": True,
-        }  # a copy binds its own views
-
 
 def _finishing(init: Callable[..., None]) -> Callable[..., None]:
     """Wrap a constructor. The outermost one checks and records its keywords, then picks the backend."""
@@ -386,14 +317,10 @@ def _finishing(init: Callable[..., None]) -> Callable[..., None]:
         given = signature.bind(self, *args, **kwargs).arguments | kwargs
         self._arguments = {name: given.get(name, parameter.default) for name, parameter in known.items()}
         self._arguments |= {name: files.CUSTOM for name in self._custom if name in known}
+        if self.frame_stack > 1:  # here, so that it serves every algorithm and costs the others nothing
+            stacking = vars(self)["act"] = StackingAct(self)
+            self.state_columns = {**self.state_columns, **stacking.columns}
         self.to(self.device).eval()
         self._settle()
 
     return construct
-
-
-def _check_device(device: str | torch.device) -> torch.device:
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise UsageError(f"cannot use device {device!r}: {str(error).splitlines()[0]}") from None

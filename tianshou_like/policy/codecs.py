@@ -1,9 +1,11 @@
 """Between an env's values and a network's: observations to features, and actions to [-1, 1] or indices."""
 
 import math
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import numpy as np
+import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from torch import Tensor
@@ -12,17 +14,48 @@ from tianshou_like.core.errors import UsageError
 from tianshou_like.core.spaces import Leaf, assemble, leaves
 from tianshou_like.core.tree import Array, Tree
 from tianshou_like.kernels.acting import NO_MASK, count_from_zero, rescale
+from tianshou_like.nets.cnn import FEATURES, find_image
+from tianshou_like.policy.frames import stacked_space
+
+
+@dataclass(frozen=True)
+class ImageFeatures:
+    """Rows of features whose `images` are still as the env gave them, beside the `flat` float32 rest."""
+
+    images: list[Array]
+    flat: Array
+
+    def __len__(self) -> int:
+        return len(self.flat)
+
+    def __getitem__(self, rows: Any) -> "ImageFeatures":
+        return ImageFeatures([image[rows] for image in self.images], self.flat[rows])
+
+
+Features: TypeAlias = Array | ImageFeatures
 
 
 class ObservationCodec:
-    """Turns observations into rows of `size` float32 features.
+    """Turns observations into rows of `size` float32 features, and leaves any `images` for a CNN.
 
     Discrete values become one-hot, bytes that range up to 255 are scaled to [0, 1], and the rest is cast.
+
+    Args:
+        space: The space of one observation.
+        frame_stack: Above 1, each array comes as a stack of this many.
     """
 
-    def __init__(self, space: Space[Any]) -> None:
-        self.space = space
-        self._leaves = leaves(space)
+    def __init__(self, space: Space[Any], frame_stack: int = 1) -> None:
+        frames, self._frame_stack = leaves(space), frame_stack
+        self.space = space if frame_stack == 1 else stacked_space(space, frame_stack)
+        self._all = leaves(self.space)
+        self.images = {
+            place: image._replace(shape=self._all[place].shape)
+            for place, leaf in enumerate(frames)
+            if isinstance(leaf.space, Box)
+            and (image := find_image(leaf.shape, leaf.dtype, leaf.space.low, leaf.space.high))
+        }
+        self._leaves = [leaf for place, leaf in enumerate(self._all) if place not in self.images]
         self._choices = [Choices(leaf.space) if _is_categorical(leaf) else None for leaf in self._leaves]
         self._shapes = [
             (int(choices.bounds[-1]),) if choices else leaf.shape or (1,)
@@ -30,39 +63,72 @@ class ObservationCodec:
         ]
         self._widths = [math.prod(shape) for shape in self._shapes]
         self.size = sum(self._widths)
-        kinds = [isinstance(leaf.space, Box) and not _is_pixels(leaf) for leaf in self._leaves]
-        self.continuous = np.repeat(kinds, self._widths)  # the features that are worth normalising
-        self._plain_shape = space.shape if isinstance(space, Box) and kinds[0] else None
-        self._is_flat = not self._leaves[0].path and len(self._shapes[0]) == 1
+        self.encoded_size = self.size + FEATURES * len(self.images)  # after the default CNN
+        self._bytes = {leaf.path for leaf in self._all if _is_pixels(leaf)}
+        kinds = [isinstance(leaf.space, Box) and leaf.path not in self._bytes for leaf in self._leaves]
+        self.continuous = np.repeat(np.array(kinds, bool), self._widths)  # what is worth normalising
+        self._plain_shape = self.space.shape if isinstance(space, Box) and any(kinds) else None
+        self._is_flat = not self.images and not self._leaves[0].path and len(self._shapes[0]) == 1
 
-    def __call__(self, obs: Tree) -> Array:
-        """The features of a batch of observations, of shape (rows, size)."""
+    def __call__(self, obs: Tree) -> Any:
+        """The `Features` of a batch of observations: without images, an array of shape (rows, size)."""
         if type(obs) is np.ndarray and obs.shape[1:] == self._plain_shape:
             features = obs.astype(np.float32, order="C")
             return features if features.ndim == 2 else features.reshape(-1, self.size)
         parts = [self._encode(*pair, obs) for pair in zip(self._leaves, self._choices)]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
+        if not self.images:
+            return parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
+        images = [np.require(self._pick(self._all[place], obs), None, ("C", "W")) for place in self.images]
+        return ImageFeatures(images, np.concatenate([np.zeros((len(images[0]), 0), np.float32), *parts], 1))
+
+    def zeros(self, rows: int) -> Features:
+        """Features that are all zero."""
+        images = [np.zeros((rows, *self._all[i].shape), self._all[i].dtype) for i in self.images]
+        flat = np.zeros((rows, self.size), np.float32)
+        return ImageFeatures(images, flat) if images else flat
 
     def batch_of_one(self, obs: Tree) -> Tree:
         """One observation with a batch axis in front."""
-        return assemble(self.space, [np.asarray(leaf.pick(obs))[None] for leaf in self._leaves])
+        return assemble(self.space, [np.asarray(leaf.pick(obs))[None] for leaf in self._all])
 
     def unflatten(self, features: Tensor) -> Tree:
         """Features nested and shaped as the space is, which is how networks receive them."""
-        if self._is_flat:
-            return features
-        parts = zip(features.split(self._widths, 1), self._shapes)
-        return assemble(self.space, [part.reshape(-1, *shape) for part, shape in parts])
+        return features if self._is_flat else assemble(self.space, self._split(features))
 
-    def _encode(self, leaf: Leaf, choices: "Choices | None", obs: Tree) -> Array:
+    def with_images(self, features: ImageFeatures, device: torch.device, *, keep_bytes: bool) -> Tree:
+        """Like `unflatten`. Images become floats in [0, 1] on the device, unless their bytes are kept."""
+        parts = self._split(torch.as_tensor(features.flat, device=device)) if self._leaves else []
+        for place, array in zip(self.images, features.images):
+            image = torch.as_tensor(array, device=device)
+            if self._all[place].path not in self._bytes:
+                image = image.float()
+            elif not (keep_bytes and image.dtype == torch.uint8):
+                image = image.to(torch.float32, copy=True).mul_(1 / 255)
+            parts.insert(place, image)
+        return assemble(self.space, parts)
+
+    def _split(self, features: Tensor) -> list[Tensor]:
+        parts = zip(features.split(self._widths, 1), self._shapes)
+        return [part.reshape(len(part), *shape) for part, shape in parts]
+
+    def _pick(self, leaf: Leaf, obs: Tree) -> Array:
         values = np.asarray(leaf.pick(obs))
         if values.ndim == 0 or values.shape[1:] != leaf.shape:
-            raise UsageError(
-                f"{leaf.name('obs')} has shape {values.shape[1:]}, but its space has {leaf.shape}"
-            )
+            name, shape, frames = leaf.name("obs"), values.shape[1:], self._frame_stack
+            frame = leaf.shape[frames > 1 :]
+            if (frames > 1 and values.ndim and shape == frame) or (shape and shape[1:] == frame):
+                raise UsageError(
+                    f"{name} has shape {shape}, but a policy with frame_stack={frames} takes {leaf.shape}; "
+                    "if it comes from a buffer, give that the same frame_stack"
+                )
+            raise UsageError(f"{name} has shape {shape}, but its space has {leaf.shape}")
+        return values
+
+    def _encode(self, leaf: Leaf, choices: "Choices | None", obs: Tree) -> Array:
+        values = self._pick(leaf, obs)
         if choices is None:
             features = values.astype(np.float32, order="C").reshape(-1, math.prod(leaf.shape))
-            return features * np.float32(1 / 255) if _is_pixels(leaf) else features
+            return features * np.float32(1 / 255) if leaf.path in self._bytes else features
         columns = choices.from_env(values, leaf.name("obs")) + choices.bounds[:-1]
         features = np.zeros((len(values), choices.bounds[-1]), np.float32)
         features[np.arange(len(values))[:, None], columns] = 1

@@ -50,8 +50,11 @@ class OffPolicy(Policy):
     def _replay(self, batch: Batch, act: Array) -> Replay:
         fields, rew = vars(batch), np.array(batch.rew, np.float32)
         discount = fields.get("discount")
-        if discount is None:
-            discount = np.where(batch.terminated, 0, self.gamma)
+        if discount is None:  # single raw steps; `sample` does the same for the sums that it makes
+            discount = np.where(
+                np.logical_or(batch.terminated, fields.get("life_lost", False)), 0, self.gamma
+            )
+            rew = rew if self.reward_clip is None else rew.clip(-self.reward_clip, self.reward_clip)
         weight = np.array(fields["weight"], np.float32) if "weight" in fields else _ones(len(rew))
         obs, obs_next = self.features(batch.obs), self.features(batch.obs_next)
         replay = Replay(obs, act, rew, np.array(discount, np.float32), obs_next, weight)
@@ -65,8 +68,9 @@ class OffPolicy(Policy):
         return replay
 
     def _tensors(self, replay: Replay) -> Replay:
-        tensors = Replay(*map(self.tensor, replay))
-        return tensors._replace(obs=self.inputs(tensors.obs), obs_next=self.inputs(tensors.obs_next))
+        obs, act, rew, discount, obs_next, weight = replay
+        act, rew, discount, weight = map(self.tensor, (act, rew, discount, weight))
+        return Replay(self.inputs(obs), act, rew, discount, self.inputs(obs_next), weight)
 
     def _move_targets(self, fused: Fused | None, *names: str) -> None:
         for name in names:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,33 +12,25 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from torch import Tensor, nn
 
 from tianshou_like.core.acting import Action, Column
-from tianshou_like.core.errors import UsageError, check_flag, check_number
+from tianshou_like.core.errors import UsageError, check_count, check_flag, check_number
 from tianshou_like.core.schedule import Schedule, check_schedule
+from tianshou_like.core.seeding import derive_seed
 from tianshou_like.core.tree import Array, Tree
 from tianshou_like.data import Batch
-from tianshou_like.kernels.acting import NO_MASK, explore_gaussian, sample_categorical, sample_gaussian
+from tianshou_like.kernels.acting import explore_gaussian, sample_categorical, sample_gaussian
 from tianshou_like.kernels.on_policy import METRICS, Objective, on_policy_pass
 from tianshou_like.nets.distributions import categorical, gaussian
-from tianshou_like.nets.mlp import Layer, check_sizes
-from tianshou_like.nets.modules import learning
-from tianshou_like.nets.optim import check_step
-from tianshou_like.policy.base import Policy, Update
-from tianshou_like.policy.codecs import BoxActions, Choices
+from tianshou_like.nets.mlp import MLP, Layer, check_sizes
+from tianshou_like.nets.modules import acting, learning
+from tianshou_like.nets.optim import check_step, to_array
+from tianshou_like.policy.base import IMAGE_ROWS, Policy, Update
+from tianshou_like.policy.body import Body, Memory
+from tianshou_like.policy.codecs import BoxActions, Choices, Features, ImageFeatures
 from tianshou_like.policy.fused import Fused
 from tianshou_like.policy.normalize import RunningMoments
+from tianshou_like.policy.recurrent import sequence_starts, shuffle_sequences
 from tianshou_like.policy.returns import gae
-
-
-class Rollout(NamedTuple):
-    """A rollout as the losses need it: arrays for the kernels, or tensors for torch."""
-
-    obs: Any
-    sample: Any  # the action as drawn: unclipped, or as indices
-    log_prob: Any  # of that sample, when it was drawn
-    mask: Any
-    advantage: Any = None
-    value: Any = None  # the critic's output when the advantages were computed
-    target: Any = None  # what it should have been
+from tianshou_like.policy.rollout import Rollout, check_own_steps, to_rollout
 
 
 class OnPolicy(Policy):
@@ -49,6 +42,10 @@ class OnPolicy(Policy):
             MLP.
         critic: A module from observations to one value; None for an MLP. It may share layers with `actor`.
         critic_hidden_sizes: The default critic's layers; None for `hidden_sizes`.
+        recurrent: "lstm" or "gru" to give actor and critic a core each, ahead of their MLPs; None for none.
+        recurrent_size: The units of each core.
+        seq_len: The most steps that a gradient goes back through; None for whole episodes within a rollout.
+            The state itself is carried through the whole episode either way.
         gae_lambda: From 0 (one-step advantages) to 1 (Monte Carlo).
         value_weight: The weight of the critic's mean squared error.
         entropy_weight: The weight of the entropy bonus: a number or a Schedule.
@@ -73,6 +70,9 @@ class OnPolicy(Policy):
         actor: nn.Module | None = None,
         critic: nn.Module | None = None,
         critic_hidden_sizes: Sequence[int] | None = None,
+        recurrent: str | None = None,
+        recurrent_size: int = 64,
+        seq_len: int | None = None,
         gae_lambda: float = 0.95,
         value_weight: float = 0.5,
         entropy_weight: float | Schedule = 0.0,
@@ -94,6 +94,12 @@ class OnPolicy(Policy):
         self.normalize_advantages = check_flag("normalize_advantages", normalize_advantages)
         self.normalize_obs = check_flag("normalize_obs", normalize_obs)
         self.normalize_returns = check_flag("normalize_returns", normalize_returns)
+        self.recurrent, self.recurrent_size = recurrent, check_count("recurrent_size", recurrent_size)
+        self.seq_len = None if seq_len is None else check_count("seq_len", seq_len)
+        if recurrent is None and seq_len is not None:
+            raise UsageError("seq_len needs recurrent='lstm' or 'gru'")
+        if recurrent is not None and not (actor is None and critic is None):
+            raise UsageError("recurrent builds its own networks, so it takes no custom actor or critic")
         self.obs_moments = RunningMoments(self.codec.continuous)
         self.return_moments = RunningMoments(np.ones(1, bool))
 
@@ -116,13 +122,40 @@ class OnPolicy(Policy):
         sizes = self.hidden_sizes
         if critic_hidden_sizes is not None:
             sizes = self.critic_hidden_sizes = check_sizes("critic_hidden_sizes", critic_hidden_sizes)
-        self.actor = self.network("actor", actor, n_output, orthogonal_gain=gains[0])
-        self.critic = self.network("critic", critic, 1, orthogonal_gain=gains[1], hidden_sizes=sizes)
-        self.add_optimizer("actor-critic", "actor", "critic", "log_std")
+        if recurrent is not None or (self.codec.images and actor is None and critic is None):
+            self._build_on_body(n_output, sizes, gains)
+        else:
+            self.body: Body | None = None
+            self.actor = self.network("actor", actor, n_output, orthogonal_gain=gains[0])
+            self.critic = self.network("critic", critic, 1, orthogonal_gain=gains[1], hidden_sizes=sizes)
+        self.add_optimizer("actor-critic", "body", "actor", "critic", "log_std")
 
-    def features(self, obs: Tree) -> Array:
-        """A batch of raw observations as flat float32 rows, normalised if that is on."""
-        return self.obs_moments.normalize(self.codec(obs)) if self.normalize_obs else self.codec(obs)
+    def _build_on_body(self, n_output: int, critic_sizes: Sequence[int], gains: Sequence[Any]) -> None:
+        body = self.body = Body(
+            self.codec,
+            self.recurrent,
+            self.recurrent_size,
+            compiled=self._wanted_backend != "torch",
+            orthogonal=gains[0] is not None,
+            seed=derive_seed(self.seed, "weights", "body"),
+        )
+        heads = {"actor": (self.hidden_sizes, n_output), "critic": (critic_sizes, 1)}
+        for (name, shape), gain in zip(heads.items(), gains):
+            options = {"activation": self.activation, "norm": self.norm, "orthogonal_gain": gain}
+            seed = derive_seed(self.seed, "weights", name)
+            setattr(self, name, MLP(body.out_size, *shape, seed=seed, **options))
+        # Acting runs the body anyway, so the value comes almost free, and saves a pass over the rollout.
+        self.extra_columns = {**self.extra_columns, "value": Column(), **body.columns}
+        self.state_columns = body.columns
+
+    def features(self, obs: Tree) -> Features:
+        """A batch of raw observations as flat float32 rows, normalised if that is on, beside any images."""
+        x = self.codec(obs)
+        if not self.normalize_obs:
+            return x
+        if isinstance(x, ImageFeatures):
+            return ImageFeatures(x.images, self.obs_moments.normalize(x.flat))
+        return self.obs_moments.normalize(x)
 
     def act(
         self,
@@ -134,6 +167,7 @@ class OnPolicy(Policy):
     ) -> Action:
         """The most likely action; with `rng`, a sample, kept with its log-probability in the extras."""
         actions = self.actions
+        extras: dict[str, Array]
         if (
             rng is not None
             and isinstance(actions, BoxActions)
@@ -141,10 +175,13 @@ class OnPolicy(Policy):
             and self._kernels("actor")
         ):
             return self._explore_fused(self.codec(obs), actions, rng)
-        out = self.infer("actor", self.features(obs))
+        if self.body is None:
+            out, state, extras = self.infer("actor", self.features(obs)), None, {}
+        else:
+            out, state, extras = self._through_body(self.body, self.features(obs), state, rng is not None)
         if isinstance(actions, BoxActions):
             if rng is None:
-                return Action(actions.to_env(out))
+                return Action(actions.to_env(out), state)
             sample = rng.standard_normal(out.shape, np.float32)
             log_prob = sample_gaussian(out, self.log_std.numpy(force=True), sample)
         else:
@@ -153,10 +190,22 @@ class OnPolicy(Policy):
                 spans = np.split(
                     np.where(legal, out, -np.inf) if len(legal) else out, actions.bounds[1:-1], 1
                 )
-                return Action(actions.to_env(np.stack([span.argmax(1) for span in spans], 1)))
+                return Action(actions.to_env(np.stack([span.argmax(1) for span in spans], 1)), state)
             sample = rng.random((len(out), actions.size), np.float32)
             log_prob = sample_categorical(out, actions.bounds, legal, sample)
-        return Action(actions.to_env(sample), None, {"sample": sample, "log_prob": log_prob})
+        return Action(actions.to_env(sample), state, {"sample": sample, "log_prob": log_prob, **extras})
+
+    def _through_body(
+        self, body: Body, x: Features, state: dict[str, Array] | None, exploring: bool
+    ) -> tuple[Array, dict[str, Array] | None, dict[str, Array]]:
+        """The actor's outputs, the next state, and the extras that learning needs."""
+        memory, extras = body.memory(state, np.ones(len(x), bool)), {}
+        with acting(self):
+            for_actor, for_critic, state = body(self.inputs(x), memory)
+            if exploring:
+                extras = {name: getattr(memory, name) for name in body.columns}
+                extras["value"] = to_array(self.critic(for_critic).float())[:, 0]
+            return to_array(self.actor(for_actor).float()), state, extras
 
     def _explore_fused(self, x: Array, actions: BoxActions, rng: np.random.Generator) -> Action:
         fused: Any = self._fused
@@ -173,7 +222,13 @@ class OnPolicy(Policy):
         return Action(act, None, {"sample": sample, "log_prob": log_prob})
 
     def log_prob_and_entropy(self, obs: Tree, sample: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Each row's log-probability of `sample` under the present actor, and the mean entropy."""
+        """Each row's log-probability of `sample` under the present actor, and the mean entropy.
+
+        Args:
+            obs: What `actor` takes: the observations, or the outputs of the shared CNN or of its core.
+            sample: The actions as they were drawn.
+            mask: Which actions were legal, or None.
+        """
         out = self.actor(obs).reshape(len(sample), -1)
         if isinstance(self.actions, BoxActions):
             return gaussian(out, self.log_std, sample)
@@ -196,60 +251,72 @@ class OnPolicy(Policy):
         self, batch: Batch, goal: Objective, batch_size: int, repeat: int, *, recompute: bool
     ) -> Update:
         """Make `repeat` shuffled passes over a rollout, and only then move the observation statistics."""
-        rollout, last = self._rollout(batch), self._last(batch)
+        check_own_steps(batch, type(self).__name__, self.extra_columns)
+        rollout, last = to_rollout(batch, self.features(batch.obs), self.actions)
         n, features_last = len(last), self.features(batch[last].obs_next)
+        memory = self.body.memory(vars(batch), sequence_starts(last, self.seq_len)) if self.body else None
         n_minibatch = math.ceil(n / batch_size)  # equal parts: no row is dropped, and none is left alone
+        bounds = [index * n // n_minibatch for index in range(n_minibatch + 1)]
         sums, updates = np.zeros(len(METRICS)), 0
         for index in range(repeat):
             if index == 0 or recompute:
-                rollout = self._with_advantages(rollout, batch, last, features_last)
+                values = self._values(rollout.obs, features_last, batch, last, stale=index > 0)
+                rollout = self._with_advantages(rollout, batch, last, *values)
             if index == 0:
                 unexplained, spread = np.var(rollout.target - rollout.value), np.var(rollout.target)
-            fused, order = self._kernels(), self.rng.permutation(n)
-            if fused:
+            if memory:
+                order, bounds = shuffle_sequences(memory.first, n_minibatch, self.rng)
+            else:
+                order = self.rng.permutation(n)
+            if fused := self._kernels():
                 taken = self._fused_pass(fused, rollout, order, n_minibatch, goal, sums)
             else:
-                with learning(self.actor, self.critic):
-                    taken = self._torch_pass(rollout, order, n_minibatch, goal, sums)
+                with learning(*(net for net in (self.body, self.actor, self.critic) if net is not None)):
+                    taken = self._torch_pass(rollout, memory, order, bounds, goal, sums)
             updates += taken
-            if taken < n_minibatch:
+            if taken < len(bounds) - 1:
                 break
         if self.normalize_obs:
-            self.obs_moments.update(self.codec(batch.obs))
+            seen = self.codec(batch.obs)
+            self.obs_moments.update(seen.flat if isinstance(seen, ImageFeatures) else seen)
         metrics = dict(zip(METRICS, (sums / updates).tolist())) if updates else {}
         if spread > 0:
             metrics["explained_variance"] = float(1 - unexplained / spread)
         return Update(metrics, None, updates)
 
-    def _rollout(self, batch: Batch) -> Rollout:
-        if "log_prob" not in batch or not len(batch) or not np.isfinite(batch.log_prob).all():
-            raise UsageError(
-                f"{type(self).__name__} learns only from steps that it chose itself, and this batch has none "
-                "or holds random or foreign ones; clear the buffer and collect again"
-            )
-        obs = self.features(batch.obs)
-        sample = np.array(batch.sample, np.float32, order="C").reshape(len(obs), self.actions.size)
-        mask = NO_MASK
-        if isinstance(self.actions, Choices):
-            self.actions.from_env(sample + self.actions.starts, "sample")  # the kernels check no bounds
-            mask = self.actions.check_mask(vars(batch).get("mask"), len(obs))
-        return Rollout(obs, sample, np.array(batch.log_prob, np.float32).reshape(len(obs)), mask)
+    def _values(
+        self, obs: Features, obs_next: Features, batch: Batch, last: Array, *, stale: bool
+    ) -> tuple[Array, Array]:
+        """The critic's output for `obs`, and for `obs_next`, which follow the `last` rows."""
+        if (body := self.body) is None:
+            return self.infer("critic", obs)[:, 0].copy(), self.infer("critic", obs_next)[:, 0]
 
-    def _last(self, batch: Batch) -> Array:
-        if "last" not in batch:
-            raise UsageError("an on-policy update needs steps in order, as buffer.transitions() gives them")
-        last = np.array(batch.last, bool)
-        last[-1] = True
-        return last
+        def encode(x: Features) -> Tensor:
+            starts = range(0, len(x), IMAGE_ROWS)
+            return torch.cat([body.encode(self.inputs(x[i : i + IMAGE_ROWS])) for i in starts])
 
-    def _with_advantages(self, rollout: Rollout, batch: Batch, last: Array, features_last: Array) -> Rollout:
+        rows = slice(None) if stale else last  # until the weights move, the values from acting hold
+        with acting(self):
+            x = encode(obs_next)
+            if self.recurrent:
+                x = body.critic_inputs(encode(obs[rows]), x, last[rows], batch.critic_state[rows])
+            elif stale:
+                x = torch.cat([encode(obs), x])
+            values = to_array(self.critic(x).float())[:, 0]
+        return values[: len(obs)] if stale else np.array(batch.value, np.float32), values[-len(obs_next) :]
+
+    def _with_advantages(
+        self, rollout: Rollout, batch: Batch, last: Array, raw: Array, raw_next: Array
+    ) -> Rollout:
         scale = float(self.return_moments.std[0]) if self.normalize_returns else 1.0
-        raw = self.infer("critic", rollout.obs)[:, 0].copy()
         value = raw.astype(np.float64) * scale
         value_next = np.roll(value, -1)  # within a segment the next row's value is already known
-        value_next[last] = self.infer("critic", features_last)[:, 0] * scale
+        value_next[last] = raw_next * scale
         ended = np.logical_or(batch.terminated, vars(batch).get("life_lost", False))
-        advantage = gae(batch.rew, value, value_next, ended, last, gamma=self.gamma, lam=self.gae_lambda)
+        rew = (
+            batch.rew if self.reward_clip is None else np.clip(batch.rew, -self.reward_clip, self.reward_clip)
+        )
+        advantage = gae(rew, value, value_next, ended, last, gamma=self.gamma, lam=self.gae_lambda)
         returns = advantage + value
         if self.normalize_returns:
             self.return_moments.update(returns[:, None])
@@ -257,20 +324,28 @@ class OnPolicy(Policy):
         return rollout._replace(advantage=advantage.astype(np.float32), value=raw, target=target)
 
     def _torch_pass(
-        self, rollout: Rollout, order: Array, n_minibatch: int, goal: Objective, sums: Array
+        self,
+        rollout: Rollout,
+        memory: Memory | None,
+        order: Array,
+        bounds: list[int],
+        goal: Objective,
+        sums: Array,
     ) -> int:
-        shuffled = [self.tensor(column[order]) if len(column) else None for column in rollout]
-        for index in range(n_minibatch):
-            rows = slice(index * len(order) // n_minibatch, (index + 1) * len(order) // n_minibatch)
-            part = Rollout(*(None if column is None else column[rows] for column in shuffled))
-            obs, advantage = self.inputs(part.obs), part.advantage
+        shuffled = [self.tensor(column[order]) if len(column) else None for column in rollout[1:]]
+        for index, (start, stop) in enumerate(pairwise(bounds)):
+            rows, others = order[start:stop], (None if x is None else x[start:stop] for x in shuffled)
+            part = Rollout(self.inputs(rollout.obs[rows]), *others)
+            for_actor, for_critic, advantage = part.obs, part.obs, part.advantage
+            if self.body is not None:
+                for_actor, for_critic, _ = self.body(part.obs, memory and memory.take(rows))
             if goal.normalize_advantages and len(advantage) > 1:
                 centred = advantage.double() - advantage.double().mean()  # exactly 0 for constant ones
                 advantage = (centred / (centred.std() + 1e-8)).float()
 
-            log_prob, entropy = self.log_prob_and_entropy(obs, part.sample, part.mask)
+            log_prob, entropy = self.log_prob_and_entropy(for_actor, part.sample, part.mask)
             policy_loss = self.policy_loss(log_prob, part.log_prob, advantage)
-            value_loss = self.value_loss(self.critic(obs).reshape(-1), part.value, part.target)
+            value_loss = self.value_loss(self.critic(for_critic).reshape(-1), part.value, part.target)
             loss = policy_loss.add(value_loss, alpha=goal.value_weight).add(
                 entropy, alpha=-goal.entropy_weight
             )
@@ -283,7 +358,7 @@ class OnPolicy(Policy):
                 return index
             norm = self.optimizers["actor-critic"].minimize(loss, self.now(self.lr))
             sums += (policy_loss.item(), value_loss.item(), entropy.item(), kl, clipped, norm)
-        return n_minibatch
+        return len(bounds) - 1
 
     def _fused_pass(
         self, fused: Fused, rollout: Rollout, order: Array, n_minibatch: int, goal: Objective, sums: Array

@@ -24,8 +24,9 @@ class PPOPolicy(OnPolicy):
         target_kl: Stop an update once a minibatch's approximate KL passes 1.5 times this; None for never.
         recompute_advantages: Compute the advantages afresh, with the newer critic, before every pass.
         normalize_advantages: Standardise the advantages within each minibatch.
-        **settings: `actor`, `critic`, `critic_hidden_sizes`, `gae_lambda`, `value_weight`, `entropy_weight`,
-            `normalize_obs`, `normalize_returns`, `orthogonal_init`, `initial_log_std`, and those of `Policy`.
+        **settings: `actor`, `critic`, `critic_hidden_sizes`, `recurrent`, `recurrent_size`, `seq_len`,
+            `gae_lambda`, `value_weight`, `entropy_weight`, `normalize_obs`,
+            `normalize_returns`, `orthogonal_init`, `initial_log_std`, and those of `Policy`.
     """
 
     defaults = TrainingDefaults(step_per_collect=2048, batch_size=64, repeat=10)
@@ -69,7 +70,7 @@ class PPOPolicy(OnPolicy):
 
         Args:
             batch: The rollout, from `buffer.transitions()`.
-            batch_size: The most rows in a minibatch.
+            batch_size: The most rows in a minibatch. With `recurrent`, about that many, in whole sequences.
             repeat: The passes over the rollout.
         """
         goal = self._objective(

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from tianshou_like.core.errors import FileFormatError, UsageError
+from tianshou_like.core.errors import FileFormatError, UsageError, check_count
 from tianshou_like.core.files import PathLike, blaming
 from tianshou_like.core.spaces import space_from_json
 from tianshou_like.core.state import State
+from tianshou_like.nets.cnn import FEATURES, Image, find_image
 from tianshou_like.nets.mlp import check_sizes
 from tianshou_like.policy import files
 from tianshou_like.policy.a2c import A2CPolicy
@@ -66,12 +67,21 @@ def _class_of(saved: State) -> type[Policy]:
 def _check_claims(saved: State) -> None:
     """Refuse spaces and layers that need more weights than the file holds, before any is allocated."""
     weights, settings = saved["state"]["weights"], saved["settings"]
-    n_input, n_action = _width(saved["observation_space"]), _width(saved["action_space"])
+    frames = check_count("frame_stack", settings.get("frame_stack", 1))
+    arrays = _arrays(saved["observation_space"])
+    found = [_image(array) for array in arrays]
+    n_input = sum(FEATURES if image else frames * _width(array) for array, image in zip(arrays, found))
+    in_cnn = sum(32 * frames * image.channels + FEATURES * image.n_convolved for image in found if image)
+    n_action = sum(map(_width, _arrays(saved["action_space"])))
+    core = (
+        [check_count("recurrent_size", settings["recurrent_size"])] * 2 if settings.get("recurrent") else []
+    )
     for name, n_output in (("hidden_sizes", n_action), ("critic_hidden_sizes", 1)):
         if name != "hidden_sizes" and settings.get(name) is None:
             continue
-        widths = [n_input, *check_sizes(name, settings[name]), n_output]
-        needed, held = sum(a * b for a, b in pairwise(widths)), sum(w.size for w in weights.values())
+        widths = [n_input, *core, *check_sizes(name, settings[name]), n_output]
+        needed = in_cnn + sum(a * b for a, b in pairwise(widths))
+        held = sum(w.size for w in weights.values())
         if min(widths) < 1 or needed > held or len(widths) > len(weights):
             raise FileFormatError(
                 f"its spaces and {name} claim {len(widths) - 1:,} layers with {needed:,} weights, "
@@ -79,10 +89,21 @@ def _check_claims(saved: State) -> None:
             )
 
 
+def _arrays(space: dict[str, Any]) -> list[dict[str, Any]]:
+    """The leaves of a space in the form of `space_to_json`, without building it."""
+    if "spaces" not in space:
+        return [space]
+    children = [item[1] if space["type"] == "Dict" else item for item in space["spaces"]]
+    return [array for child in children for array in _arrays(child)]
+
+
+def _image(space: dict[str, Any]) -> Image | None:
+    if space["type"] != "Box":
+        return None
+    return find_image(tuple(map(int, space["shape"])), space["dtype"], space["low"], space["high"])
+
+
 def _width(space: dict[str, Any]) -> int:
-    """The features of a space in the form of `space_to_json`, without building it."""
-    if "spaces" in space:
-        return sum(_width(item[1] if space["type"] == "Dict" else item) for item in space["spaces"])
     if space["type"] == "MultiDiscrete":
         return sum(abs(int(n)) for n in np.ravel(space["nvec"]))
     return abs(math.prod(map(int, np.ravel(space["shape" if space["type"] == "Box" else "n"]))))

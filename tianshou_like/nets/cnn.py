@@ -1,0 +1,151 @@
+"""The default network for images."""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from tianshou_like.core.seeding import resolve_seed
+from tianshou_like.core.tree import Tree, tree_leaves
+
+FEATURES = 512
+MIN_SIDE = 8
+# Filters, kernel, stride and padding. Those of Mnih et al. 2015 need 36 pixels a side.
+_NATURE = ((32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0))
+_SMALL = ((32, 3, 2, 1), (64, 3, 2, 1), (64, 3, 1, 1))
+
+
+class Image(NamedTuple):
+    """How an array holds a picture. Any axes in front, such as a stack of frames, count as more channels.
+
+    Args:
+        shape: The shape of one observation.
+        channels_last: Whether it ends in (height, width, channels), or else in (height, width).
+    """
+
+    shape: tuple[int, ...]
+    channels_last: bool
+
+    @property
+    def sides(self) -> tuple[int, ...]:
+        """The height and the width."""
+        return self.shape[-3:-1] if self.channels_last else self.shape[-2:]
+
+    @property
+    def channels(self) -> int:
+        """The numbers for each pixel."""
+        return math.prod(self.shape) // math.prod(self.sides)
+
+    @property
+    def layers(self) -> tuple[tuple[int, int, int, int], ...]:
+        """The filters, kernel, stride and padding of each convolution."""
+        return _NATURE if min(self.sides) >= 36 else _SMALL
+
+    @property
+    def n_convolved(self) -> int:
+        """The outputs of the last convolution."""
+        sides = list(self.sides)
+        for _, kernel, stride, padding in self.layers:
+            sides = [(side + 2 * padding - kernel) // stride + 1 for side in sides]
+        return self.layers[-1][0] * math.prod(sides)
+
+
+def find_image(
+    shape: tuple[int, ...], dtype: npt.DTypeLike, low: npt.ArrayLike, high: npt.ArrayLike
+) -> Image | None:
+    """The picture in a Box, or None: bytes up to 255 on 2 to 4 axes, or values in [0, 1] on 3 or 4."""
+    if np.dtype(dtype) == np.uint8 and np.all(np.equal(high, 255)):
+        fits = 2 <= len(shape) <= 4
+    else:
+        fits = 3 <= len(shape) <= 4 and bool(np.all(np.equal(low, 0)) and np.all(np.equal(high, 1)))
+    if not fits or not math.prod(shape):
+        return None
+    last = False
+    if len(shape) > 2:  # two equal axes are the sides; failing that, the channels are the shorter end
+        a, b, c = shape[-3:]
+        last = b != c and (a == b or c < a)
+    image = Image(shape, last)
+    return image if min(image.sides) >= MIN_SIDE else None
+
+
+class CNN(nn.Module):
+    """The Nature CNN on each image among its inputs: 32, 64 and 64 filters, then 512 units, all with ReLU.
+
+    It takes batched tensors, or dicts and tuples of them. An image is uint8, or floats already scaled to
+    [0, 1]. The other inputs are flattened, and all are joined in their order.
+
+    Args:
+        images: The layout of each image, by its place among the inputs' leaves.
+        head: A module for the joined features; None to return them.
+        orthogonal: Start with orthogonal weights of gain sqrt(2) and zero biases, or else as torch does.
+        seed: Seeds the weights. Torch's global generator is left as it was.
+    """
+
+    def __init__(
+        self,
+        images: Mapping[int, Image],
+        *,
+        head: nn.Module | None = None,
+        orthogonal: bool = False,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__()
+        self._places = {place: index for index, place in enumerate(images)}
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(resolve_seed(seed))
+            self.towers = nn.ModuleList(_Tower(image, orthogonal) for image in images.values())
+        self.head = head
+
+    def forward(self, *inputs: Tree) -> Tensor:
+        """The outputs, one row for each row of the inputs."""
+        parts = [
+            self.towers[self._places[place]](leaf) if place in self._places else leaf.reshape(len(leaf), -1)
+            for place, leaf in enumerate(tree_leaves(inputs))
+        ]
+        joined = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        return joined if self.head is None else self.head(joined)
+
+
+class _Tower(nn.Module):
+    def __init__(self, image: Image, orthogonal: bool) -> None:
+        super().__init__()
+        self.image, widths = image, [image.channels, *(layer[0] for layer in image.layers)]
+        convolutions = [nn.Conv2d(width, *layer) for width, layer in zip(widths, image.layers)]
+        self.conv1, self.conv2, self.conv3 = convolutions
+        self.linear = nn.Linear(image.n_convolved, FEATURES)
+        for layer in (*convolutions, self.linear) if orthogonal else ():
+            nn.init.orthogonal_(layer.get_parameter("weight"), math.sqrt(2))
+            nn.init.zeros_(layer.get_parameter("bias"))
+        # oneDNN computes with the channels innermost, and would reorder any other layout at every call.
+        for layer in convolutions:
+            layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.image.channels_last:
+            x = x.movedim(-1, -3)
+        x = self._first(x.reshape(len(x), -1, *self.image.sides)).relu_()
+        x = self.conv3(self.conv2(x).relu_()).relu_()
+        return self.linear(x.permute(0, 2, 3, 1).flatten(1)).relu_()
+
+    def _first(self, x: Tensor) -> Tensor:
+        """conv1. For bytes, the few weights are divided by 255 in place of the many pixels."""
+        conv = self.conv1
+        if x.dtype != torch.uint8:
+            return conv(x.contiguous(memory_format=torch.channels_last))
+        weight = conv.weight / 255
+        if conv.stride != (4, 4):
+            x = x.to(weight.dtype, memory_format=torch.channels_last)
+            return functional.conv2d(x, weight, conv.bias, conv.stride, conv.padding)
+        # With each 4x4 block of pixels moved into the channels, the same sums are a 2x2 convolution of
+        # stride 1, which fills the CPU's vectors far better. A block's row moves as one int32.
+        rows, channels, height, width = len(x), x.shape[1], x.shape[2] // 4, x.shape[3] // 4
+        words = x[..., : 4 * height, : 4 * width].contiguous().view(torch.int32)
+        blocks = words.view(rows, channels, height, 4, width).permute(0, 2, 4, 1, 3).contiguous()
+        x = blocks.view(torch.uint8).view(rows, height, width, -1).to(weight.dtype).permute(0, 3, 1, 2)
+        weight = weight.reshape(-1, channels, 2, 4, 2, 4).permute(0, 2, 4, 1, 3, 5).flatten(3)
+        return functional.conv2d(x, weight.permute(0, 3, 1, 2), conv.bias)

@@ -1,0 +1,123 @@
+"""A recurrent core, and how a rollout is cut into the sequences that it learns from."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from tianshou_like.core.errors import check_choice
+from tianshou_like.core.tree import Array
+from tianshou_like.kernels.recurrent import gru_backward, gru_forward, lstm_backward, lstm_forward
+
+KINDS: dict[str, type[nn.LSTM | nn.GRU]] = {"lstm": nn.LSTM, "gru": nn.GRU}
+
+
+class Recurrent(nn.Module):
+    """One LSTM or GRU layer over sequences that lie end to end. A state is a row: h, and for an LSTM then c.
+
+    Args:
+        kind: "lstm" or "gru".
+        in_size: The number of inputs in a row.
+        size: The number of units, and so of outputs.
+        compiled: Run in compiled kernels while it is float32 on the CPU. They need no padding.
+        seed: Seeds the weights. Torch's global generator is left as it was.
+    """
+
+    def __init__(self, kind: str, in_size: int, size: int, *, compiled: bool, seed: int) -> None:
+        super().__init__()
+        self.kind, self.size, self.compiled = check_choice("recurrent", kind, KINDS), size, compiled
+        self.state_size = 2 * size if kind == "lstm" else size
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            self.rnn = KINDS[kind](in_size, size, batch_first=True)
+            for name, parameter in self.rnn.named_parameters():
+                nn.init.orthogonal_(parameter) if name.startswith("weight") else nn.init.zeros_(parameter)
+        with torch.no_grad():  # the forget or update gate starts mostly open (Jozefowicz et al. 2015)
+            self.rnn.get_parameter("bias_ih_l0")[size : 2 * size] = 1
+
+    def forward(self, x: Tensor, first: Array, state: Array) -> tuple[Tensor, Array | None]:
+        """The output of each row; and if every row is a sequence of its own, as in acting, its next state.
+
+        Args:
+            x: The inputs, of shape (rows, in_size).
+            first: Which rows begin a sequence. Row 0 does.
+            state: The state before each row, which is read only where `first` is set.
+        """
+        if not (self.compiled and x.is_cpu and x.dtype == torch.float32):
+            return self._padded(x, first, state)
+        w_in, w_hidden, b_in, b_hidden = self.rnn._parameters.values()
+        gates = functional.linear(x, w_in, b_in)  # type: ignore[arg-type]
+        if torch.is_grad_enabled():
+            after = _Unroll.apply(gates, w_hidden, b_hidden, first, state)
+        else:
+            after = torch.from_numpy(_unroll(gates.numpy(), w_hidden, b_hidden, first, state)[-1])
+        return after[:, : self.size], after.numpy(force=True) if first.all() else None
+
+    def _padded(self, x: Tensor, first: Array, state: Array) -> tuple[Tensor, Array | None]:
+        starts = np.flatnonzero(first)
+        lengths = np.diff(starts, append=len(first))
+        real = np.arange(lengths.max()) < lengths[:, None]
+        places = torch.as_tensor(np.flatnonzero(real), device=x.device)
+        padded = x.new_zeros(real.size, x.shape[1]).index_copy(0, places, x).view(*real.shape, -1)
+        parts = [part.contiguous() for part in x.new_tensor(state[starts])[None].split(self.size, 2)]
+        start = tuple(parts) if self.kind == "lstm" else parts[0]
+        # Padding follows a sequence's last step and its outputs are dropped, so it has no gradient.
+        out, end = self.rnn(padded, start)
+        end = torch.cat(end, 2) if self.kind == "lstm" else end
+        return out.flatten(0, 1)[places], end[0].float().numpy(force=True) if first.all() else None
+
+
+def _unroll(gates: Array, weight: Any, bias: Any, first: Array, state: Array) -> tuple[Array, ...]:
+    """What the backward pass needs, ending with the state after each row. `gates` is overwritten."""
+    before = np.array(state, np.float32, order="C")
+    hidden, after = np.empty_like(gates), np.empty_like(before)
+    weight, bias = np.ascontiguousarray(weight.numpy(force=True)), bias.numpy(force=True)
+    forward = lstm_forward if len(weight) == 4 * weight.shape[1] else gru_forward
+    forward(weight, bias, first, gates, hidden, before, after)
+    return weight, first, gates, hidden, before, after
+
+
+class _Unroll(torch.autograd.Function):
+    """The kernels as one node of the graph. Only the h of its result may be differentiated."""
+
+    @staticmethod
+    def forward(ctx: Any, gates: Tensor, weight: Tensor, bias: Tensor, first: Array, state: Array) -> Tensor:
+        ctx.arrays = _unroll(gates.numpy(force=True).copy(), weight, bias, first, state)
+        return torch.from_numpy(ctx.arrays[-1])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, first, gates, hidden, before, after = ctx.arrays
+        size, d_out = weight.shape[1], grad.contiguous().numpy()
+        d_gates = d_hidden = np.empty_like(gates)
+        if len(weight) == 4 * size:
+            lstm_backward(weight, first, gates, before, after, d_out, d_gates)
+        else:
+            d_hidden = np.empty_like(gates)
+            gru_backward(weight, first, gates, hidden, before, d_out, d_gates, d_hidden)
+        slopes, h = torch.from_numpy(d_hidden), torch.from_numpy(before[:, :size])
+        return torch.from_numpy(d_gates), slopes.T @ h, slopes.sum(0), None, None
+
+
+def sequence_starts(last: Array, seq_len: int | None) -> Array:
+    """Which rows begin a sequence, when each run of linked steps is cut every `seq_len` steps."""
+    first, rows = np.append(True, last[:-1]), np.arange(len(last))
+    if seq_len is None or seq_len >= len(last):
+        return first
+    return (rows - np.maximum.accumulate(rows * first)) % seq_len == 0
+
+
+def shuffle_sequences(first: Array, n_minibatch: int, rng: np.random.Generator) -> tuple[Array, list[int]]:
+    """The rows in a random order of whole sequences, and the bounds of at most `n_minibatch` parts of it.
+
+    Each bound is the end of a sequence that lies nearest to where equal parts would meet.
+    """
+    starts = np.flatnonzero(first)
+    chosen = rng.permutation(len(starts))
+    lengths = np.diff(starts, append=len(first))[chosen]
+    ends = np.append(0, np.cumsum(lengths))
+    order = np.repeat(starts[chosen] - ends[:-1], lengths) + np.arange(len(first))
+    wanted = np.linspace(0, len(first), n_minibatch + 1)
+    return order, np.unique(ends[np.searchsorted((ends[:-1] + ends[1:]) / 2, wanted)]).tolist()
