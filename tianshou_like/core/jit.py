@@ -20,7 +20,11 @@ _FLAGS = {"contract", "reassoc", "nsz", "arcp"}
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile `function` on its first call. Division by zero gives infinity, as in NumPy."""
-    compiled = numba.njit(function, fastmath=_FLAGS, error_model="numpy", no_cfunc_wrapper=True)
+    # Unless inlined, a callee exists in several copies that sum in different orders. The first one loaded
+    # serves every caller, so a process that compiles would get other bits than one that reads the cache.
+    compiled = numba.njit(
+        function, fastmath=_FLAGS, error_model="numpy", no_cfunc_wrapper=True, forceinline=True
+    )
     # numba keys its cache on the function's own file, and so misses an edit to a callee in another.
     # A folder for each digest of all the sources closes that gap.
     chosen = numba.config.CACHE_DIR
