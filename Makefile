@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+PEERS ?= .venv-peers
 BIN = $(VENV)/bin
 # These two pin OpenBLAS to an older, slower kernel where they are set.
 FULL_SPEED = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
@@ -15,6 +16,16 @@ $(VENV)/.installed: setup.cfg constraints.txt
 
 demo: setup
 	$(FULL_SPEED) $(BIN)/tianshou-like train ppo InvertedDoublePendulum-v5 --total-steps 200000 --eval-every 20000
+
+# The peers need other versions of some packages, so only those that are timed on both sides are pinned.
+$(PEERS)/.installed: setup.cfg constraints.txt benchmark/peers.txt
+	$(PYTHON) -m venv $(PEERS)
+	grep -E '^(ale-py|gymnasium|mujoco|numba|numpy|torch)==' constraints.txt > $(PEERS)/constraints.txt
+	$(PEERS)/bin/pip install --quiet -c $(PEERS)/constraints.txt -r benchmark/peers.txt -e '.[atari,mujoco]'
+	touch $@
+
+bench: setup $(PEERS)/.installed
+	$(FULL_SPEED) $(BIN)/python benchmark/speed.py --peers $(PEERS)/bin/python $(ARGS)
 
 test: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal
