@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 _EXPORTS = {
-    "collect": ["AsyncCollector", "CollectResult", "Collector", "Evaluation", "evaluate"],
+    "collect": ["AsyncCollector", "CollectResult", "Collector", "Evaluation", "evaluate", "record_video"],
     "core.acting": ["Action", "Column"],
     "core.errors": ["DivergenceError", "EnvError", "FileFormatError", "UsageError"],
     "core.schedule": ["Schedule"],
     "data": ["Batch", "CachedReplayBuffer", "export_minari", "import_dataset"],
-    "envs": ["EnvPool", "make_envs"],
-    "experiments": ["resume", "train"],
+    "envs": ["EnvPool", "check_env", "make_envs"],
+    "experiments": ["export_onnx", "resume", "train", "tune"],
     "nets": ["MLP", "Optimizer"],
     "policy": [
         *("A2CPolicy", "DDPGPolicy", "DQNPolicy", "PPOPolicy", "SACPolicy", "TD3Policy"),
         *("Agent", "Policy", "TrainingDefaults", "Update", "gae", "load_policy"),
     ],
-    "training": ["EvalRecord", "TrainResult", "Trainer"],
+    "training": ["EvalRecord", "Logger", "TrainResult", "Trainer"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)

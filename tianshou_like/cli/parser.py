@@ -17,7 +17,8 @@ Any setting is a flag; `tianshou-like settings ALGORITHM ENV` lists them with th
   --num-envs 8 --batch-size 256 --eval-every none      numbers (1e6 and 1_000 too), true, false, none
   --hidden-sizes 64,64                                 a list
   --lr 3e-4:0:1e6                                      a schedule: start, end, env steps
-  --double --no-progress                               switches
+  --tensorboard --no-progress                          switches
+  --log-info is_success,cost:sum                       keys of info to log
   --env-kwargs '{"g": 9.81}'                           JSON
 """
 _SWEEP_HELP = """\
@@ -36,11 +37,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     try:
         options = _parse(argv)
-        from tianshou_like.cli import studies, verbs
+        from tianshou_like.cli import policies, studies, verbs
 
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            handlers: dict[str, Callable[..., int | None]] = {**verbs.VERBS, **studies.VERBS, **advice.VERBS}
+            handlers: dict[str, Callable[..., int | None]] = {**verbs.VERBS, **policies.VERBS}
+            handlers |= studies.VERBS | advice.VERBS
             return handlers[options.pop("verb")](**options) or 0
     except (UsageError, DivergenceError, EnvError, OSError, MemoryError) as error:
         print(f"error: {error}", file=sys.stderr)
@@ -107,14 +109,32 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     resume.add_argument("--total-steps", type=parse_value, metavar="N", help="extend the run to N env steps")
     resume.add_argument("--device", help="default: the run's")
     resume.add_argument("--progress", action=argparse.BooleanOptionalAction, help="default: as the run did")
+    resume.add_argument(
+        "--tensorboard", action=argparse.BooleanOptionalAction, help="default: as the run did"
+    )
 
-    score = verb(verbs, "eval", "score a saved policy")
+    score = verb(verbs, "eval", "score a saved policy, and film it")
     score.add_argument("run", help="a run directory, or a policy file")
-    score.add_argument("--episodes", type=parse_value, default=10, metavar="N", help="default: 10")
+    score.add_argument("--episodes", type=parse_value, metavar="N", help="default: 10, or 1 with --video")
     score.add_argument("--seed", type=parse_value, default=0, metavar="S", help="default: 0")
     score.add_argument("--best", action="store_true", help="score the best policy instead of the last")
     score.add_argument("--stochastic", action="store_true", help="explore as in training")
     score.add_argument("--env", help="default: the run's")
+    score.add_argument(
+        "--log-info", nargs="+", metavar="KEY", help="keys of info to average (default: the run's)"
+    )
+    score.add_argument("--video", metavar="FILE", help="film the episodes into a new .mp4 file")
+    score.add_argument("--fps", type=parse_value, metavar="N", help="of the video (default: the env's)")
+
+    export = verb(verbs, "export", "write a saved policy as an ONNX model")
+    export.add_argument("run", help="a run directory, or a policy file")
+    export.add_argument("target", help="an .onnx file that does not exist yet")
+    export.add_argument("--best", action="store_true", help="export the best policy instead of the last")
+    export.add_argument(
+        "--mask",
+        action=argparse.BooleanOptionalAction,
+        help="take an action mask (default: if the run's env gave one)",
+    )
 
     sweep = verb(verbs, "sweep", "run a grid of algorithms, envs, seeds and settings", _SWEEP_HELP)
     sweep.add_argument("file", help="a TOML file")

@@ -1,4 +1,4 @@
-"""What each verb does."""
+"""The verbs that train one run, and the one for buffers."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tianshou_like as tl
-from tianshou_like.core.errors import UsageError, check_count
+from tianshou_like.core.errors import UsageError
 
 if TYPE_CHECKING:
     from tianshou_like.training import TrainResult
@@ -40,10 +40,10 @@ def train(
     _report(options["run_dir"], lambda: tl.train(algorithm, env, **options))
 
 
-def resume(run: str, total_steps: int | None, device: str | None, progress: bool | None) -> None:
+def resume(run: str, **changes: Any) -> None:
     """Carry a run on."""
     _allow_local_imports()
-    _report(run, lambda: tl.resume(run, total_steps=total_steps, device=device, progress=progress))
+    _report(run, lambda: tl.resume(run, **changes))
 
 
 def list_settings(algorithm: str, env: str, settings: dict[str, Any]) -> None:
@@ -61,47 +61,11 @@ def list_settings(algorithm: str, env: str, settings: dict[str, Any]) -> None:
             print(f"--{name.replace('_', '-'):24}{text}")
 
 
-def score(run: str, episodes: int, seed: int, best: bool, stochastic: bool, env: str | None) -> None:
-    """Evaluate a saved policy on the env that its run was evaluated on."""
-    from tianshou_like.experiments.recipe import read_recipe
-    from tianshou_like.policy.files import CUSTOM
-    from tianshou_like.training.process import thread_limit
-    from tianshou_like.training.rundir import RunDir
-
-    path, episodes = Path(run).expanduser(), check_count("--episodes", episodes)
-    if not path.exists():
-        raise UsageError(f"{run} does not exist; give a run directory or a policy file")
-    folder = RunDir(path if path.is_dir() else path.parent)
-    if best and not (path.is_dir() and folder.best.exists()):
-        raise UsageError(f"--best needs a run directory with a {folder.best.name}, which {run} is not")
-    # Until its first checkpoint a run has only a best policy.
-    use_best = best or (path.is_dir() and folder.best.exists() and not folder.last.exists())
-    policy = tl.load_policy(folder.best if use_best else path)
-    source: Any = env
-    options: dict[str, Any] = {}
-    if env is None:
-        recipe = read_recipe(folder) if folder.settings.exists() else None
-        if recipe is not None:
-            source = recipe.settings.get("test_env") or recipe.env
-            options = {name: recipe.settings.get(name) for name in ("max_episode_steps", "env_kwargs")}
-        if recipe is None or CUSTOM in (source, options["env_kwargs"]):
-            raise UsageError(f"{run} does not record an env that can be built again; give --env")
-    _allow_local_imports()
-    count = min(episodes, 10) if isinstance(source, str) else 1
-    with tl.make_envs(source, count, seed=seed, **options) as envs, thread_limit(1):
-        scores = tl.evaluate(policy, envs, episodes, deterministic=not stochastic)
-    print(
-        f"{source}: return {scores.mean:.2f} +- {scores.std:.2f} over {len(scores.returns)} episodes, "
-        f"mean length {scores.lengths.mean():.1f}"
-    )
-
-
 def buffer(action: str, source: str, target: str | None = None) -> None:
     """Describe a dataset, or write it in our format or Minari's."""
     from tianshou_like.data import describe
 
-    if target is not None and os.path.lexists(os.path.expanduser(target)):
-        raise UsageError(f"{target} exists already; choose another name")
+    refuse_existing(target)
     checkpoint = Path(source, "checkpoint.h5").expanduser()  # a run directory stands for its buffer
     steps = tl.import_dataset(checkpoint if checkpoint.exists() else source)
     if target is None:
@@ -112,6 +76,12 @@ def buffer(action: str, source: str, target: str | None = None) -> None:
     else:
         tl.export_minari(steps, target)
     print(f"wrote {len(steps):,} steps to {target}")
+
+
+def refuse_existing(target: str | None) -> None:
+    """No verb writes over a file."""
+    if target is not None and os.path.lexists(os.path.expanduser(target)):
+        raise UsageError(f"{target} exists already; choose another name")
 
 
 def _report(run_dir: str, run: Callable[[], "TrainResult"]) -> None:
@@ -139,6 +109,5 @@ VERBS: dict[str, Callable[..., None]] = {
     "train": train,
     "resume": resume,
     "settings": list_settings,
-    "eval": score,
     "buffer": buffer,
 }

@@ -1,6 +1,9 @@
 """The pool that steps its envs in this process."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import gymnasium as gym
 
 from tianshou_like.core.acting import Column
 from tianshou_like.envs.board import Board
@@ -26,6 +29,10 @@ class LocalPool(EnvPool):
         except BaseException:
             self._group.close()
             raise
+
+    def wrap(self, wrapper: Callable[[gym.Env[Any, Any]], gym.Env[Any, Any]]) -> None:
+        """Replace each env with `wrapper(env)`, which must keep its spaces."""
+        self._group.envs.update({i: wrapper(env) for i, env in self._group.envs.items()})
 
     def send(self, ids: list[int]) -> None:
         self._land_steps(ids, self._group.step(ids))

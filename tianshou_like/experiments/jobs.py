@@ -12,7 +12,7 @@ from typing import Any
 
 import threadpoolctl
 
-from tianshou_like.core.errors import FileFormatError, UsageError, check_flag, require
+from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.core.files import write_text
 from tianshou_like.experiments.runs import rehearse, resume, train
 from tianshou_like.experiments.settings import policy_class, resolve
@@ -112,13 +112,8 @@ def check_jobs(jobs: Sequence[Job], folder: Path) -> None:
             for run_dir in sorted((folder / path).glob("seed*")):
                 _check_unchanged(job, run_dir)
             if path in pending:
-                settings = dict(job.settings)
-                if check_flag(
-                    "tensorboard", settings.pop("tensorboard", False)
-                ):  # a rehearsal has no run_dir
-                    require("tensorboard", "tensorboard")
                 with thread_limit(1):
-                    rehearse(job.algorithm, job.env, **settings)
+                    rehearse(job.algorithm, job.env, **job.settings)
         except UsageError as error:
             raise UsageError(f"{job.variant} on {job.env}: {error}") from None
 

@@ -104,7 +104,9 @@ class CNN(nn.Module):
     def forward(self, *inputs: Tree) -> Tensor:
         """The outputs, one row for each row of the inputs."""
         parts = [
-            self.towers[self._places[place]](leaf) if place in self._places else leaf.reshape(len(leaf), -1)
+            self.towers[self._places[place]](leaf)
+            if place in self._places
+            else leaf.reshape(leaf.shape[0], -1)
             for place, leaf in enumerate(tree_leaves(inputs))
         ]
         joined = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
@@ -127,8 +129,8 @@ class _Tower(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.image.channels_last:
-            x = x.movedim(-1, -3)
-        x = self._first(x.reshape(len(x), -1, *self.image.sides)).relu_()
+            x = x.movedim(x.ndim - 1, x.ndim - 3)  # ONNX takes no negative axes here
+        x = self._first(x.reshape(-1, self.image.channels, *self.image.sides)).relu_()
         x = self.conv3(self.conv2(x).relu_()).relu_()
         return self.linear(x.permute(0, 2, 3, 1).flatten(1)).relu_()
 

@@ -74,7 +74,8 @@ class MLP(nn.Module):
         """The outputs, of shape (rows, out_size)."""
         if len(inputs) == 1 and type(inputs[0]) is Tensor and inputs[0].ndim == 2:
             return self.layers(inputs[0])
-        parts = [part if part.ndim == 2 else part.reshape(len(part), -1) for part in tree_leaves(inputs)]
+        # len(part) would fix the batch size of an exported model.
+        parts = [part if part.ndim == 2 else part.reshape(part.shape[0], -1) for part in tree_leaves(inputs)]
         return self.layers(torch.cat(parts, 1))
 
 

@@ -58,7 +58,8 @@ class Recorder:
             elif self._stamp != self._checkpoint_stamp():
                 raise UsageError(f"another run has written to {self.dir.path} since; resume from it instead")
             self._trainer._check_total(total_steps)
-            self.dir.write_settings(self._record | {"total_steps": total_steps})
+            self._record["total_steps"] = total_steps
+            self.dir.write_settings(self._record)
             now = self._trainer.env_steps
             self.progress = CsvLog(self.dir.progress, PROGRESS_COLUMNS, keep_until=now)
             self.evaluations = CsvLog(self.dir.evaluations, EVAL_COLUMNS, keep_until=now)
@@ -73,6 +74,9 @@ class Recorder:
 
     def append(self, kind: str, row: Mapping[str, float]) -> None:
         """Add a row to the log of "train" or of "eval"."""
+        if self._trainer.collector.envs.masked and "masked" not in self._record:
+            self._record["masked"] = True  # only a reset shows it, and an export needs to know
+            self.dir.write_settings(self._record)
         (self.progress if kind == "train" else self.evaluations).append(row)
         if self._events:
             self._events.log(int(row["env_step"]), tagged(kind, row))

@@ -1,0 +1,163 @@
+"""Tracing a policy's graph, checking the model against the policy, and writing it."""
+
+import copy
+import io
+import json
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import tianshou_like
+from tianshou_like.collect.random_actions import random_actions
+from tianshou_like.core.errors import UsageError, check_flag, require
+from tianshou_like.core.files import PathLike, replacing
+from tianshou_like.core.spaces import Leaf, assemble, space_to_json
+from tianshou_like.core.tree import Array
+from tianshou_like.experiments.export.graph import Graph, Port, input_name
+from tianshou_like.policy import Policy
+
+__all__ = ["export_onnx"]
+
+OPSET = 17
+
+
+def export_onnx(policy: Policy, path: PathLike, *, mask: bool = False) -> None:
+    """Write a model that gives the policy's deterministic actions, once onnxruntime has shown that it does.
+
+    Args:
+        policy: One of the six algorithms, with built-in networks or your own modules. It is not changed.
+        path: An .onnx file. It appears whole or not at all, and replaces any that is there.
+        mask: Add an input "mask" for the legal actions. An observation's `action_mask` is used without it.
+    """
+    if not isinstance(policy, Policy):
+        raise UsageError(f"policy must be a Policy, such as tl.load_policy returns; got {policy!r:.80}")
+    if Path(path).suffix.lower() != ".onnx":
+        raise UsageError(f"the name of a model must end in .onnx, got {str(path)!r}")
+    require("onnx", "onnx")
+    require("onnxruntime", "onnx")
+    own = copy.deepcopy(policy).to("cpu").eval()
+    graph = Graph(own, mask=check_flag("mask", mask))
+    _spell_out_norms(own)
+    try:
+        model = _checked_model(graph, own, any_batch=True)
+    except UsageError:
+        model = _checked_model(graph, own, any_batch=False)
+        warnings.warn(
+            "the model takes one observation at a time, as a module of the policy fixes the batch size; "
+            "in its forward, write x.shape[0] for len(x)",
+            stacklevel=2,
+        )
+    with replacing(path) as temporary:
+        temporary.write_bytes(model)
+
+
+def _checked_model(graph: Graph, policy: Policy, *, any_batch: bool) -> bytes:
+    try:
+        model = _trace(graph, any_batch)
+        share = max(
+            _disagreement(model, graph, policy, rows=rows) for rows in ((1, 32) if any_batch else (1,))
+        )
+    except Exception as error:  # those of torch and of onnxruntime have no common class
+        cause = f"{type(error).__name__}: {error}".splitlines()[0][:300]
+        raise UsageError(f"this policy cannot be exported to ONNX opset {OPSET}: {cause}") from error
+    # Not none: where two actions are all but tied, rounding decides.
+    if share > 0.01:
+        raise UsageError(
+            f"the ONNX model differs from the policy in {share:.0%} of its actions, so it was not written; "
+            "a module that branches on its input, draws random numbers or leaves torch cannot be exported"
+        )
+    return model
+
+
+def _trace(graph: Graph, any_batch: bool) -> bytes:
+    import onnx
+
+    example = tuple(map(torch.from_numpy, _zeros(graph.inputs, 2 if any_batch else 1).values()))
+    ports, file = graph.inputs | graph.outputs, io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # they warn of what may go wrong, and the check finds what did
+        # The tracing exporter needs no further package, and takes a small fraction of the other's time.
+        torch.onnx.export(
+            graph.eval(),
+            example,
+            file,  # type: ignore[arg-type]
+            input_names=list(graph.inputs),
+            output_names=list(graph.outputs),
+            dynamic_axes={name: {0: "batch"} for name in ports} if any_batch else None,
+            opset_version=OPSET,
+            dynamo=False,
+        )
+    model = onnx.load_from_string(file.getvalue())
+    # The exporter drops inputs that are not used, and leaves some sizes unknown.
+    for declared, wanted in ((model.graph.input, graph.inputs), (model.graph.output, graph.outputs)):
+        del declared[:]
+        for name, (shape, dtype) in wanted.items():
+            kind = onnx.helper.np_dtype_to_tensor_dtype(dtype)
+            declared.append(
+                onnx.helper.make_tensor_value_info(name, kind, ["batch" if any_batch else 1, *shape])
+            )
+    model.producer_name, model.producer_version = "tianshou_like", tianshou_like.__version__
+    names = ("observation_space", "action_space")
+    onnx.helper.set_model_props(
+        model, {n: json.dumps(space_to_json(getattr(graph.policy, n))) for n in names}
+    )
+    onnx.checker.check_model(model)
+    return model.SerializeToString()
+
+
+def _disagreement(model: bytes, graph: Graph, policy: Policy, *, rows: int) -> float:
+    """The share of the numbers in their actions on which model and policy differ, over random episodes."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    rng, feed, differing = np.random.default_rng(0), _zeros(graph.inputs, rows), []
+    state = {name: np.zeros((rows, *shape), dtype) for name, (shape, dtype) in policy.state_columns.items()}
+    scale = getattr(getattr(policy, "actions", None), "table", np.zeros((2, 1)))[1]  # half a Box's widths
+    for _ in range(128 // rows):
+        feed |= {input_name(leaf): _observations(leaf, rows, rng) for leaf in graph.leaves}
+        legal = None
+        if name := graph.mask_name:
+            legal = rng.random(feed[name].shape) < 0.5
+            legal[:, 0] |= ~legal.any(1)
+            feed[name] = legal.astype(feed[name].dtype)
+        obs = assemble(policy.observation_space, [feed[input_name(leaf)] for leaf in graph.leaves])
+        expected = policy.act(obs, state=state or None, mask=legal)
+        got = dict(zip(graph.outputs, session.run(list(graph.outputs), feed)))
+        ours, theirs = (act.reshape(rows, -1) for act in (got.pop("action"), expected.act))
+        close = np.isclose(ours, theirs, 1e-3, 1e-3 * scale) if ours.dtype.kind == "f" else ours == theirs
+        differing.append(~close)
+        feed |= {name.removeprefix("next_"): array for name, array in got.items()}
+        state = expected.state or {}
+    return float(np.mean(differing))
+
+
+def _observations(leaf: Leaf, rows: int, rng: np.random.Generator) -> Array:
+    values = random_actions(leaf.space, rows, rng)
+    if leaf.dtype.kind == "f":  # a bound such as 1e38 stands for none
+        usual = rng.normal(size=values.shape).clip(leaf.space.low, leaf.space.high)
+        values = np.where(abs(values) > 1e4, usual, values)
+    return np.asarray(values, leaf.dtype)
+
+
+def _zeros(ports: Mapping[str, Port], rows: int) -> dict[str, Array]:
+    return {name: np.zeros((rows, *shape), dtype) for name, (shape, dtype) in ports.items()}
+
+
+def _spell_out_norms(policy: Policy) -> None:
+    """The opset has no RMS norm, so write it in the operators that it has."""
+    for norm in policy.modules():
+        if type(norm) is nn.RMSNorm:
+
+            def forward(x: Tensor, norm: Any = norm) -> Tensor:
+                eps = torch.finfo(x.dtype).eps if norm.eps is None else norm.eps
+                x = x * (x.square().mean(tuple(range(-len(norm.normalized_shape), 0)), True) + eps).rsqrt()
+                return x if norm.weight is None else x * norm.weight
+
+            norm.forward = forward  # type: ignore[method-assign]
