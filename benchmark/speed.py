@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 WORKS = ("sac", "td3", "ppo", "dqn")
-PARTS = ("one-core", "all-cores", "threads", "start-up", "collecting", "buffer")
+PARTS = ("one-core", "all-cores", "beyond-mlps", "threads", "start-up", "collecting", "buffer")
 NEED_PEER_PACKAGES = ("collecting", "buffer")  # they import envpool or Tianshou beside this library
 
 
@@ -32,6 +32,8 @@ def measure(part: str, args: argparse.Namespace) -> str:
     if part in ("one-core", "all-cores"):
         cores = training.CORES[:1] if part == "one-core" else training.CORES
         return training.against_peers(args.peers, args.works, args.repeat, cores)
+    if part == "beyond-mlps":
+        return training.beyond_mlps(args.peers, args.repeat)
     if part == "threads":
         return training.default_threads(args.works, args.repeat)
     if part == "start-up":

@@ -30,6 +30,8 @@ WORK = {
     "td3": Work("HalfCheetah-v5", 1, 256, 256, 1, 1050, 300),
     "ppo": Work("HalfCheetah-v5", 8, 64, 64, 2048, 2048, 6144),
     "dqn": Work("CartPole-v1", 1, 64, 64, 4, 2000, 6000),
+    "lstm": Work("CartPole-v1", 8, 64, 256, 1024, 2048, 4096),
+    "pong": Work("PongNoFrameskip-v4", 8, 512, 256, 1024, 1024, 1024),
 }
 START_STEPS, BUFFER_SIZE, LR, EPSILON = 1000, 100_000, 3e-4, 0.05
 Advance = Callable[[int], object]
@@ -40,18 +42,21 @@ def ours(name: str, work: Work, backend: str, threads: int | None) -> Advance:
 
     envs = tl.make_envs(work.env, work.num_envs, seed=0)
     plain_ppo = {"recompute_advantages": False, "normalize_obs": False, "normalize_returns": False}
-    options = {"ppo": plain_ppo, "dqn": {"epsilon": EPSILON}}.get(name, {})
-    policy = getattr(tl, name.upper() + "Policy")(
-        envs.observation_space,
-        envs.action_space,
-        hidden_sizes=(work.hidden,) * 2,
-        lr=LR,
-        seed=0,
-        backend=backend,
-        **options,
-    )
-    buffer = tl.CachedReplayBuffer(BUFFER_SIZE, work.num_envs, obs_dtype="float32")
-    loop = {} if name == "ppo" else {"start_steps": START_STEPS, "update_per_step": 1 / work.step_per_collect}
+    cls, options = {
+        "sac": (tl.SACPolicy, {}),
+        "td3": (tl.TD3Policy, {}),
+        "dqn": (tl.DQNPolicy, {"epsilon": EPSILON}),
+        "ppo": (tl.PPOPolicy, plain_ppo),
+        "lstm": (tl.PPOPolicy, plain_ppo | {"recurrent": "lstm", "recurrent_size": work.hidden}),
+        "pong": (tl.PPOPolicy, plain_ppo | {"hidden_sizes": (), "frame_stack": 4, "reward_clip": 1.0}),
+    }[name]
+    options = {"hidden_sizes": (work.hidden,) * 2, "lr": LR, "seed": 0, "backend": backend} | options
+    policy = cls(envs.observation_space, envs.action_space, **options)
+    size = work.step_per_collect if policy.on_policy else BUFFER_SIZE
+    buffer = tl.CachedReplayBuffer(size, work.num_envs, obs_dtype="float32", frame_stack=policy.frame_stack)
+    loop = {"start_steps": START_STEPS, "update_per_step": 1 / work.step_per_collect}
+    if policy.on_policy:
+        loop = {"repeat": 10 if name == "ppo" else 4}
     trainer = tl.Trainer(
         policy,
         tl.Collector(policy, envs, buffer),
@@ -64,10 +69,33 @@ def ours(name: str, work: Work, backend: str, threads: int | None) -> Advance:
     return lambda steps: trainer.run(trainer.env_steps + steps)
 
 
+def stable_baselines_beyond_mlps(name: str, work: Work) -> Advance:
+    import ale_py
+    from sb3_contrib import RecurrentPPO
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+    from stable_baselines3.common.vec_env import VecFrameStack
+
+    options = {"n_steps": work.step_per_collect // work.num_envs, "n_epochs": 4, "batch_size": work.batch}
+    options |= {"learning_rate": LR, "seed": 0, "device": "cpu"}
+    making = {"n_envs": work.num_envs, "env_kwargs": {"disable_env_checker": True}}
+    if name == "lstm":
+        sizes = {"lstm_hidden_size": work.hidden, "net_arch": [work.hidden] * 2}
+        model = RecurrentPPO(
+            "MlpLstmPolicy", make_vec_env(work.env, **making), policy_kwargs=sizes, **options
+        )
+    else:
+        gym.register_envs(ale_py)
+        model = PPO("CnnPolicy", VecFrameStack(make_atari_env(work.env, **making), 4), **options)
+    return lambda steps: model.learn(steps, reset_num_timesteps=False)
+
+
 def stable_baselines(name: str, work: Work, package: str) -> Advance:
     from stable_baselines3.common.noise import NormalActionNoise
     from stable_baselines3.common.vec_env import DummyVecEnv
 
+    if name in ("lstm", "pong"):
+        return stable_baselines_beyond_mlps(name, work)
     envs = DummyVecEnv([lambda: gym.make(work.env, disable_env_checker=True)] * work.num_envs)
     options: dict[str, Any] = {"learning_starts": START_STEPS, "buffer_size": BUFFER_SIZE}
     if name == "ppo":
@@ -199,7 +227,10 @@ def limit(name: str, work: Work) -> Advance:
 def versions() -> dict[str, str]:
     names = {"tianshou_like", "stable_baselines3", "sbx_rl", "tianshou", "jax", "torch", "numba", "mujoco"}
     found = {d.name.replace("-", "_"): d.version for d in importlib.metadata.distributions()}
-    return {name: found[name] for name in sorted((names | {"gymnasium", "numpy"}) & set(found))}
+    return {
+        name: found[name]
+        for name in sorted((names | {"ale_py", "gymnasium", "numpy", "sb3_contrib"}) & set(found))
+    }
 
 
 def main(library: str, threads: int | None) -> None:
@@ -209,6 +240,7 @@ def main(library: str, threads: int | None) -> None:
 
         torch.set_num_threads(threads)
     build: Callable[[str, Work], Advance] = {
+        "auto": lambda name, work: ours(name, work, "auto", threads),
         "fused": lambda name, work: ours(name, work, "fused", threads),
         "torch": lambda name, work: ours(name, work, "torch", threads),
         "sb3": lambda name, work: stable_baselines(name, work, "stable_baselines3"),
