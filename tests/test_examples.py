@@ -2,12 +2,16 @@
 
 import re
 import runpy
+import shlex
 from pathlib import Path
 
 import pytest
 
+from tianshou_like.cli import main
+
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+TUTORIAL = ROOT / "docs/tutorial.md"
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 # What each example prints, and the least that the number in it may be.
@@ -35,13 +39,25 @@ def test_an_example_does_what_it_says(name, capsys):
     assert int(found[1]) >= least
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text()) and p != TUTORIAL], ids=lambda p: p.name)
 def test_the_python_blocks_of_a_page_run_in_order(page):
     text, names = page.read_text(), {"__name__": "__main__"}
     for block in BLOCK.finditer(text):
         padding = "\n" * text.count("\n", 0, block.start(1))  # so that a traceback shows the page's line
         exec(compile(padding + block[1], str(page), "exec"), names)
     assert "tl" in names
+
+
+def test_the_tutorial_works_as_written(capsys):
+    for language, text in re.findall(r"^```(\w+)\n(.*?)^```$", TUTORIAL.read_text(), re.MULTILINE | re.DOTALL):
+        if name := re.match(r"# (\w+\.\w+)\n", text):
+            Path(name[1]).write_text(text)
+        elif language == "sh":
+            assert {main(shlex.split(line)[1:]) for line in text.splitlines()} == {0}
+        else:
+            exec(text, {})
+    assert float(re.search(r"100 episodes.*is_success (\S+)", capsys.readouterr().out)[1]) > 0.9
+    assert "too few seeds" in Path("report/index.html").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

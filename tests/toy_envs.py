@@ -77,3 +77,23 @@ class Masked(Counter):
         obs, *result, _ = super().step(action)
         obs, info = self._show(obs)
         return obs, *result, info
+
+
+class Bar(gym.Env):
+    """A bar jumps left or right, and the second action earns 1 for saying which. One frame cannot tell."""
+
+    observation_space, action_space = gym.spaces.Box(0, 255, (8, 8, 1), np.uint8), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.x, self.right = 0, self.np_random.integers(3, 5), self.np_random.integers(2)
+        return self._frame(self.x + (-3 if self.right else 3)), {}
+
+    def step(self, action):
+        self.t += 1
+        return self._frame(self.x), float(self.t == 2 and action == self.right), self.t == 2, False, {}
+
+    def _frame(self, column):
+        frame = np.zeros((8, 8, 1), np.uint8)
+        frame[:, column] = 255
+        return frame

@@ -70,7 +70,7 @@ def record_video(
 
 def _takes_render_mode(env: Any) -> bool:
     source = resolve(env) if isinstance(env, str) else env
-    creator = source.entry_point if isinstance(source, EnvSpec) else source
+    creator: Any = source.entry_point if isinstance(source, EnvSpec) else source
     creator = load_env_creator(creator) if isinstance(creator, str) else creator
     parameters = inspect.signature(creator).parameters
     return "render_mode" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
