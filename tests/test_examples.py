@@ -39,7 +39,9 @@ def test_an_example_does_what_it_says(name, capsys):
     assert int(found[1]) >= least
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text()) and p != TUTORIAL], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if BLOCK.search(p.read_text()) and p != TUTORIAL], ids=lambda p: p.name
+)
 def test_the_python_blocks_of_a_page_run_in_order(page):
     text, names = page.read_text(), {"__name__": "__main__"}
     for block in BLOCK.finditer(text):
@@ -49,7 +51,9 @@ def test_the_python_blocks_of_a_page_run_in_order(page):
 
 
 def test_the_tutorial_works_as_written(capsys):
-    for language, text in re.findall(r"^```(\w+)\n(.*?)^```$", TUTORIAL.read_text(), re.MULTILINE | re.DOTALL):
+    for language, text in re.findall(
+        r"^```(\w+)\n(.*?)^```$", TUTORIAL.read_text(), re.MULTILINE | re.DOTALL
+    ):
         if name := re.match(r"# (\w+\.\w+)\n", text):
             Path(name[1]).write_text(text)
         elif language == "sh":

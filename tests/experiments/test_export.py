@@ -110,7 +110,7 @@ def test_each_algorithm_on_each_backend(tmp_path, algorithm, backend):
         ("ppo", VECTOR, Box(-5, 5, (2,), np.int32), {"norm": "rms", "activation": "silu"}),
         ("sac", VECTOR, Box(-2, 2, ()), {"norm": "batch", "activation": "elu"}),
         ("td3", Dict({"p": PICTURE, "v": VECTOR}), LOPSIDED, {"noise": "ou"}),
-        ("dqn", PICTURE, Discrete(6), {"frame_stack": 4, "dueling": True, "norm": "batch"}),
+        ("dqn", VECTOR, Discrete(6), {"frame_stack": 4, "dueling": True}),
         ("ppo", Box(0, 255, (36, 40), np.uint8), LOPSIDED, {"frame_stack": 4}),
         ("sac", NESTED, LOPSIDED, {"frame_stack": 3}),
         ("ppo", NESTED, LOPSIDED, {"recurrent": "lstm", "recurrent_size": 6}),

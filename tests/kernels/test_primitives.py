@@ -1,12 +1,12 @@
 import numpy as np
 
 from tianshou_like.kernels import optim
-from tianshou_like.kernels.mlp import infer, make_net
+from tianshou_like.kernels.mlp import infer, make_nets
 
 
 def test_the_fast_tanh_is_close_and_keeps_nan():
     identity = np.array([1, 0, 1, 0], np.float32)
-    net = make_net(identity, identity.copy(), np.array([1, 1, 1]), True, 64)
+    net = make_nets({"net": (identity, identity.copy(), np.array([1, 1, 1]), True)}, 64)["net"]
     x = np.concatenate([np.linspace(-12, 12, 200_001), [1e30, -1e30, 1e-20, np.nan]]).astype(np.float32)
     np.testing.assert_allclose(infer(net, x[:, None])[:, 0], np.tanh(x.astype(np.float64)), rtol=0, atol=5e-7)
 

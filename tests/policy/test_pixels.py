@@ -114,7 +114,9 @@ ON_POLICY = {"step_per_collect": 64, "batch_size": 32, "num_envs": 8}
     ],
 )
 def test_the_cnn_learns_from_two_frames_which_way_a_bar_moves(algorithm, settings):
-    settings = settings | ({"step_per_collect": 20, "batch_size": 32, "n_step": 1} if algorithm == "dqn" else {})
+    settings = settings | (
+        {"step_per_collect": 20, "batch_size": 32, "n_step": 1} if algorithm == "dqn" else {}
+    )
     common = {"frame_stack": 2, "hidden_sizes": (), "lr": 1e-3, "eval_every": 10**6, "eval_episodes": 100}
     result = tl.train(algorithm, Bar, progress=False, **common | settings)
     assert result.evaluations[-1].return_mean > 0.95

@@ -34,6 +34,9 @@ def collected(kind, lengths=(3, 5), n_step=22, *, cls=tl.PPOPolicy, collector=tl
     envs = tl.make_envs([partial(Counter, n, end="truncated") for n in lengths], seed=0)
     settings = {"recurrent": kind, "recurrent_size": 5, "hidden_sizes": (6,), "seed": 0} | RAW | settings
     policy = cls(envs.observation_space, envs.action_space, **settings)
+    with torch.no_grad():  # with zero biases, the observation 0 would leave no trace in the state
+        for name, parameter in policy.body.named_parameters():
+            parameter += 0.3 * ("bias" in name)
     collector = collector(policy, envs, tl.CachedReplayBuffer(100, len(lengths)))
     collector.collect(n_step=n_step)
     return policy, collector
@@ -59,21 +62,27 @@ def test_sequences_of_unequal_length_give_the_outputs_and_gradients_of_each_alon
     together, _ = core(x, np.isin(range(rows), starts), state)
     alone = torch.cat([step_by_step(core, x[a:b], state[a]) for a, b in zip(starts, [*starts[1:], rows])])
     torch.testing.assert_close(together, alone, atol=2e-6, rtol=0)
-    got, wanted = (torch.autograd.grad((y * slopes).sum(), [x, *core.parameters()]) for y in (together, alone))
+    got, wanted = (
+        torch.autograd.grad((y * slopes).sum(), [x, *core.parameters()]) for y in (together, alone)
+    )
     torch.testing.assert_close(got, wanted, atol=1e-5, rtol=1e-5)
 
 
 @kinds
 @backends
 @pytest.mark.parametrize("collector", [tl.Collector, tl.AsyncCollector])
-def test_each_env_carries_its_state_across_collects_and_starts_each_episode_from_zero(kind, backend, collector):
+def test_each_env_carries_its_state_across_collects_and_starts_each_episode_from_zero(
+    kind, backend, collector
+):
     policy, collector = collected(kind, n_step=7, backend=backend, collector=collector)
     collector.collect(n_step=15)
     steps = collector.buffer.transitions()
     t, act = steps.obs[:, 0].astype(int), steps.act
     assert (np.abs(steps.actor_state).sum(1) == 0).tolist() == (t == 0).tolist()
     np.testing.assert_allclose(steps.value, from_the_start(policy, "critic", 5)[t, 0], atol=1e-5)
-    np.testing.assert_allclose(steps.log_prob, from_the_start(policy, "actor", 5).log_softmax(1)[t, act], atol=1e-5)
+    np.testing.assert_allclose(
+        steps.log_prob, from_the_start(policy, "actor", 5).log_softmax(1)[t, act], atol=1e-5
+    )
 
 
 @kinds

@@ -43,7 +43,7 @@ def dqn_update(
     """
     obs, act, rew, discount, obs_next, weight = replay
     n, n_action = len(obs), net.sizes[-1] - dueling
-    ahead = forward(target, obs_next)
+    ahead = forward(target, obs_next).copy()  # `net` works in the same memory
     chooser = forward(net, obs_next) if double else ahead
     errors = np.empty(n, F)
     for i in range(n):

@@ -1,5 +1,6 @@
 """An MLP's forward and backward pass over one flat vector of weights."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -18,16 +19,26 @@ class Net(NamedTuple):
     grads: Array  # laid out like `weights`
     sizes: Array  # inputs, each hidden layer, outputs
     tanh: bool  # the hidden activation: tanh or else ReLU
-    work: Array  # each layer's values; two layers' gradients; then the scratch memory of `matmul`
+    work: Array  # each layer's values
+    spare: Array  # two layers' gradients, then the scratch memory of `matmul`; it holds nothing between calls
     rows: int  # the most rows that `forward` takes
 
 
-def make_net(weights: Array, grads: Array, sizes: Array, tanh: bool, rows: int) -> Net:
-    """A Net with working memory for `rows` rows."""
+def make_nets(layouts: Mapping[str, tuple[Array, Array, Array, bool]], rows: int) -> dict[str, Net]:
+    """Nets with working memory for `rows` rows, from the first four fields of each.
+
+    To stay within the CPU's cache, they share one `spare`, and a net NAME_target the `work` of NAME.
+    """
     link()
-    rows, widest = -(-rows // 16) * 16, int(sizes.max())  # every layer's values start on a cache line
-    size = rows * (int(sizes.sum()) + 2 * widest) + scratch_size(max(rows, widest))
-    return Net(weights, grads, sizes, tanh, aligned_zeros(size), rows)
+    rows = -(-rows // 16) * 16  # every layer's values start on a cache line
+    widest = max(int(sizes.max()) for _, _, sizes, _ in layouts.values())
+    spare, work = aligned_zeros(2 * rows * widest + scratch_size(max(rows, widest))), {}
+    nets = {}
+    for name, layout in layouts.items():
+        size = rows * int(layout[2].sum())
+        own = work.setdefault((name.removesuffix("_target"), size), aligned_zeros(size))
+        nets[name] = Net(*layout, own, spare, rows)
+    return nets
 
 
 def aligned_zeros(size: int) -> Array:
@@ -74,10 +85,10 @@ def _values(net: Net, index: int, rows: int) -> Array:
 @kernel
 def _spare(net: Net, part: int) -> Array:
     """Parts 0 and 1 hold gradients by turns, and part 2 is for `matmul`."""
-    total = widest = 0
+    widest = 0
     for size in net.sizes:
-        total, widest = total + size, max(widest, size)
-    return net.work[net.rows * (total + part * widest) :]
+        widest = max(widest, size)
+    return net.spare[net.rows * part * widest :]
 
 
 @kernel

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tianshou_like.core.tree import Array
 from tianshou_like.kernels import optim
-from tianshou_like.kernels.mlp import Net, aligned_zeros, make_net
+from tianshou_like.kernels.mlp import aligned_zeros, make_nets
 from tianshou_like.nets import MLP, Optimizer
 
 _KINDS = {"adam": optim.ADAM, "rmsprop": optim.RMSPROP, "rmsprop_tf": optim.RMSPROP_TF}
@@ -42,7 +42,6 @@ class Fused:
 
     def __init__(self, modules: Mapping[str, MLP], optimizers: Mapping[str, Optimizer]) -> None:
         self.opts: dict[str, optim.Opt] = {}
-        self.nets: dict[str, Net] = {}
         self.vectors: dict[str, tuple[Array, Array]] = {}  # the values and their gradients
         self._watches: dict[str, _Watch] = {}
         bare: list[Tensor] = []
@@ -59,6 +58,7 @@ class Fused:
             self.opts[name] = optim.Opt(
                 vectors, optimizer.steps, kind, optimizer.eps, optimizer.max_grad_norm
             )
+        layouts = {}
         for name, module in modules.items():
             parameters = list(module.parameters())
             if id(parameters[0]) not in homes:
@@ -66,8 +66,9 @@ class Fused:
             weights, grads = homes[id(parameters[0])][:2, : sum(p.numel() for p in parameters)]
             sizes = np.array([parameters[0].shape[1], *(len(bias) for bias in parameters[1::2])])
             tanh = any(type(layer) is nn.Tanh for layer in module.layers)
-            self.nets[name] = make_net(weights, grads, sizes, tanh, 64)
+            layouts[name] = weights, grads, sizes, tanh
             self._watches[name] = _Watch(module, bare)
+        self.nets = make_nets(layouts, 64)
         self._rows, self._whole = 64, _Watch(nn.ModuleDict(modules), bare)
         self._trained = list(map(_is_trained, self._whole.parameters))
 
@@ -75,7 +76,7 @@ class Fused:
         """Make room for batches of `rows` rows."""
         if rows > self._rows:
             self._rows = rows
-            self.nets = {name: make_net(*net[:4], rows) for name, net in self.nets.items()}
+            self.nets = make_nets({name: net[:4] for name, net in self.nets.items()}, rows)
 
     def intact(self, name: str | None = None) -> bool:
         """Whether the module `name` still computes what the kernels do. For None: all, and what is frozen."""
