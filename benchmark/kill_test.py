@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import torch
 
 import tianshou_like as tl
 
@@ -70,6 +71,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--algorithms", nargs="+", choices=list(ENVS), default=list(ENVS))
     parser.add_argument("--seed", type=int, default=0, help="of the moments")
     args = parser.parse_args(argv)
+    torch.set_num_threads(1)  # a forked child would wait for ever on the OpenMP threads of its parent
     rng, moments, different = np.random.default_rng(args.seed), collections.Counter[str](), 0
     expected, seconds = {}, {}
     for algorithm in args.algorithms * 2:  # the first round loads the kernels

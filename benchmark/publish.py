@@ -25,6 +25,7 @@ HERE = Path(__file__).resolve().parent
 BEGIN, END = "<!-- benchmark/publish.py writes from here -->", "<!-- to here -->"
 PUBLISHED = tomllib.loads(read_text(HERE / "published.toml"))
 PROTOCOL = tomllib.loads(read_text(HERE / "sweeps/protocol.toml"))
+ATARI = "atari"  # the folder of results/ that is no part of the MuJoCo protocol
 CHANGED = ("Ant-v4", "Humanoid-v4")  # since the version that the published figures are from
 _FACTS = {
     **{"algorithm": str, "env": str, "seed": int, "total_steps": int, "commit": str, "cpu": str},
@@ -87,11 +88,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         blocks += [f"### {algorithm.upper()}", table(algorithm, entries).markdown()]
         if algorithm in PUBLISHED["papers"]:
             blocks.append(f"Paper: {PUBLISHED['papers'][algorithm]}.")
-    if entries:
-        blocks += ["### Code and hardware", provenance(entries).markdown()]
+    if games := [read_result(path) for path in sorted(args.results.glob(f"{ATARI}/*/*.csv"))]:
+        name = f"{args.page.stem}-pong.png"
+        cells = [Cell(run.env, f"{run.variant}, seed {run.seed}", (run,)) for run, _ in games]
+        looks = figures.styles([cell.variant for cell in cells])
+        images[name] = figures.render(lambda figure: figures.draw_curves(figure, cells, looks), "png")
+        blocks += ["### Pong", f"![Evaluation returns on Pong]({name})", game_table(games).markdown()]
+    if headers := [*(facts for entry in entries for facts in entry.facts), *(facts for _, facts in games)]:
+        blocks += ["### Code and hardware", provenance(headers).markdown()]
 
     for old in args.page.parent.iterdir():
-        if re.fullmatch(rf"{re.escape(args.page.stem)}-\d+\.png", old.name) and old.name not in images:
+        if re.fullmatch(rf"{re.escape(args.page.stem)}-(\d+|pong)\.png", old.name) and old.name not in images:
             old.unlink()
     for name, image in images.items():
         with replacing(args.page.parent / name) as temporary:
@@ -102,10 +109,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def read_entries(results: Path) -> list[Entry]:
-    """Every result file, grouped and in the protocol's order. None is left out."""
+    """Every MuJoCo result file, grouped and in the protocol's order. None is left out."""
     groups: dict[tuple[int, int, int], dict[int, tuple[Run, dict[str, Any]]]] = defaultdict(dict)
     first: dict[tuple[str, str], tuple[Any, Path]] = {}
-    for path in sorted(results.rglob("*.csv")):
+    for path in sorted(set(results.rglob("*.csv")) - set(results.glob(f"{ATARI}/*/*.csv"))):
         run, facts = read_result(path)
         if facts["algorithm"] not in PROTOCOL["algorithms"] or run.env not in PROTOCOL["envs"]:
             raise UsageError(f"{path}: {facts['algorithm']} on {run.env} is no part of the protocol")
@@ -139,7 +146,8 @@ def read_result(path: Path) -> tuple[Run, dict[str, Any]]:
                 f"{path} lacks a valid line '# {name}: ...'; run_mujoco.py writes these files"
             )
     steps, returns = read_curve(path, "return_mean")
-    if not len(steps) or steps[-1] != facts["total_steps"]:
+    target = facts["settings"].get("target_return")
+    if not len(steps) or (steps[-1] != facts["total_steps"] and (target is None or returns[-1] < target)):
         raise FileFormatError(f"{path} is cut off: it has no evaluation at step {facts['total_steps']:,}")
     return Run(
         path, facts["env"], facts["algorithm"].upper(), facts["seed"], facts["settings"], steps, returns
@@ -200,9 +208,8 @@ def table(algorithm: str, entries: Sequence[Entry]) -> Table:
             tianshou = "{} ± {} ({})".format(*theirs["tianshou"], version) if theirs else ""
             results, verdict = ["0", "not run", "", ""], ["", ""]
             if entry:
-                wall, cpu = (fmean(f[key] for f in entry.facts) for key in ("wall_seconds", "cpu_seconds"))
                 scores = [str(entry.cell.peak()), str(entry.cell.final())]
-                results = [str(len(entry.cell.runs)), *scores, f"{duration(wall)} ({duration(cpu)})"]
+                results = [str(len(entry.cell.runs)), *scores, _times(entry.facts)]
                 if entry.threshold is not None:
                     verdict = [str(Score(entry.threshold, None)), "yes" if entry.met else "NO"]
             others = [theirs.get(source, "") for source in quoted]
@@ -211,10 +218,27 @@ def table(algorithm: str, entries: Sequence[Entry]) -> Table:
     return Table(header, rows, header[1:])
 
 
-def provenance(entries: Sequence[Entry]) -> Table:
+def game_table(games: Sequence[tuple[Run, dict[str, Any]]]) -> Table:
+    """A row for each Atari run."""
+    header = ["Algorithm", "Env", "Seed", "Steps", "Last evaluation", "Wall (CPU) time"]
+    rows = [
+        [
+            run.variant,
+            run.env,
+            str(run.seed),
+            f"{run.steps[-1]:,.0f}",
+            f"{run.returns[-1]:.1f}",
+            _times([facts]),
+        ]
+        for run, facts in games
+    ]
+    return Table(header, rows, header[2:])
+
+
+def provenance(headers: Sequence[dict[str, Any]]) -> Table:
     """What the runs were made with."""
     times: dict[tuple[str, str, str], list[float]] = defaultdict(list)
-    for facts in (facts for entry in entries for facts in entry.facts):
+    for facts in headers:
         versions = ", ".join(f"{name} {version}" for name, version in facts["versions"].items())
         commit = re.sub(r"^([0-9a-f]{10})[0-9a-f]+", r"\1", facts["commit"])
         times[commit, facts["cpu"], versions].append(facts["cpu_seconds"])
@@ -234,6 +258,11 @@ def draw(entries: Sequence[Entry], figure: Any) -> None:
             hollow: dict[str, Any] = looks[entry.cell.variant] | {"markersize": 6, "fillstyle": "none"}
             axes.plot(edge, entry.reference.mean, **hollow, clip_on=False)
             axes.set_xlim(0, edge)
+
+
+def _times(headers: Sequence[dict[str, Any]]) -> str:
+    wall, cpu = (fmean(facts[key] for facts in headers) for key in ("wall_seconds", "cpu_seconds"))
+    return f"{duration(wall)} ({duration(cpu)})"
 
 
 def _marked(env: str) -> str:

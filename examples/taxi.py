@@ -27,6 +27,11 @@ if __name__ == "__main__":
     seed = int(sys.argv[1]) if sys.argv[1:] and sys.argv[1].isdigit() else 0
     for algorithm, settings in SETTINGS.items():
         result = tl.train(
-            algorithm, lambda: Strict(gym.make("Taxi-v4")), seed=seed, eval_every=10**6, eval_episodes=100, **settings
+            algorithm,
+            lambda: Strict(gym.make("Taxi-v4")),
+            seed=seed,
+            eval_every=10**6,
+            eval_episodes=100,
+            **settings,
         )
         print(f"{algorithm}: return {result.evaluations[-1].return_mean:.1f}")

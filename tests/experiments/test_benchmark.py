@@ -39,14 +39,14 @@ def page(tmp_path):
 
 @pytest.fixture
 def add(tmp_path):
-    def add_result(algorithm, env, seed, curve, steps=None, **settings):
+    def add_result(algorithm, env, seed, curve, steps=None, folder="", **settings):
         facts = {"algorithm": algorithm, "env": env, "seed": seed, "total_steps": steps or max(curve)}
         facts |= {"commit": "abc", "cpu": "abacus", "versions": {}, "settings": settings}
         facts |= {"cpu_seconds": 60.0, "wall_seconds": 120.0}
         lines = [f"# {name}: {json.dumps(value)}" for name, value in facts.items()]
         lines += ["env_step,return_mean", *(f"{step},{value}" for step, value in curve.items())]
-        (tmp_path / "results").mkdir(exist_ok=True)
-        (tmp_path / "results" / f"{algorithm}-{env}-{seed}.csv").write_text("\n".join(lines))
+        (tmp_path / "results" / folder).mkdir(parents=True, exist_ok=True)
+        (tmp_path / "results" / folder / f"{algorithm}-{env}-{seed}.csv").write_text("\n".join(lines))
 
     return add_result
 
@@ -146,6 +146,17 @@ def test_cells_are_judged_against_the_published_figure_at_their_own_length(add, 
     assert "threshold is met in 2; the peak is above Tianshou's mean in 0" in text
     assert "Short of the threshold: PPO on Hopper-v4" in text
     assert sorted(path.name for path in tmp_path.glob("*.png")) == ["page-1000000.png", "page-50000.png"]
+
+
+def test_a_game_that_stopped_at_its_target_stands_apart_from_the_protocol(add, page):
+    game = {"steps": 5000, "folder": "atari/ppo", "target_return": 15}
+    add("ppo", "PongNoFrameskip-v4", 0, {1000: -21}, **game)
+    with pytest.raises(tl.FileFormatError, match="cut off"):
+        page()
+    add("ppo", "PongNoFrameskip-v4", 0, {1000: -21, 2000: 16.5}, **game)
+    text = page()
+    assert "| PPO | PongNoFrameskip-v4 | 0 | 2,000 | 16.5 | 2.0 min (60 s) |" in text
+    assert text.count("not run") == 45
 
 
 def test_results_that_are_cut_off_or_of_mixed_settings_are_refused(add, page):

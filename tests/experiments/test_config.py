@@ -28,6 +28,7 @@ def saved(tmp_path):
         CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
+        CLEAN.replace(" ", "\xa0").encode(),
         CLEAN.replace("1000000", "1e6"),
         CLEAN.replace("1000000", "1_000_000"),
         CLEAN.replace("sac", "SAC"),

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 from torch import nn
 
 import tianshou_like as tl
-from tests.toy_envs import Counter, Bar
+from tests.toy_envs import Bar, Counter
 from tianshou_like.nets.cnn import CNN, Image, find_image
 
 

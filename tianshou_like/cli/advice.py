@@ -57,7 +57,7 @@ def check(env: str, **options: Any) -> int:
     from tianshou_like.cli import verbs
     from tianshou_like.envs.check import check_env
 
-    verbs._allow_local_imports()
+    verbs.allow_local_imports()
     report = check_env(env, **options)
     print(report)
     return 0 if report.ok else 1
@@ -68,7 +68,7 @@ def tune(settings: dict[str, Any], **options: Any) -> None:
     from tianshou_like.cli import verbs
     from tianshou_like.experiments import tuning
 
-    verbs._allow_local_imports()
+    verbs.allow_local_imports()
     try:
         result = tuning.tune(**(options | settings))
     except (KeyboardInterrupt, SystemExit):

@@ -49,7 +49,7 @@ def score(
             raise UsageError(f"{run} does not record an env that can be built again; give --env")
     names = names if log_info is None else " ".join(log_info).replace(",", " ").split()
     playing: dict[str, Any] = {"deterministic": not stochastic, "log_info": names}
-    verbs._allow_local_imports()
+    verbs.allow_local_imports()
     with thread_limit(1):
         if video is not None:
             scores = record_video(

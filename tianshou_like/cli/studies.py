@@ -45,7 +45,7 @@ def sweep(
 
     jobs = read_sweep(file)
     folder = Path("runs", Path(file).stem) if out is None else Path(out).expanduser()
-    verbs._allow_local_imports()
+    verbs.allow_local_imports()
     warn_of_other_runs(jobs, folder)
     earlier = [is_finished(folder / job.folder) for job in jobs]
     if dry_run:

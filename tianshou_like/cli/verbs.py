@@ -36,13 +36,13 @@ def train(
         # The token keeps apart the runs that a shell loop starts within one second.
         stem = f"{algorithm.lower()}-{env}-seed{options['seed']}-{time.strftime('%Y%m%d-%H%M%S')}"
         options["run_dir"] = os.path.join("runs", re.sub(r"[^\w.-]+", "_", f"{stem}-{secrets.token_hex(2)}"))
-    _allow_local_imports()
+    allow_local_imports()
     _report(options["run_dir"], lambda: tl.train(algorithm, env, **options))
 
 
 def resume(run: str, **changes: Any) -> None:
     """Carry a run on."""
-    _allow_local_imports()
+    allow_local_imports()
     _report(run, lambda: tl.resume(run, **changes))
 
 
@@ -51,7 +51,7 @@ def list_settings(algorithm: str, env: str, settings: dict[str, Any]) -> None:
     from tianshou_like.experiments.settings import policy_class, resolve
     from tianshou_like.training.rundir import as_json
 
-    _allow_local_imports()
+    allow_local_imports()
     cls = policy_class(algorithm)
     # Built once, as a misspelt id would silently get the wrong preset.
     tl.make_envs(env, env_kwargs=settings.get("env_kwargs")).close()
@@ -99,7 +99,7 @@ def _report(run_dir: str, run: Callable[[], "TrainResult"]) -> None:
     print(f"run directory: {run_dir}")
 
 
-def _allow_local_imports() -> None:
+def allow_local_imports() -> None:
     """Let "module:factory" find a module in the current folder, as it does under `python -m`."""
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())

@@ -166,7 +166,7 @@ class Collector:
         }
 
     def set_state(self, state: State) -> None:
-        """Carry on from `get_state`, with the buffer already restored.
+        """Carry on from `state`, a result of `get_state`, with the buffer already restored.
 
         Running episodes are restored by replay. Where that cannot be done they are cut, with a warning.
         """

@@ -306,7 +306,7 @@ class CachedReplayBuffer:
             return cls.read_from(file)
 
     def write_to(self, group: h5py.Group, *, compression: str | None = None) -> None:
-        """Like `save_hdf5`, into an empty `group` of an open file."""
+        """Like `save_hdf5` with the same `compression`, into an empty `group` of an open file."""
         buffer_file.write(self, group, compression)
 
     @classmethod

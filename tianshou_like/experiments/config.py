@@ -4,6 +4,7 @@ import itertools
 import re
 import tomllib
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,9 @@ def read_config(path: PathLike) -> dict[str, Any]:
     Args:
         path: A TOML file with any of `algorithm`, `env`, `seed`, `run_dir` and the settings of `train`.
     """
-    table = _read_toml(path)
+    table = read_toml(path)
     try:
-        config = _cleaned(table, _RUN_KEYS)
+        config = clean_table(table, _RUN_KEYS)
         for key in ("algorithm", "env", "run_dir"):
             if key in config:
                 _check_text(key, config[key])
@@ -42,16 +43,16 @@ def read_sweep(path: PathLike) -> list[Job]:
     Args:
         path: A TOML file, as docs/sweeps.md describes it.
     """
-    table = _read_toml(path)
+    table = read_toml(path)
     jobs: dict[str, Job] = {}
     variants: dict[Path, Job] = {}
     try:
-        shared = _cleaned(table, (*_PART_KEYS, "part"))
+        shared = clean_table(table, (*_PART_KEYS, "part"))
         parts = shared.pop("part", [{}])
         if not (parts and isinstance(parts, list) and all(isinstance(part, dict) for part in parts)):
             raise UsageError("each part begins with the line [[part]], in double brackets")
         for part in parts:
-            for job in _expand(shared, _cleaned(part, _PART_KEYS)):
+            for job in _expand(shared, clean_table(part, _PART_KEYS)):
                 if variants.setdefault(job.folder.parent, job).settings != job.settings:
                     raise UsageError(
                         f"two parts run {job.variant} on {job.env} with different settings; "
@@ -117,7 +118,7 @@ def _grid(table: dict[str, Any]) -> dict[str, list[Any]]:
                 f"[grid] takes a list of values for each setting, got {key} = {values!r}; "
                 "any other line belongs above [grid]"
             )
-    grid = _cleaned(table.get("grid", {}), ())
+    grid = clean_table(table.get("grid", {}), ())
     for key in grid.keys() & table.keys():
         raise UsageError(f"{key} is both fixed and on the grid; remove one of the two")
     return grid
@@ -137,7 +138,7 @@ def _check_text(name: str, value: Any) -> str:
     return value
 
 
-def _cleaned(table: dict[str, Any], own_keys: Iterable[str]) -> dict[str, Any]:
+def clean_table(table: dict[str, Any], own_keys: Iterable[str]) -> dict[str, Any]:
     """`table` with its keys checked, and with one spelling for each key and value."""
     valid = {*own_keys, *(name for cls in ALGORITHMS.values() for name in defaults(cls))}
     valid -= {"callbacks", "loggers"}
@@ -166,10 +167,13 @@ def _value(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
-def _read_toml(path: PathLike) -> dict[str, Any]:
+def read_toml(path: PathLike) -> dict[str, Any]:
+    """The table in a TOML file, however an editor saved it."""
     text = read_text(Path(path).expanduser())
-    try:
+    with suppress(ValueError, RecursionError):
         return tomllib.loads(text)
+    try:
+        return tomllib.loads(text.replace("\xa0", " "))  # no-break spaces, as pasted from a web page
     except (ValueError, RecursionError) as error:
         where = re.search(r"line (\d+)", str(error))
         line = text.split("\n")[int(where[1]) - 1] if where else text.rstrip().rpartition("\n")[2]

@@ -79,7 +79,7 @@ def run_sweep(
             "workers counts processes on this machine; with a scheduler, start Dask workers instead"
         )
     address = None if scheduler is None else check_address(scheduler)
-    workers = _cores() if workers is None else check_count("workers", workers)
+    workers = count_cores() if workers is None else check_count("workers", workers)
     validate(jobs, folder)
 
     def finish(job: Job) -> None:
@@ -184,5 +184,5 @@ class _Display(tqdm):
         self.update(max(self._behind + sum(running) - self.n, 0))
 
 
-def _cores() -> int:
+def count_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

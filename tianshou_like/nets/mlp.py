@@ -71,7 +71,7 @@ class MLP(nn.Module):
         self.layers = nn.Sequential(*layers)
 
     def forward(self, *inputs: Tree) -> Tensor:
-        """The outputs, of shape (rows, out_size)."""
+        """The outputs, of shape (rows, out_size), for all tensors in `inputs` flattened and joined."""
         if len(inputs) == 1 and type(inputs[0]) is Tensor and inputs[0].ndim == 2:
             return self.layers(inputs[0])
         # len(part) would fix the batch size of an exported model.

@@ -57,7 +57,7 @@ class Optimizer:
             self.moments[name] = first, second
 
     def minimize(self, loss: Tensor, lr: float) -> float:
-        """Take one step down `loss` and return the gradient's norm before clipping.
+        """Take one step down `loss` at the rate `lr`, and return the gradient's norm before clipping.
 
         Only this optimiser's parameters are differentiated, so no `.grad` needs clearing.
         """
@@ -111,7 +111,7 @@ class Optimizer:
         return {"steps": int(self.steps[0]), "moments": moments}
 
     def set_state(self, state: State) -> None:
-        """Take over a result of `get_state`."""
+        """Take over `state`, a result of `get_state`."""
         self.steps[0] = state["steps"]
         for name, pair in self.moments.items():
             for moment, saved in zip(pair, state["moments"][name]):

@@ -17,6 +17,8 @@ class A2CPolicy(OnPolicy):
     """One policy-gradient step on each short rollout.
 
     Args:
+        observation_space: That of one env.
+        action_space: That of one env.
         lr: The learning rate: a number or a Schedule.
         optimizer: "rmsprop", "rmsprop_tf" or "adam".
         optimizer_eps: The optimiser's epsilon.

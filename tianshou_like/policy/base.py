@@ -199,17 +199,22 @@ class Policy(TwoBackends):
         return custom
 
     def add_optimizer(self, name: str, *attributes: str) -> Optimizer:
-        """An optimiser of the policy's kind, saved with it, for the modules or parameters so named."""
+        """An optimiser of the policy's kind, which is saved with it.
+
+        Args:
+            name: Its key in `optimizers`, and what errors call it.
+            *attributes: The names of the policy's modules or parameters that it moves.
+        """
         self._optimized[name] = attributes
         self.optimizers[name] = Optimizer(name, self._parameters_of(attributes), **self._optimizer_options)
         return self.optimizers[name]
 
     def now(self, value: float | Schedule) -> float:
-        """What a number or a schedule is worth at this env step."""
+        """What `value`, a number or a schedule, is worth at this env step."""
         return value_at(value, self.env_steps)
 
     def features(self, obs: Tree) -> Features:
-        """A batch of raw observations as flat float32 rows, beside which any images stay as they are."""
+        """The raw batch `obs` as flat float32 rows, beside which any images stay as they are."""
         return self.codec(obs)
 
     def tensor(self, array: Array) -> Tensor:
@@ -225,7 +230,7 @@ class Policy(TwoBackends):
         return self.codec.unflatten(torch.as_tensor(features, device=self.device))
 
     def infer(self, name: str, features: Features) -> Array:
-        """The outputs of the network `name`, without gradients, as float32 rows."""
+        """The outputs of the network `name` for `features`, without gradients, as float32 rows."""
         fused = self._kernels(name)
         if fused:
             return mlp.infer(fused.nets[name], features)
@@ -271,7 +276,7 @@ class Policy(TwoBackends):
         files.save(self, path)
 
     def load(self, path: PathLike) -> Self:
-        """Take over the state in a policy file or a run directory, and return this policy."""
+        """Take over the state in `path`, a policy file or a run directory, and return this policy."""
         files.load_into(self, path)
         return self
 
@@ -286,7 +291,7 @@ class Policy(TwoBackends):
         }
 
     def set_state(self, state: State) -> None:
-        """Take over a result of `get_state`. If it does not fit, nothing changes."""
+        """Take over `state`, a result of `get_state`. If it does not fit, nothing changes."""
         self._kernels()
         ours = {name: tuple(tensor.shape) for name, tensor in self.state_dict().items()}
         theirs = {name: array.shape for name, array in state["weights"].items()}

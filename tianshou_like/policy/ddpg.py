@@ -16,6 +16,8 @@ class DDPGPolicy(DeterministicPolicy):
     """One critic learns the value of a deterministic actor, which climbs that critic's gradient.
 
     Args:
+        observation_space: That of one env.
+        action_space: That of one env.
         critic: A module from observations and actions in [-1, 1] to one value; None for an MLP.
         lr: The learning rate: a number or a Schedule.
         **settings: `actor`, `noise`, `noise_std`, `noise_theta`, `critic_lr`, `n_step`, `tau`, and those
@@ -35,7 +37,7 @@ class DDPGPolicy(DeterministicPolicy):
         self._add_critics(critic=critic)
 
     def update(self, batch: Batch) -> Update:
-        """One gradient step for the critic and one for the actor."""
+        """One gradient step on `batch` for the critic, and one for the actor."""
         fused, replay = self._kernels(), self._replay(batch, self.actions.from_env(batch.act))
         no_noise = np.zeros_like(replay.act)
         replay = replay if fused else self._tensors(replay)

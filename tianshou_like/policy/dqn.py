@@ -32,6 +32,8 @@ class DQNPolicy(OffPolicy):
     """Learns Q(s, a) for a Discrete action space and acts epsilon-greedily.
 
     Args:
+        observation_space: That of one env.
+        action_space: That of one env.
         q_net: A module from observations to one value an action. With `dueling`, one advantage an action
             and then the state's value. None for an MLP.
         double: Let the online network choose the next action that the target network scores.
@@ -105,12 +107,12 @@ class DQNPolicy(OffPolicy):
         return Action(act if self._acts_in_int64 else act.astype(self.action_space.dtype))
 
     def q_values(self, net: nn.Module, obs: Tree) -> Tensor:
-        """Q(s, .) according to `net`."""
+        """Q(s, .) according to `net`, a row for each row of `obs`."""
         out = net(obs).reshape(-1, self._n_action + self.dueling)
         return out[:, -1:] + out[:, :-1] - out[:, :-1].mean(1, keepdim=True) if self.dueling else out
 
     def target(self, replay: Replay, mask_next: Tensor | None) -> Tensor:
-        """y = r + discount * Q_target(s', a'), for the best legal a'."""
+        """y = r + discount * Q_target(s', a') for each row of `replay`, with the best a' in `mask_next`."""
         ahead = self.q_values(self.q_net_target, replay.obs_next)
         chooser = self.q_values(self.q_net, replay.obs_next) if self._double else ahead
         if mask_next is not None:
@@ -118,13 +120,13 @@ class DQNPolicy(OffPolicy):
         return replay.rew + replay.discount * ahead.gather(1, chooser.argmax(1, keepdim=True))[:, 0]
 
     def loss(self, q: Tensor, target: Tensor, weight: Tensor) -> Tensor:
-        """The weighted mean of the Huber losses."""
+        """The mean over rows of the importance `weight` times the Huber loss of `q` less `target`."""
         if self.huber_delta is None:
             return (weight * (q - target).square()).mean() / 2
         return (weight * functional.huber_loss(q, target, reduction="none", delta=self.huber_delta)).mean()
 
     def update(self, batch: Batch) -> Update:
-        """One gradient step on a sample of the buffer."""
+        """One gradient step on `batch`, a sample of the buffer."""
         replay = self._replay(batch, self.choices.from_env(batch.act).reshape(-1))
         mask = self.choices.check_mask(vars(batch).get("mask_next"), len(replay.rew))
         fused, optimizer, lr = self._kernels(), self.optimizers["Q"], self.now(self.lr)

@@ -149,7 +149,7 @@ class OnPolicy(Policy):
         self.state_columns = body.columns
 
     def features(self, obs: Tree) -> Features:
-        """A batch of raw observations as flat float32 rows, normalised if that is on, beside any images."""
+        """The raw batch `obs` as flat float32 rows, normalised if that is on, beside any images."""
         x = self.codec(obs)
         if not self.normalize_obs:
             return x
@@ -235,11 +235,23 @@ class OnPolicy(Policy):
         return categorical(out, self.actions.counts.tolist(), sample, mask)
 
     def policy_loss(self, log_prob: Tensor, old_log_prob: Tensor, advantage: Tensor) -> Tensor:
-        """The actor's loss on a minibatch."""
+        """The actor's loss on a minibatch.
+
+        Args:
+            log_prob: Of each row's action, under the present actor.
+            old_log_prob: The same when the action was drawn.
+            advantage: Each row's, normalised if that is on.
+        """
         raise NotImplementedError
 
     def value_loss(self, value: Tensor, old_value: Tensor, target: Tensor) -> Tensor:
-        """The critic's loss on a minibatch."""
+        """The critic's loss on a minibatch.
+
+        Args:
+            value: The critic's present output for each row.
+            old_value: Its output when the advantages were computed.
+            target: What it should be.
+        """
         return nn.functional.mse_loss(value, target)
 
     def _objective(self, **limits: Any) -> Objective:

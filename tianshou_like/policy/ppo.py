@@ -19,6 +19,8 @@ class PPOPolicy(OnPolicy):
     """Several passes over each rollout, with a clipped objective that keeps the actor near its old self.
 
     Args:
+        observation_space: That of one env.
+        action_space: That of one env.
         clip_range: How far the probability ratio may leave 1 and still be rewarded: a number or a Schedule.
         value_clip: How far a value may leave its old self and still be rewarded; None for any distance.
         target_kl: Stop an update once a minibatch's approximate KL passes 1.5 times this; None for never.

@@ -29,6 +29,8 @@ class SACPolicy(ContinuousPolicy):
     """A tanh-squashed Gaussian actor that maximises reward plus entropy, judged by twin critics.
 
     Args:
+        observation_space: That of one env.
+        action_space: That of one env.
         actor: A module from observations to the means and then the log standard deviations, so two
             numbers an action dimension; None for an MLP.
         critic1: A module from observations and actions in [-1, 1] to one value; None for an MLP.
@@ -93,17 +95,17 @@ class SACPolicy(ContinuousPolicy):
         return Action(self.actions.to_env(unit.float().numpy(force=True)))
 
     def sample_actions(self, obs: Tree, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """Actions in [-1, 1] for standard normal `noise`, and their log-probabilities."""
+        """Actions in [-1, 1] for `obs` and standard normal `noise`, and their log-probabilities."""
         mean, log_std = self.actor(obs).chunk(2, 1)
         return squashed_gaussian(mean, log_std.clamp(LOG_STD_MIN, LOG_STD_MAX), noise)
 
     def target_value(self, obs: Tree, noise: Tensor) -> Tensor:
-        """The soft value: min Q_target(s, a) - alpha log pi(a | s)."""
+        """The soft value of `obs`: min Q_target(s, a) - alpha log pi(a | s), with a drawn by `noise`."""
         act, log_prob = self.sample_actions(obs, noise)
         return self.q_values(obs, act, target=True).amin(0) - self.temperature * log_prob
 
     def actor_loss(self, obs: Tree, act: Tensor, log_prob: Tensor) -> Tensor:
-        """mean(alpha log pi(a | s) - min Q(s, a))."""
+        """mean(alpha `log_prob` - min Q(`obs`, `act`)), for a result of `sample_actions`."""
         return (self.temperature * log_prob - self.q_values(obs, act).amin(0)).mean()
 
     def alpha_loss(self, entropy: float) -> Tensor:
@@ -111,7 +113,7 @@ class SACPolicy(ContinuousPolicy):
         return self.log_alpha[0] * (entropy - self.target_entropy)
 
     def update(self, batch: Batch) -> Update:
-        """One gradient step each for the critics, the actor and the temperature."""
+        """One gradient step on `batch` each for the critics, the actor and the temperature."""
         fused, replay = self._kernels(), self._replay(batch, self.actions.from_env(batch.act))
         noise_next, noise = self._noise(len(replay.rew)), self._noise(len(replay.rew))
         if fused:

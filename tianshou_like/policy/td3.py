@@ -15,6 +15,8 @@ class TD3Policy(DeterministicPolicy):
     """A deterministic actor with three guards against overestimation: twin critics, smoothing and delay.
 
     Args:
+        observation_space: That of one env.
+        action_space: That of one env.
         critic1: A module from observations and actions in [-1, 1] to one value; None for an MLP.
         critic2: Its separately built twin.
         target_noise: The standard deviation of the noise on the target's action.
@@ -43,7 +45,7 @@ class TD3Policy(DeterministicPolicy):
         self._add_critics(critic1=critic1, critic2=critic2)
 
     def update(self, batch: Batch) -> Update:
-        """One gradient step for the critics, and on every `actor_every`-th call one for the actor."""
+        """One gradient step on `batch` for the critics, and on every `actor_every`-th call for the actor."""
         fused, replay = self._kernels(), self._replay(batch, self.actions.from_env(batch.act))
         limit = self.target_noise_clip
         noise = (self.target_noise * self._noise(len(replay.rew))).clip(-limit, limit)

@@ -17,7 +17,7 @@ from tianshou_like.core.files import PathLike, write_text
 from tianshou_like.experiments.config import read_config
 from tianshou_like.experiments.jobs import Job
 from tianshou_like.experiments.settings import defaults
-from tianshou_like.experiments.sweep import _cores, run_sweep, validate
+from tianshou_like.experiments.sweep import count_cores, run_sweep, validate
 from tianshou_like.experiments.text import folder_name
 from tianshou_like.experiments.tuning.scores import RUNGS, final_return
 from tianshou_like.experiments.tuning.space import corners, make_space
@@ -105,7 +105,7 @@ def tune(
     from tianshou_like.experiments.tuning.study import Search, open_study
 
     trials, check_seeds = check_count("trials", trials), check_count("check_seeds", check_seeds, 0)
-    workers = _cores() if workers is None else check_count("workers", workers)
+    workers = count_cores() if workers is None else check_count("workers", workers)
     seconds = math.inf if minutes is None else 60 * check_number("minutes", minutes, 0, above=True)
     prune, progress = check_flag("prune", prune), check_flag("progress", progress)
     if isinstance(fixed, str) or not all(isinstance(name, str) for name in fixed):

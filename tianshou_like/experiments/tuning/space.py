@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tianshou_like.core.errors import UsageError, check_count, check_flag, check_number, unknown
 from tianshou_like.core.files import PathLike
-from tianshou_like.experiments.config import _cleaned, _read_toml
+from tianshou_like.experiments.config import clean_table, read_toml
 from tianshou_like.experiments.text import show
 from tianshou_like.training.rundir import as_json
 
@@ -118,9 +118,9 @@ def make_space(
     if isinstance(changes, Mapping | None):
         source, table = "space", {str(name): entry for name, entry in (changes or {}).items()}
     else:
-        source, table = str(changes), _read_toml(changes)
+        source, table = str(changes), read_toml(changes)
     try:
-        table = _cleaned(table, ())
+        table = clean_table(table, ())
         for name in table:
             if name not in defaults:
                 raise UsageError(f"{name} is not a setting of {algorithm}")
