@@ -1,37 +1,39 @@
 """Action masks: DQN and PPO on Taxi, whose `info["action_mask"]` they honour without being told."""
 
-import sys
 from typing import Any
 
 import gymnasium as gym
 
 import tianshou_like as tl
 
+# Each of the 500 states must be learnt apart, which takes more exploration than the presets have.
 SETTINGS: dict[str, dict[str, Any]] = {
-    "dqn": {"total_steps": 100_000},
-    "ppo": {"total_steps": 300_000},
+    "dqn": {"total_steps": 60_000, "lr": tl.Schedule(3e-3, 0, 60_000), "epsilon": tl.Schedule(1, 0.1, 30_000)}
+    | {"n_step": 1, "update_per_step": 0.25, "target_every": 64},
+    "ppo": {"total_steps": 150_000, "lr": 3e-3, "entropy_weight": 0.03}
+    | {"batch_size": 256, "repeat": 5, "gae_lambda": 0.8},
 }
 
 
-class Strict(gym.Wrapper[Any, Any, Any, Any]):
-    """Raises on an illegal action, which Taxi itself only punishes."""
+class Strict(gym.Wrapper):
+    """Raises on an illegal action, which Taxi itself lets pass."""
+
+    def __init__(self) -> None:
+        super().__init__(gym.make("Taxi-v4"))
 
     def step(self, action: int) -> Any:
-        taxi: Any = self.unwrapped
+        taxi = self.unwrapped
         if not taxi.action_mask(taxi.s)[action]:
             raise ValueError(f"the action {action} is illegal")
         return super().step(action)
 
 
+def score(algorithm: str, seed: int = 0) -> float:
+    """The last policy's mean return over 100 episodes. The best possible is about 8."""
+    shared = {"num_envs": 8, "hidden_sizes": (64,), "gamma": 0.95, "eval_every": 10**6, "eval_episodes": 100}
+    result = tl.train(algorithm, Strict, seed=seed, **shared, **SETTINGS[algorithm])
+    return result.evaluations[-1].return_mean
+
+
 if __name__ == "__main__":
-    seed = int(sys.argv[1]) if sys.argv[1:] and sys.argv[1].isdigit() else 0
-    for algorithm, settings in SETTINGS.items():
-        result = tl.train(
-            algorithm,
-            lambda: Strict(gym.make("Taxi-v4")),
-            seed=seed,
-            eval_every=10**6,
-            eval_episodes=100,
-            **settings,
-        )
-        print(f"{algorithm}: return {result.evaluations[-1].return_mean:.1f}")
+    print(f"DQN {score('dqn'):.1f}, PPO {score('ppo'):.1f}")
