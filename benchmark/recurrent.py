@@ -2,8 +2,8 @@
 
     python benchmark/recurrent.py
 
-Each finished run is a line of the results file, and is not run again. Speed is in env steps per CPU second
-of training, so neither evaluation nor other processes on the machine count.
+Each finished run is a line of the results file, and is not run again. Speeds are timed afresh at the end,
+which takes a minute and needs an idle machine.
 """
 
 import argparse
@@ -23,6 +23,7 @@ import tianshou_like as tl
 RESULTS = Path(__file__).parent / "results" / "recurrent.jsonl"
 SEEDS = (0, 1, 2)
 DELAY = 20
+Variant = tuple[str | None, int | None]  # the core and `seq_len`
 
 
 class Recall(gym.Env[Any, Any]):
@@ -80,49 +81,49 @@ TASKS = {
 }
 
 
-def run(task: Task, recurrent: str | None, seq_len: int | None, seed: int, **settings: Any) -> dict[str, Any]:
-    """Train with the recurrent preset, which the MLP gets too. Returns the evaluations and the speed."""
-    curve: list[tuple[int, float]] = []
-    stamps: list[tuple[int, float]] = []
-    evaluating = 0.0
+def train(
+    task: Task, variant: Variant, seed: int, steps: int, callback: Callable[[tl.Trainer], None]
+) -> None:
+    """Train with the recurrent preset, or for the MLP with the classic one."""
+    options = {"recurrent": variant[0], "seq_len": variant[1], "eval_every": None, "threads": 1}
+    tl.train("ppo", task.env, total_steps=steps, seed=seed, callbacks=[callback], progress=False, **options)
 
-    def measure(trainer: tl.Trainer) -> None:
-        nonlocal evaluating
-        now = time.process_time()
-        stamps.append((trainer.env_steps, now - evaluating))  # from the first on, the kernels are loaded
+
+def learn(task: Task, variant: Variant, seed: int) -> list[tuple[int, float]]:
+    """The env step and mean return of each evaluation of a whole run."""
+    curve = []
+
+    def evaluate(trainer: tl.Trainer) -> None:
         if trainer.env_steps % task.eval_every == 0:
             scores = tl.evaluate(trainer.policy, test_envs, task.eval_episodes, seed=trainer.env_steps + seed)
             curve.append((trainer.env_steps, scores.mean))
-            evaluating += time.process_time() - now
 
     with tl.make_envs(task.env, 10) as test_envs:
-        tl.train(
-            "ppo",
-            task.env,
-            total_steps=task.total_steps,
-            seed=seed,
-            recurrent=recurrent,
-            seq_len=seq_len,
-            eval_every=None,
-            callbacks=[measure],
-            threads=1,
-            progress=False,
-            **settings,
-        )
+        train(task, variant, seed, task.total_steps, evaluate)
+    return curve
+
+
+def speed(task: Task, variant: Variant, seed: int) -> float:
+    """Env steps a second over the six rollouts after the first."""
+    stamps = []
+    train(
+        task, variant, seed, 7 * 1024, lambda trainer: stamps.append((trainer.env_steps, time.perf_counter()))
+    )
     steps, seconds = np.subtract(stamps[-1], stamps[0])
-    return {"curve": curve, "steps_per_cpu_second": round(steps / seconds)}
+    return steps / seconds
 
 
-def variants(task: Task) -> list[tuple[str | None, int | None]]:
-    """The core and the `seq_len` of each row of a table."""
+def variants(task: Task) -> list[Variant]:
+    """The rows of a table."""
     return [(None, None), *(("lstm", length) for length in task.lengths), ("gru", None)]
 
 
 def table(name: str, records: list[dict[str, Any]]) -> str:
     """One task's results as Markdown, with a figure for each seed."""
     task = TASKS[name]
+    rounds = [{variant: speed(task, variant, seed) for variant in variants(task)} for seed in SEEDS]
     lines = [
-        f"| Core | `seq_len` | Final return | Thousand steps to {task.goal:g} | Steps per CPU second |",
+        f"| Core | `seq_len` | Final return | Thousand steps to {task.goal:g} | Steps a second |",
         "|---|---|---|---|---|",
     ]
     for core, length in variants(task):
@@ -131,9 +132,9 @@ def table(name: str, records: list[dict[str, Any]]) -> str:
         finals = ", ".join(f"{r['curve'][-1][1]:.{task.digits}f}" for r in runs)
         firsts = [next((step for step, score in r["curve"] if score >= task.goal), None) for r in runs]
         reached = ", ".join("never" if step is None else f"{step / 1000:.0f}" for step in firsts)
-        speed = round(statistics.median(r["steps_per_cpu_second"] for r in runs), -2)
-        names = f"{core.upper()} | {length}" if core else "None (MLP) |"
-        lines.append(f"| {names} | {finals} | {reached} | {speed:,.0f} |")
+        pace = round(statistics.median(speeds[core, length] for speeds in rounds), -2)
+        names = f"{core.upper()} | {length or 'Whole episodes'}" if core else "None (MLP) |"
+        lines.append(f"| {names} | {finals} | {reached} | {pace:,.0f} |")
     return "\n".join([f"{task.title}, {task.total_steps:,} steps:", "", *lines])
 
 
@@ -152,7 +153,7 @@ def main() -> None:
     missing = [key for key in keys if key not in done]
     for key in missing[: args.max_runs]:
         record = dict(zip(("task", "recurrent", "seq_len", "seed"), key))
-        records.append(record | run(TASKS[key[0]], *key[1:]) | {"cpu": _cpu()})
+        records.append(record | {"curve": learn(TASKS[key[0]], key[1:3], key[3]), "cpu": _cpu()})
         partial = args.results.with_suffix(".tmp")  # renamed, so that a kill leaves no half of a line
         partial.write_text("".join(json.dumps(record) + "\n" for record in records))
         partial.replace(args.results)
