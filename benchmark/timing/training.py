@@ -135,6 +135,7 @@ def start_up(repeat: int) -> str:
     """Seconds from starting Python to the first update, beside those to import torch."""
 
     def seconds(code: str, **variables: str) -> float:
+        variables["PYTHONDONTWRITEBYTECODE"] = ""  # an installed package has its bytecode, and so has torch
         start = time.time()
         code += "\nimport time, os; print(time.time(), flush=True); os._exit(0)"
         done = subprocess.run(
