@@ -13,6 +13,7 @@ from torch import nn
 import tianshou_like as tl
 from tests.policy.helpers import BACKENDS, BOX, CLASSES, OBS, assert_same_weights, batch_for, make, weights
 from tests.toy_envs import Counter
+from tianshou_like.training.process import thread_limit
 
 algorithms = pytest.mark.parametrize("name", CLASSES)
 
@@ -220,3 +221,17 @@ def test_custom_modules_load_into_an_instance(tmp_path):
         make("td3").load(path)
     with pytest.raises(tl.UsageError, match="another action_space"):
         tl.SACPolicy(OBS, Box(-1, 1, (3,))).load(path)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"recurrent": "lstm"}, {"obs": Box(0, 255, (36, 36, 1), np.uint8)}],
+    ids=["mlp", "lstm", "cnn"],
+)
+def test_a_seed_gives_the_same_first_weights_on_any_number_of_threads(settings):
+    policies = []
+    for threads in (1, 2):
+        with thread_limit(threads):
+            policies.append(make("ppo", hidden_sizes=(64, 64), **settings))
+            assert torch.get_num_threads() == threads
+    assert all(a.equal(b) for a, b in zip(*(policy.parameters() for policy in policies), strict=True))

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from tianshou_like.core.seeding import resolve_seed
 from tianshou_like.core.tree import Tree, tree_leaves
+from tianshou_like.nets.modules import make_orthogonal
 
 FEATURES = 512
 MIN_SIDE = 8
@@ -121,7 +122,7 @@ class _Tower(nn.Module):
         self.conv1, self.conv2, self.conv3 = convolutions
         self.linear = nn.Linear(image.n_convolved, FEATURES)
         for layer in (*convolutions, self.linear) if orthogonal else ():
-            nn.init.orthogonal_(layer.get_parameter("weight"), math.sqrt(2))
+            make_orthogonal(layer.get_parameter("weight"), math.sqrt(2))
             nn.init.zeros_(layer.get_parameter("bias"))
         # oneDNN computes with the channels innermost, and would reorder any other layout at every call.
         for layer in convolutions:

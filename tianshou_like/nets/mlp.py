@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from tianshou_like.core.errors import UsageError, check_choice, check_count
 from tianshou_like.core.seeding import resolve_seed
 from tianshou_like.core.tree import Tree, tree_leaves
+from tianshou_like.nets.modules import make_orthogonal
 
 Layer: TypeAlias = str | Callable[..., nn.Module]
 
@@ -100,6 +101,6 @@ def _resolve(kind: str, layer: Layer, known: dict[str, type[nn.Module]]) -> Call
 def _linear(n_in: int, n_out: int, gain: float | None) -> nn.Linear:
     layer = nn.Linear(n_in, n_out)
     if gain is not None:
-        nn.init.orthogonal_(layer.weight, gain)
+        make_orthogonal(layer.weight, gain)
         nn.init.zeros_(layer.bias)
     return layer

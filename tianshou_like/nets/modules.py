@@ -13,6 +13,16 @@ def frozen_copy(module: nn.Module) -> nn.Module:
     return copy.deepcopy(module).requires_grad_(False)
 
 
+def make_orthogonal(weight: torch.Tensor, gain: float = 1.0) -> None:
+    """Fill `weight` on one thread, as the bits of a QR decomposition depend on how many share it."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        nn.init.orthogonal_(weight, gain)
+    finally:
+        torch.set_num_threads(threads)
+
+
 def acting(module: nn.Module) -> torch.no_grad:
     """A context without gradients. It also undoes a `train()` that the user called on the policy."""
     if module.training:

@@ -10,6 +10,7 @@ from torch.nn import functional
 from tianshou_like.core.errors import check_choice
 from tianshou_like.core.tree import Array
 from tianshou_like.kernels.recurrent import gru_backward, gru_forward, lstm_backward, lstm_forward
+from tianshou_like.nets.modules import make_orthogonal
 
 KINDS: dict[str, type[nn.LSTM | nn.GRU]] = {"lstm": nn.LSTM, "gru": nn.GRU}
 
@@ -33,7 +34,7 @@ class Recurrent(nn.Module):
             torch.default_generator.manual_seed(seed)
             self.rnn = KINDS[kind](in_size, size, batch_first=True)
             for name, parameter in self.rnn.named_parameters():
-                nn.init.orthogonal_(parameter) if name.startswith("weight") else nn.init.zeros_(parameter)
+                make_orthogonal(parameter) if name.startswith("weight") else nn.init.zeros_(parameter)
         with torch.no_grad():  # the forget or update gate starts mostly open (Jozefowicz et al. 2015)
             self.rnn.get_parameter("bias_ih_l0")[size : 2 * size] = 1
 
