@@ -1,4 +1,4 @@
-"""Each algorithm solves a task whose reward comes late, on each backend."""
+"""Each algorithm solves a task whose reward comes late, on each backend, and PPO a real one."""
 
 import gymnasium as gym
 import numpy as np
@@ -76,3 +76,9 @@ def final_return(algorithm, env, settings, backend, seed):
 )
 def test_the_last_policy_solves_the_task(algorithm, env, settings, backend):
     assert final_return(algorithm, env, settings, backend, seed=0) > (0.95 if env is Lock else -0.15)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_ppo_values_stay_in_bounds_where_short_rollouts_bootstrap_from_time_limits(seed):
+    result = tl.train("ppo", "Reacher-v5", total_steps=30_720, seed=seed, progress=False)
+    assert result.evaluations[-1].return_mean > -15  # with values that run away it is -20 to -50

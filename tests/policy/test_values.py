@@ -69,6 +69,26 @@ def test_return_normalisation_scales_value_targets_and_not_advantages(backend):
     assert metrics["policy_loss"] == pytest.approx(math.log(2) * (0 + 20) / 2)
 
 
+@backends
+@pytest.mark.parametrize("name", ["ppo", "a2c"])
+def test_the_critics_unit_comes_from_each_envs_discounted_rewards_and_never_from_the_critic(name, backend):
+    def build():
+        return make(name, LINE, Discrete(2), hidden_sizes=(), gamma=0.5, reward_clip=8, backend=backend)
+
+    def learn(policy, env_id, rew, truncated):
+        batch = batch_for(policy, len(rew))
+        batch.env_id, batch.rew = np.array(env_id), np.array(rew, np.float32)
+        batch.terminated, batch.truncated = np.zeros(len(rew), bool), np.array(truncated, bool)
+        policy.update(batch)
+
+    policy, restored = build(), build()
+    set_linear(policy.critic, [[0.0]], [1e6])
+    learn(policy, [0, 0, 1, 1], [2, 4, 100, 2], [0, 0, 0, 1])
+    restored.set_state(policy.get_state())
+    learn(restored, [0, 1, 2], [1, 1, 3], [0, 0, 0])  # env 0 carries on, and the others begin
+    assert restored.return_moments.std[0] == pytest.approx(np.std([2, 5, 8, 6, 3.5, 1, 3]))
+
+
 def dqn_with(q_next, backend, online_next=None, **settings):
     """Q is 0 at observation 0, so the TD error of `one_step` is its target."""
     policy = make("dqn", LINE, Discrete(3), hidden_sizes=(), gamma=0.9, backend=backend, **settings)

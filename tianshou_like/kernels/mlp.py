@@ -32,7 +32,8 @@ def make_nets(layouts: Mapping[str, tuple[Array, Array, Array, bool]], rows: int
     link()
     rows = -(-rows // 16) * 16  # every layer's values start on a cache line
     widest = max(int(sizes.max()) for _, _, sizes, _ in layouts.values())
-    spare, work = aligned_zeros(2 * rows * widest + scratch_size(max(rows, widest))), {}
+    spare = aligned_zeros(2 * rows * widest + scratch_size(max(rows, widest)))
+    work: dict[tuple[str, int], Array] = {}
     nets = {}
     for name, layout in layouts.items():
         size = rows * int(layout[2].sum())

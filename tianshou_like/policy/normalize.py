@@ -44,3 +44,25 @@ class RunningMoments(nn.Module):
         self.count, self.mean, self.var, self.std = count, mean, var, np.sqrt(var + 1e-8)
         table = np.stack([mean, 1 / self.std, np.full(len(mean), CLIP)])
         self.table = np.where(self.active, table, [[0.0], [1.0], [np.inf]]).astype(np.float32)
+
+
+class ReturnMoments(RunningMoments):
+    """The moments of each env's discounted sum of the rewards so far in its episode.
+
+    Their spread is the critic's unit. That of its bootstrapped targets would not do: a larger unit inflates
+    every value, and so the next targets, and with short rollouts the two can grow without bound.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(np.ones(1, bool))
+        self.sums: Array = np.zeros(0)  # by env; episodes outlast a rollout
+
+    def observe(self, rew: Array, ended: Array, env_id: Array, gamma: float) -> None:
+        """Take in a rollout, in which each env's rows are in the order of time."""
+        sums = self.sums.tolist() + [0.0] * (int(env_id.max()) + 1 - len(self.sums))
+        seen = []
+        for reward, end, env in zip(rew.tolist(), ended.tolist(), env_id.tolist()):
+            seen.append(gamma * sums[env] + reward)
+            sums[env] = 0.0 if end else seen[-1]
+        self.sums = np.array(sums)
+        self.update(np.array(seen)[:, None])

@@ -15,6 +15,7 @@ from tianshou_like.core.acting import Action, Column
 from tianshou_like.core.errors import UsageError, check_count, check_flag, check_number
 from tianshou_like.core.schedule import Schedule, check_schedule
 from tianshou_like.core.seeding import derive_seed
+from tianshou_like.core.state import State
 from tianshou_like.core.tree import Array, Tree
 from tianshou_like.data import Batch
 from tianshou_like.kernels.acting import explore_gaussian, sample_categorical, sample_gaussian
@@ -27,10 +28,10 @@ from tianshou_like.policy.base import IMAGE_ROWS, Policy, Update
 from tianshou_like.policy.body import Body, Memory
 from tianshou_like.policy.codecs import BoxActions, Choices, Features, ImageFeatures
 from tianshou_like.policy.fused import Fused
-from tianshou_like.policy.normalize import RunningMoments
+from tianshou_like.policy.normalize import ReturnMoments, RunningMoments
 from tianshou_like.policy.recurrent import sequence_starts, shuffle_sequences
 from tianshou_like.policy.returns import gae
-from tianshou_like.policy.rollout import Rollout, check_own_steps, to_rollout
+from tianshou_like.policy.rollout import Rollout, check_own_steps, learned_outcomes, to_rollout
 
 
 class OnPolicy(Policy):
@@ -51,7 +52,7 @@ class OnPolicy(Policy):
         entropy_weight: The weight of the entropy bonus: a number or a Schedule.
         normalize_advantages: Standardise the advantages within each minibatch.
         normalize_obs: Standardise Box observations by their running statistics, clipped to +-10.
-        normalize_returns: Let the critic learn returns divided by their running standard deviation.
+        normalize_returns: Let the critic learn in units of the spread of discounted reward sums so far.
         orthogonal_init: Start the default networks orthogonal, with the actor's last layer scaled by 0.01.
         initial_log_std: Where the log standard deviation of Box actions starts.
         activation: The default networks' activation.
@@ -101,7 +102,7 @@ class OnPolicy(Policy):
         if recurrent is not None and not (actor is None and critic is None):
             raise UsageError("recurrent builds its own networks, so it takes no custom actor or critic")
         self.obs_moments = RunningMoments(self.codec.continuous)
-        self.return_moments = RunningMoments(np.ones(1, bool))
+        self.return_moments = ReturnMoments()
 
         self.actions: BoxActions | Choices
         if isinstance(action_space, Box):
@@ -254,6 +255,14 @@ class OnPolicy(Policy):
         """
         return nn.functional.mse_loss(value, target)
 
+    def get_state(self) -> State:
+        return super().get_state() | {"reward_sums": self.return_moments.sums.copy()}
+
+    def set_state(self, state: State) -> None:
+        sums = np.array(state["reward_sums"], np.float64).reshape(-1)
+        super().set_state(state)
+        self.return_moments.sums = sums
+
     def _objective(self, **limits: Any) -> Objective:
         return Objective(
             self.value_weight, self.now(self.entropy_weight), self.normalize_advantages, **limits
@@ -267,13 +276,17 @@ class OnPolicy(Policy):
         rollout, last = to_rollout(batch, self.features(batch.obs), self.actions)
         n, features_last = len(last), self.features(batch[last].obs_next)
         memory = self.body.memory(vars(batch), sequence_starts(last, self.seq_len)) if self.body else None
+        rew, terminal = learned_outcomes(batch, self.reward_clip)
+        if self.normalize_returns:
+            env_id = vars(batch).get("env_id", np.zeros(n, int))
+            self.return_moments.observe(rew, terminal | batch.truncated, env_id, self.gamma)
         n_minibatch = math.ceil(n / batch_size)  # equal parts: no row is dropped, and none is left alone
         bounds = [index * n // n_minibatch for index in range(n_minibatch + 1)]
         sums, updates = np.zeros(len(METRICS)), 0
         for index in range(repeat):
             if index == 0 or recompute:
                 values = self._values(rollout.obs, features_last, batch, last, stale=index > 0)
-                rollout = self._with_advantages(rollout, batch, last, *values)
+                rollout = self._with_advantages(rollout, rew, terminal, last, *values)
             if index == 0:
                 unexplained, spread = np.var(rollout.target - rollout.value), np.var(rollout.target)
             if memory:
@@ -318,21 +331,14 @@ class OnPolicy(Policy):
         return values[: len(obs)] if stale else np.array(batch.value, np.float32), values[-len(obs_next) :]
 
     def _with_advantages(
-        self, rollout: Rollout, batch: Batch, last: Array, raw: Array, raw_next: Array
+        self, rollout: Rollout, rew: Array, terminal: Array, last: Array, raw: Array, raw_next: Array
     ) -> Rollout:
         scale = float(self.return_moments.std[0]) if self.normalize_returns else 1.0
         value = raw.astype(np.float64) * scale
         value_next = np.roll(value, -1)  # within a segment the next row's value is already known
         value_next[last] = raw_next * scale
-        ended = np.logical_or(batch.terminated, vars(batch).get("life_lost", False))
-        rew = (
-            batch.rew if self.reward_clip is None else np.clip(batch.rew, -self.reward_clip, self.reward_clip)
-        )
-        advantage = gae(rew, value, value_next, ended, last, gamma=self.gamma, lam=self.gae_lambda)
-        returns = advantage + value
-        if self.normalize_returns:
-            self.return_moments.update(returns[:, None])
-        target = (returns / scale).astype(np.float32)
+        advantage = gae(rew, value, value_next, terminal, last, gamma=self.gamma, lam=self.gae_lambda)
+        target = ((advantage + value) / scale).astype(np.float32)
         return rollout._replace(advantage=advantage.astype(np.float32), value=raw, target=target)
 
     def _torch_pass(

@@ -44,3 +44,9 @@ def to_rollout(batch: Batch, obs: Features, actions: BoxActions | Choices) -> tu
     last = np.array(batch.last, bool)
     last[-1] = True
     return Rollout(obs, sample, np.array(batch.log_prob, np.float32).reshape(len(obs)), mask), last
+
+
+def learned_outcomes(batch: Batch, reward_clip: float | None) -> tuple[Array, Array]:
+    """The rewards as the learner sees them, and the rows after which it expects no more."""
+    rew = batch.rew if reward_clip is None else np.clip(batch.rew, -reward_clip, reward_clip)
+    return rew, np.logical_or(batch.terminated, vars(batch).get("life_lost", False))
