@@ -118,7 +118,7 @@ def test_each_algorithm_on_each_backend(tmp_path, algorithm, backend):
             "a2c",
             Tuple([VECTOR, PICTURE]),
             LOPSIDED,
-            {"recurrent": "gru", "recurrent_size": 6, "frame_stack": 2},
+            {"recurrent": "gru", "recurrent_size": 6, "frame_stack": 2, "lr": 1e-5},  # or the core saturates
         ),
     ],
 )
