@@ -12,7 +12,7 @@ class Lever(gym.Env):
     """Pays `prize` whatever is done, so a search over `env_kwargs` has a known answer.
 
     A prize of 0 is paid as NaN. While a file named "broken" exists it raises. While one named "slow" does,
-    it dawdles from step 30 on and leaves its pid.
+    it dawdles from step 30 on and leaves its pid. While one named "lucky" does, small prizes pay most.
     """
 
     def __init__(self, prize=1.0):
@@ -30,7 +30,8 @@ class Lever(gym.Env):
         if self.steps >= 30 and Path("slow").exists():
             Path(f"{os.getpid()}.pid").touch()
             time.sleep(0.05)
-        return 1, self.prize or np.nan, True, False, {}
+        luck = 100 / self.prize if Path("lucky").exists() else 0
+        return 1, self.prize + luck or np.nan, True, False, {}
 
 
 class Swapped(gym.Wrapper):

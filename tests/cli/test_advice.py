@@ -48,7 +48,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 def search(env=LEVER, *, prizes=None, **options):
     space = {"env_kwargs": [{"prize": prize} for prize in prizes]} if prizes else None
-    usual = {"out": "out", "fixed": FIXED, "workers": 1, "check_seeds": 0, "space": space}
+    usual = {"out": "out", "fixed": FIXED, "workers": 1, "finalists": 1, "check_seeds": 0, "space": space}
     return tune("a2c", env, **(SMALL | usual | options))
 
 
@@ -74,7 +74,8 @@ def test_check_exits_with_1_only_for_a_finding(capsys):
 
 def test_the_output_of_tune_trains_the_run_that_was_checked(capsys):
     Path("space.toml").write_text("lr = { low = 0.01, high = 0.1, log = true }\ngamma = [0.5]\n")
-    options = ["--trials=2", "--workers=2", "--check-seeds=1", "--seed=7", "--fixed", ",".join(FIXED)]
+    options = ["--trials=2", "--workers=2", "--finalists=1", "--check-seeds=1", "--seed=7"]
+    options += ["--fixed", ",".join(FIXED)]
     schedule = "--lr=1e-3:1e-4:100"
     assert main(["tune", "A2C", POLE, *FLAGS, *options, schedule, "--space=space.toml", "--out=out"]) == 0
     printed = capsys.readouterr().out
@@ -108,6 +109,18 @@ def test_laggards_are_pruned_and_the_best_is_checked_beside_the_start():
             finished.append(prize)
     assert pruned
     assert not list(Path("out").rglob("checkpoint.h5"))
+
+
+def test_the_play_off_unseats_a_lucky_trial_on_seeds_of_its_own():
+    options = {"prizes": [2, 5], "trials": 8, "prune": False, "workers": 2}
+    Path("lucky").touch()
+    assert search(**options).settings["env_kwargs"] == {"prize": 2}
+    Path("lucky").unlink()
+    result = search(**options, finalists=8, check_seeds=1)
+    assert read_config(result.config)["env_kwargs"] == {"prize": 5}
+    assert (result.score, result.returns) == (25, (5,))
+    seeds = {run.name for run in Path("out/play-off").glob("*/*/seed*")}
+    assert len(seeds - {"seed0", "seed1"}) == 3
 
 
 def test_a_search_that_finds_nothing_better_says_so():
@@ -197,6 +210,7 @@ def test_a_study_is_carried_on_only_for_the_same_question():
         ({"env_kwargs": {"prize": None}}, "cannot be written in a config file"),
         ({"run_dir": "x"}, "give out instead"),
         ({"trials": 0}, "trials must be"),
+        ({"finalists": 0}, "finalists must be"),
     ],
 )
 def test_bad_input_is_refused_before_anything_is_written(options, text):

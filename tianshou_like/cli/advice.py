@@ -45,6 +45,7 @@ def add_parsers(verb: Callable[..., argparse.ArgumentParser]) -> None:
     option(tune, "--workers", "N", "runs at a time (default: one a core)")
     option(tune, "--space", "FILE", "TOML entries that join or replace those of the search space", type=str)
     option(tune, "--fixed", "A,B", "settings that keep their starting values", type=_names, action="extend")
+    option(tune, "--finalists", "N", "the best trials, which play off on three more seeds (default: 5)")
     option(tune, "--check-seeds", "N", "fresh seeds for the final check (default: 3)")
     option(tune, "--seed", "S", "of the search and its trials (default: 0)")
     option(tune, "--out", "DIR", "default: runs/tune-ALGORITHM-ENV", type=str)

@@ -14,6 +14,7 @@ from typing import Any
 
 from tianshou_like.core.errors import UsageError, check_choice, check_count, check_flag, check_number, require
 from tianshou_like.core.files import PathLike, write_text
+from tianshou_like.core.seeding import derive_seed
 from tianshou_like.experiments.config import read_config
 from tianshou_like.experiments.jobs import Job
 from tianshou_like.experiments.settings import defaults
@@ -26,13 +27,15 @@ from tianshou_like.training.rundir import RunDir, as_json
 
 __all__ = ["TuneResult", "tune"]
 
+_PLAY_OFF_SEEDS = 3
+
 
 @dataclass(frozen=True)
 class TuneResult:
     """What a search found.
 
     Args:
-        settings: The best trial's keywords for `train`, with those that the search was given.
+        settings: The winning trial's keywords for `train`, with those that the search was given.
         config: The file that holds them, for `train --config`.
         trial: That trial's number.
         score: Its score, which flatters it, as it was picked for that score.
@@ -75,6 +78,7 @@ def tune(
     minutes: float | None = None,
     workers: int | None = None,
     prune: bool = True,
+    finalists: int = 5,
     check_seeds: int = 3,
     seed: int | None = None,
     progress: bool = True,
@@ -91,9 +95,11 @@ def tune(
             Each is a list of values, or a dict of `low`, `high` and optionally `log`.
         fixed: The settings to take out of the search space, so that they keep their starting values.
         trials: How many trials the study should hold in all, counting those of earlier calls.
-        minutes: Start no trial after this long; None for no limit. The check comes on top.
+        minutes: Start no trial after this long; None for no limit. The play-off and the check come on top.
         workers: How many runs go at a time, each in a process of its own; None for one a core.
         prune: Stop a trial once it lags behind the median of the finished ones.
+        finalists: How many of the best trials are trained on three more seeds, whose mean picks the winner.
+            With 1, the best trial wins at once.
         check_seeds: On how many fresh seeds the best and the starting settings are trained; 0 for none.
         seed: Seeds the search and every trial; None for the one in `config`, or 0.
         progress: Print the search space and a line for each trial.
@@ -105,6 +111,7 @@ def tune(
     from tianshou_like.experiments.tuning.study import Search, open_study
 
     trials, check_seeds = check_count("trials", trials), check_count("check_seeds", check_seeds, 0)
+    finalists = check_count("finalists", finalists)
     workers = count_cores() if workers is None else check_count("workers", workers)
     seconds = math.inf if minutes is None else 60 * check_number("minutes", minutes, 0, above=True)
     prune, progress = check_flag("prune", prune), check_flag("progress", progress)
@@ -138,20 +145,30 @@ def tune(
                 say(f"  {name:22}{dimension}")
             if both := [name for name in given if name in dimensions]:
                 say(f"given, and searched all the same: {', '.join(both)}; to keep one, name it as fixed")
-            best = Search(study, start, dimensions, folder / "trials", say).run(
+            ranked = Search(study, start, dimensions, folder / "trials", say).run(
                 trials, workers, began + seconds
             )
             n_trial = len(study.trials)
-        point, path = best.user_attrs["settings"], folder / "best.toml"
-        found = given | point
+        jobs = [
+            replace(
+                start,
+                settings=start.settings | trial.user_attrs["settings"],
+                variant=f"{start.algorithm} trial {trial.number}",
+            )
+            for trial in ranked[:finalists]
+        ]
+        place = 0
+        if len(jobs) > 1:
+            means = _play_off(jobs, folder / "play-off", workers, progress)
+            say("play-off: " + ", ".join(f"trial {t.number} {mean:.1f}" for t, mean in zip(ranked, means)))
+            place = means.index(max(means))
+        best, path = ranked[place], folder / "best.toml"
+        found = given | best.user_attrs["settings"]
         table = {"algorithm": start.algorithm, "env": start.env, **found}
         write_text(path, "".join(f"{key} = {_toml(value)}\n" for key, value in table.items()))
 
         seeds = tuple(range(start.seed + 1, start.seed + 1 + check_seeds))
-        winner = replace(
-            start, settings=start.settings | point, variant=f"{start.algorithm} trial {best.number}"
-        )
-        returns = _check([winner, start], seeds, folder / "check", workers, progress)
+        returns = _check([jobs[place], start], seeds, folder / "check", workers, progress)
     assert best.value is not None
     return TuneResult(found, path, best.number, best.value, n_trial, seeds, *returns)
 
@@ -184,6 +201,13 @@ def _starting_point(
     if given.get("eval_every", 0) is None:
         raise UsageError("trials are scored by their evaluations, so eval_every cannot be none")
     return given, replace(job, settings={"eval_every": math.ceil(total_steps / RUNGS)} | given)
+
+
+def _play_off(finalists: list[Job], folder: Path, workers: int, progress: bool) -> list[float]:
+    """Each one's mean score on seeds that are neither the search's nor the check's; -inf if a run failed."""
+    seeds = [derive_seed(finalists[0].seed, "play-off", i) % 2**31 for i in range(_PLAY_OFF_SEEDS)]
+    means = map(statistics.fmean, _check(finalists, seeds, folder, workers, progress))
+    return [-math.inf if math.isnan(mean) else mean for mean in means]
 
 
 def _check(

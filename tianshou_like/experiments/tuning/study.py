@@ -93,8 +93,8 @@ class Search:
         self._settings = start.resolved()
         self._rungs: dict[int, int] = {}  # the last that each trial has reported
 
-    def run(self, trials: int, workers: int, deadline: float) -> FrozenTrial:
-        """Finish the interrupted trials, add new ones, and return the best.
+    def run(self, trials: int, workers: int, deadline: float) -> list[FrozenTrial]:
+        """Finish the interrupted trials, add new ones, and return those that finished, the best first.
 
         SIGINT and SIGTERM take effect once the running trials have written their checkpoints.
 
@@ -125,7 +125,7 @@ class Search:
                     child.kill()
         if not self._all(TrialState.COMPLETE):
             raise UsageError(f"no trial has finished; the last {self._all()[-1].user_attrs.get('outcome')}")
-        return self._study.best_trial
+        return sorted(self._all(TrialState.COMPLETE), key=lambda trial: trial.values, reverse=True)
 
     def _all(self, *states: TrialState) -> list[FrozenTrial]:
         return self._study.get_trials(deepcopy=False, states=states or None)
