@@ -1,6 +1,7 @@
 """Regenerate the figures and tables of docs/benchmark.md from the curves in results/ and published.toml."""
 
 import argparse
+import io
 import json
 import re
 import sys
@@ -102,7 +103,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             old.unlink()
     for name, image in images.items():
         with replacing(args.page.parent / name) as temporary:
-            temporary.write_bytes(image)
+            temporary.write_bytes(compact(image))
     write_text(args.page, "\n\n".join([before + BEGIN, *blocks, END + after]))
     print(blocks[0])
     return 0
@@ -258,6 +259,15 @@ def draw(entries: Sequence[Entry], figure: Any) -> None:
             hollow: dict[str, Any] = looks[entry.cell.variant] | {"markersize": 6, "fillstyle": "none"}
             axes.plot(edge, entry.reference.mean, **hollow, clip_on=False)
             axes.set_xlim(0, edge)
+
+
+def compact(png: bytes) -> bytes:
+    """The picture in 256 colours, at about half the size: git keeps every version of it."""
+    from PIL import Image  # comes with matplotlib
+
+    with Image.open(io.BytesIO(png)) as picture, io.BytesIO() as file:
+        picture.convert("RGB").quantize(256).save(file, "png", optimize=True, dpi=picture.info["dpi"])
+        return file.getvalue()
 
 
 def _times(headers: Sequence[dict[str, Any]]) -> str:

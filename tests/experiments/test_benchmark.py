@@ -1,6 +1,7 @@
 """The benchmark's scripts, on one tiny run and on made-up results in temporary folders."""
 
 import importlib.util
+import io
 import json
 import re
 import shutil
@@ -8,6 +9,7 @@ import subprocess
 from itertools import groupby
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import tianshou_like as tl
@@ -167,6 +169,17 @@ def test_results_that_are_cut_off_or_of_mixed_settings_are_refused(add, page):
     add("ppo", "Ant-v4", 0, {10: 1}, lr=0.2)
     with pytest.raises(tl.UsageError, match=r"lr=0\.1 and .* has 0\.2"):
         page()
+
+
+def test_a_compact_figure_is_smaller_and_looks_the_same():
+    from matplotlib.image import imread
+
+    entries = publish.read_entries(ROOT / "benchmark/results/td3")[:2]
+    full = publish.figures.render(lambda figure: publish.draw(entries, figure), "png")
+    small = publish.compact(full)
+    before, after = (imread(io.BytesIO(png))[..., :3] for png in (full, small))
+    assert len(small) < 0.6 * len(full)
+    assert np.abs(after - before).mean() < 0.5 / 255
 
 
 def test_the_tables_in_the_docs_are_those_of_the_recorded_results():
