@@ -157,7 +157,7 @@ def library_commit() -> str:
     if not git("ls-files", "__init__.py"):  # a venv may lie inside a checkout that says nothing about it
         raise UsageError(
             f"the commit of {package} is not recorded; install it with "
-            "pip install 'git+file:///path/to/clone@COMMIT', or give --commit"
+            "pip install 'git+file://localhost/path/to/clone@COMMIT', or give --commit"
         )
     return git("rev-parse", "HEAD").strip() + ("-dirty" if git("status", "--porcelain", ".") else "")
 
