@@ -10,7 +10,7 @@ import pytest
 
 import tianshou_like as tl
 from tests.training.helpers import steps_in
-from tianshou_like.policy import files
+from tianshou_like.learning import files
 from tianshou_like.training import recorder, rundir
 
 HERE = Path(__file__).parent

@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, Discrete
 import tianshou_like as tl
 from tests.policy.helpers import assert_same_weights
 from tests.toy_envs import Counter
-from tianshou_like.policy.recurrent import Recurrent, sequence_starts, shuffle_sequences
+from tianshou_like.nets.recurrent import Recurrent, sequence_starts, shuffle_sequences
 
 Recall = runpy.run_path(str(Path(__file__).parents[2] / "benchmark/recurrent.py"))["Recall"]
 kinds = pytest.mark.parametrize("kind", ["lstm", "gru"])

@@ -29,7 +29,7 @@ def score(
     """Evaluate a saved policy on the env that its run was evaluated on, and film it if asked."""
     from tianshou_like.collect import record_video
     from tianshou_like.experiments.recipe import read_recipe
-    from tianshou_like.policy.files import CUSTOM
+    from tianshou_like.learning.files import CUSTOM
     from tianshou_like.training.process import thread_limit
 
     episodes = (10 if video is None else 1) if episodes is None else check_count("--episodes", episodes)

@@ -9,9 +9,9 @@ from tianshou_like.core.errors import UsageError
 from tianshou_like.core.files import blaming
 from tianshou_like.core.state import from_outline, to_outline
 from tianshou_like.experiments.settings import algorithm_name
-from tianshou_like.policy.files import CUSTOM
+from tianshou_like.learning.files import CUSTOM
+from tianshou_like.learning.settings import is_data
 from tianshou_like.policy.registry import ALGORITHMS
-from tianshou_like.policy.settings import is_data
 from tianshou_like.training import Trainer
 from tianshou_like.training.rundir import RunDir
 

@@ -19,11 +19,11 @@ from tianshou_like.data import CachedReplayBuffer, import_dataset
 from tianshou_like.envs import EnvPool, make_envs
 from tianshou_like.experiments import settings as flat
 from tianshou_like.experiments.recipe import read_recipe, write_recipe
+from tianshou_like.learning.files import CUSTOM
+from tianshou_like.learning.settings import keywords
 from tianshou_like.nets.mlp import check_sizes
 from tianshou_like.policy import Policy
-from tianshou_like.policy.files import CUSTOM
 from tianshou_like.policy.registry import ALGORITHMS
-from tianshou_like.policy.settings import keywords
 from tianshou_like.training import Logger, Trainer, TrainResult
 from tianshou_like.training.plan import ROLLOUT
 from tianshou_like.training.rundir import RunDir

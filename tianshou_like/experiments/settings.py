@@ -11,9 +11,9 @@ import gymnasium
 
 from tianshou_like.core.errors import UsageError, check_choice, unknown
 from tianshou_like.envs.atari import is_atari, wants_frames
+from tianshou_like.learning.settings import keywords
 from tianshou_like.policy import Policy
 from tianshou_like.policy.registry import ALGORITHMS
-from tianshou_like.policy.settings import keywords
 from tianshou_like.training import Trainer
 
 ENV_DEFAULTS: dict[str, Any] = {"max_episode_steps": None, "env_kwargs": None}

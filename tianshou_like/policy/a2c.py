@@ -8,9 +8,9 @@ from torch import Tensor
 from tianshou_like.core.errors import check_count
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.data import Batch
-from tianshou_like.policy.base import Update
-from tianshou_like.policy.on_policy import OnPolicy
-from tianshou_like.policy.settings import TrainingDefaults
+from tianshou_like.learning.base import Update
+from tianshou_like.learning.on_policy import OnPolicy
+from tianshou_like.learning.settings import TrainingDefaults
 
 
 class A2CPolicy(OnPolicy):

@@ -8,8 +8,8 @@ from torch import nn
 
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.data import Batch
-from tianshou_like.policy.base import Update
-from tianshou_like.policy.deterministic import DeterministicPolicy
+from tianshou_like.learning.base import Update
+from tianshou_like.learning.deterministic import DeterministicPolicy
 
 
 class DDPGPolicy(DeterministicPolicy):

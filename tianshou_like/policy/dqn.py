@@ -17,12 +17,12 @@ from tianshou_like.core.tree import Array, Tree
 from tianshou_like.data import Batch
 from tianshou_like.kernels.acting import NO_MASK, epsilon_greedy
 from tianshou_like.kernels.dqn import dqn_act, dqn_update
+from tianshou_like.learning.base import Update
+from tianshou_like.learning.codecs import Choices
+from tianshou_like.learning.off_policy import OffPolicy, Replay
+from tianshou_like.learning.settings import TrainingDefaults
 from tianshou_like.nets.modules import acting, frozen_copy, learning
 from tianshou_like.nets.optim import check_step, to_array
-from tianshou_like.policy.base import Update
-from tianshou_like.policy.codecs import Choices
-from tianshou_like.policy.off_policy import OffPolicy, Replay
-from tianshou_like.policy.settings import TrainingDefaults
 
 _EPSILON = Schedule(1.0, 0.05, 10_000)
 _NO_NOISE = np.zeros(0)

@@ -10,9 +10,9 @@ from torch import Tensor
 from tianshou_like.core.errors import check_count, check_flag, check_number
 from tianshou_like.core.schedule import Schedule, check_schedule
 from tianshou_like.data import Batch
-from tianshou_like.policy.base import Update
-from tianshou_like.policy.on_policy import OnPolicy
-from tianshou_like.policy.settings import TrainingDefaults
+from tianshou_like.learning.base import Update
+from tianshou_like.learning.on_policy import OnPolicy
+from tianshou_like.learning.settings import TrainingDefaults
 
 
 class PPOPolicy(OnPolicy):

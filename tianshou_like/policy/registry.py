@@ -11,11 +11,11 @@ from tianshou_like.core.errors import FileFormatError, UsageError, check_count
 from tianshou_like.core.files import PathLike, blaming
 from tianshou_like.core.spaces import space_from_json
 from tianshou_like.core.state import State
+from tianshou_like.learning import files
+from tianshou_like.learning.base import Policy
 from tianshou_like.nets.cnn import FEATURES, Image, find_image
 from tianshou_like.nets.mlp import check_sizes
-from tianshou_like.policy import files
 from tianshou_like.policy.a2c import A2CPolicy
-from tianshou_like.policy.base import Policy
 from tianshou_like.policy.ddpg import DDPGPolicy
 from tianshou_like.policy.dqn import DQNPolicy
 from tianshou_like.policy.ppo import PPOPolicy
@@ -32,7 +32,14 @@ ALGORITHMS: dict[str, type[Policy]] = {
 }
 
 
-def load_policy(path: PathLike, *, device: str | torch.device = "cpu", backend: str = "auto") -> Policy:
+def load_policy(
+    path: PathLike,
+    *,
+    cls: type[Policy] | None = None,
+    device: str | torch.device = "cpu",
+    backend: str = "auto",
+    **settings: Any,
+) -> Policy:
     """Build the policy saved at `path`. For custom modules or classes, build it and call its `load`.
 
     Args:
@@ -43,18 +50,20 @@ def load_policy(path: PathLike, *, device: str | torch.device = "cpu", backend: 
     path = files.locate(path)
     saved = files.read(path)
     with blaming(path):
-        cls = _class_of(saved)
-        _check_claims(saved)
+        if cls is None:
+            cls = _class_of(saved, settings)
+            _check_claims(saved)
         spaces = [space_from_json(saved[name]) for name in ("observation_space", "action_space")]
-        policy = cls(*spaces, **(saved["settings"] | {"device": device, "backend": backend}))
+        policy = cls(*spaces, **(saved["settings"] | settings | {"device": device, "backend": backend}))
         files.restore(policy, saved)
     return policy
 
 
-def _class_of(saved: State) -> type[Policy]:
+def _class_of(saved: State, given: dict[str, Any]) -> type[Policy]:
     """The built-in class that can rebuild `saved`. No code is imported by name."""
     cls = next((cls for cls in ALGORITHMS.values() if cls.__name__ == saved["class"]), None)
     custom = {*saved["custom"], *(name for name, value in saved["settings"].items() if value == files.CUSTOM)}
+    custom -= given.keys()
     if cls is None or custom:
         what = f"has a custom {' and '.join(sorted(custom))}" if cls else f"is a {saved['class']}"
         raise UsageError(

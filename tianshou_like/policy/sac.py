@@ -17,12 +17,12 @@ from tianshou_like.kernels import optim
 from tianshou_like.kernels.acting import LOG_STD_MAX, LOG_STD_MIN
 from tianshou_like.kernels.continuous import fit_soft_actor, soft_value, squash
 from tianshou_like.kernels.mlp import infer
+from tianshou_like.learning.base import Update
+from tianshou_like.learning.continuous import ContinuousPolicy
+from tianshou_like.learning.fused import Fused
 from tianshou_like.nets.distributions import squashed_gaussian
 from tianshou_like.nets.modules import acting, learning
 from tianshou_like.nets.optim import check_step
-from tianshou_like.policy.base import Update
-from tianshou_like.policy.continuous import ContinuousPolicy
-from tianshou_like.policy.fused import Fused
 
 
 class SACPolicy(ContinuousPolicy):

@@ -7,8 +7,8 @@ from torch import nn
 
 from tianshou_like.core.errors import check_count, check_number
 from tianshou_like.data import Batch
-from tianshou_like.policy.base import Update
-from tianshou_like.policy.deterministic import DeterministicPolicy
+from tianshou_like.learning.base import Update
+from tianshou_like.learning.deterministic import DeterministicPolicy
 
 
 class TD3Policy(DeterministicPolicy):

@@ -11,7 +11,7 @@ from tianshou_like.core import hdf5
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.files import PathLike
 from tianshou_like.core.state import State, read_state, write_state
-from tianshou_like.policy import files
+from tianshou_like.learning import files
 from tianshou_like.training.loggers import EventFile, tagged
 from tianshou_like.training.logs import CsvLog
 from tianshou_like.training.rundir import RunDir, as_json, versions

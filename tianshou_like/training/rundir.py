@@ -16,7 +16,7 @@ from typing import IO, Any
 import tianshou_like
 from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.core.files import PathLike, remove_leftovers, write_text
-from tianshou_like.policy.files import BEST, LAST
+from tianshou_like.learning.files import BEST, LAST
 
 FORMAT, FORMAT_VERSION = "tianshou_like.run", 1
 _RECORD = {"format_version": int, "total_steps": int, "settings": dict, "versions": dict}

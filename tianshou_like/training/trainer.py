@@ -149,7 +149,7 @@ class Trainer:
             recorder.writing(total_steps) if recorder else nullcontext(),  # restores a resumed run
             logging_to(self.loggers, self.env_steps),
             thread_limit(self._threads()),
-            nullcontext() if self.callbacks else self.policy._undisturbed(),
+            nullcontext() if self.callbacks else self.policy.unedited(),
             self._torch_draws.in_use(self.policy.device),
         ):
             self._prepare(total_steps)

@@ -12,9 +12,9 @@ from tianshou_like.core.errors import UsageError
 from tianshou_like.core.spaces import Leaf, assemble, leaves
 from tianshou_like.core.tree import Tree
 from tianshou_like.envs.board import MASK
+from tianshou_like.learning.codecs import BoxActions, Choices
+from tianshou_like.learning.on_policy import OnPolicy
 from tianshou_like.policy import DQNPolicy, Policy, SACPolicy
-from tianshou_like.policy.codecs import BoxActions, Choices
-from tianshou_like.policy.on_policy import OnPolicy
 from tianshou_like.policy.registry import ALGORITHMS
 
 __all__ = ["Graph", "Port", "input_name"]
@@ -152,7 +152,7 @@ def _check(policy: Policy, mask: bool) -> None:
     if not isinstance(policy, tuple(ALGORITHMS.values())):
         raise UsageError(f"only {', '.join(ALGORITHMS)} and their subclasses can be exported, not a {name}")
     for method in ("act", "features", "inputs", "infer"):
-        if not getattr(type(policy), method).__module__.startswith("tianshou_like.policy."):
+        if not getattr(type(policy), method).__module__.startswith("tianshou_like."):
             raise UsageError(f"{name} overrides {method}, which works on NumPy arrays and cannot be exported")
     if mask and not isinstance(policy.action_space, Discrete):
         raise UsageError(f"action masks need a Discrete action space, not {policy.action_space}")

@@ -14,8 +14,8 @@ from tianshou_like.core.errors import UsageError
 from tianshou_like.core.spaces import Leaf, assemble, leaves
 from tianshou_like.core.tree import Array, Tree
 from tianshou_like.kernels.acting import NO_MASK, count_from_zero, rescale
+from tianshou_like.learning.frames import stacked_space
 from tianshou_like.nets.cnn import FEATURES, find_image
-from tianshou_like.policy.frames import stacked_space
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ from tianshou_like.core.errors import check_choice, check_number
 from tianshou_like.core.schedule import Schedule, check_schedule
 from tianshou_like.core.tree import Array, Tree
 from tianshou_like.kernels.continuous import deterministic_value, fit_deterministic_actor
+from tianshou_like.learning.continuous import ContinuousPolicy
+from tianshou_like.learning.fused import Fused
 from tianshou_like.nets.modules import frozen_copy, learning
 from tianshou_like.nets.optim import check_step
-from tianshou_like.policy.continuous import ContinuousPolicy
-from tianshou_like.policy.fused import Fused
 
 
 class DeterministicPolicy(ContinuousPolicy):

@@ -35,3 +35,9 @@ def is_data(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(is_data(item) for item in value)
     return value is None or isinstance(value, bool | int | float | str | Schedule)
+
+
+def adjustable(cls: type) -> frozenset[str]:
+    """The settings of `cls` that may be assigned a new value once a policy is built."""
+    rates = {"lr", "critic_lr", "epsilon", "noise_std", "entropy_weight", "clip_range", "tau", "gamma"}
+    return frozenset(rates & keywords(cls).keys())

@@ -12,7 +12,7 @@ from tianshou_like.core.spaces import assemble, leaves
 from tianshou_like.core.tree import Array, Tree
 
 if TYPE_CHECKING:
-    from tianshou_like.policy.base import Policy
+    from tianshou_like.learning.base import Policy
 
 MAX_FRAMES = 1024  # as in the buffer
 _STARTED = "has_frames"

@@ -11,9 +11,9 @@ from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.seeding import derive_seed
 from tianshou_like.core.tree import Array, Tree, tree_leaves
+from tianshou_like.learning.codecs import ObservationCodec
 from tianshou_like.nets.cnn import CNN
-from tianshou_like.policy.codecs import ObservationCodec
-from tianshou_like.policy.recurrent import Recurrent, sequence_starts
+from tianshou_like.nets.recurrent import Recurrent, sequence_starts
 
 STATES = ("actor_state", "critic_state")
 

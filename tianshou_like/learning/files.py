@@ -10,7 +10,7 @@ from tianshou_like.core.spaces import space_to_json
 from tianshou_like.core.state import State, read_state, write_state
 
 if TYPE_CHECKING:
-    from tianshou_like.policy.base import Policy
+    from tianshou_like.learning.base import Policy
 
 FORMAT_VERSION = 1
 CUSTOM = "<custom>"
@@ -20,7 +20,7 @@ LAST, BEST = "policy.h5", "best_policy.h5"
 def describe(policy: "Policy") -> State:
     """All that a policy file holds."""
     cls = type(policy)
-    built_in = cls.__module__.startswith(f"{__package__}.")
+    built_in = cls.__module__.startswith("tianshou_like.")
     return {
         "class": cls.__name__ if built_in else f"{cls.__module__}.{cls.__qualname__}",
         "observation_space": space_to_json(policy.observation_space),

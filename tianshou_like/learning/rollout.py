@@ -8,7 +8,7 @@ from tianshou_like.core.errors import UsageError
 from tianshou_like.core.tree import Array
 from tianshou_like.data import Batch
 from tianshou_like.kernels.acting import NO_MASK
-from tianshou_like.policy.codecs import BoxActions, Choices, Features
+from tianshou_like.learning.codecs import BoxActions, Choices, Features
 
 
 class Rollout(NamedTuple):

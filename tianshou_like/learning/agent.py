@@ -7,7 +7,7 @@ import numpy as np
 from tianshou_like.core.acting import Actor
 from tianshou_like.core.errors import DivergenceError, UsageError
 from tianshou_like.core.tree import Array, Tree, tree_leaves
-from tianshou_like.policy.codecs import ObservationCodec
+from tianshou_like.learning.codecs import ObservationCodec
 
 
 class Agent:

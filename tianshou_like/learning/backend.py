@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from tianshou_like.core.errors import UsageError, check_choice
+from tianshou_like.learning.fused import Fused, obstacle
 from tianshou_like.nets.cnn import CNN
 from tianshou_like.nets.optim import Optimizer
-from tianshou_like.policy.fused import Fused, obstacle
 
 
 class TwoBackends(nn.Module):
@@ -38,6 +38,11 @@ class TwoBackends(nn.Module):
         """The backend in use: "fused" or "torch"."""
         return "fused" if self._kernels() else "torch"
 
+    @property
+    def backend_reason(self) -> str | None:
+        """Why the policy runs in torch; None if it is fused."""
+        return self._obstacle({name: part for name, part in self.named_children() if list(part.parameters())})
+
     def _kernels(self, name: str | None = None) -> Fused | None:
         """The fused view of the networks, or None on the torch backend."""
         if not self._settled or (self._watched and self._fused and not self._fused.intact(name)):
@@ -45,7 +50,7 @@ class TwoBackends(nn.Module):
         return self._fused
 
     @contextmanager
-    def _undisturbed(self) -> Iterator[None]:
+    def unedited(self) -> Iterator[None]:
         """Skip the check before each action, for a caller that runs nothing but `act` and `update`."""
         self._kernels()
         self._watched = any(self._is_overridden(name) for name in ("act", "update", "features"))
@@ -55,9 +60,7 @@ class TwoBackends(nn.Module):
             self._watched = True
 
     def _is_overridden(self, method: str) -> bool:
-        return method in vars(self) or not getattr(type(self), method).__module__.startswith(
-            f"{__package__}."
-        )
+        return method in vars(self) or not getattr(type(self), method).__module__.startswith("tianshou_like.")
 
     def _settle(self) -> None:
         self._fused, self._settled = None, False

@@ -14,12 +14,12 @@ from tianshou_like.core.schedule import Schedule, check_schedule
 from tianshou_like.core.tree import Array, Tree
 from tianshou_like.kernels.continuous import fit_critics
 from tianshou_like.kernels.mlp import Net
+from tianshou_like.learning.codecs import BoxActions
+from tianshou_like.learning.fused import Fused
+from tianshou_like.learning.off_policy import OffPolicy, Replay
+from tianshou_like.learning.settings import TrainingDefaults
 from tianshou_like.nets.modules import frozen_copy, learning
 from tianshou_like.nets.optim import check_step, to_array
-from tianshou_like.policy.codecs import BoxActions
-from tianshou_like.policy.fused import Fused
-from tianshou_like.policy.off_policy import OffPolicy, Replay
-from tianshou_like.policy.settings import TrainingDefaults
 
 
 class ContinuousPolicy(OffPolicy):

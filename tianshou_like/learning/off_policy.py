@@ -11,8 +11,8 @@ from tianshou_like.core.errors import UsageError, check_count, check_number
 from tianshou_like.core.tree import Array
 from tianshou_like.data import Batch
 from tianshou_like.kernels.mlp import blend
-from tianshou_like.policy.base import Policy
-from tianshou_like.policy.fused import Fused
+from tianshou_like.learning.base import Policy
+from tianshou_like.learning.fused import Fused
 
 
 class Replay(NamedTuple):

@@ -20,16 +20,16 @@ from tianshou_like.core.state import State
 from tianshou_like.core.tree import Array, Tree
 from tianshou_like.data import Batch
 from tianshou_like.kernels import mlp
+from tianshou_like.learning import files
+from tianshou_like.learning.agent import Agent
+from tianshou_like.learning.backend import TwoBackends
+from tianshou_like.learning.codecs import Features, ImageFeatures, ObservationCodec
+from tianshou_like.learning.frames import MAX_FRAMES, StackingAct
+from tianshou_like.learning.settings import TrainingDefaults, is_data, keywords
 from tianshou_like.nets.cnn import CNN
 from tianshou_like.nets.mlp import MLP, Layer, check_sizes, layer_name
 from tianshou_like.nets.modules import acting
 from tianshou_like.nets.optim import Optimizer, to_array
-from tianshou_like.policy import files
-from tianshou_like.policy.agent import Agent
-from tianshou_like.policy.backend import TwoBackends
-from tianshou_like.policy.codecs import Features, ImageFeatures, ObservationCodec
-from tianshou_like.policy.frames import MAX_FRAMES, StackingAct
-from tianshou_like.policy.settings import TrainingDefaults, is_data, keywords
 
 IMAGE_ROWS = 128
 """The most images that are turned into floats at once, outside a minibatch."""
@@ -225,7 +225,7 @@ class Policy(TwoBackends):
         """`features` as networks take them: tensors, nested and shaped like the observation space."""
         if isinstance(features, ImageFeatures):
             # The default CNN is faster on bytes. Any network of a user's gets floats.
-            own = not self._custom and type(self).__module__.startswith(f"{__package__}.")
+            own = not self._custom and type(self).__module__.startswith("tianshou_like.")
             return self.codec.with_images(features, self.device, keep_bytes=own)
         return self.codec.unflatten(torch.as_tensor(features, device=self.device))
 
@@ -279,6 +279,20 @@ class Policy(TwoBackends):
         """Take over the state in `path`, a policy file or a run directory, and return this policy."""
         files.load_into(self, path)
         return self
+
+    def load_weights(self, path: PathLike) -> Self:
+        """Take over only the weights and normalisers in `path`, to fine-tune them, and return this policy."""
+        saved = files.read(files.locate(path))
+        saved["state"] = self.get_state() | {"weights": saved["state"]["weights"]}
+        files.restore(self, saved)
+        return self
+
+    def advance_clock(self, n_step: int) -> None:
+        """Count `n_step` more env steps that were collected for training."""
+
+    def set_clock(self, env_steps: int) -> None:
+        """Put the clock at `env_steps`, and let collecting advance it from there."""
+        self.env_steps = env_steps
 
     def get_state(self) -> State:
         """A copy of all that training changes. Extend it, and `set_state`, for state outside torch."""

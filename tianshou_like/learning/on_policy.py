@@ -20,18 +20,18 @@ from tianshou_like.core.tree import Array, Tree
 from tianshou_like.data import Batch
 from tianshou_like.kernels.acting import explore_gaussian, sample_categorical, sample_gaussian
 from tianshou_like.kernels.on_policy import METRICS, Objective, on_policy_pass
+from tianshou_like.learning.base import IMAGE_ROWS, Policy, Update
+from tianshou_like.learning.body import Body, Memory
+from tianshou_like.learning.codecs import BoxActions, Choices, Features, ImageFeatures
+from tianshou_like.learning.fused import Fused
+from tianshou_like.learning.returns import gae
+from tianshou_like.learning.rollout import Rollout, check_own_steps, learned_outcomes, to_rollout
 from tianshou_like.nets.distributions import categorical, gaussian
 from tianshou_like.nets.mlp import MLP, Layer, check_sizes
 from tianshou_like.nets.modules import acting, learning
+from tianshou_like.nets.normalize import ReturnMoments, RunningMoments
 from tianshou_like.nets.optim import check_step, to_array
-from tianshou_like.policy.base import IMAGE_ROWS, Policy, Update
-from tianshou_like.policy.body import Body, Memory
-from tianshou_like.policy.codecs import BoxActions, Choices, Features, ImageFeatures
-from tianshou_like.policy.fused import Fused
-from tianshou_like.policy.normalize import ReturnMoments, RunningMoments
-from tianshou_like.policy.recurrent import sequence_starts, shuffle_sequences
-from tianshou_like.policy.returns import gae
-from tianshou_like.policy.rollout import Rollout, check_own_steps, learned_outcomes, to_rollout
+from tianshou_like.nets.recurrent import sequence_starts, shuffle_sequences
 
 
 class OnPolicy(Policy):
