@@ -23,7 +23,6 @@ from tianshou_like.learning.files import CUSTOM
 from tianshou_like.learning.settings import keywords
 from tianshou_like.nets.mlp import check_sizes
 from tianshou_like.policy import Policy
-from tianshou_like.policy.registry import ALGORITHMS
 from tianshou_like.training import Logger, Trainer, TrainResult
 from tianshou_like.training.plan import ROLLOUT
 from tianshou_like.training.rundir import RunDir
@@ -92,7 +91,7 @@ def resume(
         env: The env, if the run's was a factory or an object, which no file holds.
         policy: A policy built like the run's, if that had custom modules or was of a custom class.
         test_env: Likewise, the run's `test_env`.
-        callbacks: As for `Trainer`. No file holds those of the first call.
+        callbacks: As for `Trainer`. They replace the run's.
         loggers: Likewise.
         tensorboard: Whether to write TensorBoard events; None for as before.
         device: Another device than the run's.
@@ -107,7 +106,9 @@ def resume(
             f"{run_dir} was composed by hand, so its env is not recorded; build the same parts again "
             "and use Trainer(..., resume=True)"
         )
-    cls = ALGORITHMS.get(recipe.algorithm) if policy is None else type(policy)
+    cls = None if policy is None else type(policy)
+    if cls is None and recipe.algorithm != CUSTOM:
+        cls = flat.policy_class(recipe.algorithm)
     saved = recipe.settings
     needs = {
         "env": env is None and CUSTOM in (recipe.env, saved.get("env_kwargs")),

@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium
 
 from tianshou_like.core.errors import UsageError, check_choice, unknown
+from tianshou_like.core.imports import import_path, is_path
 from tianshou_like.envs.atari import is_atari, wants_frames
 from tianshou_like.learning.settings import keywords
 from tianshou_like.policy import Policy
@@ -44,8 +45,15 @@ TRAINER_DEFAULTS = {
 }
 
 
-def policy_class(algorithm: str | type[Policy]) -> type[Policy]:
-    """The class for a name in any case, such as "sac" or "SAC", or the class itself."""
+def policy_class(algorithm: Any) -> type[Policy]:
+    """The class for a name in any case, such as "sac" or "SAC", for an import path, or the class itself."""
+    if is_path(algorithm):
+        imported = import_path(algorithm, "a subclass of tl.Policy")
+        if not (isinstance(imported.target, type) and issubclass(imported.target, Policy)):
+            raise UsageError(
+                f"{imported.path!r} should be a subclass of tl.Policy, but it is {imported.target!r:.60}"
+            )
+        return imported.target
     if isinstance(algorithm, type) and issubclass(algorithm, Policy):
         return algorithm
     name = algorithm.lower() if isinstance(algorithm, str) else algorithm
@@ -55,6 +63,12 @@ def policy_class(algorithm: str | type[Policy]) -> type[Policy]:
 def algorithm_name(cls: type[Policy]) -> str | None:
     """The name of the built-in algorithm that `cls` is or extends."""
     return next((name for name, known in ALGORITHMS.items() if issubclass(cls, known)), None)
+
+
+def algorithm_label(cls: type[Policy]) -> str:
+    """The name under which runs of `cls` are reported: "sac" for SACPolicy, "tqc" for a user's TQC."""
+    registered = (name for name, known in ALGORITHMS.items() if known is cls)
+    return next(registered, cls.__name__.removesuffix("Policy").lower() or "policy")
 
 
 def policy_defaults(cls: type[Policy]) -> dict[str, Any]:

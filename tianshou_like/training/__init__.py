@@ -1,7 +1,30 @@
-"""The training loop, and the run directory that it writes."""
+"""The training loop, and the run directory that it writes.
 
-from tianshou_like.training.loggers import Logger
-from tianshou_like.training.results import EvalRecord, TrainResult
-from tianshou_like.training.trainer import Trainer
+Its names load on first use, so that reading a log does not pay for importing torch.
+"""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+_MODULES = {
+    "EvalRecord": "results",
+    "Logger": "loggers",
+    "TrainResult": "results",
+    "Trainer": "trainer",
+}
 __all__ = ["EvalRecord", "Logger", "TrainResult", "Trainer"]
+
+if TYPE_CHECKING:
+    from tianshou_like.training.loggers import Logger
+    from tianshou_like.training.results import EvalRecord, TrainResult
+    from tianshou_like.training.trainer import Trainer
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -67,9 +67,8 @@ def logging_to(loggers: Sequence[Logger], env_step: int) -> Iterator[None]:
 
 def tagged(kind: str, row: Mapping[str, Any]) -> dict[str, float]:
     """A row of a CSV log as a logger receives it."""
-    return {
-        f"{kind}/{name}": float(v) for name, v in row.items() if name != "env_step" and v not in ("", None)
-    }
+    numbers = {name: value for name, value in row.items() if not isinstance(value, str | None)}
+    return {f"{kind}/{name}": float(value) for name, value in numbers.items() if name != "env_step"}
 
 
 class EventFile:

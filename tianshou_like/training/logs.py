@@ -1,97 +1,188 @@
-"""The CSV logs, the averages that go into them, and the progress bar."""
+"""progress.csv and eval.csv: writing them, and reading them back however an editor has saved them."""
 
 import csv
 import io
+import json
+import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any, TypeAlias
 
-from tqdm import tqdm
+from tianshou_like.core.errors import FileFormatError, UsageError
+from tianshou_like.core.files import PathLike, naming, write_text
 
-from tianshou_like.core.errors import FileFormatError
-from tianshou_like.core.files import blaming, naming, write_text
+__all__ = ["EVAL_COLUMNS", "PROGRESS_COLUMNS", "CsvLog", "Row", "read_log"]
+
+Row: TypeAlias = dict[str, Any]
+"""A value for each column: an int, a float, None for an empty cell, or the text of any other."""
+
+PROGRESS_COLUMNS = (
+    *("env_step", "updates", "episodes", "wall_time", "steps_per_second"),
+    *("return_mean", "length_mean"),
+)
+EVAL_COLUMNS = ("env_step", "return_mean", "return_std")
+
+
+def read_log(path: PathLike, *, required: Sequence[str] = (), synced_until: int = -1) -> list[Row]:
+    """The rows of a log in order of `env_step`, also after a spreadsheet has saved it.
+
+    A last line that lacks both its line end and some cells is left out, as a kill can leave half a line.
+
+    Args:
+        path: A progress.csv or an eval.csv.
+        required: Columns that must hold one finite number for each env step. A repeated row then counts once.
+        synced_until: Rows up to this env step are known to have been written whole.
+    """
+    path = Path(path)
+    lines = _read_lines(path)
+    top = next((i for i, line in enumerate(lines) if "env_step" in line.lower() and line[0] != "#"), None)
+    if top is None:
+        raise FileFormatError(f"{path} has no header with the column env_step")
+    delimiter = max(",;\t|", key=lines[top].count)
+    table = _split(path, lines, top, delimiter)
+    header = _header(path, next(table)[1], required)
+    rows: list[Row] = []
+    seen: dict[int, Row] = {}
+    for number, cells in table:
+        where = f"{path}, line {number}"
+        texts = dict(zip(header, cells))
+        if number == len(lines) and len(cells) < len(header):
+            step = texts.get("env_step", "")
+            if len(cells) == 1 or not step.isdecimal() or int(step) > synced_until:
+                break
+        if any(cell for name, cell in zip(header, cells) if not name) or any(cells[len(header) :]):
+            raise FileFormatError(f"{where}: it has more cells than the header has names")
+        row = {name: _value(texts.get(name, ""), delimiter) for name in header if name}
+        row["env_step"] = _step(texts.get("env_step", ""), delimiter, where)
+        for name in required:
+            if not (isinstance(row[name], int | float) and abs(row[name]) < math.inf):
+                raise FileFormatError(
+                    f"{where}: {name} must be a plain finite number, got {texts.get(name, '')!r:.40}"
+                )
+        first = seen.setdefault(row["env_step"], row)
+        if any(first[name] != row[name] for name in required):
+            raise FileFormatError(f"{where}: env_step {row['env_step']} is repeated with another value")
+        if first is row or not required:
+            rows.append(row)
+    return sorted(rows, key=lambda row: row["env_step"])
+
+
+def _read_lines(path: Path) -> list[str]:
+    if not path.is_file():
+        raise UsageError(f"{path} is a directory, not a file" if path.is_dir() else f"{path} does not exist")
+    data = path.read_bytes()
+    try:
+        text = data.decode(json.detect_encoding(data))  # as for settings.json: UTF-8, or what a mark says
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise FileFormatError(f"{path}, line {line}: this is not UTF-8 text; save it as UTF-8") from None
+    return io.StringIO(text, newline=None).read().split("\n")
+
+
+def _split(path: Path, lines: list[str], top: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """The number and the cells of each line from `top` on that holds anything."""
+    for number, line in enumerate(lines[top:], top + 1):
+        try:
+            cells = [
+                cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+            ]
+        except csv.Error as error:
+            raise FileFormatError(f"{path}, line {number}: {error}") from None
+        if any(cells) and not line.startswith("#"):
+            yield number, cells
+
+
+def _header(path: Path, cells: list[str], required: Sequence[str]) -> list[str]:
+    """The names of the columns. Case counts only in those that a user named."""
+    ours = (*PROGRESS_COLUMNS, *EVAL_COLUMNS)
+    header = [cell.lower() if cell.lower() in ours else cell for cell in cells]
+    for name in filter(None, ("env_step", *required, *header)):
+        if header.count(name) != 1:
+            raise FileFormatError(f"{path} must have one column {name}, and has {header.count(name)}")
+    return header
+
+
+def _value(text: str, delimiter: str) -> int | float | str | None:
+    # Spreadsheets that separate cells with semicolons write decimal commas.
+    number = text.replace(",", ".") if delimiter == ";" else text
+    with suppress(ValueError):
+        return int(number) if number.isdecimal() and len(number) < 20 else float(number)
+    return text or None
+
+
+def _step(text: str, delimiter: str, where: str) -> int:
+    step = _value(text, delimiter)
+    if isinstance(step, float) and step.is_integer():
+        could_be_thousands = step < 1000 and set(text) & set(".,") and "e" not in text.lower()
+        step = text if could_be_thousands else int(step)
+    if not isinstance(step, int) or step < 0:
+        raise FileFormatError(f"{where}: env_step must be a count in digits only, got {text!r:.40}")
+    return step
 
 
 class CsvLog:
-    """A table keyed on `env_step` that gains a column whenever a new value appears."""
+    """A table keyed on `env_step` that gains a column whenever a new value appears.
 
-    def __init__(self, path: Path, columns: list[str], *, keep_until: int) -> None:
-        """Start the table, keeping the rows that an earlier run wrote up to env step `keep_until`."""
-        self._path, self._columns = path, list(columns)
-        rows = [row for row in self.rows() if int(row["env_step"]) <= keep_until]
-        self._columns += [name for name in (rows[0] if rows else ()) if name not in columns]
-        write_text(path, self._format(rows, header=True))
+    Args:
+        path: Its file, which stays as it is until `start`.
+        columns: The columns that it always has.
+        keep_until: The rows that an earlier run wrote up to this env step stay.
+    """
+
+    def __init__(self, path: Path, columns: Sequence[str], *, keep_until: int) -> None:
+        self._path = path
+        try:
+            rows = read_log(path, synced_until=keep_until) if path.exists() and path.stat().st_size else []
+        except FileFormatError as error:
+            raise FileFormatError(f"{error}; mend or delete {path.name} to go on") from error
+        self._kept = [row for row in rows if row["env_step"] <= keep_until]
+        self._columns = list(dict.fromkeys([*columns, *(self._kept[0] if self._kept else ())]))
+        self._last: tuple[int, Row] | None = None  # the row last appended, and its offset in the file
+
+    def start(self) -> None:
+        """Write the table anew with the rows that stay."""
+        self._rewrite(self._kept)
+        self._kept = []
 
     def append(self, row: Mapping[str, float]) -> None:
         """Add a row. A column that it lacks stays empty."""
-        new = [name for name in row if name not in self._columns]
-        if new:
-            self._columns += new
-            write_text(self._path, self._format([*self.rows(), row], header=True))
-        else:
-            with naming(self._path), self._path.open("a", encoding="utf-8", newline="") as file:
-                file.write(self._format([row], header=False))
+        if row.keys() - self._columns:
+            self._rewrite([*self.rows(), dict(row)])
+            return
+        with naming(self._path), self._path.open("ab") as file:
+            self._last = file.tell(), dict(row)
+            file.write(self._format([row]).encode())
+
+    def amend(self, values: Mapping[str, float]) -> None:
+        """Add `values` to the last row."""
+        if self._last is None or values.keys() - self._columns:
+            *earlier, last = self.rows() or [{}]
+            self._rewrite([*earlier, {**last, **values}])
+            return
+        offset, last = self._last
+        with naming(self._path):
+            os.truncate(self._path, offset)
+        self.append({**last, **values})
 
     def sync(self) -> None:
         """Make sure that the rows so far are on the disk."""
         with naming(self._path), self._path.open("a") as file:
             os.fsync(file.fileno())
+        self._last = None  # a row that a checkpoint counts on is never truncated
 
-    def rows(self) -> list[dict[str, str]]:
-        """The rows so far, as text."""
-        data = self._path.read_bytes() if self._path.exists() else b""
-        whole_lines = data[: data.rfind(b"\n") + 1]  # a kill can leave half a line
-        try:
-            with blaming(self._path):
-                rows = list(csv.DictReader(io.StringIO(whole_lines.decode("utf-8-sig"))))
-                if any(None in row or int(row["env_step"]) < 0 for row in rows):
-                    raise ValueError("a row does not fit the header")
-        except (FileFormatError, csv.Error) as error:
-            raise FileFormatError(f"{error}; mend or delete {self._path.name} to go on") from error
-        return rows
+    def rows(self) -> list[Row]:
+        """The rows so far."""
+        return read_log(self._path)
 
-    def _format(self, rows: list, *, header: bool) -> str:
+    def _rewrite(self, rows: list[Row]) -> None:
+        self._columns = list(dict.fromkeys([*self._columns, *(rows[-1] if rows else ())]))
+        header = dict(zip(self._columns, self._columns))
+        write_text(self._path, self._format([header, *rows]))
+        self._last = None
+
+    def _format(self, rows: Sequence[Mapping[str, Any]]) -> str:
         text = io.StringIO()
-        writer = csv.DictWriter(text, self._columns, lineterminator="\n")
-        if header:
-            writer.writeheader()
-        writer.writerows(rows)
+        csv.DictWriter(text, self._columns, lineterminator="\n").writerows(rows)
         return text.getvalue()
-
-
-class Averages:
-    """Means of named numbers since they were last taken."""
-
-    def __init__(self) -> None:
-        self.totals: dict[str, list[float]] = {}  # name -> [sum, count]
-
-    def add(self, values: Mapping[str, float], count: int = 1) -> None:
-        """Take in `values`, each the sum of `count` numbers."""
-        for name, value in values.items():
-            total = self.totals.get(name) or self.totals.setdefault(name, [0.0, 0])
-            total[0] += float(value)
-            total[1] += count
-
-    def take(self) -> dict[str, float]:
-        """The means, after which it starts afresh."""
-        totals, self.totals = self.totals, {}
-        return {name: total / count for name, (total, count) in totals.items()}
-
-
-class ProgressBar(tqdm):
-    """tqdm over env steps, with the latest training and evaluation returns."""
-
-    monitor_interval = 0  # no background thread: a process that forks workers is safer without
-
-    def __init__(self, start: int, total: int, *, shown: bool) -> None:
-        interval = 0.25 if os.isatty(2) else 10.0  # a log file does not need four lines a second
-        super().__init__(
-            initial=start, total=total, unit="step", disable=not shown, mininterval=interval, miniters=1
-        )
-        self._returns: dict[str, str] = {}
-
-    def show(self, name: str, value: float) -> None:
-        """Show a return from the next refresh on."""
-        self._returns[name] = f"{value:.1f}"
-        if not self.disable:
-            self.set_postfix(self._returns, refresh=False)

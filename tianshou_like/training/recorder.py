@@ -13,23 +13,13 @@ from tianshou_like.core.files import PathLike
 from tianshou_like.core.state import State, read_state, write_state
 from tianshou_like.learning import files
 from tianshou_like.training.loggers import EventFile, tagged
-from tianshou_like.training.logs import CsvLog
+from tianshou_like.training.logs import EVAL_COLUMNS, PROGRESS_COLUMNS, CsvLog
 from tianshou_like.training.rundir import RunDir, as_json, versions
 
 if TYPE_CHECKING:
     from tianshou_like.training.trainer import Trainer
 
 CHECKPOINT_VERSION = 1
-PROGRESS_COLUMNS = [
-    "env_step",
-    "updates",
-    "episodes",
-    "wall_time",
-    "steps_per_second",
-    "return_mean",
-    "length_mean",
-]
-EVAL_COLUMNS = ["env_step", "return_mean", "return_std"]
 # These may differ when a run is resumed: they say how it runs, or the checkpoint overrides them.
 _FREE = {"policy.seed", "policy.device", "policy.backend", "trainer.checkpoint_every", "trainer.threads"}
 _OF_THE_RUN = ("env", "env_kwargs", "max_episode_steps", "test_env", "seed")
@@ -63,6 +53,8 @@ class Recorder:
             now = self._trainer.env_steps
             self.progress = CsvLog(self.dir.progress, PROGRESS_COLUMNS, keep_until=now)
             self.evaluations = CsvLog(self.dir.evaluations, EVAL_COLUMNS, keep_until=now)
+            self.progress.start()
+            self.evaluations.start()
             if self._events:
                 self._events.rewrite(self.progress, self.evaluations)
             # The best policy may date from after the checkpoint, from steps that are now undone.

@@ -20,9 +20,9 @@ from tianshou_like.core.state import State
 from tianshou_like.envs import EnvPool
 from tianshou_like.policy import Policy, Update
 from tianshou_like.training.loggers import Logger, check_loggers, logging_to, tagged
-from tianshou_like.training.logs import Averages, ProgressBar
 from tianshou_like.training.plan import make_plan
 from tianshou_like.training.process import TorchDraws, deferred_signals, thread_limit
+from tianshou_like.training.progress import Averages, ProgressBar
 from tianshou_like.training.recorder import Recorder
 from tianshou_like.training.results import EvalRecord, TrainResult
 
