@@ -1,74 +1,137 @@
-"""Compiling with numba, cached on disk under a key that covers every kernel's source."""
+"""Compiling with numba: safe to interrupt, and cached on disk for each source, CPU and version."""
 
 import functools
 import hashlib
 import inspect
 import os
+import pickle
+import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import llvmlite
 import numba
-from numba.core import event
-from numba.core.caching import FunctionCache
+import numpy as np
+from numba.core import serialize
+from numba.core.caching import NullCache
+from numba.core.compiler import CompileResult
+from numba.core.registry import CPUDispatcher
 
-# Not fastmath=True: its no-NaN and no-infinity promises make isfinite miss a NaN.
-_FLAGS = {"contract", "reassoc", "nsz", "arcp"}
+from tianshou_like.core import interrupts
+from tianshou_like.core.files import replacing
+
+_OPTIONS = {
+    "nopython": True,
+    # Not fastmath=True: its no-NaN and no-infinity promises make isfinite miss a NaN.
+    "fastmath": {"contract", "reassoc", "nsz", "arcp"},
+    "error_model": "numpy",
+    "no_cfunc_wrapper": True,
+    # Unless inlined, a callee exists in several copies that sum in different orders. The first one loaded
+    # serves every caller, so a process that compiles would get other bits than one that reads the cache.
+    "forceinline": True,
+}
+_VERSIONS = (sys.implementation.cache_tag, numba.__version__, llvmlite.__version__, np.__version__)
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile `function` on its first call. Division by zero gives infinity, as in NumPy."""
-    # Unless inlined, a callee exists in several copies that sum in different orders. The first one loaded
-    # serves every caller, so a process that compiles would get other bits than one that reads the cache.
-    compiled = numba.njit(
-        function, fastmath=_FLAGS, error_model="numpy", no_cfunc_wrapper=True, forceinline=True
-    )
-    # numba keys its cache on the function's own file, and so misses an edit to a callee in another.
-    # A folder for each digest of all the sources closes that gap.
-    chosen = numba.config.CACHE_DIR
-    root = Path(chosen or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    numba.config.CACHE_DIR = str(root / "tianshou_like" / _digest(Path(inspect.getfile(function)).parent))
-    try:
-        with suppress(RuntimeError):  # no folder is writable
-            compiled._cache = _OptionalCache(function)
-    finally:
-        numba.config.CACHE_DIR = chosen
-    return compiled
+    """Compile `function` on its first call. Division by zero gives infinity, as in NumPy.
+
+    A call from Python is cheapest if `function` is annotated to return None, an int, a float or a bool.
+    It must not return a named tuple to Python, as numba crashes if Ctrl-C arrives while it builds one.
+    """
+    returns_number = inspect.get_annotations(function).get("return", Any) in (None, int, float, bool)
+    dispatcher = _Kernel if returns_number else _ArrayKernel
+    return dispatcher(function, targetoptions=dict(_OPTIONS))
 
 
-class _OptionalCache(FunctionCache):
-    """A damaged cache, a full disk, or a process that forbids unpickling costs only a compilation."""
+class _Kernel(CPUDispatcher):
+    def __init__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        super().__init__(function, *args, **kwargs)
+        self._cache = _Cache(function)
+
+    def compile(self, signature: Any) -> Any:
+        with interrupts.never_lost():  # LLVM calls back into Python, and drops what is raised there
+            return super().compile(signature)
+
+
+class _ArrayKernel(_Kernel):
+    """To return an array numba runs Python code, where a pending Ctrl-C turns into a SystemError."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return CPUDispatcher.__call__(self, *args, **kwargs)
+        except SystemError as error:
+            cause: BaseException = error
+            while isinstance(cause, SystemError) and cause.__cause__ is not None:
+                cause = cause.__cause__
+            raise cause from None
+
+
+class _Cache(NullCache):
+    """One file for each compiled signature, named after all that its machine code depends on.
+
+    numba's own cache numbers its files through a shared index, so processes that compile at once can
+    leave one's code under another's key. Here a damaged file, a full disk, or a process that forbids
+    unpickling costs only a compilation.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        # Now and not at the first call, by when the source may have been edited.
+        self._sources = _digest(Path(inspect.getfile(function)))
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        with suppress(Exception):
-            return super().load_overload(signature, context)
+        with interrupts.postponed():  # numba does not recover from a half-filled context
+            context.refresh()
+            for path in self._paths(signature, context.codegen()):
+                with suppress(Exception):
+                    content = path.read_bytes()
+                    checksum, pickled = content[:32], content[32:]
+                    if checksum == hashlib.sha256(pickled).digest():
+                        saved_signature, parts = pickle.loads(pickled)
+                        if saved_signature == signature:
+                            return CompileResult._rebuild(context, *parts)
+        _announce_compiling()
+        return None
 
     def save_overload(self, signature: Any, result: Any) -> None:
-        with suppress(Exception):
-            super().save_overload(signature, result)
+        if result.library.has_dynamic_globals:  # addresses that hold only in this process
+            return
+        for path in self._paths(signature, result.codegen):
+            with suppress(Exception), replacing(path) as temporary:
+                pickled = serialize.dumps((signature, result._reduce()))
+                temporary.write_bytes(hashlib.sha256(pickled).digest() + pickled)
+            if os.path.exists(path):
+                return
+
+    def _paths(self, signature: Any, codegen: Any) -> list[Path]:
+        """The file's place in the cache folder, and beside the source in case that cannot be written."""
+        function = self._function
+        closure = serialize.dumps([cell.cell_contents for cell in function.__closure__ or ()])
+        identity = (function.__module__, function.__qualname__, function.__code__.co_firstlineno, closure)
+        cpu = codegen.magic_tuple()  # the architecture, the CPU's name and its features
+        key = hashlib.sha256(repr((identity, str(signature), cpu, _VERSIONS)).encode()).hexdigest()[:24]
+        name = Path("tianshou_like", self._sources, f"{function.__name__}-{key}.nbc")
+        root = numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        return [root / name, Path(inspect.getfile(function)).with_name("__pycache__") / name]
 
 
 @functools.cache
-def _digest(folder: Path) -> str:
-    sources = [path.read_bytes() for path in [Path(__file__), *sorted(folder.glob("*.py"))]]
-    compiled = [text for text in sources if b"@kernel" in text or b"@intrinsic" in text]
-    return hashlib.sha256(b"".join(compiled)).hexdigest()[:16]
+def _digest(source: Path) -> str:
+    """Names the code that a kernel in `source` may inline: its folder's kernels, and what they import."""
+    texts = {path.stem: path.read_bytes() for path in sorted(source.parent.glob("*.py"))}
+    compiled = {name for name, text in texts.items() if b"@kernel" in text or b"@intrinsic" in text}
+    compiled.add(source.stem)
+    imports = [line for name in compiled for line in re.findall(rb"(?m)^from .*", texts.get(name, b""))]
+    imported = re.findall(r"\w+", b" ".join(imports).decode())
+    used = [text for name, text in texts.items() if name in compiled or name in imported]
+    return hashlib.sha256(b"".join([Path(__file__).read_bytes(), *used])).hexdigest()[:16]
 
 
-class _CompileNotice(event.Listener):
-    """Explains the pause before the first step, once. The event fires only when the cache misses."""
-
-    said = False
-
-    def on_start(self, compiling: Any) -> None:
-        if not self.said and compiling.data["dispatcher"].py_func.__module__.startswith("tianshou_like."):
-            self.said = True
-            print("tianshou_like: compiling kernels; later runs load them from the cache", file=sys.stderr)
-
-    def on_end(self, compiling: Any) -> None:
-        pass
-
-
-event.register("numba:compile", _CompileNotice())
+@functools.cache
+def _announce_compiling() -> None:
+    """Explain the pause before the first step, once."""
+    print("tianshou_like: compiling kernels; later runs load them from the cache", file=sys.stderr)
