@@ -16,6 +16,8 @@ _EXPORTS = {
     "data": ["Batch", "CachedReplayBuffer", "export_minari", "import_dataset"],
     "envs": ["EnvPool", "check_env", "make_envs"],
     "experiments": ["export_onnx", "resume", "train", "tune"],
+    "experiments.report.output": ["Report", "report"],
+    "experiments.sweep": ["SweepResult", "sweep"],
     "nets": ["MLP", "Optimizer"],
     "policy": [
         *("A2CPolicy", "DDPGPolicy", "DQNPolicy", "PPOPolicy", "SACPolicy", "TD3Policy"),
@@ -38,6 +40,8 @@ if TYPE_CHECKING:
     from tianshou_like.data import *  # noqa: F403
     from tianshou_like.envs import *  # noqa: F403
     from tianshou_like.experiments import *  # noqa: F403
+    from tianshou_like.experiments.report.output import *  # noqa: F403
+    from tianshou_like.experiments.sweep import *  # noqa: F403
     from tianshou_like.nets import *  # noqa: F403
     from tianshou_like.policy import *  # noqa: F403
     from tianshou_like.training import *  # noqa: F403

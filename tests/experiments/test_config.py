@@ -26,6 +26,8 @@ def saved(tmp_path):
         CLEAN,
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN.encode("utf-16-le"),
+        CLEAN.encode("utf-32"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace(" ", "\xa0").encode(),
@@ -98,6 +100,11 @@ def test_no_name_leads_out_of_the_sweeps_folder_or_into_anothers():
         (HEAD.encode() + b"# caf\xe9", "line 3: this is not UTF-8"),
         (HEAD.replace("ppo", "pppo"), "did you mean 'ppo'"),
         ("", "no algorithms are given"),
+        (HEAD + "total_steps = 50.000", "total_steps = 50.000 is ambiguous; write 50_000 or 50"),
+        (HEAD + "grid.eval-every = [500, 1.000]", "1.000 is ambiguous"),
+        (HEAD + "lr = { start = 1.000, end = 0, horizon = 100.000 }", "horizon = 100.000 is ambiguous"),
+        (HEAD + "env_kwargs = { g = 1 }\ngrid.env_kwargs.g = [2]", "env_kwargs.g is both fixed and on"),
+        (HEAD + "grid.env_kwargs.g = 2", "takes a list of values for each setting, got env_kwargs.g = 2"),
     ],
 )
 def test_a_bad_sweep_file_is_refused_by_name_and_cause(saved, content, message):
@@ -108,6 +115,38 @@ def test_a_bad_sweep_file_is_refused_by_name_and_cause(saved, content, message):
 def test_a_config_leaves_the_envs_own_arguments_alone(saved):
     config = read_config(saved('eval_every = "None"\nbuffer_size = 1e3\nenv_kwargs = {g = 1e1, x = "none"}'))
     assert repr(config) == "{'eval_every': None, 'buffer_size': 1000, 'env_kwargs': {'g': 10.0, 'x': 'none'}}"
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        f"seeds = {['0-99999'] * 20}",
+        '[[part]]\nseeds = "0-99999"\n' * 3,
+        "[grid]\n" + "".join(f"{key} = {[*range(50)]}\n" for key in ("lr", "gamma", "repeat")),
+    ],
+    ids=["seeds", "parts", "grid"],
+)
+def test_the_limit_on_runs_holds_for_the_whole_file_before_any_job_is_made(saved, lines, monkeypatch):
+    monkeypatch.delattr("tianshou_like.experiments.config.Job")
+    with pytest.raises(UsageError, match="100,000"):
+        read_sweep(saved(HEAD + lines))
+
+
+@pytest.mark.parametrize("key", ["env_kwargs.g", '"env_kwargs.g"', "env-kwargs.g"])
+def test_a_grid_on_one_key_of_env_kwargs_makes_other_envs_and_keeps_the_other_keys(saved, key):
+    jobs = read_sweep(saved(HEAD + f'env_kwargs = {{ m = "none" }}\n[grid]\n{key} = [1.0, 2.5]\nlr = [0.1]'))
+    assert [str(job.folder) for job in jobs] == [f"CartPole-v1+g={g}/ppo+lr=0.1/seed0" for g in (1.0, 2.5)]
+    assert repr(jobs[0].settings) == "{'env_kwargs': {'m': 'none', 'g': 1.0}, 'lr': 0.1}"
+
+
+def test_a_part_overrides_the_top_in_one_key_of_env_kwargs(saved):
+    parts = """grid.env_kwargs.g = [1, 2]
+        [[part]]
+        env_kwargs.g = 3
+        [[part]]
+        env_kwargs.m = 4"""
+    found = [job.settings["env_kwargs"] for job in read_sweep(saved(HEAD + parts))]
+    assert found == [{"g": 3}, {"m": 4, "g": 1}, {"m": 4, "g": 2}]
 
 
 def test_ranges_of_seeds_include_their_end():

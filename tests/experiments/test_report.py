@@ -5,15 +5,19 @@ import json
 import re
 import subprocess
 import sys
+import tracemalloc
+from pathlib import Path
 
+import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
+import tianshou_like as tl
 from tianshou_like import FileFormatError, UsageError
 from tianshou_like.experiments.report import figures
-from tianshou_like.experiments.report.cells import group
+from tianshou_like.experiments.report.cells import Cell, group
 from tianshou_like.experiments.report.comparison import compare, normalized_scores
-from tianshou_like.experiments.report.loading import find_runs, read_curve
+from tianshou_like.experiments.report.loading import Run, find_runs, read_curve
 from tianshou_like.experiments.report.output import write_report
 
 
@@ -100,6 +104,92 @@ def test_copies_and_damaged_and_empty_runs_are_left_out_with_a_note(add, load):
     assert len(cell.runs) == 1
     for cause in ("repeats the settings and the seed", "has no evaluation", "settings.json is damaged"):
         assert cause in notes
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"total": float("inf")},
+        {"total": 10**400, "target_return": 0},
+        {"total": -5},
+        {"seed": float("inf")},
+        {"curve": {50: -1e308, 100: 1e308}},
+        {"curve": {"1e300": 1}},
+    ],
+    ids=lambda damage: str(damage)[:30],
+)
+def test_a_run_with_an_absurd_number_is_left_out_by_name(add, load, damage):
+    add({100: 1})
+    bad = add(
+        damage.get("curve", {100: 2}), seed=damage.get("seed", 1), target_return=damage.get("target_return")
+    )
+    record = json.loads((bad / "settings.json").read_text())
+    (bad / "settings.json").write_text(json.dumps(record | {"total_steps": damage.get("total", 100)}))
+    [cell], notes = load()
+    assert cell.final_returns().tolist() == [1]
+    assert f"Left out: {bad}" in notes
+
+
+def uneven_cell(n_run, variant="ppo", env="A"):
+    """Seeds that were all evaluated at different steps and times."""
+    rng = np.random.default_rng(n_run)
+    runs = []
+    for seed in range(n_run):
+        steps = np.sort(rng.choice(10**6, 30, replace=False)).astype(float)
+        runs.append(Run(Path(), env, variant, seed, {}, steps, rng.normal(size=30), steps / 7))
+    return Cell(env, variant, tuple(runs))
+
+
+@pytest.mark.parametrize("n_run", [1, 2, 7, 100])
+def test_the_peak_of_uneven_runs_is_the_highest_of_all_their_evaluations(n_run):
+    cell = uneven_cell(n_run)
+    start = max(run.steps[0] for run in cell.runs)
+    steps = [step for run in cell.runs for step in run.steps if start <= step <= cell.steps]
+    means = np.mean([np.interp(steps, run.steps, run.returns) for run in cell.runs], axis=0)
+    assert cell.peak().mean == pytest.approx(means.max())
+
+
+def test_memory_grows_no_faster_than_the_seeds():
+    def most_bytes(n_run):
+        cells = [uneven_cell(n_run, variant) for variant in ("ppo", "sac")]
+        tracemalloc.start()
+        try:
+            cells[0].peak()
+            cells[0].curves("seconds")
+            compare(cells)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert most_bytes(300) < 15 * most_bytes(30)
+
+
+def test_many_variants_that_share_no_env_are_set_against_the_best_of_theirs(add, load):
+    for i in range(10):
+        add({100: i}, name=f"v{i}", env="AB"[i % 2])
+    pairs = {(duel.first, duel.second) for duel in compare(load()[0]).duels}
+    assert pairs == {(f"v{8 + i % 2}", f"v{i}") for i in range(8)}
+
+
+def test_a_report_from_python_holds_every_variant_and_draws_the_best(add, tmp_path, monkeypatch):
+    monkeypatch.setattr("tianshou_like.experiments.report.output._MOST_VARIANTS_DRAWN", 2)
+    for name, score in (("low", 1), ("mid", 3), ("top", 5)):
+        add({100: score}, name=name)
+    untimed = add({100: 9}, name="untimed")
+    (untimed / "progress.csv").unlink()
+    report = tl.report(str(tmp_path / "runs"), out=tmp_path / "out", x="time", format="svg")
+
+    assert [(row.variant, row.final_mean) for row in report.returns] == [("low", 1), ("mid", 3), ("top", 5)]
+    assert {name: mean.value for name, mean in report.aggregate.items()} == {"top": 1, "mid": 0.5, "low": 0}
+    assert (report.improvements[0].first, report.improvements[0].probability.value) == ("top", 1)
+    assert f"{untimed} has no wall times" in " ".join(report.notes)
+    assert "the best 2 of 3 variants" in str(report)
+    assert report._repr_html_() in report.page.read_text()
+    for figure in ("curves.svg", "aggregate.svg"):
+        assert set(re.findall("<!-- (low|mid|top) -->", (tmp_path / "out" / figure).read_text())) == {
+            "mid",
+            "top",
+        }
 
 
 def test_each_env_is_scaled_by_its_lowest_and_highest_evaluation(add, load):
@@ -189,6 +279,7 @@ def test_what_is_missing_is_named(add, tmp_path, monkeypatch):
         "env_step,return_mean,return_std\n1000,1.5,0\n2000,-2,0",
         "env_step,return_mean,return_std\n1000,1.5,0\n2000,-2,0\n3000,12",  # killed within a line
         "\ufeffenv_step;return_mean;return_std\r\n2000;-2;0\r\n;;\r\n1000;1,5;0\r\n",
+        "env_step,return_mean,return_std\r1000,1.5,0\r2000,-2,0\r",
         'My run\n\n"Return_Mean", "env_step"\n1.5, 1e3\n-2, 2000.0\n',
     ],
 )

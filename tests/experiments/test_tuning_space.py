@@ -34,6 +34,13 @@ def test_the_setting_and_not_the_spelling_decides_whether_a_range_is_whole(tmp_p
     assert space().keys() - found.keys() == {"lr", "clip_range"}
 
 
+def test_a_thousands_mark_in_a_range_of_counts_is_refused(tmp_path):
+    path = tmp_path / "space.toml"
+    path.write_text("step_per_collect = { low = 1.000, high = 4.000 }")
+    with pytest.raises(UsageError, match=r"step_per_collect = 1\.000 is ambiguous"):
+        space(path)
+
+
 def test_corners_hold_every_choice_and_both_ends():
     points = corners({"a": Choice([1, 2, 3]), "b": Range(0.1, 0.2, log=False, whole=False)})
     assert points == [{"a": 1, "b": 0.1}, {"a": 2, "b": 0.2}, {"a": 3, "b": 0.2}]

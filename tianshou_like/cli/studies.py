@@ -3,7 +3,6 @@
 import shlex
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from tianshou_like.cli import verbs
@@ -17,7 +16,8 @@ def train(config: str | None, settings: dict[str, Any], **arguments: Any) -> Non
     if config is not None:
         from tianshou_like.experiments.config import read_config
 
-        saved = read_config(config)
+        verbs.allow_local_imports()
+        saved = read_config(config, arguments.get("algorithm"))
     # An argument that was left out is None, but for the seed: there None asks for a fresh one.
     given = {name: value for name, value in arguments.items() if value is not None or name == "seed"}
     merged: dict[str, Any] = {"total_steps": None, "seed": 0, "run_dir": None} | saved | given | settings
@@ -39,50 +39,48 @@ def sweep(
     progress: bool,
 ) -> int:
     """Run what is left of a sweep, and return 1 if a run failed."""
-    from tianshou_like.experiments.config import read_sweep
-    from tianshou_like.experiments.jobs import is_finished
-    from tianshou_like.experiments.sweep import run_sweep, validate, warn_of_other_runs
+    from tianshou_like.experiments.sweep import sweep
 
-    jobs = read_sweep(file)
-    folder = Path("runs", Path(file).stem) if out is None else Path(out).expanduser()
     verbs.allow_local_imports()
-    warn_of_other_runs(jobs, folder)
-    earlier = [is_finished(folder / job.folder) for job in jobs]
     if dry_run:
-        validate(jobs, folder)
-        for job, finished in zip(jobs, earlier):
-            print(
-                f"{'finished' if finished else 'to do':10}{job}, {job.resolved()['total_steps']:,} env steps"
-            )
-        print(f"{count(len(jobs), 'run')}, of which {sum(earlier)} finished")
+        _list_runs(file, out, remote=scheduler is not None)
         return 0
     try:
-        failures = run_sweep(
-            jobs,
-            folder,
+        result = sweep(
+            file,
+            out=out,
             workers=workers,
             scheduler=scheduler,
-            keep_checkpoints=not delete_checkpoints,
+            delete_checkpoints=delete_checkpoints,
             progress=progress,
         )
     except (KeyboardInterrupt, SystemExit):
         print("stopped; run the same command to carry on", file=sys.stderr)
         raise
-    now = len(jobs) - sum(earlier) - len(failures)
-    print(f"{count(len(jobs), 'run')}: {now} finished, {sum(earlier)} skipped, {len(failures)} failed")
-    for job, reason in failures:
-        print(f"  {job}: {reason}")
-    print(f"plot them with: tianshou-like report {shlex.quote(str(folder))}")
-    return 1 if failures else 0
+    print(result)
+    print(f"plot them with: tianshou-like report {shlex.quote(str(result.folder))}")
+    return 1 if result.failures else 0
+
+
+def _list_runs(file: str, out: str | None, *, remote: bool) -> None:
+    from tianshou_like.experiments.jobs import is_finished
+    from tianshou_like.experiments.sweep import budgets, plan_sweep, validate
+
+    jobs, folder = plan_sweep(file, out)
+    validate(jobs, folder, remote=remote)
+    finished = [is_finished(folder / job.folder) for job in jobs]
+    for job, is_done, steps in zip(jobs, finished, budgets(jobs)):
+        print(f"{'finished' if is_done else 'to do':10}{job}, {steps:,} env steps")
+    print(f"{count(len(jobs), 'run')}, of which {sum(finished)} finished")
 
 
 def report(folders: list[str], out: str, x: str, kind: str) -> None:
     """Write a report on the runs in `folders`, and print its tables."""
-    from tianshou_like.experiments.report.output import PAGE, write_report
+    from tianshou_like.experiments.report import output
 
-    folder = Path(out).expanduser()
-    print(write_report([Path(name).expanduser() for name in folders], folder, x=x, kind=kind))
-    print(f"figures and tables: {folder / PAGE}")
+    result = output.report(folders, out=out, x=x, format=kind)
+    print(result)
+    print(f"figures and tables: {result.page}")
 
 
 VERBS: dict[str, Callable[..., int | None]] = {"train": train, "sweep": sweep, "report": report}

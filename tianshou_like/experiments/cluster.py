@@ -5,15 +5,16 @@ import re
 import secrets
 import time
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tianshou_like.core.errors import UsageError, require
 from tianshou_like.core.files import replacing, write_text
 from tianshou_like.experiments.jobs import RECORD, Job, is_finished
-from tianshou_like.experiments.processes import LOG, in_one_line
+from tianshou_like.experiments.processes import LOG, Failure, in_one_line
 from tianshou_like.experiments.remote import Outcome, read_files, run_on_worker, source_digest
 from tianshou_like.training.loggers import EVENT_FILES
 from tianshou_like.training.rundir import RunDir
@@ -21,6 +22,7 @@ from tianshou_like.training.rundir import RunDir
 __all__ = ["Cluster", "check_address", "store"]
 
 _RETRIES = 3
+_MOST_SUBMISSIONS = 25  # a checkpoint that is too large can end each worker before its job begins
 _ADDRESS = re.compile(r"((?:tcp|tls)://)?([\w.-]+|\[[0-9a-fA-F:]+\]):(\d{1,5})")
 
 
@@ -33,94 +35,128 @@ def check_address(address: Any) -> str:
     return f"{found[1] or 'tcp://'}{found[2]}:{found[3]}"
 
 
+@dataclass
+class _Task:
+    """A job that the cluster has yet to end."""
+
+    job: Job
+    priority: int
+    future: Any = None
+    submissions: int = 0
+    fetch: Future[Outcome] | None = None
+    starts: int = 0
+    steps: int = 0
+
+
 class Cluster:
-    """A sweep's connection to a scheduler. Closing it stops the sweep's jobs there.
+    """A connection to a scheduler, as `runner.Workers`. Closing it stops its jobs there.
 
     Args:
         address: A result of `check_address`.
-        folder: The sweep's directory.
         keep_checkpoints: Whether a finished run's checkpoint comes back.
     """
 
-    def __init__(self, address: str, folder: Path, *, keep_checkpoints: bool) -> None:
+    has_room = True  # the scheduler keeps the queue, by which an adaptive cluster grows
+
+    def __init__(self, address: str, *, keep_checkpoints: bool) -> None:
         from distributed import Client
 
-        self._address, self._folder = address, folder
+        self._address = address
         self._topic = f"sweep-{secrets.token_hex(8)}"
         self._options = {"digest": source_digest(), "keep_checkpoint": keep_checkpoints, "topic": self._topic}
-        self._pending: dict[Any, Job] = {}
-        self._steps: dict[str, int] = {}
+        self._tasks: dict[Path, _Task] = {}
+        self._by_key: dict[str, _Task] = {}
         # Fetching has threads of its own: if the worker is lost just then, it waits for the job to run again.
-        self._fetcher, self._fetches = ThreadPoolExecutor(4), dict[Any, Future[Outcome]]()
+        self._fetcher = ThreadPoolExecutor(4)
         try:
             self._client = Client(address, set_as_default=False)
         except OSError as error:
             raise ConnectionError(f"no Dask scheduler answers at {address}: {in_one_line(error)}") from None
-        self._client.subscribe_topic(self._topic, lambda event: self._steps.update([event[1]]))
-
-    @property
-    def busy(self) -> bool:
-        """Whether any job has yet to end."""
-        return bool(self._pending)
-
-    @property
-    def steps(self) -> list[int]:
-        """The env steps so far of each job that has yet to end."""
-        return [self._steps.get(future.key, 0) for future in self._pending]
-
-    def submit(self, jobs: Iterable[Job]) -> None:
-        """Queue `jobs` in their order, each with what an earlier attempt left of it."""
+        self._client.subscribe_topic(self._topic, self._hear)
         if not self._client.nthreads():
-            warnings.warn(
-                f"the scheduler at {self._address} has no worker yet; waiting for one", stacklevel=2
-            )
-        for place, job in enumerate(jobs):
-            run, files = RunDir(self._folder / job.folder), {}
-            if run.path.exists():
-                with run.locked():
-                    files = {name: data for name, data in read_files(run.path).items() if name in _names(run)}
-            options = self._options | {
-                "key": f"{self._topic}-{place}",
-                "priority": -place,
-                "retries": _RETRIES,
-            }
-            with warnings.catch_warnings():
-                # Dask advises scattering a checkpoint, but scattered data is lost with its worker.
-                warnings.filterwarnings("ignore", "Sending large graph")
-                self._pending[self._client.submit(run_on_worker, pickle.dumps(job), files, **options)] = job
+            warnings.warn(f"the scheduler at {address} has no worker yet; waiting for one", stacklevel=2)
 
-    def ended(self) -> Iterator[tuple[Job, str | None]]:
-        """Wait briefly, and yield each job that has ended, once stored, with why it failed or None."""
-        from distributed import KilledWorker
+    @property
+    def steps(self) -> dict[Path, int]:
+        return {run_dir: task.steps for run_dir, task in self._tasks.items()}
 
+    def start(self, job: Job, run_dir: Path) -> None:
+        self._tasks[run_dir] = _Task(job, priority=-len(self._tasks))
+        self._submit(run_dir)
+
+    def ended(self) -> Iterator[tuple[Path, Failure | None]]:
         time.sleep(0.2)
-        for future in self._pending:
-            if future.done() and future not in self._fetches:
-                self._fetches[future] = self._fetcher.submit(future.result)
-        for future in [future for future, fetch in self._fetches.items() if fetch.done()]:
-            job, run_dir = self._pending[future], self._folder / self._pending[future].folder
-            try:
-                error, files = self._fetches.pop(future).result()
-            except KilledWorker:
-                error, files = "each of several workers was lost while running it", {}
-            except Exception as failure:
-                if future.cancelled() or self._client.status != "running":
-                    raise ConnectionError(
-                        f"lost the scheduler at {self._address}; run the same command to carry on"
-                    ) from None
-                error, files = in_one_line(failure), {}
-            del self._pending[future]
-            future.release()  # or the worker would keep every result until the sweep ends
+        for run_dir, task in list(self._tasks.items()):
+            if task.fetch is None and task.future.done():
+                task.fetch = self._fetcher.submit(task.future.result)
+            if task.fetch is None or not task.fetch.done():
+                continue
+            outcome = self._outcome(task)
+            task.future.release()  # or the worker would keep every result until the sweep ends
+            if outcome is None:
+                self._submit(run_dir)
+                continue
+            del self._tasks[run_dir]
+            task.fetch = None
+            error, files = outcome
             try:
                 store(files, run_dir)
             except UsageError as refusal:
                 error = str(refusal)
-            yield job, error or (None if is_finished(run_dir) else "its worker sent back no finished run")
+            if error is None and not is_finished(run_dir):
+                error = "its worker sent back no finished run"
+            yield run_dir, None if error is None else Failure(error)
+
+    def interrupt(self) -> None:
+        self._tasks.clear()  # `close` stops them
 
     def close(self) -> None:
-        """Disconnect."""
         self._client.close()
         self._fetcher.shutdown(wait=False, cancel_futures=True)
+
+    def _submit(self, run_dir: Path) -> None:
+        """Queue a job with what an earlier attempt left of it."""
+        task = self._tasks[run_dir]
+        run = RunDir(run_dir)
+        files = {}
+        if run.path.exists():
+            with run.locked():
+                files = {name: data for name, data in read_files(run.path).items() if name in _names(run)}
+        key = f"{self._topic}-{len(self._by_key)}"
+        self._by_key[key] = task
+        task.submissions += 1
+        task.fetch = None
+        options = self._options | {"key": key, "priority": task.priority, "retries": _RETRIES}
+        with warnings.catch_warnings():
+            # Dask advises scattering a checkpoint, but scattered data is lost with its worker.
+            warnings.filterwarnings("ignore", "Sending large graph")
+            task.future = self._client.submit(run_on_worker, pickle.dumps(task.job), files, **options)
+
+    def _hear(self, event: tuple[float, tuple[str, int | None]]) -> None:
+        """Take in what `run_on_worker` publishes."""
+        _, (key, steps) = event
+        task = self._by_key[key]
+        task.starts += steps is None
+        task.steps = steps or 0
+
+    def _outcome(self, task: _Task) -> Outcome | None:
+        """What came of a task that has been fetched; None if it should be queued again."""
+        from distributed import KilledWorker
+
+        assert task.fetch is not None
+        try:
+            return task.fetch.result()
+        except KilledWorker:
+            # Dask blames a lost worker on every task in its queue, also on those that it never began.
+            if task.starts <= _RETRIES and task.submissions < _MOST_SUBMISSIONS:
+                return None
+            return "each of several workers was lost while running it", {}
+        except Exception as failure:
+            if task.future.cancelled() or self._client.status != "running":
+                raise ConnectionError(
+                    f"lost the scheduler at {self._address}; run the same command to carry on"
+                ) from None
+            return in_one_line(failure), {}
 
 
 def store(files: Mapping[str, bytes], run_dir: Path) -> None:

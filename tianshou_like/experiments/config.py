@@ -1,69 +1,70 @@
-"""TOML files: one run's settings, and a sweep's grid of runs."""
+"""Config files: one run's settings, and a sweep's grid of runs."""
 
 import itertools
+import math
 import re
-import tomllib
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tianshou_like.core.errors import FileFormatError, UsageError, check_choice, check_count, unknown
+from tianshou_like.core.errors import UsageError, check_count
 from tianshou_like.core.files import PathLike
-from tianshou_like.experiments.jobs import Job
-from tianshou_like.experiments.settings import defaults
-from tianshou_like.experiments.text import label, read_text
-from tianshou_like.policy.registry import ALGORITHMS
+from tianshou_like.experiments.jobs import MOST_RUNS, Job
+from tianshou_like.experiments.plain import as_plain, clean_table, read_toml, respell, split_algorithm
+from tianshou_like.experiments.settings import algorithm_label, policy_class
+from tianshou_like.experiments.text import check_path, label
+
+__all__ = ["parse_seeds", "read_config", "read_sweep"]
 
 _RUN_KEYS = ("algorithm", "env", "seed", "run_dir")
 _PART_KEYS = ("algorithms", "envs", "seeds", "name", "grid")
-_MOST_RUNS = 100_000  # beyond any real sweep, and short of what a mistyped range does to the memory
+_ENV_KEY = "env_kwargs."  # on a grid, before one key of env_kwargs
 
 
-def read_config(path: PathLike) -> dict[str, Any]:
-    """The keywords of `train` that a config file gives.
+def read_config(path: PathLike, algorithm: Any = None) -> dict[str, Any]:
+    """The keywords of `train` that a config file gives. A user's algorithm that it names is imported.
 
     Args:
         path: A TOML file with any of `algorithm`, `env`, `seed`, `run_dir` and the settings of `train`.
+        algorithm: The algorithm that replaces the file's, if any. The result then names none.
     """
     table = read_toml(path)
+    others = [] if algorithm is None else [split_algorithm(algorithm)[0]]
     try:
-        config = clean_table(table, _RUN_KEYS)
-        for key in ("algorithm", "env", "run_dir"):
-            if key in config:
+        written = table.pop("algorithm", None)
+        config = {}
+        if algorithm is None and written is not None:
+            name, settings = split_algorithm(written)
+            config = {"algorithm": name, **settings}
+            others = [name]
+        rest = clean_table(table, _RUN_KEYS, others)
+        for key in config.keys() & rest.keys():
+            raise UsageError(f"{key} is given twice")
+        config |= rest
+        for key in config.keys() & _RUN_KEYS:
+            config[key] = respell(key, config[key])
+            if key != "seed":
                 _check_text(key, config[key])
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
     return config
 
 
-def read_sweep(path: PathLike) -> list[Job]:
-    """The runs that a sweep file asks for, in order and each once.
+def read_sweep(source: PathLike | Mapping[str, Any]) -> list[Job]:
+    """The runs that a sweep asks for, in order and each once. A user's algorithms are imported.
 
     Args:
-        path: A TOML file, as docs/sweeps.md describes it.
+        source: A TOML file, as docs/sweeps.md describes it, or a dict with the same keys.
     """
-    table = read_toml(path)
-    jobs: dict[str, Job] = {}
-    variants: dict[Path, Job] = {}
+    if isinstance(source, Mapping):
+        return _jobs(as_plain("sweep", source))
+    table = read_toml(check_path("a sweep that is no dict", source))
     try:
-        shared = clean_table(table, (*_PART_KEYS, "part"))
-        parts = shared.pop("part", [{}])
-        if not (parts and isinstance(parts, list) and all(isinstance(part, dict) for part in parts)):
-            raise UsageError("each part begins with the line [[part]], in double brackets")
-        for part in parts:
-            for job in _expand(shared, clean_table(part, _PART_KEYS)):
-                if variants.setdefault(job.folder.parent, job).settings != job.settings:
-                    raise UsageError(
-                        f"two parts run {job.variant} on {job.env} with different settings; "
-                        'give one of them a name = "..."'
-                    )
-                # Where case does not count, as on macOS, two such runs would share a folder.
-                if jobs.setdefault(str(job.folder).lower(), job) != job:
-                    raise UsageError(f"two runs have names that differ only in case: {job}")
+        return _jobs(table)
     except UsageError as error:
-        raise UsageError(f"{path}: {error}") from None
-    return list(jobs.values())
+        raise UsageError(f"{source}: {error}") from None
 
 
 def parse_seeds(value: Any) -> list[int]:
@@ -77,104 +78,172 @@ def parse_seeds(value: Any) -> list[int]:
             re.fullmatch(r"\s*(\d{1,20})(?:\s*-\s*(\d{1,20}))?\s*", item) if isinstance(item, str) else None
         )
         if match is None:
-            seeds.append(check_count("a seed", item, 0))
-            continue
-        first, last = int(match[1]), int(match[2] or match[1])
-        if not 0 <= last - first < _MOST_RUNS:
-            raise UsageError(f"the range of seeds {item!r} must ascend and hold at most {_MOST_RUNS:,}")
+            first = last = check_count("a seed", item, 0)
+        else:
+            first, last = int(match[1]), int(match[2] or match[1])
+        if last < first:
+            raise UsageError(f"the range of seeds {item!r} must ascend")
+        if len(seeds) + last - first >= MOST_RUNS:
+            raise UsageError(f"seeds must hold at most {MOST_RUNS:,} in all, and {item!r} takes it past that")
         seeds += range(first, last + 1)
     if not seeds:
         raise UsageError("seeds is empty")
     return seeds
 
 
-def _expand(shared: dict[str, Any], part: dict[str, Any]) -> Iterator[Job]:
-    """A part's runs. What it says of a setting, fixed or on its grid, replaces what the file's top says."""
-    grid = {key: values for key, values in _grid(shared).items() if key not in part} | _grid(part)
-    settings = {key: value for key, value in (shared | part).items() if key not in (*_PART_KEYS, *grid)}
-    table = shared | part
-    algorithms = [check_choice("algorithm", name.lower(), ALGORITHMS) for name in _names(table, "algorithms")]
-    envs, seeds = _names(table, "envs"), parse_seeds(table.get("seeds", [0]))
+@dataclass(frozen=True)
+class _Part:
+    """One grid of runs, with what it takes from the top of the file."""
+
+    algorithms: list[tuple[str, dict[str, Any]]]  # each with the settings that came with its path
+    envs: list[str]
+    seeds: list[int]
+    name: str | None
+    settings: dict[str, Any]
+    grid: dict[str, list[Any]]
+
+    @property
+    def n_run(self) -> int:
+        return math.prod(map(len, (self.algorithms, self.envs, self.seeds, *self.grid.values())))
+
+    def variants(self, labels: Mapping[str, str]) -> Iterator[Job]:
+        """Its runs with the seed 0, given what each algorithm is called."""
+        env_keys = [key for key in self.grid if key.startswith(_ENV_KEY)]
+        for (algorithm, own), env, *values in itertools.product(
+            self.algorithms, self.envs, *self.grid.values()
+        ):
+            point = dict(zip(self.grid, values))
+            env_point = {key.removeprefix(_ENV_KEY): point.pop(key) for key in env_keys}
+            settings = self.settings | own | point
+            if env_point:
+                settings["env_kwargs"] = _env_kwargs(settings) | env_point
+            name = labels[algorithm] if self.name is None else f"{labels[algorithm]} {self.name}"
+            env_label = label(env, env_point) if env_point else None
+            yield Job(algorithm, env, 0, settings, label(name, own | point), env_label)
+
+
+def _jobs(table: dict[str, Any]) -> list[Job]:
+    parts = _parts(table)
+    labels = _labels({algorithm for part in parts for algorithm, _ in part.algorithms})
+    variants: dict[str, Job] = {}
+    jobs: dict[tuple[Path, int], Job] = {}
+    for part in parts:
+        folders = {}
+        for job in part.variants(labels):
+            folder = job.folder.parent
+            # Where case does not count, as on macOS, two names that differ only in case share a folder.
+            other = variants.setdefault(str(folder).lower(), job)
+            if other.folder.parent != folder:
+                raise UsageError(f"two runs have names that differ only in case: {job.title}")
+            if other.settings != job.settings:
+                raise UsageError(
+                    f'two parts run {job.title} with different settings; give one of them a name = "..."'
+                )
+            folders[folder] = job
+        # Seeds go outermost, so that a sweep which is cut short has something of every variant.
+        for seed, (folder, job) in itertools.product(part.seeds, folders.items()):
+            jobs.setdefault((folder, seed), replace(job, seed=seed))
+    return list(jobs.values())
+
+
+def _parts(table: dict[str, Any]) -> list[_Part]:
+    written = table.pop("part", [{}])
+    if not (written and isinstance(written, list) and all(isinstance(part, dict) for part in written)):
+        raise UsageError("each part begins with the line [[part]], in double brackets")
+    # The algorithms come first, as a user's class decides which settings exist.
+    algorithms = [
+        [split_algorithm(value) for value in _listed((table | part).get("algorithms"))] for part in written
+    ]
+    names = {name for listed in algorithms for name, _ in listed}
+    top = clean_table(table, _PART_KEYS, names)
+    parts: list[_Part] = []
+    n_run = 0
+    for own, listed in zip(written, algorithms):
+        parts.append(_part(top, clean_table(own, _PART_KEYS, names), listed, names))
+        n_run += parts[-1].n_run
+        if n_run > MOST_RUNS:
+            raise UsageError(f"the sweep has more than {MOST_RUNS:,} runs")
+    return parts
+
+
+def _part(
+    top: dict[str, Any], own: dict[str, Any], algorithms: list[tuple[str, dict[str, Any]]], known: set[str]
+) -> _Part:
+    """What a part says of a setting, fixed or on its grid, replaces what the top of the file says."""
+    table = top | own
+    grid = {key: values for key, values in _grid(top, known).items() if key not in _fixed(own)}
+    grid |= _grid(own, known)
+    if not algorithms:
+        raise UsageError('no algorithms are given; add a line such as algorithms = ["ppo", "a2c"]')
+    envs = [_check_text("each of envs", env).strip() for env in _listed(table.get("envs"))]
+    if not envs:
+        raise UsageError('no envs are given; add a line such as envs = ["CartPole-v1"]')
+    for _, settings in algorithms:
+        for key in settings.keys() & grid.keys():
+            raise UsageError(
+                f"{key} is both among an algorithm's kwargs and on the grid; remove one of the two"
+            )
     name = _check_text("name", table["name"]) if "name" in table else None
-    # Seeds go outermost, so that a sweep which is cut short has something of every variant.
-    for n, (seed, algorithm, env, *values) in enumerate(
-        itertools.product(seeds, algorithms, envs, *grid.values())
-    ):
-        if n == _MOST_RUNS:
-            raise UsageError(f"the grid has more than {_MOST_RUNS:,} runs")
-        point = dict(zip(grid, values))
-        variant = label(algorithm if name is None else f"{algorithm} {name}", point)
-        yield Job(algorithm, env, seed, settings | point, variant)
+    settings = {key: value for key, value in table.items() if key not in (*_PART_KEYS, *grid)}
+    return _Part(algorithms, envs, parse_seeds(table.get("seeds", [0])), name, settings, grid)
 
 
-def _grid(table: dict[str, Any]) -> dict[str, list[Any]]:
+def _grid(table: dict[str, Any], algorithms: set[str]) -> dict[str, list[Any]]:
+    """The values of each setting on the grid, and of each key of env_kwargs as "env_kwargs.KEY"."""
     if not isinstance(table.get("grid", {}), dict):
         raise UsageError(
             "grid must be a table: the line [grid], and below it lines such as lr = [1e-3, 3e-4]"
         )
-    for key, values in table.get("grid", {}).items():
-        if key in (*_PART_KEYS, *_RUN_KEYS) or not isinstance(values, list) or not values:
+    lines = {}
+    for written, values in table.get("grid", {}).items():
+        setting, _, env_key = str(written).partition(".")
+        if setting.replace("-", "_") != "env_kwargs":
+            lines[written] = values
+        elif env_key:
+            lines[_ENV_KEY + env_key] = values
+        elif isinstance(values, dict) and values:
+            lines |= {f"{_ENV_KEY}{key}": listed for key, listed in values.items()}
+        else:
+            lines[written] = values
+    for key, values in lines.items():
+        if key in (*_PART_KEYS, *_RUN_KEYS) or not isinstance(values, list | tuple) or not values:
             raise UsageError(
                 f"[grid] takes a list of values for each setting, got {key} = {values!r}; "
                 "any other line belongs above [grid]"
             )
-    grid = clean_table(table.get("grid", {}), ())
-    for key in grid.keys() & table.keys():
+    env_lines = {key: lines.pop(key) for key in list(lines) if str(key).startswith(_ENV_KEY)}
+    grid = env_lines | clean_table(lines, (), algorithms)
+    for key in grid.keys() & _fixed(table):
         raise UsageError(f"{key} is both fixed and on the grid; remove one of the two")
     return grid
 
 
-def _names(table: dict[str, Any], key: str) -> list[str]:
-    names = table.get(key)
-    if not names:
-        example = '["ppo", "a2c"]' if key == "algorithms" else '["CartPole-v1"]'
-        raise UsageError(f"no {key} are given; add a line such as {key} = {example}")
-    return [_check_text(f"each of {key}", name) for name in (names if isinstance(names, list) else [names])]
+def _fixed(table: dict[str, Any]) -> set[str]:
+    """What `table` gives one value to, named as on a grid."""
+    return {*table, *(f"{_ENV_KEY}{key}" for key in _env_kwargs(table))}
+
+
+def _env_kwargs(table: dict[str, Any]) -> dict[str, Any]:
+    env_kwargs = table.get("env_kwargs") or {}
+    if not isinstance(env_kwargs, dict):
+        raise UsageError(f"env_kwargs must be a table such as {{ g = 9.81 }}, got {env_kwargs!r:.80}")
+    return env_kwargs
+
+
+def _labels(algorithms: set[str]) -> dict[str, str]:
+    """What each algorithm is called: its class's name, or its import path where two have the same."""
+    labels = {algorithm: algorithm_label(policy_class(algorithm)) for algorithm in algorithms}
+    uses = Counter(labels.values())
+    return {algorithm: name if uses[name] == 1 else algorithm for algorithm, name in labels.items()}
+
+
+def _listed(value: Any) -> list[Any]:
+    if not value:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def _check_text(name: str, value: Any) -> str:
     if not isinstance(value, str) or not value.strip():
         raise UsageError(f"{name} must be text in quotes, got {value!r}")
     return value
-
-
-def clean_table(table: dict[str, Any], own_keys: Iterable[str]) -> dict[str, Any]:
-    """`table` with its keys checked, and with one spelling for each key and value."""
-    valid = {*own_keys, *(name for cls in ALGORITHMS.values() for name in defaults(cls))}
-    valid -= {"callbacks", "loggers"}
-    cleaned: dict[str, Any] = {}
-    for written, value in table.items():
-        key = written.replace("-", "_")
-        if key not in valid:
-            if key == "run_dir":
-                raise UsageError("a sweep names its runs' folders itself; give --out instead of run_dir")
-            raise unknown("key", written, sorted(valid))
-        if key in cleaned:
-            raise UsageError(f"{key} is given twice")
-        # What an env's constructor takes is not ours to respell.
-        cleaned[key] = value if key in ("env_kwargs", "grid", "part", "name") else _value(value)
-    return cleaned
-
-
-def _value(value: Any) -> Any:
-    """1e6 as an int, and "none" as None, which TOML lacks."""
-    if isinstance(value, dict):
-        return {key: _value(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_value(item) for item in value]
-    if isinstance(value, str):
-        return None if value.strip().lower() == "none" else value.strip()
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
-
-
-def read_toml(path: PathLike) -> dict[str, Any]:
-    """The table in a TOML file, however an editor saved it."""
-    text = read_text(Path(path).expanduser())
-    with suppress(ValueError, RecursionError):
-        return tomllib.loads(text)
-    try:
-        return tomllib.loads(text.replace("\xa0", " "))  # no-break spaces, as pasted from a web page
-    except (ValueError, RecursionError) as error:
-        where = re.search(r"line (\d+)", str(error))
-        line = text.split("\n")[int(where[1]) - 1] if where else text.rstrip().rpartition("\n")[2]
-        raise FileFormatError(f"{path} is not valid TOML: {error}: {line.strip()[:100]!r}") from None

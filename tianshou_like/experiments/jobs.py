@@ -5,26 +5,32 @@ import os
 import platform
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import threadpoolctl
+import torch
 
 from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.core.files import write_text
 from tianshou_like.experiments.runs import rehearse, resume, train
-from tianshou_like.experiments.settings import policy_class, resolve
+from tianshou_like.experiments.settings import defaults, policy_class, resolve
 from tianshou_like.experiments.text import folder_name, read_json, show
+from tianshou_like.learning.settings import is_data
 from tianshou_like.training import Trainer
 from tianshou_like.training.process import thread_limit
 from tianshou_like.training.rundir import RunDir, as_json
 
 RECORD = "job.json"
+MOST_RUNS = 100_000
+"""Beyond any real sweep, and short of what a mistyped range does to the memory."""
+
 # How a run goes, not what it learns.
-_FREE = ("callbacks", "checkpoint_every", "loggers", "progress", "tensorboard", "threads")
-_TELL_EVERY, _RECORD_EVERY = 0.2, 30.0  # seconds
+_FREE = ("checkpoint_every", "loggers", "progress", "tensorboard", "threads")
+_TELL_EVERY = 0.2  # seconds
+_RECORD_EVERY = 30.0
 
 
 @dataclass(frozen=True)
@@ -32,11 +38,12 @@ class Job:
     """One run of a sweep.
 
     Args:
-        algorithm: A built-in algorithm's name, in lower case.
+        algorithm: A built-in algorithm's name in lower case, or the import path of a user's.
         env: A Gymnasium id, or "package.module:factory".
         seed: The run's seed.
-        settings: Keywords of `train`. The preset fills in the rest.
+        settings: Keywords of `train`, as plain data. The preset fills in the rest.
         variant: What a report calls this algorithm with these settings.
+        env_label: What a report calls the env, where the sweep varies its arguments.
     """
 
     algorithm: str
@@ -44,24 +51,44 @@ class Job:
     seed: int
     settings: dict[str, Any]
     variant: str
+    env_label: str | None = None
 
     @property
     def folder(self) -> Path:
         """The run's directory, relative to the sweep's."""
-        return Path(folder_name(self.env), folder_name(self.variant), f"seed{self.seed}")
+        return Path(folder_name(self.env_label or self.env), folder_name(self.variant), f"seed{self.seed}")
+
+    @property
+    def title(self) -> str:
+        """Such as "ppo lr=0.001 on CartPole-v1"."""
+        return f"{self.variant} on {self.env_label or self.env}"
 
     def resolved(self) -> dict[str, Any]:
         """Every setting that decides the run's results, the preset's included."""
-        settings = resolve(policy_class(self.algorithm), self.env, self.settings)
-        try:
-            return as_json({name: value for name, value in settings.items() if name not in _FREE})
-        except TypeError:
-            raise UsageError(
-                f"a date or a time cannot be a setting; put it in quotes: {self.settings}"
-            ) from None
+        resolved = {}
+        for name, value in resolve(policy_class(self.algorithm), self.env, self.settings).items():
+            try:
+                resolved[name] = as_json(value)
+            except TypeError:
+                # A user's class may have an object as a default. That is code, and no setting of the run.
+                if name in self.settings:
+                    raise UsageError(
+                        f"{name} must be plain data, with a date or a time in quotes; got {value!r:.80}"
+                    ) from None
+        return {name: value for name, value in resolved.items() if name not in _FREE}
+
+    def changed_since(self, old: Mapping[str, Any]) -> tuple[str, Any, Any] | None:
+        """A setting that differs from an earlier result of `resolved`, with its old and its new value."""
+        default = defaults(policy_class(self.algorithm))
+        for name, value in self.resolved().items():
+            # A setting that `old` lacks is newer than it, and so had its default then.
+            was = old.get(name, _default_as_json(default.get(name)) if name in self.settings else value)
+            if was != value:
+                return name, was, value
+        return None
 
     def __str__(self) -> str:
-        return f"{self.variant} on {self.env}, seed {self.seed}"
+        return f"{self.title}, seed {self.seed}"
 
 
 def run_job(
@@ -80,14 +107,15 @@ def run_job(
         started = run.settings.exists()
         fresh = vars(job) | {"settings": job.resolved(), "cpu_seconds": 0.0, "wall_seconds": 0.0}
         ledger = _Ledger(run_dir, read_record(run_dir) if started else fresh, tell)
+        callbacks = [*(job.settings.get("callbacks") or ()), ledger]
         try:
             with thread_limit(1):
                 if started:
-                    resume(run_dir, callbacks=[ledger])
+                    resume(run_dir, callbacks=callbacks)
                 else:
                     ledger.write(finished=False)
                     settings: dict[str, Any] = {"threads": 1, **job.settings}
-                    settings |= {"progress": False, "callbacks": [ledger]}
+                    settings |= {"progress": False, "callbacks": callbacks}
                     train(job.algorithm, job.env, seed=job.seed, run_dir=run_dir, **settings)
         except BaseException:
             if ledger.has_run:  # or else the directory may be another process's
@@ -98,24 +126,29 @@ def run_job(
         run.checkpoint.unlink(missing_ok=True)
 
 
-def check_jobs(jobs: Sequence[Job], folder: Path) -> None:
+def check_jobs(jobs: Sequence[Job], folder: Path, *, remote: bool = False) -> None:
     """Raise the error that any of `jobs` would meet at its start, or that mixing them with old runs would be.
 
     Args:
         jobs: The runs.
         folder: The sweep's directory. Nothing is written.
+        remote: Whether they will run on other machines, whose devices this one may lack.
     """
     variants = {job.folder.parent: job for job in jobs}  # their seeds differ in nothing else
     pending = {job.folder.parent for job in jobs if not is_finished(folder / job.folder)}
     for path, job in variants.items():
         try:
+            job.resolved()
             for run_dir in sorted((folder / path).glob("seed*")):
                 _check_unchanged(job, run_dir)
             if path in pending:
+                settings = job.settings
+                if remote and _names_a_device(settings.get("device")):
+                    settings = settings | {"device": "cpu"}
                 with thread_limit(1):
-                    rehearse(job.algorithm, job.env, **job.settings)
+                    rehearse(job.algorithm, job.env, **settings)
         except UsageError as error:
-            raise UsageError(f"{job.variant} on {job.env}: {error}") from None
+            raise UsageError(f"{job.title}: {error}") from None
 
 
 def is_finished(run_dir: Path) -> bool:
@@ -143,37 +176,57 @@ def _check_unchanged(job: Job, run_dir: Path) -> None:
     advice = "choose another output folder, or delete the old runs"
     if not (run_dir / RECORD).exists():
         raise UsageError(f"{run_dir} holds a run that no sweep made; {advice}")
-    old = read_record(run_dir)["settings"]
-    for name, value in job.resolved().items():
-        if old.get(name, value) != value:  # a setting that the old run lacks is newer than it
-            raise UsageError(
-                f"{run_dir} was run with {name}={show(old[name])}, which is now {show(value)}; {advice}"
-            )
+    record = read_record(run_dir)
+    change = job.changed_since(record["settings"])
+    if record.get("algorithm", job.algorithm) != job.algorithm:
+        change = "algorithm", record["algorithm"], job.algorithm
+    if change:
+        name, old, new = change
+        raise UsageError(f"{run_dir} was run with {name}={show(old)}, which is now {show(new)}; {advice}")
+
+
+def _default_as_json(value: Any) -> Any:
+    return as_json(value) if is_data(value) else None
+
+
+def _names_a_device(value: Any) -> bool:
+    """Whether `value` is a device's name, whether or not this machine has such a device."""
+    try:
+        torch.device(value)
+    except (RuntimeError, TypeError):
+        return False
+    return True
 
 
 class _Ledger:
     """A trainer's callback that passes on its progress, and adds up the time of all attempts at a run."""
 
     def __init__(self, run_dir: Path, record: dict[str, Any], tell: Callable[[int], object] | None) -> None:
-        self._path, self._record, self._tell = run_dir / RECORD, record | _machine(), tell
-        self._cpu, self._wall = _cpu_time(), time.monotonic()
-        self._told, self._written, self.has_run = self._wall - _TELL_EVERY, self._wall, False
+        self.has_run = False
+        self._path = run_dir / RECORD
+        self._record = record | _machine()
+        self._tell = tell
+        self._cpu_start = _cpu_time()
+        self._wall_start = time.monotonic()
+        self._told_at = self._wall_start - _TELL_EVERY
+        self._written_at = self._wall_start
 
     def __call__(self, trainer: Trainer) -> None:
         now = time.monotonic()
-        if now - self._told >= _TELL_EVERY:
-            self._told, self.has_run = now, True
+        if now - self._told_at >= _TELL_EVERY:
+            self._told_at = now
+            self.has_run = True
             if self._tell:
                 self._tell(trainer.env_steps)
-            if now - self._written >= _RECORD_EVERY:  # a killed process cannot write at its end
+            if now - self._written_at >= _RECORD_EVERY:  # a killed process cannot write at its end
                 self.write(finished=False)
 
     def write(self, *, finished: bool) -> None:
-        self._written = time.monotonic()
+        self._written_at = time.monotonic()
         news = {
             "finished": finished,
-            "cpu_seconds": round(self._record["cpu_seconds"] + _cpu_time() - self._cpu, 2),
-            "wall_seconds": round(self._record["wall_seconds"] + self._written - self._wall, 2),
+            "cpu_seconds": round(self._record["cpu_seconds"] + _cpu_time() - self._cpu_start, 2),
+            "wall_seconds": round(self._record["wall_seconds"] + self._written_at - self._wall_start, 2),
         }
         write_text(self._path, json.dumps(self._record | news, indent=2) + "\n")
 

@@ -6,15 +6,26 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing import connection
 from pathlib import Path
 from typing import Any
 
-from tianshou_like.core.errors import UsageError
+from tianshou_like.core.errors import DivergenceError, UsageError
 
 LOG = "output.log"
 
-_to_parent: connection.Connection | None = None  # set in the child
+_to_parent: connection.Connection | None = None  # these two are set in the child
+_from_parent: connection.Connection | None = None
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a call did not return, in one line, and whether the cause was a `DivergenceError`."""
+
+    reason: str
+    diverged: bool = False
 
 
 class Child:
@@ -26,38 +37,49 @@ class Child:
     """
 
     def __init__(self, function: Callable[[], object], log: Path) -> None:
-        # Either way the child is forked from a process that has imported torch, which takes seconds.
-        context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "forkserver")
-        context.set_forkserver_preload([f"{__package__}.jobs"])
-        self.steps, self.ended = 0, False
-        self.error: str | None = None
+        self.steps = 0
+        self.ended = False
+        self.failure: Failure | None = None
         self._returned = False
-        self._pipe, sending = context.Pipe(duplex=False)
-        self._process = context.Process(target=_main, args=(function, log, sending))
+        self._interrupted = False
+        self._method = _start_method()
+        context: Any = multiprocessing.get_context(self._method)
+        if self._method == "forkserver":
+            context.set_forkserver_preload([f"{__package__}.jobs"])
+        self.news, to_parent = context.Pipe(duplex=False)
+        from_parent, self._stop = context.Pipe(duplex=False)
+        self._process = context.Process(target=_main, args=(function, log, to_parent, from_parent))
         self._process.start()
-        sending.close()
+        to_parent.close()
+        from_parent.close()
 
     def poll(self) -> None:
-        """Bring `steps`, `ended` and `error` up to date."""
+        """Bring `steps`, `ended` and `failure` up to date."""
         alive = self._process.is_alive()
         try:
-            while self._pipe.poll():
-                kind, value = self._pipe.recv()
+            while self.news.poll():
+                kind, value = self.news.recv()
                 if kind == "steps":
                     self.steps = value
                 else:
-                    self._returned, self.error = True, value
-        except EOFError:
+                    self._returned = True
+                    self.failure = value
+        except (EOFError, BrokenPipeError):  # the second is how Windows says it
             self._process.join(0.1)  # it is exiting, and a closed pipe would make `wait` spin
         if not alive:
             if not self._returned:
-                self.error = cause_of_death(self._process.exitcode)
+                self.failure = Failure(cause_of_death(self._process.exitcode))
             self.ended = True
-            self._pipe.close()
+            self.news.close()
 
     def interrupt(self) -> None:
         """Ask it to end. A trainer writes a checkpoint first, and may be asked any number of times."""
-        self._process.terminate()
+        if self._method != "spawn":
+            self._process.terminate()
+        elif not self._interrupted:  # Windows has no signal that one process can send and another catch
+            self._interrupted = True
+            with suppress(OSError):  # it has ended
+                self._stop.send(None)
 
     def kill(self) -> None:
         """End it now, unless it has ended."""
@@ -69,22 +91,21 @@ def wait(children: Iterable[Child]) -> None:
     """Sleep until a child has news, and poll them all."""
     children = list(children)
     # With a timeout, as a dead child's own workers can hold its pipe open.
-    connection.wait([child._pipe for child in children], timeout=0.2)
+    connection.wait([child.news for child in children], timeout=0.2)
     for child in children:
         child.poll()
 
 
 def tell_parent(steps: int) -> None:
-    """In a child, report the env steps so far. If the parent was killed, end as if it had asked."""
+    """In a child, report the env steps so far. End as on SIGTERM if the parent asks, or was killed."""
     parent = multiprocessing.parent_process()
     assert parent is not None
     assert _to_parent is not None
-    try:
-        if parent.is_alive():
+    assert _from_parent is not None
+    with suppress(BrokenPipeError):
+        if parent.is_alive() and not _from_parent.poll():
             _to_parent.send(("steps", steps))
             return
-    except BrokenPipeError:
-        pass
     signal.raise_signal(signal.SIGTERM)
 
 
@@ -101,9 +122,21 @@ def in_one_line(error: Exception) -> str:
     return " ... ".join(dict.fromkeys([lines[0], lines[-1]]))[:1000]
 
 
-def _main(function: Callable[[], object], log: Path, pipe: connection.Connection) -> None:
-    global _to_parent
-    _to_parent = pipe
+def _start_method() -> str:
+    """Where it can be, a child is forked from a process that has imported torch, which takes seconds."""
+    wanted = "fork" if sys.platform == "linux" else "forkserver"
+    return wanted if hasattr(os, "fork") and wanted in multiprocessing.get_all_start_methods() else "spawn"
+
+
+def _main(
+    function: Callable[[], object],
+    log: Path,
+    to_parent: connection.Connection,
+    from_parent: connection.Connection,
+) -> None:
+    global _to_parent, _from_parent
+    _to_parent = to_parent
+    _from_parent = from_parent
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent gets Ctrl-C too, and passes it on
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     try:
@@ -115,7 +148,7 @@ def _main(function: Callable[[], object], log: Path, pipe: connection.Connection
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except Exception as error:
-        pipe.send(("end", in_one_line(error)))
+        to_parent.send(("end", Failure(in_one_line(error), isinstance(error, DivergenceError))))
         traceback.print_exc()
     else:
-        pipe.send(("end", None))
+        to_parent.send(("end", None))

@@ -29,8 +29,9 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 
 def source_digest() -> str:
     """Tells this copy of the library from any other, which a version number does not."""
-    paths = sorted(path for pattern in ("*.py", "*.toml") for path in _PACKAGE.rglob(pattern))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+    paths = sorted((*_PACKAGE.rglob("*.py"), *_PACKAGE.rglob("*.toml")), key=Path.as_posix)
+    # As text, since git on Windows may check the same commit out with other line ends.
+    return hashlib.sha256("".join(path.read_text("utf-8") for path in paths).encode()).hexdigest()
 
 
 def read_files(folder: Path) -> dict[str, bytes]:
@@ -48,7 +49,7 @@ def run_on_worker(
         files: What the run's directory holds so far.
         digest: The `source_digest` of the submitting machine.
         keep_checkpoint: Whether a finished run's checkpoint is sent back.
-        topic: Where the task's key and its env steps so far are published.
+        topic: Where the task's key is published: with None as it begins, and then with its env steps.
     """
     from distributed import get_worker
 
@@ -56,6 +57,8 @@ def run_on_worker(
     key = worker.get_current_task()
     if digest != source_digest():
         return f"the worker {worker.address} has other tianshou_like code; install the same everywhere", {}
+
+    worker.log_event(topic, (key, None))
 
     def carry_on(steps: int) -> bool:
         worker.log_event(topic, (key, steps))

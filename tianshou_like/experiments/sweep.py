@@ -1,44 +1,125 @@
-"""Running a sweep's jobs on local processes, or on a cluster."""
+"""A sweep: a grid of runs, on local processes or on a cluster."""
 
 import functools
 import os
 import sys
 import threading
 import warnings
-from collections import deque
-from collections.abc import Callable, Generator, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
-from tianshou_like.core.errors import UsageError, check_count
+from tianshou_like.core.errors import UsageError, check_flag
+from tianshou_like.core.files import PathLike
 from tianshou_like.experiments.cluster import Cluster, check_address
+from tianshou_like.experiments.config import read_sweep
 from tianshou_like.experiments.jobs import RECORD, Job, check_jobs, is_finished, run_job
-from tianshou_like.experiments.processes import LOG, Child, tell_parent, wait
-from tianshou_like.experiments.text import count
+from tianshou_like.experiments.processes import LOG, Child, Failure, wait
+from tianshou_like.experiments.runner import LocalWorkers, Workers, check_workers, run_jobs
+from tianshou_like.experiments.text import check_path, count
 from tianshou_like.training.process import deferred_signals
 
-_Ends = Generator[tuple[Job, str | None], None, None]  # each job as it ends, with why it failed or None
+__all__ = ["SweepResult", "sweep"]
 
 
-def validate(jobs: Sequence[Job], folder: Path) -> None:
+@dataclass(frozen=True)
+class SweepResult:
+    """What became of a sweep's runs.
+
+    Args:
+        folder: The sweep's directory, for `report`.
+        runs: The directories of the runs that have finished, in the sweep's order.
+        skipped: Those of them that had finished before this call.
+        failures: For the directory of each run that failed, its name and the reason.
+    """
+
+    folder: Path
+    runs: tuple[Path, ...]
+    skipped: tuple[Path, ...]
+    failures: Mapping[Path, str]
+
+    def __str__(self) -> str:
+        total = count(len(self.runs) + len(self.failures), "run")
+        finished = len(self.runs) - len(self.skipped)
+        summary = f"{total}: {finished} finished, {len(self.skipped)} skipped, {len(self.failures)} failed"
+        return "\n  ".join([summary, *self.failures.values()])
+
+
+def sweep(
+    config: PathLike | Mapping[str, Any],
+    *,
+    out: PathLike | None = None,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    delete_checkpoints: bool = False,
+    progress: bool = True,
+) -> SweepResult:
+    """Run a grid of algorithms, envs, seeds and settings. Call it again to carry on.
+
+    If any run could not start, none does. One that fails later is listed in the result, and the rest go on.
+
+    Args:
+        config: A sweep file, or a dict with the same keys. In a dict, a class or a function that can be
+            imported stands for its import path.
+        out: The folder for the runs; None for runs/ and the file's name, or runs/sweep for a dict.
+        workers: How many runs go at a time, each in a process of its own; None for one a core.
+        scheduler: The address of a Dask scheduler, whose workers then run the jobs in place of this machine.
+        delete_checkpoints: Delete a run's checkpoint once it has finished.
+        progress: Show one progress bar for all runs.
+    """
+    keep_checkpoints = not check_flag("delete_checkpoints", delete_checkpoints)
+    progress = check_flag("progress", progress)
+    jobs, folder = plan_sweep(config, out)
+    run_dirs = [folder / job.folder for job in jobs]
+    skipped = tuple(filter(is_finished, run_dirs))
+    failed = run_sweep(
+        jobs,
+        folder,
+        workers=workers,
+        scheduler=scheduler,
+        keep_checkpoints=keep_checkpoints,
+        progress=progress,
+    )
+    failures = {folder / job.folder: f"{job}: {reason}" for job, reason in failed}
+    return SweepResult(folder, tuple(path for path in run_dirs if path not in failures), skipped, failures)
+
+
+def plan_sweep(config: PathLike | Mapping[str, Any], out: PathLike | None) -> tuple[list[Job], Path]:
+    """The jobs and the folder for these arguments of `sweep`."""
+    jobs = read_sweep(config)
+    name = "sweep" if isinstance(config, Mapping) else Path(config).stem
+    folder = Path("runs", name) if out is None else check_path("out", out)
+    _warn_of_other_runs(jobs, folder)
+    return jobs, folder
+
+
+def validate(jobs: Sequence[Job], folder: Path, *, remote: bool = False) -> None:
     """Refuse a sweep in which any job cannot start, or differs from the runs of its variant in `folder`."""
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file; a sweep needs a directory")
     # Building envs and policies can start threads or CUDA, after which this process could not fork safely.
-    child = Child(functools.partial(check_jobs, jobs, folder), Path(os.devnull))
+    child = Child(functools.partial(check_jobs, jobs, folder, remote=remote), Path(os.devnull))
     with deferred_signals(active=True) as signals:
         try:
             while not (child.ended or signals):
                 wait([child])
         finally:
             child.kill()
-    if child.error is not None:
-        raise UsageError(f"nothing was run: {child.error}")
+    if child.failure is not None:
+        raise UsageError(f"nothing was run: {child.failure.reason}")
 
 
-def warn_of_other_runs(jobs: Sequence[Job], folder: Path) -> None:
+def budgets(jobs: Sequence[Job]) -> list[int]:
+    """The env steps of each job."""
+    variants = {(job.env_label or job.env, job.variant): job for job in jobs}
+    steps = {key: job.resolved()["total_steps"] for key, job in variants.items()}
+    return [steps[job.env_label or job.env, job.variant] for job in jobs]
+
+
+def _warn_of_other_runs(jobs: Sequence[Job], folder: Path) -> None:
     """Say so if `folder` holds runs that are not among `jobs`, as a report on it would show them."""
     found = {path.parent for path in folder.glob(f"*/*/*/{RECORD}")}
     others = found - {folder / job.folder for job in jobs}
@@ -46,7 +127,7 @@ def warn_of_other_runs(jobs: Sequence[Job], folder: Path) -> None:
         warnings.warn(
             f"{folder} also holds {count(len(others), 'run')} that this sweep does not ask for, such as "
             f"{min(others)}; a report on the folder includes them",
-            stacklevel=2,
+            stacklevel=4,
         )
 
 
@@ -79,93 +160,62 @@ def run_sweep(
             "workers counts processes on this machine; with a scheduler, start Dask workers instead"
         )
     address = None if scheduler is None else check_address(scheduler)
-    workers = count_cores() if workers is None else check_count("workers", workers)
-    validate(jobs, folder)
+    size = check_workers(workers)
+    validate(jobs, folder, remote=address is not None)
 
     def finish(job: Job) -> None:
         run_job(job, folder / job.folder, keep_checkpoint=keep_checkpoints)  # at most deletes the checkpoint
         if on_finished:
             on_finished(job, folder / job.folder)
 
-    waiting: deque[Job] = deque()
+    waiting: dict[Path, Job] = {}
     for job in jobs:
-        (finish if is_finished(folder / job.folder) else waiting.append)(job)
+        if is_finished(folder / job.folder):
+            finish(job)
+        else:
+            waiting[folder / job.folder] = job
     failures: list[tuple[Job, str]] = []
     if not waiting:
         return failures
-    with deferred_signals(active=True) as signals, ExitStack() as stack:
-        # Before the bar, which would stand in the way of what connecting has to say.
-        cluster = None if address is None else Cluster(address, folder, keep_checkpoints=keep_checkpoints)
-        if cluster:
-            stack.callback(cluster.close)
-            cluster.submit(waiting)
-        display = stack.enter_context(_Display(waiting, shown=progress))
-        if cluster:
-            ends = _run_there(cluster, signals, display)
-        else:
-            ends = _run_here(waiting, folder, workers, keep_checkpoints, signals, display)
-        for job, error in stack.enter_context(closing(ends)):
-            run_dir = folder / job.folder
-            display.ended(job, failed=error is not None)
-            if error is None:
-                finish(job)
-            else:
-                failures.append(
-                    (job, f"{error} (see {run_dir / LOG})" if (run_dir / LOG).exists() else error)
-                )
-                display.write(f"failed: {job}: {failures[-1][1]}", file=sys.stderr)
+
+    def on_ended(run_dir: Path, failure: Failure | None) -> None:
+        display.ended(run_dir, failed=failure is not None)
+        if failure is None:
+            finish(waiting[run_dir])
+            return
+        reason = failure.reason + (f" (see {run_dir / LOG})" if (run_dir / LOG).exists() else "")
+        failures.append((waiting[run_dir], reason))
+        display.write(f"failed: {waiting[run_dir]}: {reason}", file=sys.stderr)
+
+    steps = dict(zip(waiting, budgets(list(waiting.values()))))
+    # Before the bar, which would stand in the way of what connecting has to say.
+    pool: Workers
+    if address is None:
+        pool = LocalWorkers(size, keep_checkpoints=keep_checkpoints)
+    else:
+        pool = Cluster(address, keep_checkpoints=keep_checkpoints)
+    with _Display(steps, shown=progress) as display:
+        run_jobs(
+            ((job, run_dir) for run_dir, job in waiting.items()),
+            pool,
+            on_ended=on_ended,
+            on_progress=lambda stopping: display.show(sum(pool.steps.values()), stopping=stopping),
+        )
     return failures
-
-
-def _run_here(
-    waiting: deque[Job],
-    folder: Path,
-    workers: int,
-    keep_checkpoints: bool,
-    signals: list[int],
-    display: "_Display",
-) -> _Ends:
-    running: dict[Child, Job] = {}
-    try:
-        while running or (waiting and not signals):
-            while waiting and len(running) < workers and not signals:
-                job = waiting.popleft()
-                run_dir = folder / job.folder
-                call = functools.partial(
-                    run_job, job, run_dir, keep_checkpoint=keep_checkpoints, tell=tell_parent
-                )
-                running[Child(call, run_dir / LOG)] = job
-            wait(running)
-            for child, job in list(running.items()):
-                if child.ended:
-                    del running[child]
-                    if child.error is None or not signals:
-                        yield job, child.error
-                elif signals:
-                    child.interrupt()
-            display.show([child.steps for child in running], stopping=bool(signals))
-    finally:
-        for child in running:
-            child.kill()
-
-
-def _run_there(cluster: Cluster, signals: list[int], display: "_Display") -> _Ends:
-    while cluster.busy and not signals:
-        yield from cluster.ended()
-        display.show(cluster.steps, stopping=False)
 
 
 class _Display(tqdm):
     """One bar over the env steps of all the runs that were left to do."""
 
     # Children are forked from this process, so it has no background thread and shares no lock with them.
-    monitor_interval, _lock = 0, threading.RLock()
+    monitor_interval = 0
+    _lock = threading.RLock()
 
-    def __init__(self, jobs: Sequence[Job], *, shown: bool) -> None:
-        self._steps = {job.folder: job.resolved()["total_steps"] for job in jobs}
-        self._behind = self._finished = self._failed = 0
+    def __init__(self, steps: Mapping[Path, int], *, shown: bool) -> None:
+        self._steps = steps
+        self._ended_steps = self._finished = self._failed = 0
         super().__init__(
-            total=sum(self._steps.values()),
+            total=sum(steps.values()),
             unit="step",
             unit_scale=True,
             disable=not shown,
@@ -173,16 +223,12 @@ class _Display(tqdm):
             miniters=0,
         )
 
-    def ended(self, job: Job, *, failed: bool) -> None:
-        self._behind += self._steps[job.folder]
+    def ended(self, run_dir: Path, *, failed: bool) -> None:
+        self._ended_steps += self._steps[run_dir]
         self._finished += not failed
         self._failed += failed
 
-    def show(self, running: list[int], *, stopping: bool) -> None:
+    def show(self, running_steps: int, *, stopping: bool) -> None:
         state = f"{self._finished}/{len(self._steps)} runs finished, {self._failed} failed"
         self.set_postfix_str("writing checkpoints" if stopping else state, refresh=False)
-        self.update(max(self._behind + sum(running) - self.n, 0))
-
-
-def count_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        self.update(max(self._ended_steps + running_steps - self.n, 0))

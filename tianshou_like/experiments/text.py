@@ -1,8 +1,8 @@
 """Text that people wrote or will read: files as editors save them, and names for settings and folders."""
 
-import codecs
 import hashlib
 import json
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,9 +17,7 @@ def read_text(path: Path) -> str:
         raise UsageError(f"{path} is a directory, not a file" if path.is_dir() else f"{path} does not exist")
     data = path.read_bytes()
     try:
-        text = data.decode(
-            "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-        )
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise FileFormatError(
@@ -40,6 +38,13 @@ def read_json(path: Path) -> dict[str, Any]:
     return record
 
 
+def check_path(name: str, value: Any) -> Path:
+    """`value` as a path, with "~" expanded."""
+    if not isinstance(value, str | os.PathLike):
+        raise UsageError(f"{name} must be a path, got {value!r:.80}")
+    return Path(value).expanduser()
+
+
 def label(name: str, settings: Mapping[str, Any]) -> str:
     """A variant's name with the settings that set it apart, such as "ppo hidden_sizes=64,64 lr=0.001"."""
     return " ".join([name, *(f"{key}={show(settings[key])}" for key in sorted(settings))])
@@ -50,10 +55,16 @@ def show(value: Any) -> str:
     if isinstance(value, Mapping):
         if set(value) == {"start", "end", "horizon"}:
             return ":".join(show(value[key]) for key in ("start", "end", "horizon"))
-        return "{" + ",".join(f"{key}={show(value[key])}" for key in sorted(value)) + "}"
+        if set(value) == {"path", "kwargs"} and isinstance(value["kwargs"], Mapping):
+            return f"{value['path']}({_show_items(value['kwargs'])})"
+        return "{" + _show_items(value) + "}"
     if isinstance(value, list | tuple):
         return ",".join(map(show, value)) or "[]"
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
+def _show_items(table: Mapping[str, Any]) -> str:
+    return ",".join(f"{key}={show(table[key])}" for key in sorted(table))
 
 
 def folder_name(name: str) -> str:

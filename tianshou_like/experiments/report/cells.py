@@ -3,11 +3,14 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from tianshou_like.experiments.report.loading import Run
 from tianshou_like.experiments.text import count, label
+
+_MOST_POINTS = 1000  # of a drawn curve, unless a single run has more evaluations
 
 
 @dataclass(frozen=True)
@@ -52,25 +55,35 @@ class Cell:
     def curves(self, x: str = "steps") -> tuple[np.ndarray, np.ndarray]:
         """A grid over "steps" or "seconds", and the return of each run on it (runs, points).
 
-        The grid holds every run's evaluations, where all runs have some before and after. Between a run's own
-        evaluations its return is interpolated linearly.
+        The grid holds the runs' evaluations over the range that all runs cover, thinned where the runs have
+        a great many different ones. Between a run's own evaluations its return is interpolated linearly.
         """
         points = [getattr(run, x) for run in self.runs]
-        end = min(own[-1] for own in points)
-        start = min(max(own[0] for own in points), end)
-        grid = np.unique(np.concatenate(points))
-        grid = grid[(start <= grid) & (grid <= end)]
+        grid = _shared_grid(points)
+        most = max(_MOST_POINTS, *map(len, points))
+        if len(grid) > most:
+            grid = grid[np.linspace(0, len(grid) - 1, most).round().astype(int)]
         return grid, np.array([np.interp(grid, own, run.returns) for own, run in zip(points, self.runs)])
 
-    @property
+    @cached_property
     def steps(self) -> int:
         """The env step that all its runs have reached."""
         return int(min(run.steps[-1] for run in self.runs))
 
     def peak(self) -> Score:
         """The highest point of the mean curve, which is not the mean of each seed's highest point."""
-        _, returns = self.curves()
-        return Score.of(returns[:, returns.mean(axis=0).argmax()])
+        grid = _shared_grid([run.steps for run in self.runs])
+        # The sum of the curves bends only at evaluations. Adding up the bends finds its highest point
+        # without interpolating every run at the steps of every other.
+        bends = np.zeros(len(grid) + 1)
+        for run in self.runs:
+            slopes = np.diff(run.returns) / np.diff(run.steps)
+            np.add.at(bends, np.searchsorted(grid, run.steps), np.diff(slopes, prepend=0, append=0))
+        rises = np.cumsum(bends[:-2]) * np.diff(grid)
+        heights = np.concatenate([[0], np.cumsum(rises)])
+        first_highest = np.argmax(heights >= heights.max() - 1e-9 * np.ptp(heights))  # ties, within rounding
+        step = grid[first_highest]
+        return Score.of(np.array([np.interp(step, run.steps, run.returns) for run in self.runs]))
 
     def final_returns(self) -> np.ndarray:
         """Each run's mean over its evaluations in the last tenth of the steps."""
@@ -116,6 +129,14 @@ def group(runs: Sequence[Run]) -> tuple[list[Cell], list[str]]:
                 "compared with no other."
             )
     return cells, notes
+
+
+def _shared_grid(points: Sequence[np.ndarray]) -> np.ndarray:
+    """All of the runs' points that lie in the range which every run covers."""
+    end = min(own[-1] for own in points)
+    start = min(max(own[0] for own in points), end)
+    grid = np.unique(np.concatenate(points))
+    return grid[(start <= grid) & (grid <= end)]
 
 
 def _variants(runs: Sequence[Run]) -> list[str]:

@@ -51,39 +51,35 @@ def compare(cells: Sequence[Cell]) -> Comparison:
     """Compare the variants by their runs' final returns."""
     cells = [cell for cell in cells if cell.finished]
     scores = normalized_scores(cells)
-    all_envs = sorted({cell.env for cell in cells})
-    envs = [env for env in all_envs if all(env in by_env for by_env in scores.values())]
+    by_env = _by_env(cells)
+    envs = [env for env, own in by_env.items() if len(own) == len(scores)]
     means = {
-        variant: estimate(interquartile_mean, [by_env[env] for env in envs])
-        for variant, by_env in scores.items()
+        variant: estimate(interquartile_mean, [own[env] for env in envs])
+        for variant, own in scores.items()
         if envs
     }
     means = dict(sorted(means.items(), key=lambda item: -item[1].value))
     notes = []
-    if envs != all_envs:
-        missing = ", ".join(env for env in all_envs if env not in envs)
+    if missing := ", ".join(sorted(by_env.keys() - set(envs))):
         notes.append(
             f"The interquartile mean leaves out {missing}, where not every variant has a finished run."
         )
-    for env in all_envs:
-        if len({cell.steps for cell in cells if cell.env == env}) > 1:
+    for env, own in by_env.items():
+        if len({cell.steps for cell in own}) > 1:
             notes.append(f"On {env} the variants are compared after different numbers of env steps.")
 
-    pairs = list(itertools.combinations(means or scores, 2))
-    if means and len(means) > _MOST_PAIRED:
-        pairs = pairs[: len(means) - 1]
+    if len(scores) <= _MOST_PAIRED:
+        pairs = list(itertools.combinations(means or scores, 2))
+    elif means:
+        best, *others = means
+        pairs = [(best, other) for other in others]
         notes.append(
             "As there are many variants, only the one with the highest mean is set against the others."
         )
-    duels = []
-    for pair in pairs:
-        shared = [env for env in all_envs if all(env in scores[variant] for variant in pair)]
-        if shared:
-            sides = [(variant, [scores[variant][env] for env in shared]) for variant in pair]
-            if probability_of_improvement(sides[0][1], sides[1][1]) < 0.5:
-                sides.reverse()
-            (first, a), (second, b) = sides
-            duels.append(Duel(first, second, len(shared), estimate(probability_of_improvement, a, b)))
+    else:
+        pairs = _pairs_with_the_best(by_env)
+        notes.append("As there are many variants, only the best on each env is set against the others.")
+    duels = [_duel(*pair, scores) for pair in pairs if scores[pair[0]].keys() & scores[pair[1]].keys()]
     return Comparison(envs, means, duels, notes)
 
 
@@ -93,11 +89,39 @@ def normalized_scores(cells: Sequence[Cell]) -> dict[str, dict[str, np.ndarray]]
     The lowest is usually an untrained policy's, so a small difference between good variants stays small.
     """
     scores: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
-    for cell in cells:
-        seen = np.concatenate([run.returns for other in cells if other.env == cell.env for run in other.runs])
-        span, finals = seen.max() - seen.min(), cell.final_returns()
-        # Rounded, so that equal returns still tie after being averaged over different numbers of evaluations.
-        scores[cell.variant][cell.env] = (
-            np.round((finals - seen.min()) / span, 12) if span else finals * 0 + 1
-        )
+    for env, own in _by_env(cells).items():
+        seen = np.concatenate([run.returns for cell in own for run in cell.runs])
+        lowest, span = seen.min(), np.ptp(seen)
+        for cell in own:
+            finals = cell.final_returns()
+            scaled = (finals - lowest) / span if span else np.ones_like(finals)
+            # Equal returns must still tie after being averaged over different numbers of evaluations.
+            scores[cell.variant][env] = np.round(scaled, 12)
     return dict(scores)
+
+
+def _by_env(cells: Sequence[Cell]) -> dict[str, list[Cell]]:
+    by_env = defaultdict(list)
+    for cell in cells:
+        by_env[cell.env].append(cell)
+    return dict(sorted(by_env.items()))
+
+
+def _pairs_with_the_best(by_env: dict[str, list[Cell]]) -> list[tuple[str, str]]:
+    """Each env's best variant with each of its others, and no pair twice."""
+    pairs: dict[frozenset[str], tuple[str, str]] = {}
+    for cells in by_env.values():
+        best, *others = (cell.variant for cell in sorted(cells, key=lambda cell: -cell.final().mean))
+        for other in others:
+            pairs.setdefault(frozenset((best, other)), (best, other))
+    return list(pairs.values())
+
+
+def _duel(first: str, second: str, scores: dict[str, dict[str, np.ndarray]]) -> Duel:
+    """Two variants on the envs that they share, the likelier winner first."""
+    envs = sorted(scores[first].keys() & scores[second].keys())
+    sides = [(variant, [scores[variant][env] for env in envs]) for variant in (first, second)]
+    if probability_of_improvement(sides[0][1], sides[1][1]) < 0.5:
+        sides.reverse()
+    (winner, a), (loser, b) = sides
+    return Duel(winner, loser, len(envs), estimate(probability_of_improvement, a, b))

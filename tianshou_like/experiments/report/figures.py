@@ -79,7 +79,8 @@ def draw_curves(
     from matplotlib.ticker import EngFormatter, MaxNLocator
 
     envs = list(dict.fromkeys(cell.env for cell in cells))
-    shown = [variant for variant in looks if any(cell.variant == variant for cell in cells)]
+    variants = {cell.variant for cell in cells}
+    shown = [variant for variant in looks if variant in variants]
     columns = 2 if len(envs) == 4 else min(len(envs), 3)
     rows, width = math.ceil(len(envs) / columns), max(4.5, 3.1 * columns)
     longest = max(len(line) for variant in shown for line in _wrapped(variant, 60).split("\n"))
@@ -146,5 +147,6 @@ def _draw_cell(axes: "Axes", cell: Cell, look: dict[str, Any], x: str, scale: fl
 
 def _wrapped(name: str, width: int) -> str:
     # matplotlib hides a label that begins with an underscore, and no font has control characters.
-    text = textwrap.fill("".join(c if c.isprintable() else " " for c in name), width, break_on_hyphens=False)
+    printable = "".join(c if c.isprintable() else " " for c in name)
+    text = textwrap.fill(printable, width, break_on_hyphens=False, max_lines=8)
     return f" {text}" if text.startswith("_") else text

@@ -1,7 +1,5 @@
 """Reading run directories, whether their runs have finished or not."""
 
-import csv
-import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from tianshou_like.core.errors import FileFormatError, UsageError
-from tianshou_like.experiments.text import read_json, read_text, show
+from tianshou_like.core.errors import FileFormatError, UsageError, check_count
+from tianshou_like.experiments.text import read_json, show
+from tianshou_like.training.logs import read_log
 
 _UNNAMED = "unnamed env"
+_LARGEST = 1e100  # a standard deviation squares it
 # Runs that differ only in these learn alike, and so are seeds of one variant.
 _INCIDENTAL = {
     *("backend", "checkpoint_every", "device", "eval_episodes", "eval_every", "log_every", "progress"),
@@ -53,15 +53,20 @@ class Run:
         return {name: value for name, value in self.settings.items() if name not in _INCIDENTAL}
 
 
-def find_runs(folders: Sequence[Path]) -> tuple[list[Run], list[str]]:
-    """Every run at any depth of `folders`, and a note on each that had to be left out."""
+def find_runs(folders: Sequence[Path], *, timed: bool = False) -> tuple[list[Run], list[str]]:
+    """Every run at any depth of `folders`, and a note on each that had to be left out.
+
+    Args:
+        folders: Where to look.
+        timed: Leave out the runs that logged no wall times.
+    """
     paths: dict[Path, Path] = {}
     for folder in folders:
         if not folder.is_dir():
             raise UsageError(
                 f"{folder} is not a directory" if folder.exists() else f"{folder} does not exist"
             )
-        found = [path for path in _walk(folder, set()) if _holds_run(path)]
+        found = run_directories(folder)
         if not found:
             raise UsageError(
                 f"{folder} holds no run: there is no settings.json with an eval.csv in or below it"
@@ -70,7 +75,10 @@ def find_runs(folders: Sequence[Path]) -> tuple[list[Run], list[str]]:
     runs, notes = [], []
     for path in paths.values():
         try:
-            runs.append(read_run(path))
+            run = read_run(path)
+            if timed and run.seconds is None:
+                raise UsageError(f"{path} has no wall times in a progress.csv; plot it over env steps")
+            runs.append(run)
         except (UsageError, OSError) as error:
             notes.append(f"Left out: {error}.")
     if not runs:
@@ -78,6 +86,11 @@ def find_runs(folders: Sequence[Path]) -> tuple[list[Run], list[str]]:
     if sum(run.env == _UNNAMED for run in runs) > 1:
         notes.append("Runs whose env was a Python object do not record it, and are taken to share one env.")
     return runs, notes
+
+
+def run_directories(folder: Path) -> list[Path]:
+    """The directories in or below `folder` that hold a run, or a sweep's attempt at one."""
+    return [path for path in _walk(folder, set()) if _holds_run(path)]
 
 
 def read_run(path: Path) -> Run:
@@ -89,19 +102,23 @@ def read_run(path: Path) -> Run:
         raise FileFormatError(f"{path / 'settings.json'} is a foreign file, or that of a newer release")
     try:
         env, variant, seed, settings = _describe(record)
-    except (KeyError, TypeError, AttributeError, ValueError) as error:
+    except (KeyError, TypeError, AttributeError, ValueError, OverflowError, RecursionError) as error:
         raise FileFormatError(f"{path / 'settings.json'} is damaged: {error!r}") from None
     if (path / "job.json").exists():
-        variant = str(read_json(path / "job.json").get("variant", variant))
+        job = read_json(path / "job.json")
+        variant = str(job.get("variant", variant))
+        env = str(job.get("env_label") or env)
     steps, returns = read_curve(path / "eval.csv", "return_mean")
     if not len(steps):
         raise UsageError(f"{path} has no evaluation")
+    if max(steps[-1], np.abs(returns).max()) > _LARGEST:
+        raise FileFormatError(f"{path / 'eval.csv'} holds a number that is too large to average")
     seconds = None
     if (path / "progress.csv").exists():
         logged, times = read_curve(path / "progress.csv", "wall_time")
         seconds = np.interp(steps, [0, *logged], [0, *times]) if len(logged) else None
     total, target = settings["total_steps"], settings.get("target_return")
-    if isinstance(target, int | float) and returns[-1] >= target and steps[-1] < total:
+    if isinstance(target, int | float) and float(returns[-1]) >= target and steps[-1] < total:
         # It stopped on purpose, and its policy stays as it is for the rest of its budget.
         later = np.linspace(steps[-1], total, 21)[1:]
         steps, returns = np.append(steps, later), np.pad(returns, (0, len(later)), "edge")
@@ -110,53 +127,10 @@ def read_run(path: Path) -> Run:
 
 
 def read_curve(path: Path, column: str) -> tuple[np.ndarray, np.ndarray]:
-    """The columns `env_step` and `column` of a log, also after a spreadsheet has saved it."""
-    lines = read_text(path).split("\n")
-    top = next((i for i, line in enumerate(lines) if "env_step" in line.lower() and line[0] != "#"), None)
-    if top is None:
-        raise FileFormatError(f"{path} has no header with the column env_step")
-    delimiter = max(",;\t|", key=lines[top].count)
-
-    def cells(line: str) -> list[str]:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
-
-    points: dict[float, float] = {}
-    try:
-        header = [name.lower() for name in cells(lines[top])]
-        for name in ("env_step", column):
-            if header.count(name) != 1:
-                raise FileFormatError(f"{path} must have one column {name}, and has {header.count(name)}")
-        places = header.index("env_step"), header.index(column)
-        for number, line in enumerate(lines[top + 1 :], top + 2):
-            row = cells(line)
-            # A run that is writing, or was killed, can leave half a line.
-            torn = number == len(lines) and len(row) < len(header)
-            if torn or not any(row) or line.startswith("#"):
-                continue
-            if len(row) <= max(places) or any(row[len(header) :]):
-                raise FileFormatError(f"{path}, line {number}: {len(row)} cells under {len(header)} columns")
-            step, value = (_number(row[i], delimiter, f"{path}, line {number}: {header[i]}") for i in places)
-            if step < 0 or not step.is_integer() or points.setdefault(step, value) != value:
-                raise FileFormatError(f"{path}, line {number}: env_step {step:g} is repeated, or is no count")
-            if set(row[places[0]]) & set(".,") and "e" not in row[places[0]].lower() and step < 1000:
-                raise FileFormatError(
-                    f"{path}, line {number}: write env_step {row[places[0]]!r} as digits only"
-                )
-    except csv.Error as error:
-        raise FileFormatError(f"{path} is damaged: {error}") from None
-    steps = sorted(points)
-    return np.array(steps), np.array([points[step] for step in steps])
-
-
-def _number(text: str, delimiter: str, where: str) -> float:
-    try:
-        # Spreadsheets that separate cells with semicolons write decimal commas.
-        value = float(text.replace(",", ".") if delimiter == ";" else text)
-    except ValueError:
-        value = math.nan
-    if not math.isfinite(value):
-        raise FileFormatError(f"{where} must be a plain finite number, got {text!r}")
-    return value
+    """The columns `env_step` and `column` of a log."""
+    rows = read_log(path, required=[column])
+    steps = np.array([row["env_step"] for row in rows], float)
+    return steps, np.array([row[column] for row in rows], float)
 
 
 def _describe(record: dict[str, Any]) -> tuple[str, str, int | None, dict[str, Any]]:
@@ -164,13 +138,18 @@ def _describe(record: dict[str, Any]) -> tuple[str, str, int | None, dict[str, A
     parts, recipe = record["settings"], record.get("train")
     algorithm = parts["policy"]["class"].removesuffix("Policy").lower() or "policy"
     if recipe:
-        env, seed, settings = recipe["env"], recipe["seed"], recipe["settings"]
+        env, seed = recipe["env"], recipe["seed"]
+        # Two classes may share a name.
+        settings = recipe["settings"] | {"algorithm": recipe.get("algorithm", algorithm)}
     else:  # composed by hand
         env, seed = _UNNAMED, parts["policy"].get("seed")
         settings = parts["buffer"] | parts["trainer"] | parts["policy"]
     seed = None if seed is None else int(seed)
     env = _UNNAMED if env == "<custom>" else show(env)
-    return env, algorithm, seed, settings | {"total_steps": int(record["total_steps"])}
+    total_steps = check_count("total_steps", record["total_steps"], 0)
+    if total_steps >= 2**63:
+        raise ValueError("total_steps is too large")
+    return env, algorithm, seed, settings | {"total_steps": total_steps}
 
 
 def _holds_run(path: Path) -> bool:

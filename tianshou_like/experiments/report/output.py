@@ -2,24 +2,31 @@
 
 import base64
 import html
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import astuple, dataclass, fields
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tianshou_like.core.errors import UsageError, check_choice, require
-from tianshou_like.core.files import replacing
+from tianshou_like.core.files import PathLike, replacing
 from tianshou_like.experiments.report import figures
-from tianshou_like.experiments.report.cells import Cell, group
+from tianshou_like.experiments.report.cells import Cell, Score, group
 from tianshou_like.experiments.report.comparison import TOO_FEW, Comparison, compare
 from tianshou_like.experiments.report.loading import find_runs
+from tianshou_like.experiments.report.results import Report, Returns
 from tianshou_like.experiments.report.statistics import ENOUGH_SEEDS, Estimate
 from tianshou_like.experiments.report.tables import Table, as_csv, duration, escape_markdown
-from tianshou_like.experiments.text import count
+from tianshou_like.experiments.text import check_path, count
 
-PAGE = "index.html"
+__all__ = ["Report", "report"]
+
+_PAGE = "index.html"
 _KINDS = ("png", "svg", "pdf")
+# More than this cannot be read in one figure, and takes minutes to lay out.
+_MOST_VARIANTS_DRAWN = 40
+_MOST_ENVS_DRAWN = 60
 _HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -47,33 +54,55 @@ class _Section:
     figure_name: str = ""
 
 
-def write_report(folders: Sequence[Path], out: Path, *, x: str = "steps", kind: str = "png") -> str:
-    """Write figures, tables and one self-contained page on some runs, and return the tables as Markdown.
+def report(
+    folders: PathLike | Sequence[PathLike], *, out: PathLike = "report", x: str = "steps", format: str = "png"
+) -> Report:
+    """Plot, tabulate and compare runs, and write one self-contained page on them.
 
     Args:
-        folders: Run directories, or folders that hold some at any depth.
+        folders: A run directory or a folder that holds some at any depth, or a list of those.
         out: The folder to write to.
         x: What the curves run over: "steps" or "time".
-        kind: The figures' format: "png", "svg" or "pdf".
+        format: The figures' format: "png", "svg" or "pdf".
     """
-    x, kind = check_choice("x", x, ("steps", "time")), check_choice("format", kind, _KINDS)
+    x = check_choice("x", x, ("steps", "time"))
+    kind = check_choice("format", format, _KINDS)
+    names = list(folders) if isinstance(folders, Iterable) and not isinstance(folders, str) else [folders]
+    if not names:
+        raise UsageError("folders is empty; give at least one folder of runs")
+    paths = [check_path("each of folders", name) for name in names]
+    out = check_path("out", out)
     require("matplotlib", "plot")
     if out.exists() and not out.is_dir():
         raise UsageError(f"{out} is a file; a report needs a directory")
-    runs, notes = find_runs(folders)
-    for run in runs:
-        if x == "time" and run.seconds is None:
-            raise UsageError(f"{run.path} has no wall times in a progress.csv; plot it over env steps")
-    cells, remarks = group(runs)
-    comparison = compare(cells)
-    notes = _on_seeds(cells) + notes + remarks + comparison.notes
-    looks = figures.styles(sorted({cell.variant for cell in cells}))
-    sections = [_returns(cells, looks, "steps" if x == "steps" else "seconds")]
-    sections += [_means(comparison, looks)] if comparison.means else []
-    sections += [_duels(comparison)] if comparison.duels else []
 
+    runs, run_notes = find_runs(paths, timed=x == "time")
+    cells, cell_notes = group(runs)
+    comparison = compare(cells)
+    drawn, figure_notes = _choose_drawn(cells)
+    notes = _on_seeds(cells) + run_notes + cell_notes + comparison.notes + figure_notes
+    looks = figures.styles(sorted({cell.variant for cell in drawn}))
+    rows = [_row(cell) for cell in cells]
+    draw = partial(figures.draw_curves, cells=drawn, looks=looks, x="steps" if x == "steps" else "seconds")
+    sections = [_returns(rows, draw)]
+    if comparison.means:
+        sections.append(_means(comparison, looks))
+    if comparison.duels:
+        sections.append(_duels(comparison))
+    texts = _write(sections, notes, out, kind)
+    return Report(out / _PAGE, tuple(rows), comparison.means, tuple(comparison.duels), tuple(notes), *texts)
+
+
+def write_report(folders: Sequence[Path], out: Path, *, x: str = "steps", kind: str = "png") -> str:
+    """The Markdown of `report`."""
+    return report(folders, out=out, x=x, format=kind).markdown
+
+
+def _write(sections: Sequence[_Section], notes: Sequence[str], out: Path, kind: str) -> tuple[str, str]:
+    """Write a report's files, and return its Markdown and the content of its page."""
     files: dict[str, bytes] = {}
-    page, markdown = [_HEAD], ["# Training report"]
+    page: list[str] = []
+    markdown = ["# Training report"]
     if notes:
         page.append("<ul>" + "".join(f"<li>{html.escape(note)}</li>" for note in notes) + "</ul>")
         markdown.append("\n".join(f"- {escape_markdown(note)}" for note in notes))
@@ -87,7 +116,7 @@ def write_report(folders: Sequence[Path], out: Path, *, x: str = "steps", kind: 
         page.append(f"<div>{section.table.html()}</div>")
         markdown += [f"## {section.title}", escape_markdown(section.text), section.table.markdown()]
         files[f"{section.name}.csv"] = section.csv.encode(errors="replace")
-    files[PAGE] = "\n".join([*page, "</html>\n"]).encode(errors="replace")
+    files[_PAGE] = "\n".join([_HEAD, *page, "</html>\n"]).encode(errors="replace")
     files["tables.md"] = ("\n\n".join(markdown) + "\n").encode(errors="replace")
 
     # What an earlier report wrote and this one does not would pass for part of this one.
@@ -96,7 +125,7 @@ def write_report(folders: Sequence[Path], out: Path, *, x: str = "steps", kind: 
     for name, data in files.items():
         with replacing(out / name) as temporary:
             temporary.write_bytes(data)
-    return files["tables.md"].decode()
+    return files["tables.md"].decode(), "\n".join(page)
 
 
 def _on_seeds(cells: Sequence[Cell]) -> list[str]:
@@ -109,18 +138,46 @@ def _on_seeds(cells: Sequence[Cell]) -> list[str]:
     ]
 
 
-def _returns(cells: Sequence[Cell], looks: dict[str, Any], x: str) -> _Section:
-    header = ["Env", "Variant", "Seeds", "Env steps", "Final return", "Peak return", "Wall time"]
-    columns = ["env", "variant", "seeds", "env_steps", "finished", "final_mean", "final_std", "peak_mean"]
-    shown, exact = [], []
-    for cell in cells:
-        final, peak, seconds = cell.final(), cell.peak(), cell.wall_time()
-        steps = f"{cell.steps:,}" + ("" if cell.finished else " (unfinished)")
-        shown.append(
-            [cell.env, cell.variant, str(len(cell.runs)), steps, str(final), str(peak), duration(seconds)]
+def _choose_drawn(cells: Sequence[Cell]) -> tuple[list[Cell], list[str]]:
+    """The cells that the figures have room for, and a note on any that they have not."""
+    notes = []
+    envs = list(dict.fromkeys(cell.env for cell in cells))
+    if len(envs) > _MOST_ENVS_DRAWN:
+        notes.append(
+            f"The curves show the first {_MOST_ENVS_DRAWN} of {len(envs):,} envs. The tables hold all."
         )
-        scores = [final.mean, final.std, peak.mean, peak.std, seconds]
-        exact.append([cell.env, cell.variant, len(cell.runs), cell.steps, cell.finished, *scores])
+    drawn_envs = set(envs[:_MOST_ENVS_DRAWN])
+    cells = [cell for cell in cells if cell.env in drawn_envs]
+
+    # Each env's best variant comes first, then each env's second best, and so on.
+    places: Counter[str] = Counter()
+    ranked = []
+    for cell in sorted(cells, key=lambda cell: -cell.final().mean):
+        ranked.append((places[cell.env], cell.variant))
+        places[cell.env] += 1
+    variants = list(dict.fromkeys(variant for _, variant in sorted(ranked)))
+    if len(variants) > _MOST_VARIANTS_DRAWN:
+        notes.append(
+            f"The figures show the best {_MOST_VARIANTS_DRAWN} of {len(variants):,} variants. "
+            "The tables hold all."
+        )
+    drawn_variants = set(variants[:_MOST_VARIANTS_DRAWN])
+    return [cell for cell in cells if cell.variant in drawn_variants], notes
+
+
+def _row(cell: Cell) -> Returns:
+    scores = (*astuple(cell.final()), *astuple(cell.peak()), cell.wall_time())
+    return Returns(cell.env, cell.variant, len(cell.runs), cell.steps, cell.finished, *scores)
+
+
+def _returns(rows: Sequence[Returns], draw: Callable[[Any], object]) -> _Section:
+    header = ["Env", "Variant", "Seeds", "Env steps", "Final return", "Peak return", "Wall time"]
+    shown = []
+    for row in rows:
+        steps = f"{row.env_steps:,}" + ("" if row.finished else " (unfinished)")
+        final = str(Score(row.final_mean, row.final_std))
+        peak = str(Score(row.peak_mean, row.peak_std))
+        shown.append([row.env, row.variant, str(row.seeds), steps, final, peak, duration(row.wall_seconds)])
     return _Section(
         "returns",
         "Returns",
@@ -128,8 +185,8 @@ def _returns(cells: Sequence[Cell], looks: dict[str, Any], x: str) -> _Section:
         "the mean over the last tenth of the steps. The peak is the highest point of the mean curve, and "
         "flatters where seeds are few. The wall time is that of one run.",
         Table(header, shown, header[2:]),
-        as_csv([*columns, "peak_std", "wall_seconds"], exact),
-        partial(figures.draw_curves, cells=cells, looks=looks, x=x),
+        as_csv([column.name for column in fields(Returns)], [astuple(row) for row in rows]),
+        draw,
         "curves",
     )
 
@@ -141,6 +198,7 @@ def _means(comparison: Comparison, looks: dict[str, Any]) -> _Section:
         caution = TOO_FEW if mean.seeds < ENOUGH_SEEDS else ""
         shown.append([variant, *_shown(mean), caution])
         exact.append([variant, *_exact(mean), len(comparison.envs), caution])
+    drawn = dict(list(comparison.means.items())[:_MOST_VARIANTS_DRAWN])
     columns = len(header) if any(row[-1] for row in shown) else -1
     return _Section(
         "aggregate",
@@ -151,7 +209,7 @@ def _means(comparison: Comparison, looks: dict[str, Any]) -> _Section:
         "of any env.",
         Table(header[:columns], [row[:columns] for row in shown], header[1:4]),
         as_csv(["variant", "iqm", "low", "high", "seeds", "envs", "caution"], exact),
-        partial(figures.draw_means, means=comparison.means, looks=looks),
+        partial(figures.draw_means, means=drawn, looks=figures.styles([*dict.fromkeys([*looks, *drawn])])),
         "aggregate",
     )
 

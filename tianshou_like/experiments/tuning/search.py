@@ -1,9 +1,7 @@
 """`tune`: search, write the best settings as a config file, and check them on fresh seeds."""
 
-import json
 import math
 import os
-import re
 import statistics
 import sys
 import time
@@ -12,17 +10,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tianshou_like.core.errors import UsageError, check_choice, check_count, check_flag, check_number, require
+from tianshou_like.core.errors import UsageError, check_count, check_flag, check_number, require
 from tianshou_like.core.files import PathLike, write_text
 from tianshou_like.core.seeding import derive_seed
 from tianshou_like.experiments.config import read_config
-from tianshou_like.experiments.jobs import Job
-from tianshou_like.experiments.settings import defaults
-from tianshou_like.experiments.sweep import count_cores, run_sweep, validate
-from tianshou_like.experiments.text import folder_name
+from tianshou_like.experiments.jobs import MOST_RUNS, Job
+from tianshou_like.experiments.plain import as_plain, as_toml, split_algorithm
+from tianshou_like.experiments.runner import check_workers
+from tianshou_like.experiments.settings import algorithm_label, defaults, policy_class
+from tianshou_like.experiments.sweep import run_sweep, validate
+from tianshou_like.experiments.text import check_path, folder_name
 from tianshou_like.experiments.tuning.scores import RUNGS, final_return
 from tianshou_like.experiments.tuning.space import corners, make_space
-from tianshou_like.policy.registry import ALGORITHMS
+from tianshou_like.policy import Policy
 from tianshou_like.training.rundir import RunDir, as_json
 
 __all__ = ["TuneResult", "tune"]
@@ -67,7 +67,7 @@ class TuneResult:
 
 
 def tune(
-    algorithm: str | None = None,
+    algorithm: str | type[Policy] | Mapping[str, Any] | None = None,
     env: str | None = None,
     *,
     out: PathLike | None = None,
@@ -87,7 +87,8 @@ def tune(
     """Search for the settings that train best, and check them on fresh seeds. Call it again to carry on.
 
     Args:
-        algorithm: "a2c", "ddpg", "dqn", "ppo", "sac" or "td3"; None for the one in `config`.
+        algorithm: A name such as "sac", a Policy subclass that can be imported, or its import path; None for
+            the one in `config`.
         env: A Gymnasium id, or "package.module:factory"; None for the one in `config`.
         out: The folder for the study, its runs and best.toml; None for runs/tune-ALGORITHM-ENV.
         config: A config file of `train` to start from. Arguments override it, and its `run_dir` is not used.
@@ -108,13 +109,17 @@ def tune(
     """
     began = time.monotonic()
     require("optuna", "tune")
-    from tianshou_like.experiments.tuning.study import Search, open_study
+    from tianshou_like.experiments.tuning.study import Search, open_study, trial_job
 
-    trials, check_seeds = check_count("trials", trials), check_count("check_seeds", check_seeds, 0)
+    trials = check_count("trials", trials)
+    check_seeds = check_count("check_seeds", check_seeds, 0)
+    if 2 * check_seeds > MOST_RUNS:
+        raise UsageError(f"check_seeds must be at most {MOST_RUNS // 2:,}, got {check_seeds:,}")
     finalists = check_count("finalists", finalists)
-    workers = count_cores() if workers is None else check_count("workers", workers)
+    workers = check_workers(workers)
     seconds = math.inf if minutes is None else 60 * check_number("minutes", minutes, 0, above=True)
-    prune, progress = check_flag("prune", prune), check_flag("progress", progress)
+    prune = check_flag("prune", prune)
+    progress = check_flag("progress", progress)
     if isinstance(fixed, str) or not all(isinstance(name, str) for name in fixed):
         raise UsageError(f'fixed must be a list of names such as ["gamma"], got {fixed!r}')
     if not isinstance(space, Mapping | str | os.PathLike | None):
@@ -122,24 +127,22 @@ def tune(
 
     given, start = _starting_point(config, settings, algorithm=algorithm, env=env, seed=seed)
     resolved = start.resolved()
-    dimensions = make_space(start.algorithm, resolved, defaults(ALGORITHMS[start.algorithm]), space, fixed)
-    name = folder_name(f"tune-{start.algorithm}-{start.env}")
-    folder = Path("runs", name) if out is None else Path(out).expanduser()
+    cls = policy_class(start.algorithm)
+    dimensions = make_space(start.algorithm, resolved, defaults(cls), space, fixed)
+    name = folder_name(f"tune-{algorithm_label(cls)}-{start.env}")
+    folder = Path("runs", name) if out is None else check_path("out", out)
     probes = [
         replace(start, settings=start.settings | point, variant=f"point {i} of the search space")
         for i, point in enumerate(corners(dimensions), 1)
     ]
-    validate([replace(start, variant=start.algorithm), *probes], folder)
+    validate([replace(start, variant=algorithm_label(cls)), *probes], folder)
 
     def say(line: str) -> None:
         if progress:
             print(line, file=sys.stderr, flush=True)
 
-    question = {"algorithm": start.algorithm, "env": start.env, "seed": start.seed} | resolved
-    question |= {"search space": sorted(dimensions)}
-    question |= {f"the space of {name}": str(dimension) for name, dimension in dimensions.items()}
     with RunDir(folder).locked():
-        with open_study(folder / "study.db", question, prune=prune) as study:
+        with open_study(folder / "study.db", start, dimensions, prune=prune) as study:
             say(f"{resolved['total_steps']:,} env steps a trial, in {folder}, searching:")
             for name, dimension in dimensions.items():
                 say(f"  {name:22}{dimension}")
@@ -149,14 +152,7 @@ def tune(
                 trials, workers, began + seconds
             )
             n_trial = len(study.trials)
-        jobs = [
-            replace(
-                start,
-                settings=start.settings | trial.user_attrs["settings"],
-                variant=f"{start.algorithm} trial {trial.number}",
-            )
-            for trial in ranked[:finalists]
-        ]
+        jobs = [trial_job(start, trial) for trial in ranked[:finalists]]
         place = 0
         if len(jobs) > 1:
             means = _play_off(jobs, folder / "play-off", workers, progress)
@@ -165,7 +161,7 @@ def tune(
         best, path = ranked[place], folder / "best.toml"
         found = given | best.user_attrs["settings"]
         table = {"algorithm": start.algorithm, "env": start.env, **found}
-        write_text(path, "".join(f"{key} = {_toml(value)}\n" for key, value in table.items()))
+        write_text(path, "".join(f"{key} = {as_toml(key, value)}\n" for key, value in table.items()))
 
         seeds = tuple(range(start.seed + 1, start.seed + 1 + check_seeds))
         returns = _check([jobs[place], start], seeds, folder / "check", workers, progress)
@@ -179,24 +175,19 @@ def _starting_point(
     """The settings that were given, and the job that runs them with the evaluations that a trial needs."""
     if "run_dir" in settings:
         raise UsageError("a search names its runs' folders itself; give out instead of run_dir")
-    given = {} if config is None else read_config(config)
-    given |= {name: value for name, value in arguments.items() if value is not None} | settings
+    given = {} if config is None else read_config(config, arguments["algorithm"])
+    given |= {name: value for name, value in arguments.items() if value is not None}
     given.pop("run_dir", None)
-    algorithm, env, seed = given.pop("algorithm", None), given.pop("env", None), given.pop("seed", 0)
-    if algorithm is None or env is None:
+    if "algorithm" not in given or "env" not in given:
         raise UsageError("give an algorithm and an env, or a config file that names them")
+    algorithm, own_settings = split_algorithm(given.pop("algorithm"))
+    env = given.pop("env")
     if not isinstance(env, str):
         raise UsageError(f'env must be an id or "package.module:factory", which a file can hold; got {env!r}')
-    algorithm = check_choice(
-        "algorithm", algorithm.lower() if isinstance(algorithm, str) else algorithm, ALGORITHMS
-    )
-    for name, value in given.items():
-        try:
-            given[name] = as_json(value)
-            _toml(given[name], nones=name != "env_kwargs")
-        except (TypeError, ValueError):
-            raise UsageError(f"{name}={value!r:.80} cannot be written in a config file") from None
-    job = Job(algorithm, env, check_count("seed", seed, 0), given, f"{algorithm} start")
+    seed = check_count("seed", given.pop("seed", 0), 0)
+    given = as_json(as_plain("settings", given | own_settings | settings))
+    as_toml("settings", given)  # so that best.toml can be written at the end
+    job = Job(algorithm, env, seed, given, f"{algorithm_label(policy_class(algorithm))} start")
     total_steps = given["total_steps"] = check_count("total_steps", job.resolved()["total_steps"])
     if given.get("eval_every", 0) is None:
         raise UsageError("trials are scored by their evaluations, so eval_every cannot be none")
@@ -222,18 +213,3 @@ def _check(
         tuple(math.nan if job in failed else final_return(folder / job.folder, total) for job in row)
         for row in rows
     ]
-
-
-def _toml(value: Any, *, nones: bool = True) -> str:
-    """Plain data as a TOML value. None is written "none", except where that would be read back as text."""
-    if isinstance(value, dict):
-        keys = [key if re.fullmatch(r"[\w-]+", key, re.ASCII) else _toml(key) for key in value]
-        pairs = (f"{key} = {_toml(item, nones=nones)}" for key, item in zip(keys, value.values()))
-        return "{ " + ", ".join(pairs) + " }"
-    if isinstance(value, list):
-        return "[" + ", ".join(_toml(item, nones=nones) for item in value) + "]"
-    if value is None and not nones:
-        raise ValueError("TOML has no null")
-    if isinstance(value, float):
-        return repr(value)
-    return json.dumps("none" if value is None else value, ensure_ascii=False)

@@ -6,8 +6,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tianshou_like.core.errors import UsageError, check_count, check_flag, check_number, unknown
 from tianshou_like.core.files import PathLike
-from tianshou_like.experiments.config import clean_table, read_toml
+from tianshou_like.experiments.plain import COUNTS, as_plain, as_toml, clean_table, read_toml
+from tianshou_like.experiments.settings import defaults as setting_defaults
+from tianshou_like.experiments.settings import policy_class
 from tianshou_like.experiments.text import show
+from tianshou_like.policy import Policy
+from tianshou_like.policy.registry import ALGORITHMS
 from tianshou_like.training.rundir import as_json
 
 if TYPE_CHECKING:
@@ -45,9 +49,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "sac": _OFF_POLICY | _SOFT_TARGET,
     "td3": _OFF_POLICY | _SOFT_TARGET | _NOISE,
 }
-# A range of these holds whole numbers, as does that of any setting whose default is one.
-_COUNTS = ("batch_size", "buffer_size", "cache_size", "seq_len", "step_per_collect", "target_every")
-_THE_TEST = ("total_steps", "eval_every", "eval_episodes", "target_return", "test_env")
+_THE_TEST = ("total_steps", "eval_every", "eval_episodes", "target_return", "test_env", "test_env_kwargs")
 _FORMS = "a list such as [0.9, 0.99], or a range such as { low = 1e-4, high = 1e-2, log = true }"
 
 
@@ -105,29 +107,26 @@ def make_space(
     """An algorithm's search space.
 
     Args:
-        algorithm: Its name.
+        algorithm: Its name, or its import path.
         start: The settings that the search starts from, all of them.
         defaults: Its settings' defaults, whose types tell counts from other numbers.
         changes: Entries to add or replace, or a TOML file of them.
         fixed: The settings to leave out.
     """
-    entries = _SHARED | _DEFAULTS[algorithm]
-    if algorithm == "dqn":
-        horizons = sorted({max(start["total_steps"] // part, 1) for part in (20, 5, 2)})
-        entries["epsilon"] = [{"start": 1, "end": 0.05, "horizon": horizon} for horizon in horizons]
+    entries = _default_entries(policy_class(algorithm), start["total_steps"])
     if isinstance(changes, Mapping | None):
-        source, table = "space", {str(name): entry for name, entry in (changes or {}).items()}
+        source, table = "space", as_plain("space", changes or {})
     else:
         source, table = str(changes), read_toml(changes)
     try:
-        table = clean_table(table, ())
+        table = clean_table(table, (), [algorithm])
         for name in table:
             if name not in defaults:
                 raise UsageError(f"{name} is not a setting of {algorithm}")
             if name in _THE_TEST:
                 raise UsageError(f"{name} cannot be searched, as it decides how trials are compared")
         space = {
-            name: _dimension(name, entry, name in _COUNTS or type(defaults[name]) is int)
+            name: _dimension(name, entry, name in COUNTS or type(defaults[name]) is int)
             for name, entry in (entries | table).items()
         }
     except UsageError as error:
@@ -138,8 +137,19 @@ def make_space(
             raise unknown("setting to keep fixed", name, defaults)
     space = {name: dimension for name, dimension in space.items() if name not in names}
     if not space:
-        raise UsageError("every setting is fixed, so there is nothing to search")
+        raise UsageError(f"{algorithm} has no setting left to search; give a space, or fix fewer settings")
     return space
+
+
+def _default_entries(cls: type[Policy], total_steps: int) -> dict[str, Any]:
+    """The entries of a class's search space, unless the user changes them."""
+    names = {known: name for name, known in ALGORITHMS.items()}
+    ancestor = next((names[base] for base in cls.__mro__ if base in names), None)
+    entries = _SHARED | _DEFAULTS.get(ancestor or "", {})
+    if ancestor == "dqn":
+        horizons = sorted({max(total_steps // part, 1) for part in (20, 5, 2)})
+        entries["epsilon"] = [{"start": 1, "end": 0.05, "horizon": horizon} for horizon in horizons]
+    return {name: entry for name, entry in entries.items() if name in setting_defaults(cls)}
 
 
 def suggest(space: Space, trial: "optuna.Trial", start: Mapping[str, Any]) -> dict[str, Any]:
@@ -163,9 +173,11 @@ def corners(space: Space) -> list[dict[str, Any]]:
 def _dimension(name: str, entry: Any, whole: bool) -> Choice | Range:
     if isinstance(entry, list | tuple) and entry:
         try:
-            return Choice(list({show(value): value for value in as_json(entry)}.values()))
+            values = as_json(entry)
         except TypeError:
             raise UsageError(f"the values of {name} must be plain data, got {entry!r:.80}") from None
+        as_toml(name, values)  # any of them may win, and be written to best.toml
+        return Choice(list({show(value): value for value in values}.values()))
     if not (isinstance(entry, dict) and {"low", "high"} <= entry.keys() <= {"low", "high", "log"}):
         raise UsageError(f"{name} must be {_FORMS}, got {entry!r}")
     low, high = (

@@ -12,32 +12,34 @@ from typing import Any
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from tianshou_like.core.errors import DivergenceError, FileFormatError, UsageError
+from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.core.seeding import derive_seed
-from tianshou_like.experiments.jobs import Job, run_job
-from tianshou_like.experiments.processes import Child, tell_parent, wait
-from tianshou_like.experiments.sweep import LOG
+from tianshou_like.experiments.jobs import Job
+from tianshou_like.experiments.processes import LOG, Failure
+from tianshou_like.experiments.runner import LocalWorkers, run_jobs
+from tianshou_like.experiments.settings import algorithm_label, policy_class
 from tianshou_like.experiments.text import label, show
 from tianshou_like.experiments.tuning.scores import RUNGS, final_return, read_evaluations
 from tianshou_like.experiments.tuning.space import Space, suggest
-from tianshou_like.training.process import deferred_signals
-from tianshou_like.training.rundir import RunDir, as_json
+from tianshou_like.training.rundir import RunDir
 
-__all__ = ["Search", "open_study"]
+__all__ = ["Search", "open_study", "trial_job"]
 
 _NAME = "tune"
 _RANDOM_TRIALS = 8  # before the sampler has enough to model
-_UNPRUNED_TRIALS, _UNPRUNED_RUNGS = 4, 3
+_UNPRUNED_TRIALS = 4
+_UNPRUNED_RUNGS = 3
 _HOPELESS = 5  # trials that all failed
 
 
 @contextmanager
-def open_study(path: Path, question: dict[str, Any], *, prune: bool) -> Iterator[optuna.Study]:
+def open_study(path: Path, start: Job, space: Space, *, prune: bool) -> Iterator[optuna.Study]:
     """Create or load a study.
 
     Args:
         path: Its SQLite file.
-        question: All that decides what a trial's score means. A study is carried on only for the same.
+        start: The job that each trial varies. A study is carried on only for the same.
+        space: What it varies, likewise.
         prune: Whether to stop trials that lag behind the median.
     """
     median = optuna.pruners.MedianPruner(_UNPRUNED_TRIALS, _UNPRUNED_RUNGS)
@@ -56,7 +58,7 @@ def open_study(path: Path, question: dict[str, Any], *, prune: bool) -> Iterator
         except Exception as error:
             reason = str(error).partition("\n")[0]
             raise FileFormatError(f"{path} cannot be opened as a study: {reason}") from error
-        _check_same(study, as_json(question), path.parent)
+        _check_same(study, start, space, path.parent)
         yield study
     finally:
         optuna.logging.set_verbosity(verbosity)
@@ -64,15 +66,27 @@ def open_study(path: Path, question: dict[str, Any], *, prune: bool) -> Iterator
             storage.engine.dispose()
 
 
-def _check_same(study: optuna.Study, question: dict[str, Any], folder: Path) -> None:
+def _check_same(study: optuna.Study, start: Job, space: Space, folder: Path) -> None:
+    """Refuse a study whose trials' scores mean something else than the new ones' would."""
+    question: dict[str, Any] = {"algorithm": start.algorithm, "env": start.env, "seed": start.seed}
+    question["search space"] = sorted(space)
+    question |= {f"the space of {name}": str(dimension) for name, dimension in space.items()}
     if "question" not in study.user_attrs:
-        study.set_user_attr("question", question)
-    for name, was in study.user_attrs["question"].items():
-        if question.get(name, was) != was:
-            raise UsageError(
-                f"{folder} holds a search with {name} = {show(was)}, which is now {show(question[name])}; "
-                "choose another output folder, or delete this one"
-            )
+        study.set_user_attr("question", question | start.resolved())
+    old = study.user_attrs["question"]
+    changes = [(name, old[name], value) for name, value in question.items() if old.get(name, value) != value]
+    if change := next(iter(changes), None) or start.changed_since(old):
+        name, was, now = change
+        raise UsageError(
+            f"{folder} holds a search with {name} = {show(was)}, which is now {show(now)}; "
+            "choose another output folder, or delete this one"
+        )
+
+
+def trial_job(start: Job, trial: optuna.Trial | FrozenTrial) -> Job:
+    """The job that runs a trial whose settings have been drawn."""
+    variant = f"{algorithm_label(policy_class(start.algorithm))} trial {trial.number}"
+    return replace(start, settings=start.settings | trial.user_attrs["settings"], variant=variant)
 
 
 class Search:
@@ -89,7 +103,12 @@ class Search:
     def __init__(
         self, study: optuna.Study, start: Job, space: Space, folder: Path, say: Callable[[str], object]
     ) -> None:
-        self._study, self._start, self._space, self._folder, self._say = study, start, space, folder, say
+        self._study = study
+        self._start = start
+        self._space = space
+        self._folder = folder
+        self._say = say
+        self._running: dict[Path, optuna.Trial] = {}
         self._settings = start.resolved()
         self._rungs: dict[int, int] = {}  # the last that each trial has reported
 
@@ -103,26 +122,16 @@ class Search:
             workers: How many run at a time.
             deadline: The `time.monotonic()` after which none is added, once there is one.
         """
-        pending = self._trials(trials, deadline)
-        running: dict[Child, optuna.Trial] = {}
-        with deferred_signals(active=True) as signals:
-            try:
-                while True:
-                    while len(running) < workers and not signals and (trial := next(pending, None)):
-                        running[self._launch(trial)] = trial
-                    if not running:
-                        break
-                    wait(running)
-                    for child, trial in list(running.items()):
-                        if signals:  # the trial stays open, for the next call
-                            child.interrupt()
-                        else:
-                            self._follow(child, trial)
-                        if child.ended:
-                            del running[child]
-            finally:
-                for child in running:
-                    child.kill()
+        pool = LocalWorkers(workers, keep_checkpoints=False)
+
+        def prune_laggards(stopping: bool) -> None:
+            for run_dir in () if stopping else pool.steps:  # a stopped trial stays open, for the next call
+                if outcome := self._report(run_dir):
+                    pool.kill(run_dir)
+                    self._prune(run_dir, outcome)
+
+        jobs = map(self._draw, self._trials(trials, deadline))
+        run_jobs(jobs, pool, on_ended=self._score, on_progress=prune_laggards)
         if not self._all(TrialState.COMPLETE):
             raise UsageError(f"no trial has finished; the last {self._all()[-1].user_attrs.get('outcome')}")
         return sorted(self._all(TrialState.COMPLETE), key=lambda trial: trial.values, reverse=True)
@@ -149,44 +158,45 @@ class Search:
         seed = derive_seed(self._start.seed, "tune", number) % 2**32
         self._study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS)
 
-    def _launch(self, trial: optuna.Trial) -> Child:
-        point, run_dir = suggest(self._space, trial, self._settings), self._run_dir(trial)
-        trial.set_user_attr("settings", point)
-        variant = f"{self._start.algorithm} trial {trial.number}"
-        job = replace(self._start, settings=self._start.settings | point, variant=variant)
-        call = functools.partial(run_job, job, run_dir, keep_checkpoint=False, tell=tell_parent)
-        return Child(call, run_dir / LOG)
+    def _draw(self, trial: optuna.Trial) -> tuple[Job, Path]:
+        trial.set_user_attr("settings", suggest(self._space, trial, self._settings))
+        run_dir = self._folder / f"{trial.number:03}"
+        self._running[run_dir] = trial
+        return trial_job(self._start, trial), run_dir
 
-    def _run_dir(self, trial: optuna.Trial) -> Path:
-        return self._folder / f"{trial.number:03}"
+    def _report(self, run_dir: Path) -> str | None:
+        """Report a trial's new evaluations, and return its outcome if it should be pruned.
 
-    def _follow(self, child: Child, trial: optuna.Trial) -> None:
-        """Report a trial's new evaluations one by one, so that its fate does not depend on when we look."""
-        run_dir, total = self._run_dir(trial), self._settings["total_steps"]
+        They go one by one, so that its fate does not depend on when we look.
+        """
+        trial = self._running[run_dir]
         for step, mean in read_evaluations(run_dir):
-            rung = step * RUNGS // total
+            rung = step * RUNGS // self._settings["total_steps"]
             if rung > self._rungs.get(trial.number, 0):
                 self._rungs[trial.number] = rung
                 trial.report(mean, rung)
                 if rung < RUNGS and trial.should_prune():
-                    child.kill()
-                    child.poll()
-                    RunDir(run_dir).checkpoint.unlink(missing_ok=True)
-                    return self._close(
-                        trial, TrialState.PRUNED, f"was pruned at step {step:,} with {mean:.1f}"
-                    )
-        if not child.ended:
-            return None
-        if child.error is None:
-            score = final_return(run_dir, total)
-            return self._close(trial, TrialState.COMPLETE, f"scored {score:.1f}", score)
-        # The sampler learns to avoid what was pruned, and learns nothing from what failed.
-        state = TrialState.PRUNED if child.error.startswith(DivergenceError.__name__) else TrialState.FAIL
-        return self._close(trial, state, f"failed: {child.error} (see {run_dir / LOG})")
+                    return f"was pruned at step {step:,} with {mean:.1f}"
+        return None
 
-    def _close(
-        self, trial: optuna.Trial, state: TrialState, outcome: str, score: float | None = None
-    ) -> None:
+    def _prune(self, run_dir: Path, outcome: str) -> None:
+        RunDir(run_dir).checkpoint.unlink(missing_ok=True)
+        self._close(run_dir, TrialState.PRUNED, outcome)
+
+    def _score(self, run_dir: Path, failure: Failure | None) -> None:
+        """Close a trial whose run has ended."""
+        if outcome := self._report(run_dir):
+            self._prune(run_dir, outcome)
+        elif failure is None:
+            score = final_return(run_dir, self._settings["total_steps"])
+            self._close(run_dir, TrialState.COMPLETE, f"scored {score:.1f}", score)
+        else:
+            # The sampler learns to avoid what was pruned, and learns nothing from what failed.
+            state = TrialState.PRUNED if failure.diverged else TrialState.FAIL
+            self._close(run_dir, state, f"failed: {failure.reason} (see {run_dir / LOG})")
+
+    def _close(self, run_dir: Path, state: TrialState, outcome: str, score: float | None = None) -> None:
+        trial = self._running.pop(run_dir)
         trial.set_user_attr("outcome", outcome)
         line = label(f"trial {trial.number} {outcome}:", trial.user_attrs["settings"])
         self._study.tell(trial, score, state)
