@@ -4,6 +4,7 @@ import warnings
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -112,10 +113,12 @@ class Collector:
         count = check_count("n_episode", n_episode) if n_step is None else check_count("n_step", n_step)
         envs, before = self.envs, self.env_steps
         if envs.owner is not self._token:
-            self._begin(self._fresh_seed() if self._used else None)
+            self._begin(self._fresh_seed() if self._used else None, envs.unplayed_options)
             self._wait()
         # Only a call that runs to its end takes the envs back. After any other, the next starts afresh.
         envs.owner = None
+        if envs.started:  # a worker was restarted during `call` or `set_attr`
+            self._note_started()
         if _WRITERS.get(self.buffer) is not self._token:
             self._cut_all()
         if self.buffer.columns is not self._columns:
@@ -144,9 +147,13 @@ class Collector:
         if self._info() != before and self.envs.owner is self._token:
             self.envs.owner = None
 
-    def reset(self) -> None:
-        """Start a new episode in every env. Running episodes are cut, and stay in the buffer."""
-        self._begin(None)
+    def reset(self, *, options: dict[str, Any] | None = None) -> None:
+        """Start a new episode in every env. Running episodes are cut, and stay in the buffer.
+
+        Args:
+            options: Passed to each env's `reset`.
+        """
+        self._begin(None, self.envs.unplayed_options if options is None else options)
         self.envs.wait()
         self._note_started()
         self.envs.owner = self._token
@@ -163,12 +170,14 @@ class Collector:
             "rng": self._rng.bit_generator.state,
             "policy_state": {key: array.copy() for key, array in self._stepper.state.items()},
             "running": replay.snapshot(self.envs) if self.envs.owner is self._token else running,
+            "changes": self.envs.get_changes(),
         }
 
     def set_state(self, state: State) -> None:
         """Carry on from `state`, a result of `get_state`, with the buffer already restored.
 
         Running episodes are restored by replay. Where that cannot be done they are cut, with a warning.
+        The envs receive again what `call` and `set_attr` had changed.
         """
         if state["num_envs"] != self.envs.num_envs:
             raise UsageError(f"the state is that of {state['num_envs']} envs, not of {self.envs.num_envs}")
@@ -180,9 +189,11 @@ class Collector:
         self._cursor, self._used = state["cursor"], state["used"]
         self._rng.bit_generator.state = state["rng"]
         self.envs.owner = None
+        changes = state.get("changes", [])
         if not self._used:
+            self.envs.apply_changes(changes)
             return
-        if obstacle := replay.restore(self.envs, state["running"], self._info()):
+        if obstacle := replay.restore(self.envs, state["running"], changes, self._info()):
             self._cut_all()
             warnings.warn(
                 f"the running episodes were cut, and the run goes on with new ones: {obstacle}", stacklevel=2
@@ -254,10 +265,12 @@ class Collector:
             self.n_episode += len(ended)
         return len(ids)
 
-    def _begin(self, seed: int | None) -> None:
-        self._used, self._columns = True, None
+    def _begin(self, seed: int | None, options: dict[str, Any] | None) -> None:
+        self.envs.owner = None
+        self._used = True
+        self._columns = None
         self._cut_all()
-        self.envs.begin_reset(seed, info=self._info())
+        self.envs.begin_reset(seed, info=self._info(), options=options)
 
     def _fresh_seed(self) -> int:
         """Not the run's first seed, nor the generators that an evaluation left, which repeat episodes."""

@@ -86,15 +86,21 @@ def evaluate(
     def record(i: int, episode: Episode) -> None:
         played[i].append(episode)
         left[i] -= 1
-        if not left[i]:
+        if left[i] == 1:
+            envs.stop_after_episode(i)
+        elif not left[i]:
             playing.remove(i)
 
     while any(left):
         if not playing:
             # Not every pool can reset one env, so a capped env sits out until the others are done.
             own_seed = derive_seed(seed, "capped", n_capped) if n_capped else seed
-            envs.begin_reset(own_seed, info=board_columns(log_info))
-            playing.update(i for i in envs.ids if left[i])
+            needed = [i for i in envs.ids if left[i]]
+            envs.begin_reset(own_seed, info=board_columns(log_info), ids=needed)
+            playing.update(needed)
+            for i in needed:
+                if left[i] == 1:
+                    envs.stop_after_episode(i)
         elif envs.can_step_subset:
             stepper.act([i for i in envs.ready() if i in playing], rng)
         else:

@@ -8,16 +8,15 @@ from pathlib import Path
 from typing import IO, Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.envs.registration import EnvSpec
 
 from tianshou_like.collect.evaluation import Evaluation, evaluate
 from tianshou_like.core.acting import Actor
 from tianshou_like.core.errors import UsageError, check_count, check_number, require
 from tianshou_like.core.files import PathLike, replacing
 from tianshou_like.envs import make_envs
-from tianshou_like.envs.local import LocalPool
 from tianshou_like.envs.rendering import headless, render
-from tianshou_like.envs.sources import resolve
+from tianshou_like.envs.sources import creator_of, resolve, resolve_wrappers
 
 __all__ = ["record_video"]
 
@@ -37,6 +36,7 @@ def record_video(
     fps: float | None = None,
     max_episode_steps: int | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Any] | None = None,
 ) -> Evaluation:
     """Play episodes one after another, write a frame for each reset and step, and return their scores.
 
@@ -51,6 +51,7 @@ def record_video(
         fps: The frames a second; None for the env's `render_fps`, or else 30.
         max_episode_steps: As for `make_envs`.
         env_kwargs: As for `make_envs`. An env that takes a `render_mode` is given "rgb_array".
+        wrappers: As for `make_envs`.
     """
     n_episode = check_count("n_episode", n_episode)
     fps = None if fps is None else check_number("fps", fps, 0, 1000, above=True)
@@ -62,39 +63,37 @@ def record_video(
     options = dict(env_kwargs or {}) | ({"render_mode": "rgb_array"} if _takes_render_mode(env) else {})
     with ExitStack() as stack:
         target = stack.enter_context(replacing(path))
-        envs = stack.enter_context(make_envs(env, max_episode_steps=max_episode_steps, env_kwargs=options))
-        assert isinstance(envs, LocalPool)
-        envs.wrap(lambda env: _Camera(env, stack, target, n_episode, fps))
+
+        def camera(env: gym.Env[Any, Any]) -> _Camera:
+            return _Camera(env, stack, target, fps)
+
+        building: dict[str, Any] = {"max_episode_steps": max_episode_steps, "env_kwargs": options}
+        envs = make_envs(env, seed=seed, wrappers=[*resolve_wrappers(wrappers), camera], **building)
+        stack.enter_context(envs)
         return evaluate(policy, envs, n_episode, deterministic=deterministic, seed=seed, log_info=log_info)
 
 
 def _takes_render_mode(env: Any) -> bool:
-    source = resolve(env) if isinstance(env, str) else env
-    creator: Any = source.entry_point if isinstance(source, EnvSpec) else source
-    creator = load_env_creator(creator) if isinstance(creator, str) else creator
-    parameters = inspect.signature(creator).parameters
+    parameters = inspect.signature(creator_of(resolve(env) if isinstance(env, str) else env)).parameters
     return "render_mode" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
 class _Camera(gym.Wrapper[Any, Any, Any, Any]):
-    """Films the first `n_episode` episodes. `stack` finishes the file."""
+    """Films every reset and step. `stack` finishes the file."""
 
-    def __init__(
-        self, env: gym.Env[Any, Any], stack: ExitStack, path: Path, n_episode: int, fps: float | None
-    ) -> None:
+    def __init__(self, env: gym.Env[Any, Any], stack: ExitStack, path: Path, fps: float | None) -> None:
         super().__init__(env)
         if env.render_mode in (None, "human"):  # from a factory that could not be told
             env.unwrapped.render_mode = "rgb_array"
         stack.enter_context(headless(env))
-        self._stack, self._path, self._left = stack, path, n_episode
+        self._stack = stack
+        self._path = path
         self._fps = fps or env.metadata.get("render_fps") or 30
         self._shape: tuple[int, ...] = ()
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        result = self.env.reset(seed=seed, options=options)
-        self._left -= 1
-        if self._left >= 0:  # the pool resets once more after the last episode
-            self._shoot()
+    def reset(self, **kwargs: Any) -> Any:
+        result = self.env.reset(**kwargs)
+        self._shoot()
         return result
 
     def step(self, action: Any) -> Any:

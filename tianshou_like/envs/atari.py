@@ -1,5 +1,7 @@
 """Atari games from ale-py, with the preprocessing of Mnih et al. 2015."""
 
+import dataclasses
+import functools
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -13,20 +15,50 @@ from tianshou_like.core.errors import UsageError, check_count, check_flag, check
 from tianshou_like.core.jit import kernel
 from tianshou_like.core.tree import Array
 from tianshou_like.envs.board import LIFE_LOST
+from tianshou_like.envs.faults import layers
 
-__all__ = ["AtariFrames", "is_atari", "make_atari", "wants_frames"]
+__all__ = [
+    "AtariFrames",
+    "build_game",
+    "check_preprocessed_once",
+    "is_atari",
+    "is_game",
+    "make_atari",
+    "wants_frames",
+]
 
 _OWN_OPTIONS = ("frameskip", "repeat_action_probability", "noop_max", "screen_size")
 
 
-def is_atari(spec: EnvSpec) -> bool:
+def is_game(spec: EnvSpec) -> bool:
     """Whether `spec` is one of ale-py's games."""
     return str(spec.entry_point).startswith("ale_py.")
+
+
+def is_atari(spec: EnvSpec) -> bool:
+    """Whether `spec` is a game that is played from its screen with discrete actions, as it is registered."""
+    return is_game(spec) and spec.kwargs.get("obs_type") != "ram" and not spec.kwargs.get("continuous")
 
 
 def wants_frames(options: Mapping[str, Any]) -> bool:
     """Whether these `env_kwargs` leave the preprocessing on. Reading the console's RAM switches it off."""
     return check_flag("preprocess", options.get("preprocess", options.get("obs_type") != "ram"))
+
+
+def build_game(spec: EnvSpec, max_episode_steps: int | None, options: Mapping[str, Any]) -> gym.Env[Any, Any]:
+    """The game of `spec`, preprocessed if `options` want it, inside the id's time limit and wrappers."""
+    if wants_frames(options) and (is_atari(spec) or "preprocess" in options):
+        creator = functools.partial(make_atari, spec)
+        spec = dataclasses.replace(spec, entry_point=creator, kwargs={}, order_enforce=False)
+    options = {name: value for name, value in options.items() if name != "preprocess"}
+    return gym.make(spec, max_episode_steps, disable_env_checker=True, **options)
+
+
+def check_preprocessed_once(env: gym.Env[Any, Any]) -> None:
+    """Refuse Gymnasium's Atari preprocessing on top of ours, which would skip frames twice."""
+    kinds = (AtariFrames, gym.wrappers.AtariPreprocessing)
+    if all(any(isinstance(layer, kind) for layer in layers(env)) for kind in kinds):
+        raise UsageError("AtariPreprocessing needs the raw game; add preprocess=False to env_kwargs")
 
 
 def make_atari(spec: EnvSpec, /, **options: Any) -> gym.Env[Any, Any]:

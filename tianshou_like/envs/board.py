@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 from gymnasium import Space
-from gymnasium.spaces import Dict, Discrete
+from gymnasium.spaces import Dict
 
 from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.spaces import assemble, leaves
 from tianshou_like.core.tree import Array, Tree
+from tianshou_like.envs.masks import MASK, flat_mask, mask_sizes
 
 __all__ = ["LIFE_LOST", "MASK", "TALLIED", "Board", "Frame", "Rows", "put"]
 
-MASK = "action_mask"
 LIFE_LOST = "life_lost"
 TALLIED = "tallied:"
 """Put before a key of `info` that episodes are to keep totals of. A step may leave such a key out."""
@@ -78,13 +78,14 @@ class Frame:
 
 
 class Board:
-    """The latest step of each env. The pool's process writes `now` and `act`, and the env's the rest.
+    """The latest step of each env. The pool's process writes `now`, `act` and `last_episode`.
 
     Attributes:
         now: What each env's next action is chosen on.
         next: What its step led to: at the end of an episode, the final observation.
         first: What its last reset returned.
         masked: Whether it gives action masks.
+        last_episode: Whether it is left without a reset when its episode ends.
         info: The values of its step's `info` that are stored.
         tallied: Those that are totalled, or NaN where the step gave none.
 
@@ -105,7 +106,7 @@ class Board:
         memory: Callable[[int], Any] = bytearray,
     ) -> None:
         self.layout = (observation_space, action_space, num_envs, dict(info))
-        self._n_action = int(action_space.n) if isinstance(action_space, Discrete) else 0
+        self._n_action = sum(mask_sizes(action_space))
         self._mask_in_obs = isinstance(observation_space, Dict) and MASK in observation_space.spaces
         self._memory, self._used = None, 0
         self._lay_out()  # a dry run, to learn the size
@@ -125,6 +126,7 @@ class Board:
         self.act = self._allocate(action_space.shape or (), np.dtype(action_space.dtype))
         self.rew = self._allocate((), np.float64)
         self.terminated, self.truncated, self.masked = (self._allocate((), bool) for _ in range(3))
+        self.last_episode = self._allocate((), bool)
         arrays = {key: self._allocate(*column) for key, column in info.items()}
         self.info = {key: array for key, array in arrays.items() if not key.startswith(TALLIED)}
         self.tallied = {key.removeprefix(TALLIED): a for key, a in arrays.items() if key not in self.info}
@@ -137,9 +139,13 @@ class Board:
     def write_reset(self, rows: Rows, obs: Tree, info: Mapping[str, Any]) -> None:
         """Record what `reset` returned."""
         self.first.write(rows, obs)
-        self.masked[rows] = masked = self._n_action > 0 and (self._mask_in_obs or MASK in (info or ()))
+        if not isinstance(info, dict | Mapping | None):
+            raise UsageError(f"reset must return (observation, info) with a dict as info, got {info!r:.60}")
+        # With continuous actions, a mask among the observations is just one of them.
+        masked = self._n_action > 0 if self._mask_in_obs else MASK in (info or ())
+        self.masked[rows] = masked
         if masked:
-            put(self.first.mask, rows, (obs if self._mask_in_obs else info)[MASK], MASK)
+            self._put_mask(self.first.mask, rows, (obs if self._mask_in_obs else info)[MASK])
 
     def write_step(
         self, rows: Rows, obs: Tree, rew: Any, terminated: Any, truncated: Any, info: Mapping[str, Any]
@@ -158,7 +164,7 @@ class Board:
         if self._n_action and self.masked[rows if isinstance(rows, int) else rows[0]]:
             source = obs if self._mask_in_obs else info
             if MASK in source:
-                put(self.next.mask, rows, source[MASK], MASK)
+                self._put_mask(self.next.mask, rows, source[MASK])
             elif (self.terminated[rows] | self.truncated[rows]).all():
                 self.next.mask[rows] = True
             else:
@@ -176,6 +182,14 @@ class Board:
                 array[rows] = math.nan if value is None else value
             else:
                 put(array, rows, _scalar(value) if isinstance(rows, int) else value, f"info[{key!r}]")
+
+    def _put_mask(self, array: Array, rows: Rows, mask: Any) -> None:
+        if not isinstance(rows, int):
+            if not self._n_action or np.shape(mask)[1:] != array.shape[1:]:
+                mask = [flat_mask(own, self.layout[1]) for own in mask]
+        elif type(mask) is not np.ndarray or mask.shape != array.shape[1:]:
+            mask = flat_mask(mask, self.layout[1])
+        put(array, rows, mask, MASK)
 
 
 def _scalar(value: Any) -> Any:

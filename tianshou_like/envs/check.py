@@ -4,7 +4,7 @@ import math
 import statistics
 import textwrap
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,8 @@ from tianshou_like.envs import check_rules as rules
 from tianshou_like.envs.check_play import Fault, Finding, Player
 from tianshou_like.envs.local import LocalPool
 from tianshou_like.envs.make import make_envs
+from tianshou_like.envs.masks import with_mask_in_info
+from tianshou_like.envs.sources import resolve_wrappers, wrap
 
 __all__ = ["EnvReport", "Finding", "check_env"]
 
@@ -82,6 +84,7 @@ def check_env(
     seed: int = 0,
     max_episode_steps: int | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Any] | None = None,
 ) -> EnvReport:
     """Play an env with random legal actions, run Gymnasium's checker on it, and report what is wrong.
 
@@ -92,20 +95,23 @@ def check_env(
         seed: Seeds the env and the actions.
         max_episode_steps: As for `make_envs`.
         env_kwargs: As for `make_envs`.
+        wrappers: As for `make_envs`.
     """
     n_step, seed = check_count("n_step", n_step), check_count("seed", seed, 0)
     max_seconds = check_number("max_seconds", max_seconds, 0, above=True)
     if isinstance(env, gym.Env):
         if max_episode_steps is not None or env_kwargs:
             raise UsageError("max_episode_steps and env_kwargs need an id or a factory, not a built env")
-        return _check(env, n_step, max_seconds, seed)
+        return _check(with_mask_in_info(wrap(env, resolve_wrappers(wrappers))), n_step, max_seconds, seed)
     named = isinstance(env, str) and not env.startswith("envpool:")
     if not (named or callable(env) or isinstance(env, EnvSpec)):
         raise UsageError(f"one plain env is checked at a time; give its id or factory, not {env!r:.80}")
     # Through a pool, so that the env is wrapped just as it is for training.
-    with make_envs(env, max_episode_steps=max_episode_steps, env_kwargs=env_kwargs) as pool:
+    with make_envs(
+        env, max_episode_steps=max_episode_steps, env_kwargs=env_kwargs, wrappers=wrappers
+    ) as pool:
         assert isinstance(pool, LocalPool)
-        return _check(pool._group.envs[0], n_step, max_seconds, seed)
+        return _check(pool.env(0), n_step, max_seconds, seed)
 
 
 def _check(env: gym.Env[Any, Any], n_step: int, max_seconds: float, seed: int) -> EnvReport:

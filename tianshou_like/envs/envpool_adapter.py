@@ -1,14 +1,17 @@
 """envpool's C++ envs as a pool."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from tianshou_like.core.errors import EnvError, UsageError, require, unknown
 from tianshou_like.core.tree import Array, Tree, tree_map
-from tianshou_like.envs.group import RngState, blame
+from tianshou_like.envs.changes import Outcome, Request
+from tianshou_like.envs.claims import Claims
+from tianshou_like.envs.episode import Origin
+from tianshou_like.envs.faults import blame
 from tianshou_like.envs.pool import EnvPool, env_seed
 
 __all__ = ["EnvpoolAdapter", "is_envpool"]
@@ -33,6 +36,8 @@ class EnvpoolAdapter(EnvPool):
         if not hasattr(env, "single_action_space") or env.config.get("max_num_players", 1) != 1:
             raise UsageError("an envpool pool must have one player and come from envpool.make_gymnasium")
         super().__init__(env.observation_space, env.action_space, len(env), seed=seed)
+        self._claims = Claims()
+        self._claims.add(env)
         self._env = env
         self._rebuild: Callable[..., Any] | None = None
         self._batch_size = env.config["batch_size"] or self.num_envs
@@ -53,7 +58,13 @@ class EnvpoolAdapter(EnvPool):
         except (TypeError, ValueError, AssertionError) as error:
             raise UsageError(f"envpool cannot build {name} with {dict(options)}: {error!r}") from error
         pool._rebuild = rebuild
+        pool._claims.release()  # nobody else has it, and a claim would keep its threads alive
         return pool
+
+    def begin_reset(self, seed: int | None = None, **keywords: Any) -> None:
+        if keywords.get("options"):
+            raise UsageError("options cannot be used with envpool, whose resets take none; give env_kwargs")
+        super().begin_reset(seed, **keywords)
 
     def send(self, ids: list[int]) -> None:
         self._torn = True
@@ -83,7 +94,7 @@ class EnvpoolAdapter(EnvPool):
         rows, keep = info["env_id"], None
         if self.resetting and (fresh := np.isin(rows, list(self.resetting))).any():
             self._write(self.board.write_reset, rows, fresh, obs, info)
-            self._land_resets(dict.fromkeys(rows[fresh].tolist()))
+            self._land_resets(rows[fresh].tolist(), {})
             keep = ~fresh
         ids = self._write(self.board.write_step, rows, keep, obs, rew, terminated, truncated, info)
         self._ended = rows[terminated | truncated].tolist()
@@ -109,8 +120,8 @@ class EnvpoolAdapter(EnvPool):
         elif self._rebuild is None:
             raise EnvError("this envpool pool was interrupted in mid-step and cannot go on; make a new one")
 
-    def _reset(self, origins: Mapping[int, tuple[int | None, RngState]]) -> None:
-        seed = origins[0][0]
+    def _reset(self, origins: Mapping[int, Origin]) -> None:
+        seed = origins[0].seed
         if seed is None and self._torn:
             seed = self.seeds[0] = env_seed(self.seeds[0], "restart")
         self._torn = True
@@ -120,7 +131,7 @@ class EnvpoolAdapter(EnvPool):
         self._env.async_reset()
         self._under_way.update(self.ids)
         self._drain()
-        self._land_resets(dict.fromkeys(self.ids))
+        self._land_resets(self.ids, {})
 
     def _drain(self) -> None:
         """Take all that is under way as first observations. Further resets fill up the last batch."""
@@ -136,6 +147,12 @@ class EnvpoolAdapter(EnvPool):
             self._write(self.board.write_reset, info["env_id"], None, obs, info)
         self._torn = False
 
+    def _perform(self, requests: Mapping[int, Sequence[Request]]) -> dict[int, list[Outcome]]:
+        raise UsageError(
+            "call, get_attr and set_attr cannot be used with envpool, whose envs are C++ objects"
+        )
+
     def _close(self) -> None:
+        self._claims.release()
         self._env.close()
         self._env = None  # its threads end when it is freed

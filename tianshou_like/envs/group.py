@@ -2,35 +2,44 @@
 
 import contextlib
 import sys
-import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from tianshou_like.core.errors import EnvError, UsageError
+from tianshou_like.core.errors import UsageError
+from tianshou_like.core.seeding import derive_seed
 from tianshou_like.envs.board import Board
+from tianshou_like.envs.changes import Outcome, Request, perform
+from tianshou_like.envs.claims import Claims
+from tianshou_like.envs.draws import OwnDraws, Watch, seed_process, seeded_process
+from tianshou_like.envs.episode import Origin, Start
+from tianshou_like.envs.faults import blame, layers, wrong_result
+from tianshou_like.envs.masks import with_mask_in_info
 
-__all__ = ["EnvGroup", "Factory", "RngState", "Spaces", "blame", "common_spaces"]
+__all__ = ["EnvGroup", "Factory", "Spaces", "check_built", "common_spaces"]
 
 Factory = Callable[[], gym.Env[Any, Any]]
 Spaces = tuple[gym.Space[Any], gym.Space[Any]]
-RngState = Mapping[str, Any] | None
-"""The state of an env's `np_random` just before a reset; None if that reset was given a seed."""
 
 _FLAGS = (bool, np.bool_)
 _NUMBERS = (float, int, np.float32)
+_WATCHED_RESETS, _WATCHED_STEPS = 16, 32
 
 
-def blame(who: str, phase: str, error: Exception) -> Exception:
-    """The error to raise for one that came out of an env. As text, it can cross to another process."""
-    if isinstance(error, UsageError):
-        return UsageError(f"{who}, in {phase}: {error}")
-    trace = "".join(traceback.format_exception(error)).rstrip()
-    return EnvError(f"{who} raised {type(error).__name__} in {phase}: {error}\n\n{trace}")
+def check_built(env: Any) -> gym.Env[Any, Any]:
+    """`env`, if it is one that a pool can hold."""
+    if not isinstance(env, gym.Env):
+        hint = "; call the class" if isinstance(env, type) else ""
+        got = env if isinstance(env, type) else type(env).__name__
+        raise UsageError(f"a factory must return a gymnasium.Env, got {got}{hint}")
+    for name in ("observation_space", "action_space"):
+        if not isinstance(getattr(env, name, None), gym.Space):
+            raise UsageError(f"{type(env).__name__} has no Gymnasium space as its {name}")
+    return env
 
 
 def common_spaces(spaces: Mapping[int, Spaces]) -> Spaces:
@@ -47,33 +56,37 @@ class EnvGroup:
 
     Args:
         factories: What builds each env, by its index in the pool.
+        seed: The pool's seed, for the process-wide generators. None leaves those to the caller.
     """
 
-    def __init__(self, factories: Mapping[int, Factory]) -> None:
+    def __init__(self, factories: Mapping[int, Factory], seed: int | None) -> None:
         self.envs: dict[int, gym.Env[Any, Any]] = {}
-        for i, factory in factories.items():
-            try:
-                with _quiet_mujoco():
-                    self.envs[i] = self._checked(factory())
-            except Exception as error:
-                self.close()
-                raise blame(f"env {i}", "construction", error) from None
+        self._claims = Claims()
+        with contextlib.nullcontext() if seed is None else seeded_process(seed):
+            for i, factory in factories.items():
+                if seed is not None:
+                    seed_process(derive_seed(seed, "construction", i))
+                try:
+                    with _quiet_mujoco():
+                        self.envs[i] = self._admit(factory())
+                except Exception as error:
+                    self.close()
+                    raise blame(f"env {i}", "construction", error) from None
         self.spaces = {i: (env.observation_space, env.action_space) for i, env in self.envs.items()}
+        self._resets, self._steps = Watch(_WATCHED_RESETS), Watch(_WATCHED_STEPS)
+        self._own_draws = {i: OwnDraws(env, self._resets, self._steps) for i, env in self.envs.items()}
+        self.keep_draws_apart(seed is not None)
 
-    def _checked(self, env: Any) -> gym.Env[Any, Any]:
-        if not isinstance(env, gym.Env):
-            raise UsageError(f"a factory must return a gymnasium.Env, got {type(env).__name__}")
-        for name in ("observation_space", "action_space"):
-            if not isinstance(getattr(env, name, None), gym.Space):
-                raise UsageError(f"{type(env).__name__} has no Gymnasium space as its {name}")
-        if any(env.unwrapped is other.unwrapped for other in self.envs.values()):
-            raise UsageError("the factory returned the same env again; it must build a new one each call")
-        layer = env
-        while isinstance(layer, gym.Wrapper):
-            if isinstance(layer, gym.wrappers.Autoreset):
-                raise UsageError("remove the Autoreset wrapper: the pool resets finished envs itself")
-            layer = layer.env
-        return env
+    def _admit(self, env: Any) -> gym.Env[Any, Any]:
+        self._claims.add(check_built(env).unwrapped)
+        if any(isinstance(layer, gym.wrappers.Autoreset) for layer in layers(env)):
+            raise UsageError("remove the Autoreset wrapper: the pool resets finished envs itself")
+        return with_mask_in_info(env)
+
+    def keep_draws_apart(self, wanted: bool) -> None:
+        """Whether envs that draw from the process-wide generators get streams of their own."""
+        for watch in (self._resets, self._steps):
+            watch.active = wanted and bool(watch.left or watch.used)
 
     def attach(self, board: Board) -> None:
         """Write on `board` from now on."""
@@ -84,39 +97,50 @@ class EnvGroup:
         self._discrete = isinstance(action_space, Discrete)
         self._uses_info = bool(board.info or board.tallied)
 
-    def reset(self, origins: Mapping[int, tuple[int | None, RngState]]) -> dict[int, RngState]:
-        """Reset envs, each with a seed or none, and then from a generator's state if one is given."""
-        return {i: self._reset(i, seed, rng) for i, (seed, rng) in origins.items()}
+    def reset(self, origins: Mapping[int, Origin]) -> dict[int, Start]:
+        """Reset each env of `origins` as it says."""
+        return {i: self._reset(i, *origin) for i, origin in origins.items()}
 
-    def _reset(self, i: int, seed: int | None = None, rng: RngState = None) -> RngState:
-        env = self.envs[i]
+    def _reset(
+        self, i: int, seed: int | None = None, start: Start = (None, 0), options: dict[str, Any] | None = None
+    ) -> Start:
+        env, draws = self.envs[i], self._own_draws[i]
+        rng, n_reset = start
         try:
             if rng is not None:
-                env.reset(seed=seed)  # some envs seed more than np_random
+                draws.reset(seed, 0, None)  # some envs seed more than np_random
                 env.np_random.bit_generator.state = rng
                 seed = None
-            if seed is None and isinstance(env.np_random, np.random.Generator):
-                rng = env.np_random.bit_generator.state
-            result = env.reset(seed=seed)
+            elif seed is None:
+                n_reset = draws.n_reset + 1
+                if isinstance(env.np_random, np.random.Generator):
+                    rng = env.np_random.bit_generator.state
+            result = draws.reset(seed, n_reset, options)
             if not (isinstance(result, tuple) and len(result) == 2):
-                raise UsageError(f"reset must return (observation, info), got {result!r:.80}")
+                raise wrong_result("reset", result)
             self.board.write_reset(i, *result)
         except Exception as error:
-            raise blame(f"env {i}", "reset", error) from None
+            raise blame(f"env {i}", "reset", error, env) from None
         if self.board.masked[i]:
             self._uses_info = True
-        return rng
+        return rng, n_reset
 
-    def step(self, ids: list[int]) -> dict[int, RngState]:
-        """Step `ids` with their actions on the board. Resets those that end, and returns their origins."""
-        board, origins = self.board, {}
+    def step(self, ids: list[int]) -> dict[int, Start]:
+        """Step `ids` with their actions on the board. Resets those that end, and returns how they began."""
+        board = self.board
+        starts = {}
+        envs = self._own_draws if self._steps.active else self.envs
         # A copy, since an env may keep its action or clip it in place.
         actions = board.act.tolist() if self._discrete else board.act.copy()
         out, shape, dtype = self._flat
         rews, terminations, truncations = board.outcome
         for i in ids:
             try:
-                obs, rew, terminated, truncated, info = self.envs[i].step(actions[i])
+                result = envs[i].step(actions[i])
+                try:
+                    obs, rew, terminated, truncated, info = result
+                except (TypeError, ValueError):
+                    raise wrong_result("step", result) from None
                 if (
                     type(obs) is np.ndarray
                     and obs.shape == shape
@@ -133,12 +157,18 @@ class EnvGroup:
                     board.write_step(i, obs, rew, terminated, truncated, info)
             except Exception as error:
                 raise blame(f"env {i}", "step", error) from None
-            if terminated or truncated:
-                origins[i] = self._reset(i)
-        return origins
+            if (terminated or truncated) and not board.last_episode[i]:
+                starts[i] = self._reset(i)
+        return starts
+
+    def perform(self, requests: Mapping[int, Sequence[Request]]) -> dict[int, list[Outcome]]:
+        """Do each env's requests in order, whether or not some fail."""
+        return {i: [perform(self.envs[i], f"env {i}", one) for one in own] for i, own in requests.items()}
 
     def close(self) -> None:
         """Close every env, even if one of them raises."""
+        self._claims.release()
+        self._own_draws = {}
         while self.envs:
             i, env = self.envs.popitem()
             try:

@@ -1,13 +1,15 @@
 """The pool that steps its envs in this process."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
 
 from tianshou_like.core.acting import Column
 from tianshou_like.envs.board import Board
-from tianshou_like.envs.group import EnvGroup, Factory, RngState, common_spaces
+from tianshou_like.envs.changes import Outcome, Request
+from tianshou_like.envs.episode import Origin
+from tianshou_like.envs.group import EnvGroup, Factory, common_spaces
 from tianshou_like.envs.pool import EnvPool
 
 __all__ = ["LocalPool"]
@@ -22,17 +24,24 @@ class LocalPool(EnvPool):
         replay: As for `EnvPool`.
     """
 
+    can_reset_subset = True
+
     def __init__(self, factories: Sequence[Factory], *, seed: int | None = None, replay: bool = False):
-        self._group = EnvGroup(dict(enumerate(factories)))
+        self._group = EnvGroup(dict(enumerate(factories)), seed)
         try:
             super().__init__(*common_spaces(self._group.spaces), len(factories), seed=seed, replay=replay)
         except BaseException:
             self._group.close()
             raise
 
-    def wrap(self, wrapper: Callable[[gym.Env[Any, Any]], gym.Env[Any, Any]]) -> None:
-        """Replace each env with `wrapper(env)`, which must keep its spaces."""
-        self._group.envs.update({i: wrapper(env) for i, env in self._group.envs.items()})
+    def env(self, i: int) -> gym.Env[Any, Any]:
+        """Env `i` itself."""
+        return self._group.envs[i]
+
+    def begin_reset(self, seed: int | None = None, **options: Any) -> None:
+        if seed is not None:  # until there is a seed, envs draw from the caller's generators
+            self._group.keep_draws_apart(True)
+        super().begin_reset(seed, **options)
 
     def send(self, ids: list[int]) -> None:
         self._land_steps(ids, self._group.step(ids))
@@ -42,8 +51,11 @@ class LocalPool(EnvPool):
         self._group.attach(board)
         return board
 
-    def _reset(self, origins: Mapping[int, tuple[int | None, RngState]]) -> None:
-        self._land_resets(self._group.reset(origins))
+    def _reset(self, origins: Mapping[int, Origin]) -> None:
+        self._land_resets(list(origins), self._group.reset(origins))
+
+    def _perform(self, requests: Mapping[int, Sequence[Request]]) -> dict[int, list[Outcome]]:
+        return self._group.perform(requests)
 
     def _close(self) -> None:
         self._group.close()

@@ -1,8 +1,9 @@
 """What all env pools share: the stage that each env is in, its running episode, and its seed."""
 
 import math
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import filterfalse
 from typing import Any, Self
 
@@ -14,54 +15,18 @@ from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import DivergenceError, UsageError, check_count
 from tianshou_like.core.seeding import derive_seed, resolve_seed
 from tianshou_like.core.spaces import leaves
+from tianshou_like.core.state import State
 from tianshou_like.core.tree import Tree, tree_map
 from tianshou_like.envs.board import MASK, Board
-from tianshou_like.envs.group import RngState
+from tianshou_like.envs.changes import History, Outcome, Request, private_copy, warn_of_losses
+from tianshou_like.envs.episode import MAX_REPLAY_STEPS, Episode, Origin, Start, Tally
 
 __all__ = ["MAX_REPLAY_STEPS", "EnvPool", "Episode", "Tally", "env_seed"]
-
-MAX_REPLAY_STEPS = 10_000
-"""The longest running episode that a checkpoint can restore."""
 
 
 def env_seed(seed: int, *keys: str | int) -> int:
     """A seed for an env. Many hand it to a generator that takes no more than 31 bits."""
     return derive_seed(seed, *keys) % 2**31
-
-
-class Tally:
-    """What the steps of an episode have given for one key of `info`."""
-
-    __slots__ = ("count", "last", "max", "sum")
-
-    def __init__(self) -> None:
-        self.count, self.sum, self.last, self.max = 0, 0.0, math.nan, -math.inf
-
-    def add(self, value: float) -> None:
-        """Take in one step's value."""
-        self.count, self.sum, self.last, self.max = (
-            self.count + 1,
-            self.sum + value,
-            value,
-            max(self.max, value),
-        )
-
-    @property
-    def mean(self) -> float:
-        """The mean over the steps that gave a value."""
-        return self.sum / self.count
-
-
-class Episode:
-    """An episode's totals, and what it takes to replay it: `actions` is None when nothing is recorded."""
-
-    __slots__ = ("actions", "info", "length", "rng", "total")
-
-    def __init__(self, rng: RngState, record: bool) -> None:
-        self.total, self.length = 0.0, 0
-        self.info: dict[str, Tally] = {}
-        self.rng = rng
-        self.actions = bytearray() if record else None
 
 
 class EnvPool(ABC):
@@ -72,13 +37,16 @@ class EnvPool(ABC):
 
     Attributes:
         can_step_subset: Whether `send` may leave out envs that are ready.
+        can_reset_subset: Whether envs can be left without an episode.
         can_pause: Whether `wait` can leave no step under way, as on-policy learning needs.
         has_workers: Whether envs go on stepping after `send` has returned.
         stepping: The envs whose step is under way.
         stepped: The envs whose step lies on the board, oldest first.
         resetting: The envs that do not have the first observation of their episode yet.
+        idle: The envs that have no episode, and get none before the next reset.
         started: The envs that have got it since the caller last emptied this list, other than by `advance`.
         owner: Whoever may carry on from the current observations. Any reset sets it to None.
+        unplayed_options: The `options` of the last `reset`, until a collector starts episodes with them.
 
     Args:
         observation_space: The space of one env.
@@ -89,6 +57,7 @@ class EnvPool(ABC):
     """
 
     can_step_subset = True
+    can_reset_subset = False
     can_pause = True
     has_workers = False
     board: Board
@@ -109,31 +78,101 @@ class EnvPool(ABC):
                 f"the action space {action_space} is nested; wrap the env so that it takes one "
                 "Box, Discrete, MultiDiscrete or MultiBinary"
             )
-        self.observation_space, self.action_space, self.num_envs = observation_space, action_space, num_envs
-        self.seed, self.root_seed, self.replay = seed, resolve_seed(seed), replay
+        self.observation_space, self.action_space = observation_space, action_space
+        self.num_envs = num_envs
+        self.seed = seed
+        self.root_seed = resolve_seed(seed)
+        self.replay = replay
         self.ids = list(range(num_envs))
         self.seeds: list[int] = []
         self.episodes = [Episode(None, False) for _ in self.ids]
+        self.histories = [History(keeps_calls=replay) for _ in self.ids]
         self.stepping: set[int] = set()
         self.stepped: list[int] = []
         self.resetting: set[int] = set()
+        self.idle: set[int] = set()
         self.started: list[int] = []
         self.masked: bool | None = None
         self.owner: object = None
+        self.unplayed_options: dict[str, Any] | None = None
         self.closed = False
-        self._origins: dict[int, RngState] = {}
+        self._unseeded: set[int] = (
+            set()
+        )  # the envs that have not begun an episode from their entry of `seeds`
+        self._starts: dict[int, Start] = {}
+        self._options: dict[int, dict[str, Any] | None] = {}  # of the resets under way
         self.board = self._make_board({})
+        self._board_is_attached = True
 
-    def reset(self, seed: int | None = None) -> Tree:
+    def reset(self, seed: int | None = None, *, options: dict[str, Any] | None = None) -> Tree:
         """Start a new episode in every env, and return the observations, one row an env.
 
         Args:
             seed: What the envs' seeds are derived from. With None, the first reset uses the pool's seed,
                 and later ones carry on with the envs' own generators.
+            options: Passed to each env's `reset`, and again when a collector next starts episodes.
+                The resets that follow the end of an episode get none, as in Gymnasium.
         """
-        self.begin_reset(seed)
+        self.begin_reset(seed, options=options)
         self.wait()
+        if options is not None:
+            self.unplayed_options = private_copy(options)
         return tree_map(np.copy, self.board.now.tree)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of every env, through its wrappers, and return one result for each.
+
+        An attribute that cannot be called is returned as it is. Steps under way are finished first.
+
+        Args:
+            name: The method.
+            *args: Its arguments, the same for every env.
+            **kwargs: Its keyword arguments.
+        """
+        request = Request("call", name, args, kwargs)
+        return self._request([request] * self.num_envs, remember=name != "render")
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Return an attribute of every env, through its wrappers. A method is called, as in Gymnasium.
+
+        Args:
+            name: The attribute.
+        """
+        return self._request([Request("call", name, (), {})] * self.num_envs, remember=name != "render")
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Set an attribute of every env, on the outermost wrapper or env that has it.
+
+        Args:
+            name: The attribute.
+            values: A list or tuple with one value for each env; anything else is the value for all.
+        """
+        if not isinstance(values, list | tuple):
+            values = [values] * self.num_envs
+        if len(values) != self.num_envs:
+            raise UsageError(
+                f"a list or tuple holds one value for each env, but there are {len(values)} values for "
+                f"{self.num_envs} envs; to give all the same list, pass [value] * envs.num_envs"
+            )
+        existed = self._request([Request("set", name, (value,), {}) for value in values], remember=True)
+        if not all(existed):
+            warnings.warn(
+                f"env {existed.index(False)} had no attribute {name!r}, so one was added", stacklevel=2
+            )
+
+    def get_changes(self) -> list[State]:
+        """What `call`, `set_attr` and `reset(options=)` did to each env, as plain data. Empty if nothing."""
+        states = [history.get_state(episode) for history, episode in zip(self.histories, self.episodes)]
+        return states if any(state["changes"] or state["losses"] for state in states) else []
+
+    def apply_changes(self, changes: Sequence[State]) -> None:
+        """Bring new envs up to date with a result of `get_changes`, and warn of what that cannot do.
+
+        Args:
+            changes: From a pool with as many envs.
+        """
+        timelines = self.missing_changes(changes)
+        self.repeat({i: [request for _, request in timeline] for i, timeline in timelines.items()})
 
     def close(self) -> None:
         """Close the envs and end any worker processes. A second call does nothing."""
@@ -150,40 +189,90 @@ class EnvPool(ABC):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.num_envs} x {self.observation_space} -> {self.action_space})"
 
+    def missing_changes(self, changes: Sequence[State]) -> dict[int, list[tuple[int, Request]]]:
+        """For each env, what it lacks of a result of `get_changes`. Warns of what was not saved."""
+        if changes and len(changes) != self.num_envs:
+            raise UsageError(f"the changes are those of {len(changes)} envs, not of {self.num_envs}")
+        warn_of_losses(loss for state in changes for loss in state["losses"])
+        return {i: self.histories[i].missing_from(state, self.episodes[i]) for i, state in enumerate(changes)}
+
+    def repeat(self, requests: Mapping[int, Sequence[Request]]) -> None:
+        """Make changes again. One that fails is a warning."""
+        if not self.replay:
+            calls = [one for own in requests.values() for one in own if one.kind == "call"]
+            warn_of_losses(f"{one}, as calls are made again only where replay is on" for one in calls)
+            requests = {i: [one for one in own if one.kind == "set"] for i, own in requests.items()}
+        if any(requests.values()):
+            self._warn_of_failures(self._carry_out(requests, remember=True))
+
     def begin_reset(
         self,
         seed: int | None = None,
         *,
         info: Mapping[str, Column] | None = None,
-        origins: list[tuple[int, RngState]] | None = None,
+        ids: list[int] | None = None,
+        options: dict[str, Any] | None = None,
+        origins: list[Origin] | None = None,
     ) -> None:
-        """Drop all steps under way and start resetting every env.
+        """Drop all steps under way and start resetting the envs.
 
         Args:
             seed: As for `reset`.
             info: The info keys to put on the board from now on. By default there are none.
-            origins: In place of `seed`, each env's own seed and the generator state to reset it from.
+            ids: The envs that are needed, by default all. The others become idle, if the pool allows.
+            options: For each env's `reset`.
+            origins: In place of `seed` and `options`, how to reset each env.
         """
-        if self.closed:
-            raise UsageError("the envs are closed")
+        self._check_open()
         seed = None if seed is None else check_count("seed", seed, 0)
+        if not isinstance(options, dict | None):
+            raise UsageError(f"options must be a dict, got {options!r:.80}")
+        if options and "reset_mask" in options:
+            raise UsageError("a pool resets all of its envs together, so options cannot have a reset_mask")
         self.owner = None
         self._settle()
-        if dict(info or {}) != self.board.layout[3]:
+        if dict(info or {}) != self.board.layout[3] or not self._board_is_attached:
+            self._board_is_attached = False  # an interrupt may leave the envs writing on another board
             self.board = self._make_board(info or {})
-        if origins is None and (seed is not None or self.masked is None):
-            root = self.root_seed if seed is None else seed
-            origins = [(env_seed(root, "env", i), None) for i in self.ids]
-        if origins is not None:
-            self.seeds = [own for own, _ in origins]
-        self.stepping, self.stepped, self.resetting, self.started = set(), [], set(self.ids), []
-        self._reset({i: origins[i] if origins else (None, None) for i in self.ids})
+            self._board_is_attached = True
+        ids = ids if ids is not None and self.can_reset_subset else self.ids
+        self.stepping, self.stepped, self.started = set(), [], []
+        self.resetting = set(ids)
+        self.idle = set(self.ids) - self.resetting
+        self.board.last_episode[:] = False
+        chosen = self._choose_origins(seed, ids, options) if origins is None else self._take_origins(origins)
+        self._options = {i: private_copy(origin.options) for i, origin in chosen.items()}
+        self._reset(chosen)
+        if options is not None and options is not self.unplayed_options:
+            # An env may keep what the options tell it, for all later episodes.
+            request = Request("call", "reset", (), {"options": private_copy(options)})
+            for i in ids:
+                self.histories[i].add(request, Episode(None, False), 0)
+        self.unplayed_options = None
+
+    def _choose_origins(
+        self, seed: int | None, ids: list[int], options: dict[str, Any] | None
+    ) -> dict[int, Origin]:
+        if seed is not None or not self.seeds:
+            self._unseeded = set(self.ids)
+            self.seeds = [env_seed(self.root_seed if seed is None else seed, "env", i) for i in self.ids]
+        seeds = {i: self.seeds[i] for i in self._unseeded}
+        return {i: Origin(seeds.get(i), options=private_copy(options)) for i in ids}
+
+    def _take_origins(self, origins: list[Origin]) -> dict[int, Origin]:
+        self._unseeded = set(self.ids)
+        self.seeds = [check_count("seed", origin.seed, 0) for origin in origins]
+        return dict(enumerate(origins))
+
+    def stop_after_episode(self, i: int) -> None:
+        """Let env `i` become idle when its episode ends, if the pool allows, rather than reset it."""
+        self.board.last_episode[i] = self.can_reset_subset
 
     def ready(self) -> list[int]:
         """The envs that wait for an action."""
-        if not (self.stepping or self.stepped or self.resetting):
+        if not (self.stepping or self.stepped or self.resetting or self.idle):
             return self.ids
-        busy = self.stepping.union(self.stepped, self.resetting)
+        busy = self.stepping.union(self.stepped, self.resetting, self.idle)
         return [i for i in self.ids if i not in busy]
 
     @abstractmethod
@@ -226,7 +315,9 @@ class EnvPool(ABC):
             episode.length += 1
             if terminated[i] or truncated[i]:
                 ended.append((i, episode))
-                if i not in self.resetting:
+                if board.last_episode[i]:
+                    self.idle.add(i)
+                elif i not in self.resetting:
                     self._begin_episode(i)
             elif episode.actions is not None:
                 episode.actions += board.act_bytes[i]
@@ -260,19 +351,60 @@ class EnvPool(ABC):
             now[i] = first[i]
         if masked:
             board.now.mask[i] = board.first.mask[i]
-        self.episodes[i] = Episode(self._origins.pop(i, None), self.replay)
+        self.episodes[i] = Episode(self._starts.pop(i, None), self.replay)
 
-    def _land_steps(self, ids: list[int], origins: Mapping[int, RngState]) -> None:
+    def _land_steps(self, ids: list[int], starts: Mapping[int, Start]) -> None:
         self.stepped += ids
-        if origins:
-            self._origins.update(origins)
+        if starts:
+            self._starts.update(starts)
 
-    def _land_resets(self, origins: Mapping[int, RngState]) -> None:
-        self._origins.update(origins)
-        for i in origins:
+    def _land_resets(self, ids: list[int], starts: Mapping[int, Start]) -> None:
+        self._starts.update(starts)
+        for i in ids:
             self._begin_episode(i)
+            self.episodes[i].options = self._options.pop(i, None)
+            self._unseeded.discard(i)
             self.resetting.discard(i)
             self.started.append(i)
+
+    def _check_open(self) -> None:
+        if self.closed:
+            raise UsageError("the envs are closed")
+
+    def _request(self, requests: list[Request], *, remember: bool) -> tuple[Any, ...]:
+        """The result of each env's request, or the first error."""
+        name = requests[0].name
+        if not isinstance(name, str):
+            raise UsageError(f"the name of an attribute must be a string, got {name!r:.80}")
+        if name in ("reset", "step", "close"):
+            raise UsageError(f"{name} is the pool's to call; use envs.reset, a collector, or envs.close")
+        outcomes = self._carry_out({i: [request] for i, request in enumerate(requests)}, remember=remember)
+        for i in self.ids:
+            if error := outcomes[i][0].error:
+                raise error
+        return tuple(outcomes[i][0].value for i in self.ids)
+
+    def _carry_out(
+        self, requests: Mapping[int, Sequence[Request]], *, remember: bool
+    ) -> dict[int, list[Outcome]]:
+        self._check_open()
+        # Copied first, since an env may change what it is given.
+        copies = {
+            i: [one._replace(args=private_copy(one.args), kwargs=private_copy(one.kwargs)) for one in own]
+            for i, own in requests.items()
+        }
+        outcomes = self._perform(requests)
+        stepped = set(self.stepped)
+        for i, own in copies.items():
+            episode = self.episodes[i]
+            for request, outcome in zip(own, outcomes[i]):
+                if remember and outcome.changed:
+                    self.histories[i].add(request, episode, episode.length + (i in stepped))
+        return outcomes
+
+    def _warn_of_failures(self, outcomes: Mapping[int, list[Outcome]]) -> None:
+        errors = [outcome.error for own in outcomes.values() for outcome in own if outcome.error]
+        warn_of_losses(str(error).splitlines()[0] for error in errors)
 
     def _make_board(self, info: Mapping[str, Column]) -> Board:
         return Board(self.observation_space, self.action_space, self.num_envs, info)
@@ -281,8 +413,12 @@ class EnvPool(ABC):
         """Make sure that nothing is under way."""
 
     @abstractmethod
-    def _reset(self, origins: Mapping[int, tuple[int | None, RngState]]) -> None:
-        """Start resetting every env; each result goes to `_land_resets`."""
+    def _reset(self, origins: Mapping[int, Origin]) -> None:
+        """Start resetting the envs of `origins`; each result goes to `_land_resets`."""
+
+    def _perform(self, requests: Mapping[int, Sequence[Request]]) -> dict[int, list[Outcome]]:
+        """Do each env's requests in order, once its step under way has finished."""
+        raise UsageError(f"call, get_attr and set_attr cannot reach the envs of a {type(self).__name__}")
 
     @abstractmethod
     def _close(self) -> None: ...

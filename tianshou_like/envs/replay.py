@@ -1,13 +1,17 @@
 """Saving running episodes without pickle: an env's seed and generator, and the actions since its reset."""
 
-from collections.abc import Mapping
+import math
+from collections import deque
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import DivergenceError, EnvError
 from tianshou_like.core.state import State
-from tianshou_like.envs.pool import MAX_REPLAY_STEPS, EnvPool
+from tianshou_like.envs.changes import BEFORE_RESET, Request, is_plain, private_copy
+from tianshou_like.envs.episode import MAX_REPLAY_STEPS, Origin
+from tianshou_like.envs.pool import EnvPool
 
 __all__ = ["restore", "snapshot"]
 
@@ -21,27 +25,68 @@ def snapshot(pool: EnvPool) -> State:
     """
     if not pool.replay:
         return {"obstacle": _OFF}
-    if pool.resetting:
-        return {"obstacle": f"env {min(pool.resetting)} was being reset"}
-    episodes, act = [], pool.board.act
+    if pool.resetting or pool.started:
+        return {"obstacle": f"env {min(pool.resetting or pool.started)} was being reset"}
+    episodes = []
+    act = pool.board.act
     for i, episode in enumerate(pool.episodes):
         if episode.actions is None:
             return {"obstacle": f"the episode of env {i} was longer than {MAX_REPLAY_STEPS:,} steps"}
+        if not is_plain(episode.options):
+            return {"obstacle": f"the options that env {i} was reset with are not plain data"}
+        rng, n_reset = episode.start
+        origin = {
+            "seed": pool.seeds[i],
+            "rng": rng,
+            "n_reset": n_reset,
+            "options": private_copy(episode.options),
+        }
         actions = np.frombuffer(bytes(episode.actions), act.dtype).reshape(-1, *act.shape[1:])
-        episodes.append({"seed": pool.seeds[i], "rng": episode.rng, "act": actions, "return": episode.total})
+        episodes.append(origin | {"act": actions, "return": episode.total})
     return {"episodes": episodes, "obs": [array.copy() for array in pool.board.now.arrays]}
 
 
-def restore(pool: EnvPool, state: State, info: Mapping[str, Column]) -> str | None:
-    """Bring `pool` to where `snapshot` saw it, with the keys `info`. Returns what prevented it, or None."""
+def restore(pool: EnvPool, state: State, changes: Sequence[State], info: Mapping[str, Column]) -> str | None:
+    """Bring `pool` to where `snapshot` saw it. Returns what prevented it, or None.
+
+    Args:
+        pool: The pool.
+        state: A result of `snapshot`.
+        changes: A result of `get_changes`. They are made even if the episodes cannot be restored.
+        info: The info keys to put on the board.
+    """
+    waiting = _Waiting(pool, changes)
+    obstacle = _replay(pool, state, waiting, info)
+    waiting.make(until=math.inf)
+    return obstacle
+
+
+class _Waiting:
+    """The changes that the envs are yet to receive, each at the step at which it was first made."""
+
+    def __init__(self, pool: EnvPool, changes: Sequence[State]) -> None:
+        self._pool = pool
+        self._timelines = {i: deque(timeline) for i, timeline in pool.missing_changes(changes).items()}
+
+    def make(self, *, until: float) -> None:
+        due: dict[int, list[Request]] = {i: [] for i in self._timelines}
+        for i, timeline in self._timelines.items():
+            while timeline and timeline[0][0] <= until:
+                due[i].append(timeline.popleft()[1])
+        self._pool.repeat(due)
+
+
+def _replay(pool: EnvPool, state: State, waiting: _Waiting, info: Mapping[str, Column]) -> str | None:
     if "obstacle" in state or not pool.replay:
         return state.get("obstacle", _OFF)
     episodes = state["episodes"]
     try:
-        pool.begin_reset(info=info, origins=[(episode["seed"], episode["rng"]) for episode in episodes])
+        waiting.make(until=BEFORE_RESET)
+        pool.begin_reset(info=info, origins=[_origin(episode) for episode in episodes])
         pool.wait()
         pool.started.clear()
         for t in range(max(len(episode["act"]) for episode in episodes)):
+            waiting.make(until=t)
             ids = [i for i in pool.ids if t < len(episodes[i]["act"])]
             for i in ids:
                 pool.board.act[i] = episodes[i]["act"][t]
@@ -56,3 +101,9 @@ def restore(pool: EnvPool, state: State, info: Mapping[str, Column]) -> str | No
         if not same or pool.episodes[i].total != episode["return"]:
             return f"env {i} did not repeat its episode in the replay"
     return None
+
+
+def _origin(episode: State) -> Origin:
+    """The earliest checkpoints have neither "n_reset" nor "options"."""
+    n_reset = episode.get("n_reset", int(episode["rng"] is not None))
+    return Origin(episode["seed"], (episode["rng"], n_reset), episode.get("options"))

@@ -1,28 +1,30 @@
 """One worker process: its main loop, and the handle by which the pool starts, asks and ends it."""
 
 import contextlib
-import mmap
 import multiprocessing
 import os
 import pickle
 import signal
-import socket
-import sys
-import tempfile
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
-from multiprocessing.connection import Connection
-from typing import IO, Any
+from collections.abc import Iterator, Mapping, Sequence
+from multiprocessing.connection import Connection, wait
+from typing import Any
 
 import cloudpickle
 
 from tianshou_like.core.errors import EnvError, UsageError
+from tianshou_like.core.seeding import derive_seed
 from tianshou_like.envs.board import Board
-from tianshou_like.envs.group import EnvGroup, Factory, blame
+from tianshou_like.envs.changes import Outcome, Request
+from tianshou_like.envs.draws import seed_process
+from tianshou_like.envs.episode import Origin, Start
+from tianshou_like.envs.faults import blame
+from tianshou_like.envs.group import EnvGroup, Factory
+from tianshou_like.envs.sharing import SharedFile, receive_memory
 
-__all__ = ["Worker", "name_envs", "shared_file"]
+__all__ = ["Worker", "name_envs", "pack"]
 
 _SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
@@ -39,11 +41,14 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_close_private)
 
 
-def shared_file() -> IO[bytes]:
-    """A file to map as shared memory. It has no name, so it goes with its last user, however that ends."""
-    if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("tianshou_like"), "r+b")
-    return tempfile.TemporaryFile()
+def pack(kind: str, argument: Any) -> bytes:
+    """A job as a message. Only a step is sure to hold nothing of the user's."""
+    if kind == "step":
+        return pickle.dumps((kind, argument))
+    try:
+        return cloudpickle.dumps((kind, argument))
+    except Exception as error:
+        raise UsageError(f"the arguments of a {kind} cannot be sent to a worker: {error}") from error
 
 
 def name_envs(ids: list[int]) -> str:
@@ -57,10 +62,13 @@ class Worker:
     Args:
         factories: What builds each env, by its index in the pool.
         start_method: "fork", "spawn" or "forkserver".
+        seed: The pool's seed.
         report_spaces: Whether the answer to its first job, "construction", holds the envs' spaces.
     """
 
-    def __init__(self, factories: Mapping[int, Factory], start_method: str, report_spaces: bool) -> None:
+    def __init__(
+        self, factories: Mapping[int, Factory], start_method: str, seed: int, report_spaces: bool
+    ) -> None:
         self.ids = list(factories)
         self.jobs: deque[tuple[str, list[int]]] = deque([("construction", self.ids)])
         self.waited = 0.0  # seconds spent on the first of `jobs`
@@ -77,7 +85,9 @@ class Worker:
         their_lifeline, self._lifeline = context.Pipe(duplex=False)
         _PRIVATE.update((self.connection, self._lifeline))
         # Not a daemon, which could not start a simulator's processes.
-        self.process = context.Process(target=_main, args=(their_end, their_lifeline, payload, report_spaces))
+        self.process = context.Process(
+            target=_main, args=(their_end, their_lifeline, payload, seed, report_spaces)
+        )
         # Blocked signals stay blocked in the child until it has its handlers. A fork server would pass
         # the block on to processes that are not ours.
         with their_end, their_lifeline, _blocked(set() if start_method == "forkserver" else _SIGNALS):
@@ -89,29 +99,29 @@ class Worker:
         return self.connection.closed
 
     def send(self, kind: str, argument: Any) -> None:
-        """Ask for a "step" or a "reset" of the envs in `argument`."""
+        """Ask for a "step", "reset", "call" or "repeat" in the envs of `argument`."""
+        message = pack(kind, argument)
         self.jobs.append((kind, list(argument)))
         try:  # noqa: SIM105 (suppress costs a microsecond)
-            self.connection.send_bytes(pickle.dumps((kind, argument)))
+            self.connection.send_bytes(message)
         except ConnectionError:
             pass  # it is dead, which `receive` reports
 
-    def attach(self, board: Board, file: IO[bytes]) -> None:
+    def attach(self, board: Board, file: SharedFile) -> None:
         """Have it write on `board`, which lies in `file`."""
         with contextlib.suppress(ConnectionError):
-            self.connection.send_bytes(cloudpickle.dumps(("attach", board.layout)))
-            with _as_socket(self.connection) as channel:
-                socket.send_fds(channel, [b"."], [file.fileno()])
+            self.connection.send_bytes(pack("attach", board.layout))
+            file.send(self.connection)
 
     def receive(self) -> tuple[str, list[int], Any]:
         """The oldest job's kind, envs and result, which may be an error. Raises if the process died."""
         try:
-            result = pickle.loads(self.connection.recv_bytes())
+            message = self.connection.recv_bytes()
         except (EOFError, OSError):
             self.end(1.0)
-            raise EnvError(self._obituary()) from None
+            raise EnvError(self._describe_death()) from None
         self.waited = 0.0
-        return *self.jobs.popleft(), result
+        return *self.jobs.popleft(), pickle.loads(message)
 
     def end(self, grace: float) -> None:
         """Give it `grace` seconds to close its envs, and then kill it."""
@@ -121,7 +131,7 @@ class Worker:
         self._lifeline.close()
         self.process.join(1.0)
 
-    def _obituary(self) -> str:
+    def _describe_death(self) -> str:
         code = self.process.exitcode
         cause = f" ({signal.strsignal(-code)})" if code and code < 0 else ""
         when = f" in {self.jobs[0][0]}" if self.jobs else ""
@@ -130,40 +140,44 @@ class Worker:
 
 @contextlib.contextmanager
 def _blocked(signals: set[signal.Signals]) -> Iterator[None]:
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signals)
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _as_socket(connection: Connection) -> socket.socket:
-    channel = socket.socket(fileno=os.dup(connection.fileno()))
-    channel.setblocking(True)  # whatever socket.setdefaulttimeout says
-    return channel
-
-
-def _main(connection: Connection, lifeline: Connection, factories: Any, report_spaces: bool) -> None:
+def _main(
+    connection: Connection, lifeline: Connection, factories: Any, seed: int, report_spaces: bool
+) -> None:
     # These signals often go to the whole process group, and the parent needs its envs to reach a checkpoint.
     # SIGTERM gets a handler rather than SIG_IGN, which a simulator that an env starts would inherit.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: None)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
     _die_with_parent(lifeline)
-    if sys.platform == "linux":
+    if hasattr(os, "SCHED_BATCH"):
         # Woken under this policy, a worker does not take the core from the parent, which has others to wake.
         with contextlib.suppress(OSError):
             if os.sched_getscheduler(0) == os.SCHED_OTHER:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    os.set_inheritable(connection.fileno(), False)
+    if os.name == "posix":
+        os.set_inheritable(connection.fileno(), False)
     _PRIVATE.add(connection)
     with contextlib.suppress(EOFError, ConnectionError):  # the pool was closed
         try:
-            group = EnvGroup(pickle.loads(factories) if isinstance(factories, bytes) else factories)
+            group = EnvGroup(pickle.loads(factories) if isinstance(factories, bytes) else factories, seed)
         except Exception as error:
             ours = isinstance(error, EnvError | UsageError)
             connection.send(error if ours else blame("loading the factory", "a worker", error))
             return
+        # A forked worker has a copy of its parent's generators, and so has every other.
+        seed_process(derive_seed(seed, "worker", min(group.envs)))
         with contextlib.closing(group):
             connection.send_bytes(cloudpickle.dumps(group.spaces if report_spaces else None))
             _serve(connection, group)
@@ -173,33 +187,60 @@ def _serve(connection: Connection, group: EnvGroup) -> None:
     while True:
         kind, argument = pickle.loads(connection.recv_bytes())
         if kind == "attach":
-            with _as_socket(connection) as channel:
-                _, (descriptor,), *_ = socket.recv_fds(channel, 1, 1)
-            with open(descriptor, "r+b") as file:
-                observation_space, action_space, num_envs, info = argument
-                memory = mmap.mmap(file.fileno(), 0)
-            group.attach(Board(observation_space, action_space, num_envs, info, lambda _: memory))  # noqa: B023
-            continue
-        result: Any
+            _attach(connection, group, argument)
+        elif kind in ("call", "repeat"):
+            connection.send_bytes(_perform(group, argument, keep_values=kind == "call"))
+        else:
+            result: Any
+            try:
+                result = group.step(argument) if kind == "step" else _reset(group, argument)
+            except (EnvError, UsageError) as error:
+                result = error
+            connection.send_bytes(pickle.dumps(result))
+
+
+def _attach(connection: Connection, group: EnvGroup, layout: Any) -> None:
+    memory = receive_memory(connection)
+    if memory is not None:
+        observation_space, action_space, num_envs, info = layout
+        group.attach(Board(observation_space, action_space, num_envs, info, lambda _: memory))
+
+
+def _reset(group: EnvGroup, origins: Mapping[int, Origin]) -> dict[int, Start]:
+    seed = origins[min(origins)].seed
+    if seed is not None:  # for draws that are too rare for the group to have noticed
+        seed_process(derive_seed(seed, "worker"))
+    return group.reset(origins)
+
+
+def _perform(group: EnvGroup, requests: Mapping[int, Sequence[Request]], *, keep_values: bool) -> bytes:
+    """The outcomes as a message."""
+    outcomes = group.perform(requests)
+    failure = None
+    if keep_values:
         try:
-            result = group.step(argument) if kind == "step" else group.reset(argument)
-        except (EnvError, UsageError) as error:
-            result = error
-        connection.send_bytes(pickle.dumps(result))
+            return cloudpickle.dumps(outcomes)
+        except Exception as error:
+            failure = UsageError(
+                f"the result for {name_envs(list(requests))} cannot leave its worker: {error}"
+            )
+    return pickle.dumps(
+        {i: [Outcome(None, one.changed, one.error or failure) for one in own] for i, own in outcomes.items()}
+    )
 
 
 def _die_with_parent(lifeline: Connection) -> None:
     """End this process once the parent's end of `lifeline`, on which nothing is ever sent, closes."""
-    if sys.platform == "linux":
+    with contextlib.suppress(ImportError, AttributeError):  # only Linux has all of this
         import fcntl
 
         # The kernel sends the signal, so it also reaches an env that is stuck holding the GIL.
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(lifeline, fcntl.F_SETFL, fcntl.fcntl(lifeline, fcntl.F_GETFL) | os.O_ASYNC)
 
     def watch() -> None:
-        lifeline.poll(None)
+        wait([lifeline])
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -1,29 +1,31 @@
 """The pool that spreads its envs over worker processes."""
 
 import contextlib
-import mmap
 import multiprocessing.util
-import os
-import select
-import sys
 import time
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from tianshou_like.core.acting import Column
-from tianshou_like.core.errors import EnvError, UsageError, check_choice
+from tianshou_like.core.errors import EnvError
+from tianshou_like.core.seeding import resolve_seed
 from tianshou_like.envs.board import Board
-from tianshou_like.envs.group import Factory, RngState, Spaces, common_spaces
+from tianshou_like.envs.changes import Outcome, Request, warn_of_losses
+from tianshou_like.envs.episode import Origin
+from tianshou_like.envs.group import Factory, Spaces, common_spaces
 from tianshou_like.envs.pool import EnvPool, env_seed
-from tianshou_like.envs.worker import Worker, name_envs, shared_file
+from tianshou_like.envs.sharing import Listener, SharedFile, choose_start_method
+from tianshou_like.envs.worker import Worker, name_envs, pack
 
 __all__ = ["WorkerPool"]
 
 _PATROL_MS = 50
 """How often a wait looks for time-outs."""
+
+_UNTIMED = ("construction", "repeat")
 
 
 class WorkerPool(EnvPool):
@@ -40,6 +42,7 @@ class WorkerPool(EnvPool):
     """
 
     has_workers = True
+    can_reset_subset = True
 
     def __init__(
         self,
@@ -52,21 +55,22 @@ class WorkerPool(EnvPool):
         step_timeout: float | None = None,
         max_restarts: int = 0,
     ) -> None:
-        if os.name != "posix":
-            raise UsageError("workers need Linux or macOS; pass workers=0, or a Gymnasium AsyncVectorEnv")
-        if start_method is None:
-            start_method = "fork" if sys.platform == "linux" else "spawn"
-        self.start_method = check_choice("start_method", start_method, ("fork", "spawn", "forkserver"))
-        self.step_timeout, self.max_restarts, self.restarts = step_timeout, max_restarts, 0
+        self.start_method = choose_start_method(start_method)
+        self.step_timeout = step_timeout
+        self.max_restarts = max_restarts
+        self.restarts = 0
+        self._construction_seed = resolve_seed(seed)
         self._factories = factories
         self._workers: list[Worker] = []
-        self._files: list[IO[bytes]] = []
+        self._files: list[SharedFile] = []
         # Also runs when the pool is dropped, and at exit before multiprocessing waits for its children.
         self._shut_down = multiprocessing.util.Finalize(
             self, _shut_down, (self._workers, self._files), exitpriority=10
         )
-        self._torn = False
-        self._unseeded: set[int] = set()
+        self._torn = False  # whether an interrupt may have left half a message, or one without its job
+        self._attaching = False  # likewise, for the messages that are no job
+        self._failed = False  # whether envs are waited for that raised instead of answering
+        self._outcomes: dict[int, list[Outcome]] = {}
         self._patrolled = time.monotonic()
         try:
             for ids in np.array_split(np.arange(len(factories)), workers):
@@ -82,7 +86,6 @@ class WorkerPool(EnvPool):
         return [worker.process.pid for worker in self._workers]
 
     def send(self, ids: list[int]) -> None:
-        # An interrupt can leave half a message in a pipe, or one that no job accounts for.
         self._torn = True
         self.stepping.update(ids)
         for worker in self._workers:
@@ -106,20 +109,18 @@ class WorkerPool(EnvPool):
         self._torn = False
 
     def _start(self, ids: list[int], *, report_spaces: bool = False) -> Worker:
-        return Worker({i: self._factories[i] for i in ids}, self.start_method, report_spaces)
+        factories = {i: self._factories[i] for i in ids}
+        return Worker(factories, self.start_method, self._construction_seed, report_spaces)
 
     def _watch(self) -> None:
-        self._poller = select.poll()
-        self._by_descriptor = {w.connection.fileno(): w for w in self._workers if not w.ended}
-        for descriptor in self._by_descriptor:
-            self._poller.register(descriptor, select.POLLIN)
+        self._listener = Listener({worker.connection: worker for worker in self._workers if not worker.ended})
 
     def _gather_spaces(self) -> dict[int, Spaces]:
         self._watch()
         spaces: dict[int, Spaces] = {}
         while len(spaces) < len(self._factories):
-            for descriptor, _ in self._poller.poll():
-                *_, result = self._by_descriptor[descriptor].receive()
+            for worker in self._listener.wait(None):
+                *_, result = worker.receive()
                 if isinstance(result, Exception):
                     raise result
                 spaces.update(result)
@@ -133,13 +134,12 @@ class WorkerPool(EnvPool):
     def _answering(self) -> list[Worker]:
         """Wait briefly for workers that have answered or died, and deal with any that is overdue."""
         timeout = self.step_timeout
-        events = self._poller.poll(None if timeout is None else _PATROL_MS)
-        answering = [self._by_descriptor[descriptor] for descriptor, _ in events]
+        answering = self._listener.wait(None if timeout is None else _PATROL_MS)
         if timeout is not None:
             now = time.monotonic()
             elapsed, self._patrolled = now - self._patrolled, now
             for worker in list(self._workers):
-                if worker.jobs and worker not in answering and worker.jobs[0][0] != "construction":
+                if worker.jobs and worker not in answering and worker.jobs[0][0] not in _UNTIMED:
                     kind, ids = worker.jobs[0]
                     # After a long gap the whole job may have been suspended, which is no env's fault.
                     worker.waited = min(worker.waited + elapsed, max(worker.waited, 0) + 2e-3 * _PATROL_MS)
@@ -163,11 +163,16 @@ class WorkerPool(EnvPool):
             self.stepping.difference_update(ids)
             self._land_steps(ids, result)
         elif kind == "reset":
-            self._land_resets(result)
+            self._land_resets(ids, result)
+        elif kind == "call":
+            self._outcomes.update(result)
+        elif kind == "repeat":
+            self._warn_of_failures(result)
 
     def _fail(self, worker: Worker, error: Exception) -> None:
         """Raise `error`, or replace `worker` and start new episodes in its envs."""
         if not isinstance(error, EnvError) or self.restarts == self.max_restarts:
+            self._failed = True
             self._watch()
             self._torn = False
             if isinstance(error, EnvError) and self.restarts:
@@ -182,19 +187,25 @@ class WorkerPool(EnvPool):
         worker = self._replace(worker)
         self.stepping.difference_update(worker.ids)
         self.stepped = [i for i in self.stepped if i not in worker.ids]
-        self.resetting.update(worker.ids)
-        self._ask(worker, "reset", {i: self._next_seed(i) for i in worker.ids})
-
-    def _next_seed(self, i: int) -> tuple[int, None]:
-        """The origin for an env that was built anew: not its last seed, which would repeat episodes."""
-        self.seeds[i] = env_seed(self.seeds[i], "restart")
-        return self.seeds[i], None
+        if self.seeds and (ids := [i for i in worker.ids if i not in self.idle]):
+            self.resetting.update(ids)
+            self._ask(worker, "reset", {i: Origin(self.seeds[i], options=self._options.get(i)) for i in ids})
 
     def _replace(self, old: Worker) -> Worker:
+        """Start a worker in place of `old`, and bring its envs up to date with the user's changes."""
         old.end(1.0)
-        new = self._workers[self._workers.index(old)] = self._start(old.ids)
+        new = self._start(old.ids)
+        self._workers[self._workers.index(old)] = new
         self._watch()
         new.attach(self.board, self._files[-1])
+        if self.seeds:
+            self._unseeded.update(new.ids)
+            for i in new.ids:
+                self.seeds[i] = env_seed(self.seeds[i], "restart")  # the last one would repeat episodes
+        changes = {i: [one for _, one in self.histories[i].timeline(self.episodes[i])] for i in new.ids}
+        if any(changes.values()):
+            self._ask(new, "repeat", changes)
+        warn_of_losses(loss for i in new.ids for loss in self.histories[i].losses)
         return new
 
     def _settle(self) -> None:
@@ -202,44 +213,68 @@ class WorkerPool(EnvPool):
         for worker in list(self._workers):
             while worker.jobs and not (torn or worker.ended):
                 kind, ids = worker.jobs[0]
-                unlimited = self.step_timeout is None or kind == "construction"
+                unlimited = self.step_timeout is None or kind in _UNTIMED
                 if not worker.connection.poll(None if unlimited else (self.step_timeout or 0) * len(ids)):
                     break
                 with contextlib.suppress(EnvError):
-                    worker.receive()
-            if worker.jobs or worker.ended:
+                    result = worker.receive()[-1]
+                    if kind == "repeat":
+                        self._warn_of_failures(result)
+            if worker.jobs or worker.ended or self._attaching:
                 self._replace(worker)
-                self._unseeded.update(worker.ids)
-        self._torn = False
+        self._watch()
+        self.stepping, self.resetting = set(), set()
+        self._torn = self._attaching = self._failed = False
 
     def _make_board(self, info: Mapping[str, Column]) -> Board:
-        file = shared_file()
+        file = SharedFile()
+        board = Board(self.observation_space, self.action_space, self.num_envs, info, file.allocate)
+        self._attaching = True
         self._files.append(file)
-
-        def memory(size: int) -> mmap.mmap:
-            file.truncate(size)
-            return mmap.mmap(file.fileno(), size)
-
-        self.board = Board(self.observation_space, self.action_space, self.num_envs, info, memory)
+        self.board = board
         for worker in self._workers:
-            worker.attach(self.board, file)
+            worker.attach(board, file)
+        self._attaching = False
         while len(self._files) > 1:
             self._files.pop(0).close()
-        return self.board
+        return board
 
-    def _reset(self, origins: Mapping[int, tuple[int | None, RngState]]) -> None:
+    def _reset(self, origins: Mapping[int, Origin]) -> None:
+        self._ask_each("reset", origins)
+
+    def _perform(self, requests: Mapping[int, Sequence[Request]]) -> dict[int, list[Outcome]]:
+        pack("call", requests)  # refuses what cannot be sent, while nothing has happened yet
+        if self._torn or self._failed or self._attaching:
+            self._settle()
+        # After an error or an interrupt nobody may carry on, since a step may have been lost.
+        owner, self.owner = self.owner, None
+        self._outcomes = {}
+        while unanswered := {i: own for i, own in requests.items() if i not in self._outcomes}:
+            self._finish_jobs()  # also the reset of a worker that was restarted instead of answering
+            self._ask_each("call", unanswered)
+            self._finish_jobs()
+        self.owner = owner
+        return self._outcomes
+
+    def _ask_each(self, kind: str, arguments: Mapping[int, Any]) -> None:
         self._torn = True
-        origins = {**origins, **{i: self._next_seed(i) for i in self._unseeded if origins[i][0] is None}}
-        self._unseeded.clear()
         for worker in self._workers:
-            self._ask(worker, "reset", {i: origins[i] for i in worker.ids})
+            if own := {i: arguments[i] for i in worker.ids if i in arguments}:
+                self._ask(worker, kind, own)
+        self._torn = False
+
+    def _finish_jobs(self) -> None:
+        self._torn = True
+        while any(worker.jobs for worker in self._workers):
+            for worker in self._answering():
+                self._hear(worker)
         self._torn = False
 
     def _close(self) -> None:
         self._shut_down()
 
 
-def _shut_down(workers: list[Worker], files: list[IO[bytes]]) -> None:
+def _shut_down(workers: list[Worker], files: list[SharedFile]) -> None:
     start = time.monotonic()
     for worker in workers:
         worker.connection.close()

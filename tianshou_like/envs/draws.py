@@ -1,0 +1,190 @@
+"""Private streams of the process-wide generators: those of `random`, `numpy.random` and torch on the CPU."""
+
+import random
+import sys
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from tianshou_like.core.seeding import derive_seed
+
+__all__ = ["OwnDraws", "Watch", "seed_process", "seeded_process"]
+
+
+class _Python:
+    """One consumer's stream of `random`."""
+
+    def get(self) -> Any:
+        return random.getstate()
+
+    def set(self, state: Any) -> None:
+        random.setstate(state)
+
+    def seed(self, seed: int) -> None:
+        random.seed(seed)
+
+    def position(self) -> object:
+        """What compares unequal after a draw."""
+        return random.getstate()
+
+
+class _NumPy:
+    """One consumer's stream of `numpy.random`. Its state is slow to copy, so generators are exchanged."""
+
+    _own: np.random.MT19937 | None = None
+
+    def get(self) -> Any:
+        return np.random.get_bit_generator()
+
+    def set(self, state: Any) -> None:
+        np.random.set_bit_generator(state)
+
+    def seed(self, seed: int) -> None:
+        self._own = self._own or np.random.MT19937(0)
+        self.set(self._own)
+        np.random.seed(seed % 2**32)  # noqa: NPY002
+
+    def position(self) -> object:
+        state = np.random.get_state(legacy=False)["state"]  # noqa: NPY002
+        return state["pos"], state["key"].tobytes()
+
+
+class _Torch:
+    """One consumer's stream of torch's default generator. Nothing here imports torch."""
+
+    def get(self) -> Any:
+        return sys.modules["torch"].default_generator.get_state()
+
+    def set(self, state: Any) -> None:
+        sys.modules["torch"].default_generator.set_state(state)
+
+    def seed(self, seed: int) -> None:
+        sys.modules["torch"].default_generator.manual_seed(seed)
+
+    def position(self) -> object:
+        return self.get().numpy().tobytes()
+
+
+_STREAMS: dict[str, Callable[[], Any]] = {"random": _Python, "numpy": _NumPy, "torch": _Torch}
+
+
+def _loaded() -> list[str]:
+    return [name for name in _STREAMS if sys.modules.get(name)]
+
+
+def seed_process(seed: int) -> None:
+    """Seed every process-wide generator."""
+    # Seeded alike, NumPy's and torch's would give the same bits.
+    random.seed(derive_seed(seed, "random"))
+    np.random.seed(derive_seed(seed, "numpy") % 2**32)  # noqa: NPY002
+    if "torch" in _loaded():
+        _Torch().seed(derive_seed(seed, "torch"))
+
+
+@contextmanager
+def seeded_process(seed: int) -> Iterator[None]:
+    """Seed every process-wide generator for a block, and then put the caller's streams back."""
+    streams = {name: _STREAMS[name]() for name in _loaded()}
+    before = {name: stream.get() for name, stream in streams.items()}
+    with _spare_normal_kept():
+        try:
+            for name, stream in streams.items():
+                stream.seed(derive_seed(seed, name))
+            yield
+        finally:
+            for name, stream in streams.items():
+                stream.set(before[name])
+
+
+@contextmanager
+def _spare_normal_kept() -> Iterator[None]:
+    """NumPy draws normals in pairs, and drops the second when its generator is exchanged."""
+    before = np.random.get_state(legacy=False)  # noqa: NPY002
+    try:
+        yield
+    finally:
+        if before["has_gauss"]:
+            np.random.set_state(before)  # noqa: NPY002
+
+
+class Watch:
+    """Which generators a group's envs draw from in one method, as found in its first calls.
+
+    Exchanging streams takes longer than a fast env's step, so only envs that need it go on paying for it.
+
+    Args:
+        n_call: How many calls to watch.
+    """
+
+    def __init__(self, n_call: int) -> None:
+        self.left = n_call
+        self.used: set[str] = set()
+        self.active = n_call > 0  # whether calls have to go through `OwnDraws`
+
+
+class OwnDraws:
+    """Resets and steps an env on streams of its own, which are seeded anew for each episode.
+
+    Args:
+        env: The env.
+        resets: What is known of its group's resets.
+        steps: What is known of its group's steps.
+    """
+
+    def __init__(self, env: gym.Env[Any, Any], resets: Watch, steps: Watch) -> None:
+        self._env, self._resets, self._steps = env, resets, steps
+        self._streams = {name: stream() for name, stream in _STREAMS.items()}
+        self._states: dict[str, Any] = {}  # of the streams that this episode has begun
+        self._seed = 0
+        self.n_reset = 0  # since the one that was given a seed
+
+    def reset(self, seed: int | None, n_reset: int, options: dict[str, Any] | None) -> Any:
+        """The result of the env's `reset`, which is number `n_reset` since it was last given a seed."""
+        self._seed = self._seed if seed is None else seed
+        self.n_reset = n_reset
+        self._states = {}
+        keywords: dict[str, Any] = {"seed": seed} if options is None else {"seed": seed, "options": options}
+        if not self._resets.active:
+            return self._env.reset(**keywords)
+        return self._run(self._resets, lambda: self._env.reset(**keywords))
+
+    def step(self, action: Any) -> Any:
+        """The result of the env's `step`."""
+        return self._run(self._steps, lambda: self._env.step(action))
+
+    def _run(self, watch: Watch, call: Callable[[], Any]) -> Any:
+        if not watch.left:
+            return self._on_own_streams(watch.used, call)
+
+        def watched() -> Any:
+            before = {name: self._streams[name].position() for name in names}
+            result = call()
+            watch.used.update(name for name in names if self._streams[name].position() != before[name])
+            return result
+
+        names = _loaded()
+        with _spare_normal_kept():
+            result = self._on_own_streams(names, watched)
+        watch.left -= 1
+        watch.active = bool(watch.left or watch.used)
+        return result
+
+    def _on_own_streams(self, names: Collection[str], call: Callable[[], Any]) -> Any:
+        streams, states = self._streams, self._states
+        before = [(name, streams[name].get()) for name in names]
+        try:
+            for name in names:
+                if name in states:
+                    streams[name].set(states[name])
+                else:
+                    streams[name].seed(derive_seed(self._seed, name, self.n_reset))
+            result = call()
+            for name in names:
+                states[name] = streams[name].get()
+            return result
+        finally:
+            for name, theirs in before:
+                streams[name].set(theirs)
