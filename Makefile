@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 # These two pin OpenBLAS to an older, slower kernel where they are set.
 FULL_SPEED = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test lint peers bench
 
 setup: $(VENV)/.installed
 
@@ -24,8 +24,12 @@ $(PEERS)/.installed: setup.cfg constraints.txt benchmark/peers.txt
 	$(PEERS)/bin/pip install --quiet -c $(PEERS)/constraints.txt -r benchmark/peers.txt -e '.[atari,mujoco]'
 	touch $@
 
-bench: setup $(PEERS)/.installed
-	$(FULL_SPEED) $(BIN)/python benchmark/speed.py --peers $(PEERS)/bin/python $(ARGS)
+peers: $(PEERS)/.installed
+	@echo $(abspath $(PEERS))/bin/python
+
+# The parts that time other libraries call `make peers` themselves.
+bench: setup
+	$(FULL_SPEED) $(BIN)/python benchmark/speed.py $(ARGS)
 
 test: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal

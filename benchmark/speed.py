@@ -1,6 +1,6 @@
-"""Time tianshou_like beside its peers, and print Markdown tables. Linux only; run it on an idle machine.
+"""Time tianshou_like beside its peers and an earlier commit, and print Markdown tables.
 
-`make bench` installs the peers into a venv of their own and calls this. docs/performance.md has the method.
+Linux only; run it on an idle machine, through `make bench`. docs/performance.md has the method.
 """
 
 import argparse
@@ -10,9 +10,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-WORKS = ("sac", "td3", "ppo", "dqn")
-PARTS = ("one-core", "all-cores", "beyond-mlps", "threads", "start-up", "collecting", "buffer")
-NEED_PEER_PACKAGES = ("collecting", "buffer")  # they import envpool or Tianshou beside this library
+ROOT = Path(__file__).resolve().parent.parent
+RELEASE = "c5a4ad4"  # 0.1.0
+MLP_WORKS = ("sac", "td3", "ppo", "dqn")
+WORKS = (*MLP_WORKS, "lstm", "pong")
+WITH_PEERS = ("one-core", "all-cores", "beyond-mlps", "collecting", "buffer")
+PARTS = (*WITH_PEERS, "threads", "start-up", "released", "compiler")
+IN_THE_PEERS_VENV = ("collecting", "buffer")  # they import envpool or Tianshou beside this library
 
 
 def machine() -> str:
@@ -26,16 +30,31 @@ def machine() -> str:
     return f"CPU: {name and name[1]}, {len(os.sched_getaffinity(0))} cores, {vectors}. NumPy's BLAS: {blas}"
 
 
+def install_peers() -> str:
+    """The Python of the peers' venv, which make builds unless it is up to date."""
+    make = ["make", "--silent", "--no-print-directory", "-C", ROOT, "peers"]
+    return subprocess.run(make, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()[-1]
+
+
 def measure(part: str, args: argparse.Namespace) -> str:
     from timing import training
 
+    mlp_works = [work for work in args.works if work in MLP_WORKS]
+    if part == "released":
+        from timing.baseline import against_baseline
+
+        return against_baseline(args.baseline, args.works, args.repeat)
+    if part == "compiler":
+        from timing.updates import compiled_updates
+
+        return compiled_updates(args.repeat)
     if part in ("one-core", "all-cores"):
         cores = training.CORES[:1] if part == "one-core" else training.CORES
-        return training.against_peers(args.peers, args.works, args.repeat, cores)
+        return training.against_peers(args.peers, mlp_works, args.repeat, cores)
     if part == "beyond-mlps":
         return training.beyond_mlps(args.peers, args.repeat)
     if part == "threads":
-        return training.default_threads(args.works, args.repeat)
+        return training.default_threads(mlp_works, args.repeat)
     if part == "start-up":
         return training.start_up(args.repeat)
     if part == "collecting":
@@ -49,7 +68,8 @@ def measure(part: str, args: argparse.Namespace) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peers", required=True, help="a Python with the peers and this library installed")
+    parser.add_argument("--peers", help="a Python with the peers and this library (default: `make peers`)")
+    parser.add_argument("--baseline", default=RELEASE, metavar="REV", help="the commit for --parts released")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--works", nargs="+", choices=WORKS, default=WORKS)
     parser.add_argument("--repeat", type=int, default=3, help="timed rounds, of which the median counts")
@@ -58,11 +78,20 @@ def main() -> None:
     if args.here:
         print(measure(args.parts[0], args))
         return
+    if args.repeat < 1:
+        parser.error("--repeat must be at least 1")
+    if {"one-core", "all-cores", "threads"} & set(args.parts) and not set(args.works) & set(MLP_WORKS):
+        parser.error(f"one-core, all-cores and threads time only these works: {', '.join(MLP_WORKS)}")
+    options = sys.argv[1:]
+    if args.peers is None and set(args.parts) & set(WITH_PEERS):
+        args.peers = install_peers()
+        options += ["--peers", args.peers]
     print(machine(), flush=True)
     for part in args.parts:
         print(f"\n## {part}\n", flush=True)
-        python = args.peers if part in NEED_PEER_PACKAGES else sys.executable
-        subprocess.run([python, __file__, *sys.argv[1:], "--parts", part, "--here"], check=True)
+        python = args.peers if part in IN_THE_PEERS_VENV else sys.executable
+        if status := subprocess.call([python, __file__, *options, "--parts", part, "--here"]):
+            sys.exit(status)
 
 
 if __name__ == "__main__":

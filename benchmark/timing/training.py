@@ -6,15 +6,13 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from timing.processes import CORES, FIRST_UPDATES, seconds
 from timing.tables import table
-
-CORES = sorted(os.sched_getaffinity(0))
 
 
 class Contestant:
@@ -133,29 +131,13 @@ def default_threads(works: Sequence[str], repeat: int) -> str:
 
 def start_up(repeat: int) -> str:
     """Seconds from starting Python to the first update, beside those to import torch."""
-
-    def seconds(code: str, **variables: str) -> float:
-        variables["PYTHONDONTWRITEBYTECODE"] = ""  # an installed package has its bytecode, and so has torch
-        start = time.time()
-        code += "\nimport time, os; print(time.time(), flush=True); os._exit(0)"
-        done = subprocess.run(
-            [sys.executable, "-c", code], env=os.environ | variables, check=True, capture_output=True
-        )
-        return float(done.stdout) - start
-
-    def first_update(algorithm: str, env: str, settings: str) -> str:
-        return f"import tianshou_like as tl\ntl.train({algorithm!r}, {env!r}, eval_every=None, {settings})"
-
-    programs = {
-        "`import torch`": "import torch",
-        "DQN on CartPole-v1": first_update("dqn", "CartPole-v1", "total_steps=4, start_steps=0"),
-        "PPO on CartPole-v1": first_update("ppo", "CartPole-v1", "total_steps=64"),
-        "SAC on HalfCheetah-v5": first_update("sac", "HalfCheetah-v5", "total_steps=1, start_steps=0"),
-    }
-    rounds = [{name: seconds(code) for name, code in programs.items()} for _ in range(repeat + 1)][1:]
+    programs = {"`import torch`": "import torch", **FIRST_UPDATES}
+    rounds = [{name: seconds(code, CORES) for name, code in programs.items()} for _ in range(repeat + 1)][1:]
     medians = {name: statistics.median(r[name] for r in rounds) for name in programs}
     with tempfile.TemporaryDirectory() as empty:
-        medians["The same, compiling"] = seconds(programs["SAC on HalfCheetah-v5"], NUMBA_CACHE_DIR=empty)
+        medians["The same, compiling"] = seconds(
+            programs["SAC on HalfCheetah-v5"], CORES, NUMBA_CACHE_DIR=empty
+        )
     base = medians["`import torch`"]
     return table(
         [{"Until": k, "Seconds": f"{v:.2f}", "Beyond torch": f"{v - base:.2f}"} for k, v in medians.items()]
