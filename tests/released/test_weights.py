@@ -5,7 +5,7 @@ import functools
 import pytest
 
 import tianshou_like as tl
-from tests.released import records, stored_runs, subclasses, updates
+from tests.released import parts, records, stored_runs, subclasses, updates
 
 golden = functools.cache(records.read)
 backends = pytest.mark.parametrize("backend", ["auto", "torch"])
@@ -29,6 +29,11 @@ def test_a_few_updates_of_a_users_subclass(name, backend):
 @pytest.mark.parametrize("name", subclasses.TRAINED)
 def test_a_users_subclass_trains_loads_and_resumes(name, tmp_path):
     records.assert_matches(subclasses.train_and_resume(name, tmp_path), golden("trained_subclasses")[name])
+
+
+@pytest.mark.parametrize("name", parts.CASES)
+def test_a_users_subclasses_of_the_other_parts(name, tmp_path):
+    records.assert_matches(parts.train_and_resume(name, tmp_path), golden("parts")[name])
 
 
 @backends

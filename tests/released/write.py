@@ -1,7 +1,7 @@
 """Record what release 0.1.0 does. Only its own code may write these files, so unpack that first:
 
     git archive c5a4ad4 tianshou_like | tar -x -C FOLDER
-    python -m tests.released.write FOLDER [updates] [subclasses] [runs] [surface]
+    python -m tests.released.write FOLDER [updates] [subclasses] [parts] [runs] [surface]
 
 Add cases freely. Never change what an existing one expects in order to pass a test.
 """
@@ -16,7 +16,7 @@ sys.path.insert(0, sys.argv[1])
 from tianshou_like.policy.settings import keywords
 
 import tianshou_like as tl
-from tests.released import records, stored_runs, subclasses, surface, updates
+from tests.released import parts, records, stored_runs, subclasses, surface, updates
 
 
 def agreed(name, torch_record, auto_record):
@@ -43,6 +43,10 @@ def write_subclasses(folder):
     records.write("subclasses", played(subclasses.CASES))
     trained = {name: subclasses.train_and_resume(name, folder / name) for name in subclasses.TRAINED}
     records.write("trained_subclasses", trained)
+
+
+def write_parts(folder):
+    records.write("parts", {name: parts.train_and_resume(name, folder / name) for name in parts.CASES})
 
 
 def write_runs(folder):
@@ -78,6 +82,6 @@ def write_surface(folder):
 
 if __name__ == "__main__":
     assert Path(tl.__file__).is_relative_to(sys.argv[1]), f"{sys.argv[1]} holds no tianshou_like"
-    for part in sys.argv[2:] or ("updates", "subclasses", "runs", "surface"):
+    for part in sys.argv[2:] or ("updates", "subclasses", "parts", "runs", "surface"):
         with tempfile.TemporaryDirectory() as temporary:
             globals()[f"write_{part}"](Path(temporary))
