@@ -48,20 +48,6 @@ class Entry:
         found = published(self.cell.variant.lower(), self.cell.env, self.cell.steps).get("tianshou")
         return None if found is None else Score(*found)
 
-    @property
-    def threshold(self) -> float | None:
-        """The published mean less one standard deviation (two for one seed), or less 10% if that is more."""
-        reference = self.reference
-        if reference is None:
-            return None
-        spread = (reference.std or 0) * (2 if len(self.cell.runs) == 1 else 1)
-        return reference.mean - max(spread, 0.1 * abs(reference.mean))
-
-    @property
-    def met(self) -> bool:
-        """Whether there is a threshold and our peak reaches it."""
-        return self.threshold is not None and self.cell.peak().mean >= self.threshold
-
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Rewrite the generated part of the page, and the figures beside it."""
@@ -177,27 +163,15 @@ def headline(entries: Sequence[Entry]) -> str:
         above = sum(round(entry.cell.peak().mean, 1) > mean for entry, mean in judged)
         level = sum(round(entry.cell.peak().mean, 1) == mean for entry, mean in judged)
         text += (
-            f" Of {count(len(judged), 'cell')} with a published figure, the threshold is met in "
-            f"{sum(entry.met for entry in entries)}; the peak is above Tianshou's mean in {above}, "
-            f"equal to it in {level} and below it in {len(judged) - above - level}."
+            f" Of {count(len(judged), 'cell')} with a published figure, the peak is above Tianshou's mean "
+            f"in {above}, equal to it in {level} and below it in {len(judged) - above - level}."
         )
-    short = [f"{e.cell.variant} on {_marked(e.cell.env)} at {e.cell.steps:,}" for e, _ in judged if not e.met]
-    return text + (f" Short of the threshold: {'; '.join(short)}." if short else "")
+    return text
 
 
 def table(algorithm: str, entries: Sequence[Entry]) -> Table:
     """A row for each env at the protocol's length, and one for each other length that was run."""
-    header = [
-        "Env",
-        "Steps",
-        "Seeds",
-        "Peak",
-        "Last tenth",
-        "Wall (CPU) time",
-        "Tianshou",
-        "Threshold",
-        "Met",
-    ]
+    header = ["Env", "Steps", "Seeds", "Peak", "Last tenth", "Wall (CPU) time", "Tianshou"]
     versions = PUBLISHED["versions"]
     quoted = {"spinning_up": "Spinning Up", "paper": "Paper"} if algorithm in PUBLISHED["papers"] else {}
     rows = []
@@ -207,14 +181,12 @@ def table(algorithm: str, entries: Sequence[Entry]) -> Table:
             theirs, entry = published(algorithm, env, steps), ours.get(steps)
             version = "v2" if env.partition("-")[0] in versions["tianshou_v2"] else versions["tianshou"]
             tianshou = "{} ± {} ({})".format(*theirs["tianshou"], version) if theirs else ""
-            results, verdict = ["0", "not run", "", ""], ["", ""]
+            results = ["0", "not run", "", ""]
             if entry:
                 scores = [str(entry.cell.peak()), str(entry.cell.final())]
                 results = [str(len(entry.cell.runs)), *scores, _times(entry.facts)]
-                if entry.threshold is not None:
-                    verdict = [str(Score(entry.threshold, None)), "yes" if entry.met else "NO"]
             others = [theirs.get(source, "") for source in quoted]
-            rows.append([_marked(env), f"{steps:,}", *results, tianshou, *verdict, *others])
+            rows.append([_marked(env), f"{steps:,}", *results, tianshou, *others])
     header += [f"{name} ({versions[source]})" for source, name in quoted.items()]
     return Table(header, rows, header[1:])
 

@@ -131,7 +131,7 @@ def test_without_results_the_page_claims_none(page, tmp_path):
     assert not list(tmp_path.glob("*.png"))
 
 
-def test_cells_are_judged_against_the_published_figure_at_their_own_length(add, page, tmp_path):
+def test_cells_stand_beside_the_published_figure_at_their_own_length(add, page, tmp_path):
     add("ppo", "Hopper-v4", 0, {500_000: 2000, 10**6: 1000})
     add("ppo", "Hopper-v4", 1, {500_000: 1800, 10**6: 2000})
     add("td3", "Ant-v4", 0, {10**6: 3600})
@@ -139,14 +139,12 @@ def test_cells_are_judged_against_the_published_figure_at_their_own_length(add, 
     add("sac", "Reacher-v4", 1, {50_000: -4.3})
     text = page()
     time = "2.0 min (60 s)"
-    # 2609.3 - 700.8; for one seed 5116.4 - 2 * 799.9; and -3.9 - 0.39, as a tenth is more than 0.2.
-    assert f"| 2 | 1900 ± 141 | 1500 ± 707 | {time} | 2609.3 ± 700.8 (v3) | 1909 | NO |" in text
-    assert f"| Ant-v4 † | 1,000,000 | 1 | 3600 | 3600 | {time} | 5116.4 ± 799.9 (v3) | 3517 | yes |" in text
-    assert f"| 50,000 | 2 | -4.25 ± 0.07 | -4.25 ± 0.07 | {time} | -3.9 ± 0.2 (v2) | -4.29 | yes |" in text
+    assert f"| 2 | 1900 ± 141 | 1500 ± 707 | {time} | 2609.3 ± 700.8 (v3) | \\~1850 |" in text
+    assert f"| Ant-v4 † | 1,000,000 | 1 | 3600 | 3600 | {time} | 5116.4 ± 799.9 (v3) |" in text
+    assert f"| 50,000 | 2 | -4.25 ± 0.07 | -4.25 ± 0.07 | {time} | -3.9 ± 0.2 (v2) |" in text
     assert text.count("not run") == 43
     assert "2 of the 45 cells" in text
-    assert "threshold is met in 2; the peak is above Tianshou's mean in 0" in text
-    assert "Short of the threshold: PPO on Hopper-v4" in text
+    assert "the peak is above Tianshou's mean in 0, equal to it in 0 and below it in 3." in text
     assert sorted(path.name for path in tmp_path.glob("*.png")) == ["page-1000000.png", "page-50000.png"]
 
 
