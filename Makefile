@@ -1,11 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-peers
+OLDEST ?= .venv-oldest
 BIN = $(VENV)/bin
 # These two pin OpenBLAS to an older, slower kernel where they are set.
 FULL_SPEED = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 
-.PHONY: setup demo test lint peers bench
+.PHONY: setup demo test test-quick test-oldest lint docs peers bench
 
 setup: $(VENV)/.installed
 
@@ -33,6 +34,27 @@ bench: setup
 
 test: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+test-quick: setup
+	$(BIN)/pytest -q -n 2 --dist worksteal --quick $(ARGS)
+
+# Each dependency at its lower bound in setup.cfg. torch stays as pinned, as its other builds are several GB.
+$(OLDEST)/.installed: setup.cfg constraints.txt
+	$(PYTHON) -m venv --clear $(OLDEST)
+	sed -nE '/^dev =/,/^$$/d; /torch/d; s/^ +([A-Za-z0-9_-]+)(\[.*\])?>=([0-9.]+).*/\1==\3/p' setup.cfg > $(OLDEST)/constraints.txt
+	grep '^torch==' constraints.txt >> $(OLDEST)/constraints.txt
+	$(OLDEST)/bin/pip install --quiet -c $(OLDEST)/constraints.txt -e '.[mujoco,dev]'
+	touch $@
+
+test-oldest: $(OLDEST)/.installed
+	$(OLDEST)/bin/pytest -q -n 2 --dist worksteal $(ARGS)
+
+$(VENV)/.docs-installed: $(VENV)/.installed
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[docs]'
+	touch $@
+
+docs: $(VENV)/.docs-installed
+	$(BIN)/mkdocs build --strict
 
 lint: setup
 	$(BIN)/ruff check .

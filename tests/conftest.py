@@ -2,9 +2,23 @@ import os
 
 from hypothesis import settings
 
+from tests.quick import QuickTier
+
 # Test processes run side by side, and each would otherwise start a thread for every core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run the quick tier; see tests/quick.py")
+    parser.addoption("--list-slow", action="store_true", help="run it, and add its slowest tests to slow.txt")
+
+
+def pytest_configure(config):
+    if config.option.quick or config.option.list_slow:
+        # Under xdist the controller sees every report, so it alone writes the list.
+        list_slow = config.option.list_slow and not hasattr(config, "workerinput")
+        config.pluginmanager.register(QuickTier(list_slow=list_slow))

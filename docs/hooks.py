@@ -1,0 +1,66 @@
+"""MkDocs hooks: the README as the front page, the API reference, linked source files, and the menu."""
+
+import posixpath
+import re
+from pathlib import Path
+
+import reference
+from mkdocs.structure.files import File, InclusionLevel
+
+ROOT = Path(__file__).resolve().parent.parent
+LINK = re.compile(r"\]\((?!https?:|#)([^)#\s]+)")
+LANGUAGES = {".py": "python", ".toml": "toml"}
+
+
+def on_config(config):
+    """List the pages in the order of the README's table, and after them any that it leaves out."""
+    table = _read(ROOT / "README.md").partition("## Documentation")[2]
+    pages = [*re.findall(r"\]\(docs/([\w-]+\.md)", table), *sorted(p.name for p in ROOT.glob("docs/*.md"))]
+    manual = list(dict.fromkeys(pages))
+    config.nav = [{"Overview": "index.md"}, {"Manual": manual}, {"API reference": list(reference.pages())}]
+
+
+def on_files(files, config):
+    for uri, text in {"index.md": _read(ROOT / "README.md"), **reference.pages()}.items():
+        files.append(File.generated(config, uri, content=text))
+    for path in sorted(_linked_sources()):
+        unlisted = InclusionLevel.NOT_IN_NAV
+        files.append(File.generated(config, _uri(path), content=_source_page(path), inclusion=unlisted))
+
+
+def on_page_markdown(markdown, page, **others):
+    """Point the links that were written for the repository at the site's pages."""
+    uri = page.file.src_uri
+    if "/" in uri:  # generated, and so linked for the site already
+        return markdown
+    folder = ROOT if uri == "index.md" else ROOT / "docs"
+    return LINK.sub(lambda link: f"]({_uri((folder / link[1]).resolve())}", markdown)
+
+
+def _uri(path):
+    """Where the site shows a file or a folder of the repository."""
+    if path == ROOT / "README.md":
+        return "index.md"
+    if path.is_relative_to(ROOT / "docs"):
+        return path.relative_to(ROOT / "docs").as_posix()
+    return posixpath.join("source", f"{path.relative_to(ROOT).as_posix()}.md")
+
+
+def _linked_sources():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    linked = {(page.parent / target).resolve() for page in pages for target in LINK.findall(_read(page))}
+    return {path for path in linked if path.exists() and _uri(path).startswith("source/")}
+
+
+def _source_page(path):
+    """A file's text, or that of each file in a folder."""
+    blocks = [f"# `{path.relative_to(ROOT).as_posix()}`"]
+    for file in sorted(path.glob("*.*")) if path.is_dir() else [path]:
+        if file != path:
+            blocks.append(f"## `{file.name}`")
+        blocks.append(f"````{LANGUAGES.get(file.suffix, 'text')}\n{_read(file)}````")
+    return "\n\n".join(blocks)
+
+
+def _read(path):
+    return path.read_text(encoding="utf-8")
