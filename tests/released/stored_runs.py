@@ -10,7 +10,7 @@ import tianshou_like as tl
 from tests.released.envs import NOISE
 from tests.released.records import numbers, policy_record
 
-ARCHIVES = Path(__file__).with_name("runs")
+ARCHIVES = Path(__file__).with_name("stored")
 SHARED = {
     "total_steps": 180,
     "checkpoint_every": 100,
