@@ -11,6 +11,8 @@ theme:
   font: false # its fonts come from another host
   features: [navigation.sections, navigation.footer, content.code.copy]
 
+extra_css: [site.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences

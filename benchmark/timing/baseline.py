@@ -53,8 +53,8 @@ def against_baseline(revision: str, works: Sequence[str], repeat: int) -> str:
     speeds = race(contestants, works, repeat)
     rows = [_row(f"{work.upper()}, env steps a second", speed, ",.0f") for work, speed in speeds.items()]
 
-    for name, code in FIRST_UPDATES.items():
-        rounds = [both(seconds, code) for _ in range(repeat)]
+    for name in ("PPO on CartPole-v1", "SAC on HalfCheetah-v5"):
+        rounds = [both(seconds, FIRST_UPDATES[name]) for _ in range(repeat)]
         medians = {side: statistics.median(times[side] for times in rounds) for side in sides}
         rows.append(_row(f"Seconds to the first update, {name}", medians, ".2f"))
     first_ever = both(_seconds_with_an_empty_cache, FIRST_UPDATES["SAC on HalfCheetah-v5"])
