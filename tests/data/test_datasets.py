@@ -88,11 +88,11 @@ def test_an_old_tianshou_buffer_with_one_done_flag(path):
 
 def test_next_observations_that_tianshou_ignored_are_never_invented(path):
     write(path, tianshou([12, 1, 2, 3, 10, 11], [3], obs_next=None) | {"last_index": [0]}, _size=6)
-    with pytest.warns(UserWarning, match="left out 2 of 6 rows, 1 of them terminal.*no next obs") as caught:
+    with pytest.warns(UserWarning, match="left out 1 of 6 rows, 1 of them with a reward.*no next") as caught:
         buffer = import_dataset(path)
     assert len(caught) == 1
-    assert episodes(buffer) == [(0, [1, 2]), (0, [10, 11])]
-    assert buffer.transitions().obs_next[:, 0].tolist() == [2, 3, 11, 12]
+    assert episodes(buffer) == [(0, [1, 2, 3]), (0, [10, 11])]
+    assert buffer.transitions().obs_next[:, 0].tolist() == [2, 3, 3, 11, 12]  # 3 is terminal
 
 
 @pytest.mark.parametrize(
@@ -132,15 +132,15 @@ def test_d4rl_with_and_without_next_observations(path, form):
     assert (rows.rew[rows.terminated].tolist(), rows.rew[rows.truncated].tolist()) == ([2], [12])
     assert (rows.act * 32 == rows.obs).all()
 
-    with pytest.warns(UserWarning, match="left out 3 of 7 rows, 1 of them terminal"):
+    with pytest.warns(UserWarning, match="left out 2 of 7 rows, 2 of them with a reward"):
         rows = import_dataset(write(path, d4rl(form, next_observations=None))).transitions()
-    assert (seen(rows), rows.obs_next[:, 0].tolist()) == ([1, 10, 11, 20], [2, 11, 12, 21])
-    assert rows.last.tolist() == [True, False, True, True]
+    assert (seen(rows), rows.obs_next[:, 0].tolist()) == ([1, 2, 10, 11, 20], [2, 2, 11, 12, 21])
+    assert rows.last.tolist() == [False, True, False, True, True]
 
 
 def test_d4rl_without_timeouts(path):
     assert [len(x) for x in import_dataset(write(path, d4rl(timeouts=None))).episodes()] == [2, 3, 2]
-    with pytest.warns(UserWarning, match="left out 2 of 7 rows.*no 'timeouts' either"):
+    with pytest.warns(UserWarning, match="left out 1 of 7 rows.*no 'timeouts' either"):
         import_dataset(write(path, d4rl(timeouts=None, next_observations=None)))
 
 

@@ -1,8 +1,11 @@
 """Writing a file so that it appears whole or not at all, and naming the file in errors."""
 
+import errno
 import glob
 import os
 import secrets
+import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +20,8 @@ _MALFORMED = (
     *(OSError, LookupError, ValueError, TypeError),
     *(RuntimeError, ArithmeticError, AttributeError, AssertionError),
 )
+# The packages that interpret our files. An error from any other code says nothing about a file.
+_READERS = {"tianshou_like", "gymnasium", "h5py", "numpy", "tensorboard", "torch", *sys.stdlib_module_names}
 
 
 @contextmanager
@@ -65,7 +70,10 @@ def naming(path: PathLike) -> Iterator[None]:
 
 @contextmanager
 def blaming(path: PathLike) -> Iterator[None]:
-    """Report what goes wrong while using the contents of `path` as a fault of that file."""
+    """Report what goes wrong while using the contents of `path` as a fault of that file.
+
+    A system error, and one from a user's own code such as an overridden `set_state`, stays what it is.
+    """
     try:
         yield
     except FileFormatError as error:
@@ -74,11 +82,22 @@ def blaming(path: PathLike) -> Iterator[None]:
         raise FileFormatError(f"{path}: {error}") from error
     except UsageError:
         raise
-    except KeyError as error:
-        raise FileFormatError(f"{path} is damaged: it lacks {error}") from error
     except _MALFORMED as error:
-        state = "cut off" if "truncated" in str(error) and isinstance(error, OSError) else "damaged"
-        raise FileFormatError(f"{path} is {state}: {error}") from error
+        if not is_due_to_contents(error):
+            error.add_note(f"This happened while loading {path}.")
+            raise
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise FileFormatError(f"{path} is damaged: {cause}") from error
+
+
+def is_due_to_contents(error: Exception) -> bool:
+    """Whether a file's contents can be blamed for `error`, which is being handled."""
+    # A wrong offset or length in a file gives EINVAL or EOVERFLOW.
+    if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL, errno.EOVERFLOW):
+        return False
+    callers = {frame for frame, _ in traceback.walk_stack(None)}
+    called = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame not in callers]
+    return all(frame.f_globals.get("__name__", "").partition(".")[0] in _READERS for frame in called)
 
 
 def _sync(path: Path, flags: int) -> None:

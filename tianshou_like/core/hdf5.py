@@ -1,7 +1,9 @@
 """HDF5 files as plain data: versioned, written atomically, and read without trusting them."""
 
+import errno
 import io
 import json
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,19 +13,28 @@ from typing import Any
 import h5py
 import numpy as np
 
+from tianshou_like.core import interrupts
 from tianshou_like.core.errors import FileFormatError
-from tianshou_like.core.files import PathLike, blaming, replacing
+from tianshou_like.core.files import PathLike, blaming, is_due_to_contents, replacing
+from tianshou_like.core.tree import Array
 
 _PREFIX = "tianshou_like."
+_CHUNK_BYTES = 2**18
 
 
 @contextmanager
 def create_file(path: PathLike, kind: str | None = None, version: int = 1) -> Iterator[h5py.File]:
     """Write a file that replaces `path` only once complete. `kind` marks it as one of our formats."""
-    with replacing(path) as temporary, _DeferredErrors(temporary, "w+") as raw:
+    with (
+        replacing(path) as temporary,
+        _DeferredErrors(temporary, "w+") as raw,
+        interrupts.postponed(raw.abandon),
+    ):
         try:
-            # From the layout of HDF5 1.8 on, the file's own structures carry checksums.
-            with h5py.File(raw, "w", libver=("v108", "latest")) as file:
+            # HDF5 1.8's layout has checksums on groups, and 1.10's on the index of chunks too. But a file
+            # begun in 1.10's stays unreadable if a program is killed while it has the file open to edit.
+            h5py.File(raw, "w", libver=("v108", "v108")).close()
+            with h5py.File(raw, "r+", libver=("v110", "v110")) as file:
                 if kind is not None:
                     mark(file, kind, version)
                 yield file
@@ -41,21 +52,39 @@ def open_file(path: PathLike, kind: str | None = None, version: int = 1) -> Iter
     path.open("rb").close()  # a missing or forbidden file raises its usual error
     if not h5py.is_hdf5(path):
         raise FileFormatError(f"{path} is {'not an HDF5 file' if path.stat().st_size else 'empty'}")
-    with blaming(path), h5py.File(path, "r", locking=False) as file:
+    with interrupts.never_lost(), blaming(path), _open(path) as file:
         if kind is not None:
             check_mark(file, kind, version)
         yield file
+
+
+def _open(path: Path) -> h5py.File:
+    # Some network file systems have no locks. But where this process has the file open already, HDF5
+    # insists on the same kind of locking, and offers no way to ask which that is.
+    errors = []
+    for locking in (False, "best-effort", True):
+        try:
+            return h5py.File(path, "r", locking=locking)
+        except OSError as error:
+            errors.append(error)
+    if not is_due_to_contents(errors[0]):
+        raise errors[0]
+    raise FileFormatError(f"{path} is cut off, damaged or still being written: {errors[0]}") from errors[0]
 
 
 def mark(group: h5py.Group, kind: str, version: int) -> None:
     """Record which of our formats `group` holds."""
     group.attrs["format"] = _PREFIX + kind
     group.attrs["format_version"] = version
+    # The text of an attribute lies in a heap with no checksum, where one wrong bit can hang HDF5.
+    # A comment lies in the group's header, which has one.
+    group.id.set_comment(b".", (_PREFIX + kind).encode())
 
 
 def kind_of(group: h5py.Group) -> str | None:
     """Which of our formats `group` holds, or None for a foreign one."""
-    found = group.attrs.get("format")
+    comment = group.id.get_comment(b".").decode(errors="replace")
+    found = comment if comment.startswith(_PREFIX) else group.attrs.get("format")
     return found.removeprefix(_PREFIX) if isinstance(found, str) and found.startswith(_PREFIX) else None
 
 
@@ -97,12 +126,37 @@ def dataset(group: h5py.Group, name: str) -> h5py.Dataset:
     if not isinstance(node, h5py.Dataset) or node.shape is None or node.dtype.kind not in "biuf":
         raise FileFormatError(f"{name!r} is not an array of numbers")
     check_memory(repr(name), float(np.prod(node.shape, dtype=float)) * node.dtype.itemsize)
+    properties = node.id.get_create_plist()
+    for code, *_ in map(properties.get_filter, range(properties.get_nfilters())):
+        if not h5py.h5z.filter_avail(code):
+            raise FileFormatError(
+                f"{name!r} is compressed with HDF5's filter {code}, which is not loaded; "
+                "import the package that has it, such as hdf5plugin, first"
+            )
     return node
+
+
+def create_dataset(
+    group: h5py.Group, name: str, shape: tuple[int, ...], dtype: Any, compression: str | None = None
+) -> h5py.Dataset:
+    """A dataset with at least one axis, in chunks of whole rows that HDF5 checks as it reads them."""
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    if not nbytes:
+        return group.create_dataset(name, shape, dtype)
+    # The last chunk takes as much room as a full one, so the rows are spread evenly.
+    rows = math.ceil(shape[0] / math.ceil(nbytes / _CHUNK_BYTES))
+    options = {} if compression is None else {"compression": compression, "shuffle": True}
+    return group.create_dataset(name, shape, dtype, chunks=(rows, *shape[1:]), fletcher32=True, **options)
+
+
+def write_array(group: h5py.Group, name: str, array: Array) -> None:
+    """Store all of `array` in a dataset from `create_dataset`."""
+    create_dataset(group, name, array.shape, array.dtype)[...] = array
 
 
 def write_json(group: h5py.Group, name: str, value: Any) -> None:
     """Store `value` as a dataset of UTF-8 bytes, since an attribute holds only 64 kB."""
-    group.create_dataset(name, data=np.frombuffer(json.dumps(value).encode(), np.uint8), fletcher32=True)
+    write_array(group, name, np.frombuffer(json.dumps(value).encode(), np.uint8))
 
 
 def read_json(group: h5py.Group, name: str) -> Any:
@@ -133,6 +187,10 @@ class _DeferredErrors(io.FileIO):
     """Keeps write errors from HDF5, which cannot close a file after one and may then crash the process."""
 
     error: OSError | None = None
+
+    def abandon(self) -> None:
+        """Write no more, so that an interrupted save ends soon."""
+        self.error = OSError(errno.EINTR, os.strerror(errno.EINTR))
 
     def write(self, data: Any) -> int:
         rest = memoryview(data).cast("B")

@@ -12,19 +12,22 @@ __all__ = ["never_lost", "postponed"]
 
 @contextmanager
 def postponed(notify: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Handle SIGINT and SIGTERM only after the block. `notify` is called as one arrives."""
-    waiting = []
+    """Raise only after the block what a handler of SIGINT or SIGTERM raises in it, and `notify` at once."""
+    raised = []
 
     def postpone(handler: Callable[..., Any], number: int, frame: Any) -> None:
-        waiting.append(partial(handler, number, frame))
-        notify()
+        try:
+            handler(number, frame)
+        except BaseException as interrupt:
+            raised.append(interrupt)
+            notify()
 
     try:
         with _intercepted(postpone):
             yield
     finally:
-        for handle in waiting:
-            handle()
+        if raised:
+            raise raised[0] from None
 
 
 @contextmanager

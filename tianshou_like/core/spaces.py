@@ -1,5 +1,6 @@
 """Gymnasium spaces as array layouts, and as JSON."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from tianshou_like.core.errors import UsageError
+from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.core.tree import Tree
 
 
@@ -82,21 +83,39 @@ def space_to_json(space: Space[Any]) -> dict[str, Any]:
 
 
 MAX_SPACE_ELEMENTS = 2**27
-"""The most numbers in one array of a space read from a file."""
+"""The most numbers in a space read from a file, over all its arrays."""
 
 
 def space_from_json(data: dict[str, Any]) -> Space[Any]:
-    """The inverse of `space_to_json`."""
+    """The inverse of `space_to_json`. A space that is too large is refused before any of it is built."""
+    count = _count_elements(data)
+    if count > MAX_SPACE_ELEMENTS:
+        raise FileFormatError(f"a space of {count:,} numbers is past the limit of {MAX_SPACE_ELEMENTS:,}")
+    return _build(data)
+
+
+def _count_elements(data: dict[str, Any]) -> int:
+    """The numbers that `data` declares by a shape, and so without spelling them out."""
     kind = data["type"]
     if kind == "Dict":
-        return Dict([(key, space_from_json(item)) for key, item in data["spaces"]])
+        return sum(_count_elements(item) for _, item in data["spaces"])
     if kind == "Tuple":
-        return Tuple([space_from_json(item) for item in data["spaces"]])
+        return sum(_count_elements(item) for item in data["spaces"])
+    if kind in ("Box", "MultiBinary"):
+        shape = np.ravel(data["shape" if kind == "Box" else "n"])
+        return abs(math.prod(int(length) for length in shape))
+    return 1
+
+
+def _build(data: dict[str, Any]) -> Space[Any]:
+    kind = data["type"]
+    if kind == "Dict":
+        return Dict([(key, _build(item)) for key, item in data["spaces"]])
+    if kind == "Tuple":
+        return Tuple([_build(item) for item in data["spaces"]])
     dtype = np.dtype(data["dtype"]).type
     if kind == "Box":
         shape = tuple(data["shape"])
-        if np.prod(shape, dtype=float) > MAX_SPACE_ELEMENTS:
-            raise UsageError(f"a Box of shape {shape} is past the limit of {MAX_SPACE_ELEMENTS:,} numbers")
         return Box(np.full(shape, data["low"], dtype), np.full(shape, data["high"], dtype), dtype=dtype)
     if kind == "Discrete":
         options = {} if dtype is np.int64 else {"dtype": dtype}  # older Gymnasium has int64 alone

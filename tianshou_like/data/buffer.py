@@ -1,7 +1,6 @@
 """The replay buffer, for on-policy and off-policy work alike."""
 
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import pairwise
 from typing import Any, Self
 
@@ -12,23 +11,26 @@ from gymnasium import Space
 
 from tianshou_like.core import hdf5
 from tianshou_like.core.acting import Column
-from tianshou_like.core.errors import DivergenceError, UsageError, check_count, check_number, unknown
+from tianshou_like.core.errors import UsageError, check_count, check_number, unknown
 from tianshou_like.core.files import PathLike
-from tianshou_like.core.seeding import generator, resolve_seed
-from tianshou_like.data import buffer_file, sampling, transfer
-from tianshou_like.data import ring as r
+from tianshou_like.data import buffer_file, relabel, replay, transfer
 from tianshou_like.data.batch import Batch
-from tianshou_like.data.layout import Layout, check_columns, check_info_keys, check_obs_dtype
+from tianshou_like.data.layout import Layout, check_columns, check_info_keys
+from tianshou_like.data.options import SPACES, STORAGE_OPTIONS, FixedColumns, Options, check_seed
 from tianshou_like.data.storage import Storage
 
 __all__ = ["CachedReplayBuffer"]
 
-_STORAGE_OPTIONS = ("size", "num_envs", "cache_size", "prioritized", "store_obs_next", "frame_stack")
-_OTHER_OPTIONS = ("seed", "observation_space", "action_space", "obs_dtype", "columns", "info_keys", "alpha")
 
-
-class CachedReplayBuffer:
+class CachedReplayBuffer(Options):
     """Steps in one main ring and a cache for each env. A step is visible as soon as it is added.
+
+    Each argument is also an attribute. `seed`, `prioritized` and `alpha` may be assigned at any time, and
+    the others until the buffer has its spaces.
+
+    Attributes:
+        env_spec_json: The env that the steps come from, as its `spec.to_json()`, or None. It is saved with
+            the buffer, and `export_minari` passes it on.
 
     Args:
         size: The rows of the main ring. The caches come on top.
@@ -66,25 +68,19 @@ class CachedReplayBuffer:
         store_obs_next: bool = True,
         frame_stack: int = 1,
     ) -> None:
-        self.size = check_count("size", size)
-        self.num_envs = check_count("num_envs", num_envs)
+        vars(self).update(_storage=None, observation_space=None, action_space=None, frame_stack=1)
+        self.size = size
+        self.num_envs = num_envs
         default = min(max(self.size // (32 * self.num_envs), 1), 1000)
-        self.cache_size = default if cache_size is None else check_count("cache_size", cache_size)
-        self.seed = None if seed is None else check_count("seed", seed, 0)
-        self.obs_dtype = check_obs_dtype(obs_dtype)
+        self.cache_size = default if cache_size is None else cache_size
+        self.seed = seed
+        self.obs_dtype = obs_dtype
         self.columns = check_columns(columns)
         self.info_keys = check_info_keys(info_keys)
-        self.prioritized = _check_switch("prioritized", prioritized)
-        self.alpha = check_number("alpha", alpha, 0, 1)
-        self.frame_stack = check_count("frame_stack", frame_stack)
-        check_number("frame_stack", frame_stack, 1, 1024)
-        self.store_obs_next = _check_switch("store_obs_next", store_obs_next) and self.frame_stack == 1
-        self.observation_space: Space[Any] | None = None
-        self.action_space: Space[Any] | None = None
-        self._rng = generator(resolve_seed(self.seed), "buffer")
-        self._seeded = seed is not None
-        self._spaces_inferred = False  # from an imported file's arrays; `bind` then replaces them
-        self._storage: Storage | None = None
+        self.prioritized = prioritized
+        self.alpha = alpha
+        self.store_obs_next = store_obs_next
+        self.frame_stack = frame_stack
         if observation_space is not None and action_space is not None:
             self.bind(observation_space, action_space)
         elif observation_space is not None or action_space is not None:
@@ -113,27 +109,40 @@ class CachedReplayBuffer:
                 `mask_next`, and otherwise 0.
             seed: Seeds sampling, unless the buffer was seeded or loaded before.
         """
-        seed = None if seed is None else check_count("seed", seed, 0)
-        merged = dict(self.columns)
+        seed = check_seed(seed)
+        merged = check_columns(self.columns)
         for name, column in check_columns(columns).items():
             if merged.setdefault(name, column) != column:
                 raise UsageError(f"the buffer holds {name!r} as {merged[name]}, not as {column}")
-        layout = Layout(observation_space, action_space, self.obs_dtype, merged, self.info_keys)
-        if self._storage is None:
-            self._storage = Storage(layout, **{name: getattr(self, name) for name in _STORAGE_OPTIONS})
-        elif self._spaces_inferred:
-            transfer.check_contents(self._storage, observation_space, action_space)
-            self._storage.change_layout(layout)
+        info_keys = check_info_keys(self.info_keys)
+        layout = Layout(observation_space, action_space, self.obs_dtype, merged, info_keys)
+        spaces = {"observation_space": observation_space, "action_space": action_space}
+        storage = self._storage
+        if storage is not None and storage.spaces_inferred:
+            transfer.check_contents(storage, observation_space, action_space)
         else:
-            for name, given in (("observation_space", observation_space), ("action_space", action_space)):
-                if given != getattr(self, name):
+            self._check_spaces_unedited()
+            for name, given in spaces.items():
+                if getattr(self, name) not in (None, given):
                     raise UsageError(f"the buffer's {name} is {getattr(self, name)}, but got {given}")
-            if layout.fields != self._storage.layout.fields:  # new columns, or Dict keys in another order
-                self._storage.change_layout(layout)
-        self.observation_space, self.action_space, self.columns = observation_space, action_space, merged
-        self._spaces_inferred = False
+        if storage is None:
+            storage = Storage(layout, **{name: getattr(self, name) for name in STORAGE_OPTIONS})
+        bound = spaces | {
+            "columns": FixedColumns("columns", merged),
+            "info_keys": FixedColumns("info_keys", info_keys),
+            "_storage": storage,
+        }
+        try:
+            if layout.fields != storage.layout.fields:
+                storage.change_layout(layout)
+            vars(self).update(bound)
+        except BaseException:
+            if storage.layout is layout:  # Ctrl-C came between the two
+                vars(self).update(bound)
+            raise
+        storage.spaces_inferred = False
         if seed is not None and not self._seeded:
-            self.seed, self._rng, self._seeded = seed, generator(seed, "buffer"), True
+            self.seed = seed
 
     def add(self, batch: Batch) -> None:
         """Store steps. After an error the buffer is unchanged.
@@ -193,34 +202,12 @@ class CachedReplayBuffer:
             gamma = _check_fraction("gamma", gamma)
         elif n_step > 1:
             raise UsageError(f"n_step={n_step} needs gamma, to discount the rewards that it sums")
-        clip = math.inf if reward_clip is None else check_number("reward_clip", reward_clip, 0, above=True)
+        clip = None if reward_clip is None else check_number("reward_clip", reward_clip, 0, above=True)
         storage = self._storage
-        if storage is None or not storage.ring.state.item(r.STORED):
+        if not storage:
             raise UsageError("cannot sample from an empty buffer; collect or add steps first")
-        ring, uniform, rows = storage.ring, self._rng.random(batch_size), np.empty(batch_size, np.int64)
-        extras = {}
-        if self.prioritized:
-            weight = np.empty(batch_size, np.float32)
-            sampling.draw_by_priority(ring.tree, uniform, beta, rows, weight)
-            extras = {"weight": weight, "row_index": rows, "row_serial": ring.serial.take(rows)}
-        else:
-            sampling.draw_uniformly(ring.state, ring.envs, uniform, rows)
-        last_rows = rows
-        if gamma is not None:
-            last_rows = rows.copy()
-            sums = extras["rew"] = np.empty(batch_size, np.float32)
-            discounts = extras["discount"] = np.empty(batch_size, np.float32)
-            rew, terminated = storage.named["rew"], storage.named["terminated"]
-            life_lost = storage.named.get("life_lost", terminated)
-            sampling.sum_rewards(
-                ring.links, rew, terminated, life_lost, last_rows, n_step, gamma, clip, sums, discounts
-            )
-        elif reward_clip is not None:
-            extras["rew"] = storage.named["rew"].take(rows).clip(-clip, clip)
-        batch = Batch()
-        batch.__dict__ = storage.gather(rows, last_rows)
-        batch.__dict__.update(extras)
-        return batch
+        uniform = self._rng.random(batch_size)
+        return replay.sample(storage, uniform, n_step, gamma, beta if self.prioritized else None, clip)
 
     def update_priorities(self, batch: Batch, td_errors: npt.ArrayLike) -> None:
         """Set the priorities of sampled rows. A row that was since moved or overwritten is skipped.
@@ -233,26 +220,30 @@ class CachedReplayBuffer:
             raise UsageError("update_priorities needs a buffer with prioritized=True that holds steps")
         if not (isinstance(batch, Batch) and "row_index" in batch and "row_serial" in batch):
             raise UsageError("update_priorities takes the Batch that sample returned")
-        ring, capacity = self._storage.ring, self._storage.capacity
-        rows, errors = np.asarray(batch.row_index, np.int64), np.asarray(td_errors, np.float64)
-        if rows.ndim != 1 or errors.shape not in (rows.shape, (len(rows), 1)):
-            raise UsageError(f"td_errors has the shape {errors.shape}, expected {rows.shape}")
-        if len(rows) and not 0 <= rows.min() <= rows.max() < capacity:
-            raise UsageError("update_priorities got a batch that was not sampled from this buffer")
-        if not np.isfinite(errors).all():
-            raise DivergenceError("a TD error is NaN or infinite; no priority was changed")
-        priorities = np.minimum((np.abs(errors.ravel()) + 1e-6) ** self.alpha, sampling.MAX_PRIORITY)
-        # A row that its step has left keeps the serial number, but has no priority.
-        unmoved = (ring.serial.take(rows) == batch.row_serial) & (ring.tree.take(capacity + rows) > 0)
-        sampling.set_priorities(ring.tree, rows[unmoved], priorities[unmoved])
+        replay.update_priorities(self._storage, batch, td_errors, self.alpha)
+
+    def relabel_rewards(
+        self, rewards: Callable[[Batch], npt.ArrayLike] | npt.ArrayLike, *, batch_size: int = 1024
+    ) -> None:
+        """Replace the reward of every stored step, in running episodes too. After an error none has changed.
+
+        Args:
+            rewards: One number for each row of `transitions()`, or a function that is given those rows a
+                batch at a time, and returns their numbers.
+            batch_size: The most rows that the function is given at once.
+        """
+        batch_size = check_count("batch_size", batch_size)
+        if self._storage is not None:
+            relabel.set_rewards(self._storage, rewards, batch_size)
+        elif not callable(rewards) and np.size(rewards):
+            raise UsageError(f"got {np.size(rewards):,} rewards for a buffer that holds no steps")
 
     def transitions(self) -> Batch:
         """Every step, by env and then time. The extra `last` marks rows whose successor does not follow."""
         if self._storage is None:
             return Batch()
         rows = self._storage.rows()
-        last = self._storage.ring.links[rows, r.NEXT] == r.NONE
-        return Batch(**self._storage.gather(rows, rows), last=last)
+        return Batch(**self._storage.gather(rows, rows), last=self._storage.is_last(rows))
 
     def episodes(self) -> list[Batch]:
         """`transitions()`, split after each `last`. A run of steps may lack its episode's start or end."""
@@ -280,7 +271,9 @@ class CachedReplayBuffer:
         settings["columns"] = self.columns | check_columns(options.get("columns"))
         settings["info_keys"] = self.info_keys | check_info_keys(options.get("info_keys"))
         other = type(self)(**settings)
-        other._spaces_inferred = self._spaces_inferred and "action_space" not in options
+        other.env_spec_json = self.env_spec_json
+        if self._storage is not None and other._storage is not None:
+            other._storage.spaces_inferred = self._storage.spaces_inferred and "action_space" not in options
         if self._storage:
             if other._storage is None or other.observation_space is None or other.action_space is None:
                 raise UsageError("a buffer that holds steps cannot drop its spaces")
@@ -307,12 +300,23 @@ class CachedReplayBuffer:
 
     def write_to(self, group: h5py.Group, *, compression: str | None = None) -> None:
         """Like `save_hdf5` with the same `compression`, into an empty `group` of an open file."""
-        buffer_file.write(self, group, compression)
+        self._check_spaces_unedited()
+        settings = self._settings() | (dict.fromkeys(SPACES) if self._storage is None else {})
+        header = buffer_file.Header(settings, self._rng.bit_generator.state, self.env_spec_json)
+        buffer_file.write(group, header, self._storage, compression)
 
     @classmethod
     def read_from(cls, group: h5py.Group) -> Self:
         """The buffer that `write_to` wrote to `group`."""
-        return buffer_file.read(cls, group)
+        with buffer_file.reading(group) as stored:
+            header = buffer_file.read_header(group, stored)
+            buffer = cls(**header.settings)
+            buffer._rng.bit_generator.state = header.generator
+            buffer._seeded = True
+            buffer.env_spec_json = header.env_spec_json
+            if buffer._storage is not None:
+                buffer_file.read_steps(group, stored, buffer._storage)
+        return buffer
 
     def restore_from(self, group: h5py.Group) -> None:
         """Become the buffer in `group`. If this one has spaces, the saved one must suit its collector."""
@@ -323,18 +327,15 @@ class CachedReplayBuffer:
                     raise UsageError(
                         f"the saved buffer has {name}={getattr(saved, name)}, this one {getattr(self, name)}"
                     )
-            if not (saved._spaces_inferred and self._spaces_inferred):
+            if not all(x is not None and x.spaces_inferred for x in (saved._storage, self._storage)):
                 saved.bind(self.observation_space, self.action_space, columns=self.columns)
-        self.__dict__.update(saved.__dict__)
-
-    def _settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _STORAGE_OPTIONS + _OTHER_OPTIONS}
+        saved.env_spec_json = saved.env_spec_json or self.env_spec_json
+        vars(self).update(vars(saved))
 
 
-def _check_switch(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise UsageError(f"{name} must be True or False, got {value!r}")
-    return bool(value)
+def storage_of(buffer: CachedReplayBuffer) -> Storage | None:
+    """The arrays of `buffer`, for this package's other modules. A Storage trusts its arguments."""
+    return buffer._storage
 
 
 def _check_fraction(name: str, value: Any) -> float:

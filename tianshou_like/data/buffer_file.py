@@ -5,7 +5,9 @@ end, and the links are rebuilt from that, so no file can make a kernel reach out
 """
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
 from urllib.parse import quote
 
 import h5py
@@ -13,94 +15,125 @@ import numpy as np
 
 from tianshou_like.core import hdf5
 from tianshou_like.core.errors import FileFormatError, check_choice, check_count, check_number
+from tianshou_like.core.files import is_due_to_contents
 from tianshou_like.core.spaces import space_from_json, space_to_json
 from tianshou_like.core.tree import Array
 from tianshou_like.data import ring as r
+from tianshou_like.data import side_table
+from tianshou_like.data.checksums import Checksums, write_parts
 from tianshou_like.data.layout import Field, Path
+from tianshou_like.data.options import SPACES
 from tianshou_like.data.sampling import MAX_PRIORITY, set_priorities
 from tianshou_like.data.storage import Storage
 
-if TYPE_CHECKING:
-    from tianshou_like.data.buffer import CachedReplayBuffer
-
-__all__ = ["VERSION", "read", "write"]
+__all__ = ["VERSION", "Header", "read_header", "read_steps", "reading", "write"]
 
 VERSION = 1
 
-B = TypeVar("B", bound="CachedReplayBuffer")
-
 _CHUNK_BYTES = 2**22
-_SPACES = ("observation_space", "action_space")
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, AssertionError, OverflowError)
 _ENDS = Field(("book", "ends"), (), np.dtype(bool))
 _SERIAL = Field(("book", "serial"), (), np.dtype(np.int64))
 _PRIORITY = Field(("book", "priority"), (), np.dtype(np.float64))
 
 
-def write(buffer: "CachedReplayBuffer", group: h5py.Group, compression: str | None) -> None:
-    """Store all the state of `buffer` in `group`, a chunk at a time."""
+@dataclass(frozen=True)
+class Header:
+    """What a buffer consists of besides its storage.
+
+    Args:
+        settings: The arguments of its constructor.
+        generator: The state of the generator that it samples with.
+        env_spec_json: Its `env_spec_json`.
+    """
+
+    settings: dict[str, Any]
+    generator: Any
+    env_spec_json: str | None
+
+
+def write(group: h5py.Group, header: Header, storage: Storage | None, compression: str | None) -> None:
+    """Store a buffer in `group`, a chunk at a time."""
     if compression is not None:
         check_choice("compression", compression, ("gzip", "lzf"))
-    settings, storage = buffer._settings(), buffer._storage
-    header = {
+    settings = dict(header.settings)
+    stored = {
         "settings": settings,
-        "spaces_inferred": buffer._spaces_inferred,
-        "generator": buffer._rng.bit_generator.state,
+        "spaces_inferred": storage is not None and storage.spaces_inferred,
+        "generator": header.generator,
+        "env_spec_json": header.env_spec_json,
     }
     if storage is not None:
-        settings |= {name: space_to_json(settings[name]) for name in _SPACES}
+        settings |= {name: space_to_json(settings[name]) for name in SPACES}
         state, tree = storage.ring.state, storage.ring.tree
-        header |= {"cursor": int(state[r.CURSOR]), "main_rows": int(state[r.IN_MAIN])}
-        header |= {"added": int(state[r.ADDED]), "new_priority": float(tree[0]) if len(tree) else None}
+        stored |= {"cursor": int(state[r.CURSOR]), "main_rows": int(state[r.IN_MAIN])}
+        stored |= {"added": int(state[r.ADDED]), "new_priority": float(tree[0]) if len(tree) else None}
         _write_rows(storage, group, compression)
         if storage.frame_leaves:
             _write_side(storage, group, compression)
     hdf5.mark(group, "buffer", VERSION)
-    hdf5.write_json(group, "header", header)
+    hdf5.write_json(group, "header", stored)
 
 
-def read(cls: type[B], group: h5py.Group) -> B:
-    """The buffer in `group`. Nothing in the file is taken on trust."""
+@contextmanager
+def reading(group: h5py.Group) -> Iterator[dict[str, Any]]:
+    """Yield the JSON header in `group`, and report what goes wrong in the block as a fault of the file."""
     hdf5.check_mark(group, "buffer", VERSION)
     try:
-        header = hdf5.read_json(group, "header")
-        settings = header["settings"]
-        for name in _SPACES:
-            settings[name] = None if settings[name] is None else space_from_json(settings[name])
-        for name in ("columns", "info_keys"):
-            settings[name] = {key: tuple(column) for key, column in settings[name].items()}
-        if settings["observation_space"] is not None:  # before anything is allocated for each env
-            caches = hdf5.dataset(group, "book/cache_rows").shape
-            _require(caches == (settings["num_envs"],), "it does not have a cache for each env")
-        buffer = cls(**settings)
-        buffer._rng.bit_generator.state = header["generator"]
-        buffer._seeded, buffer._spaces_inferred = True, bool(header["spaces_inferred"])
-        if buffer._storage is not None:
-            _read_cursors(buffer._storage, group, header)
-            _read_rows(buffer._storage, group)
-            if buffer._storage.frame_leaves:
-                _read_side(buffer._storage, group)
+        yield hdf5.read_json(group, "header")
     except FileFormatError:
         raise
-    except (ValueError, TypeError, LookupError, AttributeError, AssertionError, OverflowError) as error:
+    except (OSError, *_MALFORMED) as error:
+        if not is_due_to_contents(error):
+            raise
+        if isinstance(error, OSError):
+            raise FileFormatError(f"is damaged: a part fails its checksum or is lost ({error})") from error
         cause = f"its header lacks {error}" if isinstance(error, KeyError) else error
         raise FileFormatError(f"cannot be loaded: {cause}") from error
-    return buffer
+
+
+def read_header(group: h5py.Group, stored: dict[str, Any]) -> Header:
+    """The Header in what `reading` yielded."""
+    settings = dict(stored["settings"])
+    for name in SPACES:
+        settings[name] = None if settings[name] is None else space_from_json(settings[name])
+    for name in ("columns", "info_keys"):
+        settings[name] = {key: tuple(column) for key, column in settings[name].items()}
+    if settings["observation_space"] is not None:  # before anything is allocated for each env
+        caches = hdf5.dataset(group, "book/cache_rows")
+        complete = caches.shape == (settings["num_envs"],) and caches.id.get_storage_size() >= caches.size
+        _require(complete, "it does not have a cache for each env")
+    return Header(settings, stored["generator"], stored.get("env_spec_json"))
+
+
+def read_steps(group: h5py.Group, stored: dict[str, Any], storage: Storage) -> None:
+    """Fill an empty `storage` that was built from the header. Nothing in the file is taken on trust."""
+    storage.spaces_inferred = bool(stored["spaces_inferred"])
+    if stored["new_priority"] is not None:  # also if the buffer had `prioritized` switched off for now
+        storage.keep_priorities()
+    _read_cursors(storage, group, stored)
+    checksums = Checksums()
+    _read_rows(storage, group, checksums)
+    if storage.frame_leaves:
+        _read_side(storage, group, checksums)
+    checksums.verify()
 
 
 def _write_rows(storage: Storage, group: h5py.Group, compression: str | None) -> None:
     ring = storage.ring
-    group["book/cache_rows"], group["book/env_steps"] = ring.envs[:, r.FILL], ring.envs[:, r.STEPS]
+    hdf5.write_array(group, "book/cache_rows", ring.envs[:, r.FILL])
+    hdf5.write_array(group, "book/env_steps", ring.envs[:, r.STEPS])
     columns = _row_columns(storage)
     if len(ring.tree):
         columns.append((_name(_PRIORITY.path), _PRIORITY, ring.tree[storage.capacity :]))
     for name, field, array in columns:
-        dataset = _create(group, name, field, len(storage), compression)
-        for place, rows in _chunks(storage, field.nbytes):
-            dataset[place] = array[rows]
-    dataset = _create(group, _name(_ENDS.path), _ENDS, len(storage), compression)
-    for place, rows in _chunks(storage, 8):
-        # The newest row of a running episode has no successor either, but that one is in a cache.
-        dataset[place] = (ring.links[rows, r.NEXT] == r.NONE) & (place.start < ring.state[r.IN_MAIN])
+        parts = (array[rows] for _, rows in _chunks(storage, field.nbytes))
+        write_parts(group, name, field, len(storage), parts, compression)
+    # The newest row of a running episode has no successor either, but that one is in a cache.
+    ends = (
+        storage.is_last(rows) & (place.start < ring.state[r.IN_MAIN]) for place, rows in _chunks(storage, 8)
+    )
+    write_parts(group, _name(_ENDS.path), _ENDS, len(storage), ends, compression)
 
 
 def _read_cursors(storage: Storage, group: h5py.Group, header: dict[str, Any]) -> None:
@@ -113,12 +146,13 @@ def _read_cursors(storage: Storage, group: h5py.Group, header: dict[str, Any]) -
     _require(cursor < storage.size and (wrapped or cursor == in_main), "the ring's cursor is out of place")
     _require(in_main + fill.sum() <= added == steps.sum(), "its step counts disagree")
     state[[r.CURSOR, r.IN_MAIN, r.STORED, r.ADDED]] = cursor, in_main, in_main + fill.sum(), added
-    envs[:, r.FILL], envs[:, r.STEPS] = fill, steps
+    envs[:, r.FILL] = fill
+    envs[:, r.STEPS] = steps
     if len(storage.ring.tree):
         storage.ring.tree[0] = check_number("new_priority", header["new_priority"], 1, MAX_PRIORITY)
 
 
-def _read_rows(storage: Storage, group: h5py.Group) -> None:
+def _read_rows(storage: Storage, group: h5py.Group, checksums: Checksums) -> None:
     ring, n = storage.ring, len(storage)
     columns = [(_open(group, name, field, n), field, array) for name, field, array in _row_columns(storage)]
     for dataset, field, array in columns:
@@ -127,12 +161,13 @@ def _read_rows(storage: Storage, group: h5py.Group) -> None:
                 dataset.read_direct(array, place, rows)
             else:
                 array[rows] = dataset[place]
-            _require_finite(field, array[rows])
+            _require_finite(field, checksums.add(dataset, array[rows]))
 
     all_ends = _open(group, _name(_ENDS.path), _ENDS, n)
     all_priorities = _open(group, _name(_PRIORITY.path), _PRIORITY, n) if len(ring.tree) else None
     for place, rows in _chunks(storage, 32):
-        env_id, ends, serial = storage.arrays[r.ENV_ID][rows], all_ends[place], ring.serial[rows]
+        env_id, serial = storage.arrays[r.ENV_ID][rows], ring.serial[rows]
+        ends = checksums.add(all_ends, all_ends[place])
         flagged = storage.arrays[r.TERMINATED][rows] | storage.arrays[r.TRUNCATED][rows]
         _require(env_id.min() >= 0 and env_id.max() < storage.num_envs, "an env_id is out of range")
         _require(serial.min() >= 0 and serial.max() < ring.state[r.ADDED], "a serial number is out of range")
@@ -144,7 +179,7 @@ def _read_rows(storage: Storage, group: h5py.Group) -> None:
             _require((env_id == owner).all() and not ends.any(), "a cache is not one running episode")
         r.link_rows(ring, rows, env_id, ends)
         if all_priorities is not None:
-            priorities = all_priorities[place]
+            priorities = checksums.add(all_priorities, all_priorities[place])
             _require(((priorities > 0) & (priorities <= ring.tree[0])).all(), "a priority is out of range")
             set_priorities(ring.tree, rows, priorities)
     idle = ring.envs[:, r.FILL] == 0
@@ -160,18 +195,20 @@ def _write_side(storage: Storage, group: h5py.Group, compression: str | None) ->
             hits = np.flatnonzero(links[rows, link] < r.NONE)
             places.append(place.start + hits)
             parts.append(links[rows, link][hits])
-        group[f"{name}/rows"], found[name] = np.concatenate(places), np.concatenate(parts)
-    group["history/envs"] = waiting = np.flatnonzero(tails < r.NONE)
+        hdf5.write_array(group, f"{name}/rows", np.concatenate(places))
+        found[name] = np.concatenate(parts)
+    waiting = np.flatnonzero(tails < r.NONE)
+    hdf5.write_array(group, "history/envs", waiting)
     history = storage.trace(np.append(found["history"], tails[waiting]), storage.frame_stack - 1)
     for name, references in (("final", found["final"]), ("history", history.ravel())):
         for column in storage.side:
             field = storage.layout.fields[column]
-            dataset = _create(group, _side_name(name, field), field, len(references), compression)
-            for place in _slices(range(len(references)), field.nbytes):
-                dataset[place] = storage.arrays[column][-2 - references[place]]
+            array, slots = storage.arrays[column], -2 - references
+            frames = (array[slots[place]] for place in _slices(range(len(slots)), field.nbytes))
+            write_parts(group, _side_name(name, field), field, len(slots), frames, compression)
 
 
-def _read_side(storage: Storage, group: h5py.Group) -> None:
+def _read_side(storage: Storage, group: h5py.Group, checksums: Checksums) -> None:
     links, envs, depth = storage.ring.links, storage.ring.envs, storage.frame_stack - 1
     rows = np.concatenate(
         [*(np.arange(x.start, x.stop) for x in storage.main_spans()), storage.cached_rows()]
@@ -194,9 +231,10 @@ def _read_side(storage: Storage, group: h5py.Group) -> None:
             dataset = _open(group, _side_name(name, field), field, len(array))
             for place in _slices(range(len(array)), field.nbytes):
                 array[place] = dataset[place]
-                _require_finite(field, array[place])
-    references = storage.chain_slots(len(finals), histories)
-    links[heads, r.PREV], envs[waiting, r.TAIL] = references[: len(heads)], references[len(heads) :]
+                _require_finite(field, checksums.add(dataset, array[place]))
+    references = side_table.chain(storage.ring, len(finals), histories)
+    links[heads, r.PREV] = references[: len(heads)]
+    envs[waiting, r.TAIL] = references[len(heads) :]
 
 
 def _row_columns(storage: Storage) -> list[tuple[str, Field, Array]]:
@@ -231,14 +269,6 @@ def _name(path: Path) -> str:
 
 def _side_name(table: str, field: Field) -> str:
     return _name((table, "obs_next" if table == "final" else "obs", *field.path[1:]))
-
-
-def _create(group: h5py.Group, name: str, field: Field, n: int, compression: str | None) -> h5py.Dataset:
-    options = {}
-    if compression is not None and n * field.nbytes:
-        chunks = (min(n, max(1, 2**18 // field.nbytes)), *field.shape)
-        options = {"compression": compression, "shuffle": True, "chunks": chunks}
-    return group.create_dataset(name, (n, *field.shape), field.dtype, **options)
 
 
 def _open(group: h5py.Group, name: str, field: Field, n: int) -> h5py.Dataset:

@@ -1,4 +1,8 @@
-"""The one owner of a buffer's arrays, and the only code that hands their addresses to kernels."""
+"""The one owner of a buffer's arrays, and the only code that hands their addresses to kernels.
+
+Ctrl-C can arrive between any two lines of Python, but not inside a kernel. So a change is either one call
+of a kernel, or is prepared on the side and takes effect in one assignment.
+"""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -10,8 +14,9 @@ from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.core.hdf5 import check_memory
 from tianshou_like.core.tree import Array, Tree
 from tianshou_like.data import ring as r
+from tianshou_like.data import side_table
 from tianshou_like.data.layout import Field, Layout
-from tianshou_like.data.sampling import copy_rows, trace_frames
+from tianshou_like.data.sampling import copy_rows, set_priorities, trace_frames
 from tianshou_like.data.validation import cast, convert, plan_for
 
 __all__ = ["Storage"]
@@ -34,7 +39,14 @@ class Storage:
         frame_stack: The frames of one observation.
     """
 
+    layout: Layout
+    arrays: list[Array]
+    named: dict[str, Array]
+    ring: r.Ring
+    row_bytes: int
     _record: tuple[int, Any]  # the latest small batch's length, and the record dtype that lays it out
+    _plans: dict[int, tuple[Any, Array]]
+    _kernel_checks_all: bool
 
     def __init__(
         self,
@@ -53,8 +65,9 @@ class Storage:
         self.side = range(r.OBS + self.frame_leaves, r.OBS + 2 * self.frame_leaves)
         # An env's oldest row may gain a history, and the row being added needs a history and a final frame.
         reserve = 0 if store_obs_next else (num_envs + 1) * frame_stack + 1
+        self.spaces_inferred = False  # from an imported file's arrays; binding then replaces them
         self._check_fits(layout, reserve, prioritized)
-        self.ring = r.Ring(
+        ring = r.Ring(
             columns=np.zeros((0, 3), np.int64),
             state=np.array([size, cache_size, frame_stack, self.frame_leaves, reserve, *[0] * 6], np.int64),
             envs=np.zeros((num_envs, 4), np.int64),
@@ -63,10 +76,12 @@ class Storage:
             tree=np.zeros(2 * self.capacity if prioritized else 0),
             earlier=np.zeros(reserve, np.int32),
         )
-        self.ring.envs[:, r.TAIL] = r.NONE
-        self.ring.tree[:1] = 1.0
-        self._adopt(layout, [self._allocate(i, field) for i, field in enumerate(layout.fields)])
-        self.reset_side(0)
+        ring.envs[:, r.TAIL] = r.NONE
+        ring.tree[:1] = 1.0
+        side_table.reset(ring, 0)
+        self._adopt(
+            layout, [self._allocate(i, field, reserve) for i, field in enumerate(layout.fields)], ring
+        )
 
     def __len__(self) -> int:
         return self.ring.state.item(r.STORED)
@@ -74,7 +89,7 @@ class Storage:
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A copy's arrays lie at other addresses.
         self.__dict__ = state
-        self._adopt(self.layout, self.arrays)
+        self._adopt(self.layout, self.arrays, self.ring)
 
     def add(self, given: dict[str, Tree]) -> None:
         """Check the fields of a batch, and then store its rows."""
@@ -100,46 +115,63 @@ class Storage:
                 self._plans[n] = form, plan
         done = r.add_rows(packed, plan, 0, n, *self.ring)
         while 0 <= done < n:
-            self._reserve_slots(0)
+            self._reserve_slots()
             done = r.add_rows(packed, plan, done, n, *self.ring)
         return done == n
 
     def cut(self, env_ids: Array) -> None:
         """End the running episodes of these envs."""
-        self._reserve_slots(0)
+        self._reserve_slots()
         r.cut_episodes(self.ring, env_ids)
 
     def clear(self) -> None:
         """Drop every row, keeping only the frames that running episodes need for their next stacks."""
-        state, envs, tree = self.ring.state, self.ring.envs, self.ring.tree
-        running = np.flatnonzero((envs[:, r.TAIL] != r.NONE) & (self.frame_stack > 1))
-        history = self.frames(self.trace(envs[running, r.TAIL], self.frame_stack - 1)) if len(running) else []
-        state[r.CURSOR] = state[r.IN_MAIN] = state[r.STORED] = 0
-        envs[:, r.FILL], envs[:, r.TAIL] = 0, r.NONE
-        tree[:1], tree[1:] = 1.0, 0.0
-        if self.frame_leaves:
-            used = len(running) * (self.frame_stack - 1)
-            self.reset_side(used)
-            for column, frames in zip(self.side, history):
-                self.arrays[column][:used] = frames.reshape(used, *frames.shape[2:])
-            envs[running, r.TAIL] = self.chain_slots(0, len(running))
+        state, envs, tree = self.ring.state.copy(), self.ring.envs.copy(), np.zeros(len(self.ring.tree))
+        tails = self.ring.envs[:, r.TAIL]
+        state[[r.CURSOR, r.IN_MAIN, r.STORED]] = 0
+        envs[:, r.FILL] = 0
+        envs[:, r.TAIL] = r.NONE
+        tree[:1] = 1.0
+        ring = self.ring._replace(state=state, envs=envs, tree=tree)
+        if not self.frame_leaves:
+            self.ring = ring
+            return
+        depth = self.frame_stack - 1
+        running = np.flatnonzero((tails != r.NONE) & (depth > 0))
+        used = len(running) * depth
+        ring, arrays = self._with_empty_side(ring, used)
+        for column, frames in zip(self.side, self.frames(self.trace(tails[running], depth))):
+            arrays[column][:used] = frames.reshape(used, *frames.shape[2:])
+        envs[running, r.TAIL] = side_table.chain(ring, 0, len(running))
+        self._adopt(self.layout, arrays, ring)
 
     def change_layout(self, layout: Layout) -> None:
-        """Add the columns that are new in `layout`, and convert those whose dtype differs."""
-        self._check_fits(layout, len(self.ring.earlier), bool(len(self.ring.tree)))
+        """Add the columns that are new in `layout`, and convert those whose dtype or shape differs."""
+        slots = len(self.ring.earlier)
+        self._check_fits(layout, slots, bool(len(self.ring.tree)))
         old = {field.path: array for field, array in zip(self.layout.fields, self.arrays)}
         arrays = []
         for i, field in enumerate(layout.fields):
             array = old.get(field.path)
             if array is None:
-                array = self._allocate(i, field)
+                array = self._allocate(i, field, slots)
                 array[self.rows()] = field.filler
             elif array.dtype != field.dtype:
-                rows = np.arange(len(array)) if i in self.side else self.rows()
-                stored, array = array[rows], self._allocate(i, field)
-                array[rows] = cast(field, stored, lambda row: "a stored step")
-            arrays.append(array)
-        self._adopt(layout, arrays)
+                rows = np.arange(slots) if i in self.side else self.rows()
+                stored = cast(field, array[rows], lambda row: "a stored step")
+                array = self._allocate(i, field, slots)
+                array[rows] = stored.reshape(len(rows), *field.shape)
+            arrays.append(array.reshape(len(array), *field.shape))
+        self._adopt(layout, arrays, self.ring)
+
+    def keep_priorities(self) -> None:
+        """Keep a sum tree from now on. If there was none, every row starts with the same priority."""
+        if not len(self.ring.tree):
+            self._check_fits(self.layout, len(self.ring.earlier), prioritized=True)
+            tree = np.zeros(2 * self.capacity)
+            tree[0] = 1.0
+            set_priorities(tree, self.rows(), np.ones(len(self)))
+            self.ring = self.ring._replace(tree=tree)
 
     def main_spans(self) -> list[range]:
         """The rows in use in the main ring, oldest first."""
@@ -161,6 +193,10 @@ class Storage:
         # NumPy sorts 16-bit integers by radix, in linear time.
         env_id = self.arrays[r.ENV_ID].take(rows).astype(np.min_scalar_type(self.num_envs))
         return rows.take(env_id.argsort(kind="stable"))
+
+    def is_last(self, rows: Array) -> Array:
+        """Whether each of `rows` has no successor."""
+        return self.ring.links[rows, r.NEXT] == r.NONE
 
     def gather(self, rows: Array, last_rows: Array) -> dict[str, Tree]:
         """Copy out the fields of `rows`, with what follows a step taken from `last_rows`."""
@@ -215,61 +251,57 @@ class Storage:
 
     def reset_side(self, used: int) -> None:
         """Empty the side table, but for the first `used` slots, which the caller will fill."""
-        self.ring.state[[r.FIRST_FREE, r.N_FREE]] = r.NONE, len(self.ring.earlier)
-        self._reserve_slots(used)
-        self.ring.state[[r.FIRST_FREE, r.N_FREE]] = r.NONE, 0
-        self.ring.earlier[:used] = r.NONE
-        self._free_slots(used)
+        ring, arrays = self._with_empty_side(self.ring, used)
+        self._adopt(self.layout, arrays, ring)
 
-    def chain_slots(self, start: int, count: int) -> Array:
-        """Join the slots from `start` into `count` histories, and refer to the newest frame of each."""
-        if not count:
-            return np.zeros(0, np.int64)
-        slots = start + np.arange(count * (self.frame_stack - 1)).reshape(count, -1)
-        self.ring.earlier[slots[:, 1:]] = -2 - slots[:, :-1]
-        return -2 - slots[:, -1]
+    def _with_empty_side(self, ring: r.Ring, used: int) -> tuple[r.Ring, list[Array]]:
+        slots = max(len(ring.earlier), used + ring.state.item(r.RESERVE))
+        ring = ring._replace(state=ring.state.copy(), earlier=np.zeros(slots, np.int32))
+        side_table.reset(ring, used)
+        return ring, self._with_new_side(slots)
 
-    def _reserve_slots(self, count: int) -> None:
-        """Grow the side table until `count` slots are free on top of those that a kernel may take."""
-        missing = count + self.ring.state.item(r.RESERVE) - self.ring.state.item(r.N_FREE)
+    def _with_new_side(self, slots: int) -> list[Array]:
+        arrays = list(self.arrays)
+        for column in self.side:
+            arrays[column] = self._allocate(column, self.layout.fields[column], slots)
+        return arrays
+
+    def _reserve_slots(self) -> None:
+        """Grow the side table until as many slots are free as a kernel may take."""
+        missing = self.ring.state.item(r.RESERVE) - self.ring.state.item(r.N_FREE)
         if missing > 0:
             before = len(self.ring.earlier)
+            slots = before + max(missing, before // 2)
+            ring = self.ring._replace(state=self.ring.state.copy(), earlier=np.zeros(slots, np.int32))
+            ring.earlier[:before] = self.ring.earlier
+            side_table.free_from(ring, before)
+            arrays = self._with_new_side(slots)
+            for column in self.side:
+                arrays[column][:before] = self.arrays[column]
+            self._adopt(self.layout, arrays, ring)
 
-            def grown(array: Array) -> Array:
-                larger = np.zeros((before + max(missing, before // 2), *array.shape[1:]), array.dtype)
-                larger[:before] = array
-                return larger
-
-            arrays = [grown(array) if i in self.side else array for i, array in enumerate(self.arrays)]
-            self.ring = self.ring._replace(earlier=grown(self.ring.earlier))
-            self._adopt(self.layout, arrays)
-            self._free_slots(before)
-
-    def _free_slots(self, start: int) -> None:
-        state, slots = self.ring.state, np.arange(start, len(self.ring.earlier))
-        if len(slots):
-            self.ring.earlier[slots] = np.append(-2 - slots[1:], state[r.FIRST_FREE])
-            state[r.FIRST_FREE] = -2 - start
-            state[r.N_FREE] += len(slots)
-
-    def _allocate(self, column: int, field: Field) -> Array:
+    def _allocate(self, column: int, field: Field, slots: int) -> Array:
         # The system commits zeroed pages only as they are written, so an empty buffer costs next to nothing.
-        rows = len(self.ring.earlier) if column in self.side else self.capacity
-        return np.zeros((rows, *field.shape), field.dtype)
+        return np.zeros((slots if column in self.side else self.capacity, *field.shape), field.dtype)
 
-    def _adopt(self, layout: Layout, arrays: list[Array]) -> None:
+    def _adopt(self, layout: Layout, arrays: list[Array], ring: r.Ring) -> None:
+        """Switch to these arrays, and to all that follows from them, in one step."""
+        fields = layout.fields
         columns = [
             (array.ctypes.data, field.nbytes, field.path[0] in _AT_LAST_STEP)
-            for array, field in zip(arrays, layout.fields)
+            for array, field in zip(arrays, fields)
         ]
-        ring = self.ring._replace(columns=np.array(columns, np.int64))
-        self.layout, self.arrays, self.ring = layout, arrays, ring  # together, or addresses could dangle
-        self.named = {field.name: array for field, array in zip(layout.fields, arrays)}
-        self.row_bytes = sum(field.nbytes for field in layout.fields)
-        self._record = -1, None
-        self._plans: dict[int, tuple[Any, Array]] = {}
-        floats = [field.dtype for field in layout.fields if field.must_be_finite and field.dtype.kind == "f"]
-        self._kernel_checks_all = all(dtype in (np.float32, np.float64) for dtype in floats)
+        floats = [field.dtype for field in fields if field.must_be_finite and field.dtype.kind == "f"]
+        vars(self).update(
+            layout=layout,
+            arrays=arrays,
+            named={field.name: array for field, array in zip(fields, arrays)},
+            ring=ring._replace(columns=np.array(columns, np.int64)),
+            row_bytes=sum(field.nbytes for field in fields),
+            _record=(-1, None),
+            _plans={},
+            _kernel_checks_all=all(dtype in (np.float32, np.float64) for dtype in floats),
+        )
 
     def _check_fits(self, layout: Layout, slots: int, prioritized: bool) -> None:
         rows = [slots if i in self.side else self.capacity for i in range(len(layout.fields))]

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tianshou_like.data import ring as r
-from tianshou_like.data.buffer import CachedReplayBuffer
+from tianshou_like.core.errors import UsageError
+from tianshou_like.data.buffer import CachedReplayBuffer, storage_of
 from tianshou_like.data.storage import Storage
 
 __all__ = ["describe"]
@@ -11,6 +11,9 @@ __all__ = ["describe"]
 
 def describe(buffer: CachedReplayBuffer) -> str:
     """A few lines on the steps, episodes, spaces and fields of `buffer`."""
+    if not isinstance(buffer, CachedReplayBuffer):
+        raise UsageError(f"describe takes a CachedReplayBuffer, got a {type(buffer).__name__}")
+    storage = storage_of(buffer)
     lines = [
         ("steps", f"{len(buffer):,}"),
         ("layout", f"size {buffer.size:,}, num_envs {buffer.num_envs}, cache_size {buffer.cache_size:,}"),
@@ -19,22 +22,20 @@ def describe(buffer: CachedReplayBuffer) -> str:
         lines.append(("priorities", f"alpha {buffer.alpha:g}"))
     if not buffer.store_obs_next:
         lines.append(("frames", f"each stored once, frame_stack {buffer.frame_stack}"))
-    if buffer._storage is not None:
-        source = " (inferred from the data)" if buffer._spaces_inferred else ""
+    if storage is not None:
+        source = " (inferred from the data)" if storage.spaces_inferred else ""
         for label, space in (("observations", buffer.observation_space), ("actions", buffer.action_space)):
             lines.append((label, " ".join(str(space).split()) + source))
-        fields = [
-            f"{field.name} {field.dtype}{list(field.shape) or ''}" for field in buffer._storage.layout.fields
-        ]
+        fields = [f"{field.name} {field.dtype}{list(field.shape) or ''}" for field in storage.layout.fields]
         lines.append(("fields", ", ".join(fields)))
-    if buffer._storage:
-        lines[1:1] = _episodes(buffer._storage)
+    if storage:
+        lines[1:1] = _episodes(storage)
     return "\n".join(f"{label:<14}{text}" for label, text in lines)
 
 
 def _episodes(storage: Storage) -> list[tuple[str, str]]:
     rows = storage.rows()
-    ends = np.flatnonzero(storage.ring.links[rows, r.NEXT] == r.NONE)
+    ends = np.flatnonzero(storage.is_last(rows))
     terminated = storage.named["terminated"][rows[ends]]
     truncated = storage.named["truncated"][rows[ends]] & ~terminated
     ended = terminated | truncated

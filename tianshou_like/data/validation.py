@@ -15,7 +15,7 @@ from tianshou_like.core.tree import Array
 from tianshou_like.data.layout import Field
 from tianshou_like.data.ring import ENV_ID, OBS
 
-__all__ = ["cast", "convert", "plan_for"]
+__all__ = ["as_numbers", "cast", "convert", "plan_for"]
 
 _LAST = Field(("last",), (), np.dtype(bool))
 
@@ -41,7 +41,7 @@ def plan_for(fields: list[Field], values: Sequence[Any], frame_stack: int) -> Ar
 def convert(fields: list[Field], values: Sequence[Any], frame_stack: int, steps: Array) -> list[Array]:
     """`values` in the stored dtypes, or an error that names the cause. `steps` counts each env's so far."""
     fields = [*fields, _LAST]
-    env_id = _as_numbers(fields[ENV_ID], values[ENV_ID], lambda row: f"row {row}")
+    env_id = as_numbers(fields[ENV_ID], values[ENV_ID], lambda row: f"row {row}")
     if env_id.ndim != 1:
         raise UsageError(
             f"add takes a batch of rows, so rew and env_id need the shape (rows,); env_id has {env_id.shape}"
@@ -57,7 +57,7 @@ def convert(fields: list[Field], values: Sequence[Any], frame_stack: int, steps:
         env = env_id[row]
         return f"env {env}, step {steps[env] + np.count_nonzero(env_id[: row + 1] == env)}"
 
-    arrays = [_as_numbers(field, value, locate) for field, value in zip(fields, values)]
+    arrays = [as_numbers(field, value, locate) for field, value in zip(fields, values)]
     for i, (field, array) in enumerate(zip(fields, arrays)):
         expected = (len(env_id), *_stack_axis(field, fields, arrays, frame_stack), *field.shape)
         if array.shape == (0,) and not len(env_id):
@@ -92,7 +92,8 @@ def cast(field: Field, array: Array, locate: Callable[[int], str]) -> Array:
     return stored
 
 
-def _as_numbers(field: Field, value: Any, locate: Callable[[int], str]) -> Array:
+def as_numbers(field: Field, value: Any, locate: Callable[[int], str]) -> Array:
+    """`value` as an array of real numbers or booleans."""
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:

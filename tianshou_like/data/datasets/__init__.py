@@ -8,7 +8,8 @@ from tianshou_like.core.errors import FileFormatError
 from tianshou_like.core.files import PathLike
 from tianshou_like.data.buffer import CachedReplayBuffer
 from tianshou_like.data.datasets.d4rl import read_d4rl
-from tianshou_like.data.datasets.minari import export_minari, find_minari_file, read_minari
+from tianshou_like.data.datasets.minari import find_minari_file, read_minari
+from tianshou_like.data.datasets.minari_export import export_minari
 from tianshou_like.data.datasets.steps import to_buffer
 from tianshou_like.data.datasets.tianshou import read_tianshou
 
@@ -16,11 +17,13 @@ __all__ = ["export_minari", "import_dataset"]
 
 
 def import_dataset(path: PathLike) -> CachedReplayBuffer:
-    """Read a dataset into a buffer of just its size. Rows with no next observation are left out.
+    """Read a dataset into a buffer of just its size.
+
+    A step that is not terminal, and whose next observation the file lacks, is left out with a warning.
 
     Args:
-        path: A Tianshou buffer's HDF5 file, a D4RL file, a Minari dataset's folder or HDF5 file, or a
-            buffer or checkpoint of this library's.
+        path: A Tianshou buffer's HDF5 file, a D4RL or d3rlpy 1 file, a Minari dataset's folder or HDF5
+            file, or a buffer or checkpoint of this library's.
     """
     path = Path(path).expanduser()
     if path.is_dir():
@@ -39,7 +42,7 @@ def import_dataset(path: PathLike) -> CachedReplayBuffer:
             raise FileFormatError(
                 f"a foreign HDF5 file, not a Tianshou, Minari or D4RL dataset; it holds {sorted(names)[:8]}"
             )
-        buffer, left_out = to_buffer(steps)
-    if left_out:
-        warnings.warn(f"{path}: {left_out}", stacklevel=2)
+        buffer, doubts = to_buffer(steps)
+    if doubts:
+        warnings.warn(f"{path}: {'; '.join(doubts)}", stacklevel=2)
     return buffer

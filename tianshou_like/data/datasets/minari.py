@@ -3,121 +3,74 @@
 import io
 import json
 import math
-import os
 import re
-import secrets
-import shutil
-from collections.abc import Iterator
-from itertools import pairwise
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Tuple
 
 from tianshou_like.core import hdf5
-from tianshou_like.core.errors import FileFormatError, UsageError, require
-from tianshou_like.core.files import PathLike, write_text
-from tianshou_like.core.spaces import Leaf, assemble, leaves, space_from_json, space_to_json
+from tianshou_like.core.errors import FileFormatError, require
+from tianshou_like.core.spaces import Leaf, assemble, leaves, space_from_json
 from tianshou_like.core.tree import Array, Tree, tree_leaves, tree_map
-from tianshou_like.data import ring as r
 from tianshou_like.data.batch import Batch
-from tianshou_like.data.buffer import CachedReplayBuffer
-from tianshou_like.data.datasets.steps import Steps, as_flags, as_vector, follows, open_tree
-from tianshou_like.data.storage import Storage
+from tianshou_like.data.datasets.steps import Steps, as_flags, as_vector, open_tree
+from tianshou_like.data.options import SPACES
 
-__all__ = ["export_minari", "find_minari_file", "read_minari"]
+__all__ = ["MAIN", "METADATA", "find_minari_file", "leaf_name", "read_minari"]
 
-_MAIN, _METADATA = "main_data.hdf5", "metadata.json"
-_SPACES = ("observation_space", "action_space")
-_DATASET_ID = re.compile(r"([-\w][-\w/]*[-\w]/)?[-\w]+-v\d+")
-_MINARI_VERSION = "0.5.4"  # its loader accepts only versions that it knows; the tests check this one
+MAIN = "main_data.hdf5"
+METADATA = "metadata.json"
 
 
 def find_minari_file(folder: Path) -> Path:
     """The HDF5 file of the dataset whose folder, or `data` folder, this is."""
     for data in (folder / "data", folder):
-        if (data / _MAIN).is_file():
-            return data / _MAIN
-        if (data / _METADATA).is_file():
-            raise FileFormatError(f"{data} has no {_MAIN}; only Minari's 'hdf5' data format can be read")
-    raise FileFormatError(f"{folder} is a directory, but not a Minari dataset: it has no data/{_MAIN}")
+        if (data / MAIN).is_file():
+            return data / MAIN
+        if (data / METADATA).is_file():
+            raise FileFormatError(f"{data} has no {MAIN}; only Minari's 'hdf5' data format can be read")
+    raise FileFormatError(f"{folder} is a directory, but not a Minari dataset: it has no data/{MAIN}")
 
 
 def read_minari(file: h5py.File, path: Path) -> Steps:
     """The episodes in `file`, in the order of their numbers, as those of one env."""
-    beside = path.with_name(_METADATA)
+    beside = path.with_name(METADATA)
     metadata = json.loads(beside.read_bytes()) if beside.is_file() else file.attrs  # as before Minari 0.5
     spaces = None
-    if all(name in metadata for name in _SPACES):
-        first, second = (space_from_json(_from_minari(json.loads(metadata[name]))) for name in _SPACES)
+    if all(name in metadata for name in SPACES):
+        first, second = (space_from_json(_from_minari(json.loads(metadata[name]))) for name in SPACES)
         spaces = first, second
     names = sorted((x for x in file if re.fullmatch(r"episode_\d+", x)), key=lambda x: int(x.split("_")[1]))
-    episodes, nbytes = [], 0
-    for name in names:
-        episodes.append(_read_episode(file, name, spaces))
-        nbytes += sum(leaf.nbytes for leaf in tree_leaves(episodes[-1]))
-        hdf5.check_memory("importing it", 2.0 * nbytes)
+    total = 0.0
+
+    def claim(nbytes: float) -> None:
+        nonlocal total
+        total += nbytes
+        hdf5.check_memory("importing it", 3 * total)  # the episodes, all of them joined, and the buffer
+
+    episodes = [_read_episode(file, name, spaces, claim) for name in names]
     if not episodes:
         raise FileFormatError("holds no steps")
-    return Steps(Batch(**tree_map(lambda *parts: np.concatenate(parts), *episodes)), spaces)
+    rows = Batch(**tree_map(lambda *parts: np.concatenate(parts), *episodes))
+    return Steps(rows, spaces, env_spec_json=metadata.get("env_spec"))
 
 
-def export_minari(buffer: CachedReplayBuffer, path: PathLike, *, dataset_id: str | None = None) -> None:
-    """Write a buffer's steps as a Minari dataset, which appears whole or not at all.
-
-    Args:
-        buffer: The steps. Each linked run of them becomes an episode; extras and `info` are not written.
-        path: The dataset's folder, which must not exist yet or be empty.
-        dataset_id: Its name in Minari, as "namespace/name-v0"; by default made from the folder's name.
-    """
-    if not isinstance(buffer, CachedReplayBuffer):
-        raise UsageError(f"export_minari takes a CachedReplayBuffer, got a {type(buffer).__name__}")
-    if not buffer._storage or buffer.observation_space is None or buffer.action_space is None:
-        raise UsageError("cannot export an empty buffer")
-    target = Path(os.path.realpath(Path(path).expanduser()))
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UsageError(f"{path} exists already; give the name of a new folder")
-    if dataset_id is None:
-        dataset_id = re.sub(r"[^-\w]", "_", target.name)
-        dataset_id += "" if _DATASET_ID.fullmatch(dataset_id) else "-v0"
-    if not (isinstance(dataset_id, str) and _DATASET_ID.fullmatch(dataset_id)):
-        raise UsageError(f"dataset_id must look like 'name-v0' or 'namespace/name-v0', got {dataset_id!r}")
-    obs_leaves = leaves(buffer.observation_space)
-    for leaf in obs_leaves:
-        if any(isinstance(key, str) and ("/" in key or key in ("", ".")) for key in leaf.path):
-            raise UsageError(f"Minari's format cannot hold a key like that of {leaf.name('obs')}")
-
-    temporary = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
-    try:
-        with hdf5.create_file(temporary / "data" / _MAIN) as file:
-            for number, episode in enumerate(_episodes(buffer._storage)):
-                _write_episode(file, number, episode, obs_leaves)
-        metadata = {
-            "dataset_id": dataset_id,
-            "minari_version": _MINARI_VERSION,
-            "data_format": "hdf5",
-            "jpeg_encoding": False,
-            "total_episodes": number + 1,
-            "total_steps": len(buffer),
-            "dataset_size": round((temporary / "data" / _MAIN).stat().st_size / 1e6, 1),
-            **{name: json.dumps(_to_minari(getattr(buffer, name))) for name in _SPACES},
-        }
-        write_text(temporary / "data" / _METADATA, json.dumps(metadata))
-        os.replace(temporary, target)
-    finally:
-        shutil.rmtree(temporary, ignore_errors=True)
-
-
-def _read_episode(file: h5py.File, name: str, spaces: tuple[Space[Any], Space[Any]] | None) -> Tree:
+def _read_episode(
+    file: h5py.File, name: str, spaces: tuple[Space[Any], Space[Any]] | None, claim: Callable[[float], None]
+) -> Tree:
+    """The rows of one episode. `claim` is told of the bytes of each array before it is read."""
     group = hdf5.member(file, name)
 
     def read(key: str, space: Space[Any] | None = None) -> Tree:
         if space is None:
-            return tree_map(lambda dataset: dataset[()], open_tree(group, key))
-        return assemble(space, [_read_leaf(group, key, leaf) for leaf in leaves(space)])
+            datasets = open_tree(group, key)
+            claim(sum(dataset.nbytes for dataset in tree_leaves(datasets)))
+            return tree_map(lambda dataset: dataset[()], datasets)
+        return assemble(space, [_read_leaf(group, key, leaf, claim) for leaf in leaves(space)])
 
     obs, act = (read(key, space) for key, space in zip(("observations", "actions"), spaces or (None, None)))
     rew = as_vector("rewards", read("rewards"))
@@ -139,15 +92,19 @@ def _read_episode(file: h5py.File, name: str, spaces: tuple[Space[Any], Space[An
     }
 
 
-def _read_leaf(group: h5py.Group, root: str, leaf: Leaf) -> Array:
-    name = _leaf_name(root, leaf)
+def _read_leaf(group: h5py.Group, root: str, leaf: Leaf, claim: Callable[[float], None]) -> Array:
+    name = leaf_name(root, leaf)
     stored = hdf5.member(group, name)
     image = leaf.dtype == np.uint8 and len(leaf.shape) in (2, 3)
     if not (image and isinstance(stored, h5py.Dataset) and stored.ndim in (1, 2)):
-        return hdf5.dataset(group, name)[()]
+        stored = hdf5.dataset(group, name)
+        claim(stored.nbytes)
+        values = stored[()]
+        is_column = not leaf.shape and stored.shape[1:] == (1,)
+        return values[:, 0] if is_column else values
     # An image with too few axes is a row of JPEG bytes.
     pillow = require("PIL.Image", "minari")
-    hdf5.check_memory(repr(name), float(len(stored)) * math.prod(leaf.shape) + stored.nbytes)
+    claim(float(len(stored)) * math.prod(leaf.shape) + stored.nbytes)
     frames = np.empty((len(stored), *leaf.shape), np.uint8)
     for frame, encoded in zip(frames, stored[()]):
         with pillow.open(io.BytesIO(encoded.tobytes()), formats=["JPEG"]) as picture:
@@ -157,41 +114,9 @@ def _read_leaf(group: h5py.Group, root: str, leaf: Leaf) -> Array:
     return frames
 
 
-def _episodes(storage: Storage) -> Iterator[Batch]:
-    rows = storage.rows()
-    ends = np.flatnonzero(storage.ring.links[rows, r.NEXT] == r.NONE)
-    for run in np.split(rows, ends[:-1] + 1):
-        steps = Batch(**storage.gather(run, run))
-        if storage.frame_stack > 1:
-            steps.obs, steps.obs_next = tree_map(lambda stacks: stacks[:, -1], (steps.obs, steps.obs_next))
-        # The format holds an observation once, so a step that does not follow on must start an episode.
-        jumps = np.flatnonzero(~follows(steps.obs, steps.obs_next)) + 1
-        for start, stop in pairwise([0, *jumps, len(run)]):
-            yield steps[start:stop]
-
-
-def _write_episode(file: h5py.File, number: int, steps: Batch, obs_leaves: list[Leaf]) -> None:
-    group = file.create_group(f"episode_{number}")
-    group.attrs.update(id=number, total_steps=len(steps))
-    for leaf in obs_leaves:
-        frames = np.concatenate([leaf.pick(steps.obs), leaf.pick(steps.obs_next)[-1:]])
-        group[_leaf_name("observations", leaf)] = frames.astype(leaf.dtype, copy=False)
-    group["actions"], group["rewards"] = steps.act, steps.rew.astype(np.float64)
-    group["terminations"], group["truncations"] = steps.terminated, steps.truncated
-    group.create_group("infos")
-
-
-def _leaf_name(root: str, leaf: Leaf) -> str:
+def leaf_name(root: str, leaf: Leaf) -> str:
+    """Where an episode's group holds `leaf` of its observations or actions."""
     return "/".join([root, *(key if isinstance(key, str) else f"_index_{key}" for key in leaf.path)])
-
-
-def _to_minari(space: Space[Any]) -> dict[str, Any]:
-    if isinstance(space, Dict):
-        return {"type": "Dict", "subspaces": {key: _to_minari(item) for key, item in space.spaces.items()}}
-    if isinstance(space, Tuple):
-        return {"type": "Tuple", "subspaces": [_to_minari(item) for item in space.spaces]}
-    bounds = {"low": space.low.tolist(), "high": space.high.tolist()} if isinstance(space, Box) else {}
-    return space_to_json(space) | bounds
 
 
 def _from_minari(data: dict[str, Any]) -> dict[str, Any]:

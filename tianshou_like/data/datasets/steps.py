@@ -1,5 +1,6 @@
 """What the importers share: checked reading, and the way from plain arrays to a buffer."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +13,13 @@ from tianshou_like.core import hdf5
 from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.core.tree import Array, Tree, tree_leaves, tree_map
 from tianshou_like.data.batch import Batch
-from tianshou_like.data.buffer import CachedReplayBuffer
+from tianshou_like.data.buffer import CachedReplayBuffer, storage_of
 
 __all__ = ["Steps", "as_flags", "as_vector", "follows", "load", "open_tree", "to_buffer"]
 
 _CHUNK_BYTES = 2**23
 _MAX_DEPTH = 16
+_MAX_ENVS = 2**20
 
 
 @dataclass(frozen=True)
@@ -29,24 +31,36 @@ class Steps:
             `obs_next` is absent if the source has none.
         spaces: The observation and action spaces, if the source states them.
         caveat: What to add to the warning about rows left out.
+        doubts: What to warn of in any case.
+        env_spec_json: The env, if the source states it.
     """
 
     rows: Batch
     spaces: tuple[Space[Any], Space[Any]] | None = None
     caveat: str = ""
+    doubts: tuple[str, ...] = ()
+    env_spec_json: str | None = None
 
 
-def open_tree(group: h5py.Group, name: str, depth: int = 0) -> Tree:
+def open_tree(group: h5py.Group, name: str) -> Tree:
     """The dataset `name`, or nested dicts of datasets if it is a group. Nothing is read yet."""
-    node = hdf5.member(group, name)
-    if not isinstance(node, h5py.Group):
-        return hdf5.dataset(group, name)
-    if depth == _MAX_DEPTH:
-        raise FileFormatError(f"its groups are nested more than {_MAX_DEPTH} deep, or in a circle")
-    children = {key: open_tree(group, f"{name}/{key}", depth + 1) for key in node}
-    if children and set(children) == {f"_index_{i}" for i in range(len(children))}:  # Minari's tuples
-        return tuple(children[f"_index_{i}"] for i in range(len(children)))
-    return children
+    visited = set()
+
+    def visit(name: str, depth: int) -> Tree:
+        node = hdf5.member(group, name)
+        if not isinstance(node, h5py.Group):
+            return hdf5.dataset(group, name)
+        if depth == _MAX_DEPTH:
+            raise FileFormatError(f"its groups are nested more than {_MAX_DEPTH} deep")
+        if node in visited:  # a few such links would stand for billions of arrays
+            raise FileFormatError(f"{name!r} is a second link to a group, and links are not followed")
+        visited.add(node)
+        children = {key: visit(f"{name}/{key}", depth + 1) for key in node}
+        if children and set(children) == {f"_index_{i}" for i in range(len(children))}:  # Minari's tuples
+            return tuple(children[f"_index_{i}"] for i in range(len(children)))
+        return children
+
+    return visit(name, 0)
 
 
 def load(datasets: dict[str, Tree]) -> dict[str, Tree]:
@@ -81,9 +95,9 @@ def follows(obs: Tree, obs_next: Tree) -> Array:
     return np.logical_and.reduce(same)
 
 
-def to_buffer(steps: Steps) -> tuple[CachedReplayBuffer, str]:
-    """A buffer that holds `steps`, and a sentence on the rows that were left out, if any."""
-    rows, left_out = steps.rows, ""
+def to_buffer(steps: Steps) -> tuple[CachedReplayBuffer, list[str]]:
+    """A buffer that holds `steps`, and what to warn of."""
+    rows, doubts = steps.rows, list(steps.doubts)
     if not len(rows):
         raise FileFormatError("holds no steps")
     rows.last = rows.last | rows.terminated | rows.truncated
@@ -92,36 +106,60 @@ def to_buffer(steps: Steps) -> tuple[CachedReplayBuffer, str]:
         if tree_map(np.shape, rows.obs) != tree_map(np.shape, rows.obs_next):
             raise FileFormatError("its observations and next observations differ in keys or shapes")
         rows.last[:-1] |= ~follows(rows.obs, rows.obs_next)  # a reset that left no flag
-        kept = np.arange(len(rows))
+        usable = np.ones(len(rows), bool)
     else:
-        kept = np.flatnonzero(~rows.last)
-        left_out = (
-            f"left out {len(rows) - len(kept)} of {len(rows)} rows, {rows.terminated.sum()} of them "
-            "terminal: the file holds no next observations, and the last step of an episode has no row "
-            f"after it to supply one{steps.caveat}"
-        )
-        if not len(kept):
-            raise FileFormatError(left_out)
+        usable = rows.terminated | ~rows.last  # nothing is bootstrapped after a terminal step
+        if not usable.all():
+            doubts.append(
+                f"left out {np.count_nonzero(~usable)} of {len(rows)} rows, "
+                f"{np.count_nonzero(rows.rew[~usable])} of them with a reward: the file holds no next "
+                "observations, and the last step of an episode that did not terminate has no row after it "
+                f"to supply one{steps.caveat}"
+            )
+        if not usable.any():
+            raise FileFormatError(doubts[-1])
+    is_column = isinstance(rows.act, np.ndarray) and rows.act.shape[1:] == (1,)
+    if steps.spaces is None and is_column and rows.act.dtype.kind in "iu":  # discrete actions
+        rows.act = rows.act[:, 0]
 
-    seen = [rows.obs, *([rows.obs_next] if "obs_next" in rows else [])]
-    observation_space, action_space = steps.spaces or (_infer_space(*seen), _infer_space(rows.act))
     try:
-        num_envs = max(int(rows.env_id.max()), 0) + 1
-        buffer = CachedReplayBuffer(
-            len(kept), num_envs, observation_space=observation_space, action_space=action_space
-        )
-        step = max(1, _CHUNK_BYTES // sum(leaf[0].nbytes for leaf in tree_leaves(vars(rows))))
-        for start in range(0, len(kept), step):
-            chosen = kept[start : start + step]
-            chunk = rows[chosen]
-            if "obs_next" not in rows:
-                following = rows[chosen + 1]
-                chunk.obs_next, chunk.last = following.obs, following.last
+        buffer = _empty_buffer(steps, int(usable.sum()))
+        for chunk in _chunks(rows, usable):
             buffer.add(chunk)
     except UsageError as error:
         raise FileFormatError(f"cannot be imported: {error}") from error
-    buffer._spaces_inferred = steps.spaces is None
-    return buffer, left_out
+    return buffer, doubts
+
+
+def _empty_buffer(steps: Steps, size: int) -> CachedReplayBuffer:
+    rows = steps.rows
+    num_envs = max(int(rows.env_id.max()), 0) + 1
+    if num_envs > _MAX_ENVS:
+        raise UsageError(f"its env_id {num_envs - 1:,} is past the limit of {_MAX_ENVS:,} envs")
+    seen = [rows.obs, *([rows.obs_next] if "obs_next" in rows else [])]
+    observation_space, action_space = steps.spaces or (_infer_space(*seen), _infer_space(rows.act))
+    buffer = CachedReplayBuffer(
+        size, num_envs, observation_space=observation_space, action_space=action_space
+    )
+    buffer.env_spec_json = steps.env_spec_json
+    storage = storage_of(buffer)
+    assert storage is not None
+    storage.spaces_inferred = steps.spaces is None
+    return buffer
+
+
+def _chunks(rows: Batch, usable: Array) -> Iterator[Batch]:
+    """The usable rows, each with a next observation. A terminal row that lacks one repeats its own."""
+    kept = np.flatnonzero(usable)
+    step = max(1, _CHUNK_BYTES // sum(leaf[0].nbytes for leaf in tree_leaves(vars(rows))))
+    for start in range(0, len(kept), step):
+        chosen = kept[start : start + step]
+        chunk = rows[chosen]
+        if "obs_next" not in rows:
+            following = np.where(chunk.terminated, chosen, chosen + 1)
+            chunk.obs_next = rows[following].obs
+            chunk.last = chunk.terminated | ~usable[following]
+        yield chunk
 
 
 def _infer_space(values: Tree, *more: Tree) -> Space[Any]:
