@@ -10,7 +10,7 @@ __version__ = "0.1.0"
 
 _EXPORTS = {
     "collect": ["AsyncCollector", "CollectResult", "Collector", "Evaluation", "evaluate", "record_video"],
-    "core.acting": ["Action", "Column"],
+    "core.acting": ["Action", "Actor", "Column"],
     "core.errors": ["DivergenceError", "EnvError", "FileFormatError", "UsageError"],
     "core.schedule": ["Schedule"],
     "data": ["Batch", "CachedReplayBuffer", "export_minari", "import_dataset"],
@@ -31,6 +31,7 @@ __all__ = sorted(_HOMES)
 if TYPE_CHECKING:
     from tianshou_like.collect import *  # noqa: F403
     from tianshou_like.core.acting import Action as Action
+    from tianshou_like.core.acting import Actor as Actor
     from tianshou_like.core.acting import Column as Column
     from tianshou_like.core.errors import DivergenceError as DivergenceError
     from tianshou_like.core.errors import EnvError as EnvError

@@ -1,5 +1,6 @@
 """Evaluation is unbiased, repeatable, and ends."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -97,3 +98,25 @@ def test_bad_arguments_are_refused():
         evaluate(Fake(envs), envs, 0)
     with pytest.raises(UsageError, match="observation_space"):
         evaluate(Fake(make_envs(Tagged)), envs, 1)
+
+
+def test_an_id_is_built_as_a_pool_of_one_env():
+    options = {"max_episode_steps": 10, "env_kwargs": {"g": 5.0}, "wrappers": [gym.wrappers.ClipAction]}
+    envs = make_envs("Pendulum-v1", seed=0, **options)
+    expected = evaluate(Fake(envs), envs, 3)
+    assert evaluate(Fake(envs), "Pendulum-v1", 3, **options).returns.tolist() == expected.returns.tolist()
+    assert expected.lengths.tolist() == [10] * 3
+    with pytest.raises(UsageError, match="env_kwargs cannot be used with envs that are already built"):
+        evaluate(Fake(envs), envs, 1, env_kwargs={"g": 1})
+
+
+def test_a_plain_function_gets_one_observation_at_a_time():
+    def balance(obs):
+        return int(obs[2] + 0.5 * obs[3] > 0)
+
+    assert evaluate(balance, make_envs("CartPole-v1", 2, seed=0, max_episode_steps=99), 3).mean == 99
+    assert evaluate(lambda obs: 0, "CartPole-v1").lengths.max() < 12
+    with pytest.raises(UsageError, match=r"function's action has shape \(2,\), expected \(\)"):
+        evaluate(lambda obs: [0, 1], "CartPole-v1")
+    with pytest.raises(UsageError, match="deterministic=False needs a policy"):
+        evaluate(balance, "CartPole-v1", deterministic=False)

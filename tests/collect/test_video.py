@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import gymnasium as gym
 import imageio_ffmpeg
 import numpy as np
 import pytest
@@ -97,7 +98,7 @@ assert "MUJOCO_GL" not in os.environ
 def test_without_opengl_the_error_names_the_system_packages(tmp_path, monkeypatch):
     monkeypatch.delenv("MUJOCO_GL", raising=False)
     monkeypatch.setattr(rendering, "_PROBE", "import os; os._exit(134)")
-    monkeypatch.setattr(rendering, "_gl_backend", rendering._gl_backend.__wrapped__)
+    monkeypatch.setattr(rendering, "_probe", rendering._probe.__wrapped__)
     with pytest.raises(tl.UsageError, match=r"apt install libegl1.*egl: status 134; osmesa"):
         film("InvertedPendulum-v5", tmp_path / "a.mp4")
 
@@ -128,3 +129,65 @@ def test_a_failure_of_ffmpeg_is_noticed(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="ffmpeg could not write the video"):
         film(Glowing, tmp_path / "a.mp4")
     assert os.listdir(tmp_path) == []
+
+
+def test_wrappers_apply_and_a_function_can_be_filmed(tmp_path):
+    double = {"path": "gymnasium.wrappers:TransformReward", "kwargs": {"func": lambda reward: 2 * reward}}
+    assert record_video(lambda obs: 0, Glowing, tmp_path / "a.mp4", wrappers=[double]).mean == 6
+
+
+class Highway(Glowing):
+    """Like highway-env, it decides as it is built to draw nothing under SDL's dummy driver."""
+
+    def __init__(self, render_mode=None):
+        value = 0 if os.environ.get("SDL_VIDEODRIVER", "dummy") == "dummy" else 200
+        super().__init__(render_mode, lambda t: np.full((16, 16, 3), value, np.uint8))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have a screen")
+def test_an_env_that_shuns_the_dummy_driver_is_filmed_or_the_user_is_told(tmp_path, monkeypatch):
+    monkeypatch.delenv("SDL_VIDEODRIVER", raising=False)
+    film(Highway, tmp_path / "a.mp4")
+    np.testing.assert_allclose(watch(tmp_path / "a.mp4")[0], 200, atol=10)
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    with pytest.warns(UserWarning, match="every frame of the video is black"):
+        film(Highway, tmp_path / "a.mp4")
+
+
+class Maze(Counter):
+    """Like PointMaze, it keeps its MuJoCo env in an attribute."""
+
+    def __init__(self, render_mode=None):
+        super().__init__(2)
+        self.inner = gym.make("InvertedPendulum-v5", render_mode=render_mode, width=64, height=64)
+        self.inner.reset(seed=0)
+        self.render, self.close, self.render_mode = self.inner.render, self.inner.close, render_mode
+
+
+class OwnRenderer(Maze):
+    """Like dm_control, it renders with whatever backend was chosen when its library was imported."""
+
+    def __init__(self, render_mode=None):
+        import mujoco
+
+        super().__init__()
+        self.render_mode = render_mode
+        if render_mode:
+            renderer = mujoco.Renderer(self.inner.unwrapped.model, 64, 64)
+            renderer.update_scene(self.inner.unwrapped.data)
+            self.render, self.close = renderer.render, renderer.close
+
+
+@needs_mujoco
+def test_mujoco_is_filmed_however_an_env_holds_it(tmp_path, monkeypatch):
+    for name in ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL"):
+        monkeypatch.delenv(name, raising=False)
+    script = f"""
+from tests.collect.test_video import Maze, OwnRenderer, film
+film(OwnRenderer, {str(tmp_path / "a.mp4")!r})
+film(Maze, {str(tmp_path / "b.mp4")!r})
+"""
+    root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+    done = subprocess.run([sys.executable, "-c", script], cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert all(watch(tmp_path / name)[0].max() > 60 for name in ("a.mp4", "b.mp4"))

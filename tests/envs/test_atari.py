@@ -1,5 +1,6 @@
 """Real games from ale-py: the preprocessing, what the learner sees, and what a step costs to store."""
 
+import dataclasses
 import tracemalloc
 
 import ale_py
@@ -129,3 +130,35 @@ def test_a_preset_trains_on_pong_and_resumes_exactly(algorithm, settings, tmp_pa
     assert weights(part.policy) != weights(whole.policy)
     assert weights(tl.resume(tmp_path, total_steps=96).policy) == weights(whole.policy)
     assert weights(tl.load_policy(tmp_path)) == weights(whole.policy)
+
+
+def registered(**changes):
+    return dataclasses.replace(gym.spec(PONG), id="MyPong-v0", **changes)
+
+
+@pytest.mark.parametrize(("limit", "length"), [(None, 7), (3, 3)])
+def test_an_id_keeps_its_time_limit_and_wrappers(limit, length):
+    paying = gym.wrappers.TransformReward.wrapper_spec(func=lambda reward: reward + 2)
+    spec = registered(max_episode_steps=7, additional_wrappers=(paying,))
+    scaling = {"path": "gymnasium.wrappers:TransformReward", "kwargs": {"func": lambda reward: reward / 4}}
+    with tl.make_envs(spec, max_episode_steps=limit, wrappers=[scaling]) as envs:
+        assert envs.observation_space.shape == (84, 84)
+        assert tl.evaluate(lambda obs: 0, envs, 1, max_steps=20).returns.tolist() == [length / 2]
+
+
+def test_an_id_that_reads_the_ram_keeps_doing_so():
+    with tl.make_envs(registered(kwargs=gym.spec(PONG).kwargs | {"obs_type": "ram"})) as envs:
+        assert envs.observation_space.shape == (128,)
+
+
+def test_frames_are_not_preprocessed_twice():
+    class Preprocessing(gym.wrappers.AtariPreprocessing):
+        __init__ = gym.Wrapper.__init__  # Gymnasium's needs OpenCV
+
+    with pytest.raises(tl.UsageError, match="preprocess=False"):
+        tl.make_envs(PONG, wrappers=[Preprocessing])
+
+
+def test_an_asynchronous_vector_env_is_refused_by_name():
+    with pytest.raises(tl.UsageError, match="batch_size=1 of its 2 envs"):
+        tl.make_envs(gym.make_vec("ALE/Pong-v5", 2, batch_size=1, num_threads=1))

@@ -123,3 +123,23 @@ def test_envs_are_closed_once_even_if_a_later_one_cannot_be_built():
     assert len(closed) == 3
     with pytest.raises(UsageError, match="closed"):
         envs.reset()
+
+
+def test_minus_one_takes_the_time_limit_away():
+    with pytest.warns(UserWarning, match="cap"):
+        assert (
+            evaluate(lambda obs: [0.0], "Pendulum-v1", 1, max_episode_steps=-1, max_steps=230).lengths == 230
+        )
+
+
+def test_the_work_of_building_grows_linearly():
+    class Asked(Counter):
+        times = 0
+
+        @property
+        def unwrapped(self):
+            Asked.times += 1
+            return self
+
+    make_envs(Asked, 200)
+    assert Asked.times <= 3 * 200

@@ -359,3 +359,38 @@ def test_workers_outlast_signals_to_the_group_and_end_at_exit(start_method):
         assert process.communicate(timeout=30)[0] == "finished\n"
         assert process.returncode == 0
         assert eventually(lambda: not alive(pids[0]))
+
+
+def test_workers_need_neither_fork_nor_the_rest_of_posix(tmp_path):
+    """Windows, simulated in the parent and in the workers that it spawns."""
+    (tmp_path / "sitecustomize.py").write_text(
+        textwrap.dedent("""
+            import os, select, signal, socket, sys
+            import multiprocessing.popen_spawn_posix, multiprocessing.resource_tracker as tracker
+            tracker._HAVE_SIGMASK = False
+            sys.modules["fcntl"] = None
+            del os.fork, os.register_at_fork, os.memfd_create, os.SCHED_BATCH, os.sched_getscheduler
+            del select.poll, signal.pthread_sigmask, socket.send_fds, socket.recv_fds
+        """)
+    )
+    code = """
+        import pytest
+        from tests.collect.fakes import *
+        from tianshou_like.envs import make_envs
+        with pytest.raises(ValueError, match="no start_method 'fork'"):
+            make_envs("CartPole-v1", workers=1, start_method="fork")
+        with make_envs("CartPole-v1", 2, seed=0, workers=1, step_timeout=60) as envs:
+            there, here = build(envs), build(make_envs("CartPole-v1", 2, seed=0))
+            there.log_info(["x"])  # a second board
+            there.collect(n_step=10)
+            here.collect(n_step=10)
+            assert_same_rows(here.buffer, there.buffer)
+            print(envs.start_method, envs.get_attr("gravity"))
+    """
+    root, scratch = Path(__file__).parents[2], tmp_path / "scratch"
+    scratch.mkdir()
+    environment = os.environ | {"PYTHONPATH": f"{tmp_path}{os.pathsep}{root}", "TMPDIR": str(scratch)}
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    assert done.stdout == "spawn (9.8, 9.8)\n", done.stderr
+    assert not list(scratch.iterdir())

@@ -97,11 +97,14 @@ class Collector:
         self._columns: object = None
         self._ended: list[tuple[int, Episode]] = []
         self._logged: tuple[str, ...] = ()
+        self._uncounted = 0  # the rows in the buffer less `env_steps`, as the latest call began
 
     def collect(
         self, n_step: int | None = None, n_episode: int | None = None, random: bool = False
     ) -> CollectResult:
         """Store exactly `n_step` steps, or the steps up to the end of exactly `n_episode` episodes.
+
+        The clock of the policy's schedules then advances by the steps that were stored.
 
         Args:
             n_step: The number of steps, over all envs together.
@@ -125,10 +128,15 @@ class Collector:
             self._bind()  # not before a reset, which shows whether there are masks
         ended = self._ended
         ended.clear()
-        if n_step is None:
-            self._collect_episodes(count, random)
-        else:
-            self._collect_steps(count, random)
+        self._uncounted = len(self.buffer) - before
+        try:
+            if n_step is None:
+                self._collect_episodes(count, random)
+            else:
+                self._collect_steps(count, random)
+        finally:
+            if advance_clock := getattr(self.policy, "advance_clock", None):
+                advance_clock(self.env_steps - before)
         envs.owner = self._token
         if not ended:
             return CollectResult(self.env_steps - before, 0, _NO_RETURNS, _NO_LENGTHS)
@@ -254,15 +262,22 @@ class Collector:
         """Add the steps of `ids` to the buffer, and return their number."""
         if not ids:  # their worker was restarted, or they were only being reset
             return 0
+        env_steps, n_episode = self.env_steps, self.n_episode
         try:
             self.buffer.add(self._rows if len(ids) == self.envs.num_envs else self._rows[np.array(ids)])
-        except DivergenceError:
-            self.envs.check(ids)  # says the same in terms of the env's episode
+            self.env_steps += len(ids)
+            if ended := self._stepper.advance(ids):
+                self._ended += ended
+                self.n_episode += len(ended)
+        except BaseException as error:
+            # An interrupt can come between the buffer's taking the steps and their being counted.
+            if self.env_steps > env_steps or len(self.buffer) > self._uncounted + env_steps:
+                board = self.envs.board
+                self.env_steps = env_steps + len(ids)
+                self.n_episode = n_episode + int((board.terminated | board.truncated)[ids].sum())
+            elif isinstance(error, DivergenceError):
+                self.envs.check(ids)  # says the same in terms of the env's episode
             raise
-        self.env_steps += len(ids)
-        if ended := self._stepper.advance(ids):
-            self._ended += ended
-            self.n_episode += len(ended)
         return len(ids)
 
     def _begin(self, seed: int | None, options: dict[str, Any] | None) -> None:

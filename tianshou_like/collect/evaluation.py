@@ -3,17 +3,23 @@
 import copy
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 
+from tianshou_like.collect.function_actor import FunctionActor
 from tianshou_like.collect.info import board_columns, check_log_info, per_episode
 from tianshou_like.collect.stepper import Stepper, quotas
 from tianshou_like.core.acting import Actor
-from tianshou_like.core.errors import check_count
+from tianshou_like.core.errors import UsageError, check_count, check_flag
 from tianshou_like.core.seeding import derive_seed, generator
 from tianshou_like.core.tree import Array
+from tianshou_like.envs.draws import seeded_process
+from tianshou_like.envs.make import make_envs
 from tianshou_like.envs.pool import EnvPool, Episode
 
 __all__ = ["Evaluation", "evaluate"]
@@ -52,32 +58,76 @@ class Evaluation:
 
 
 def evaluate(
-    policy: Actor,
-    envs: EnvPool,
-    n_episode: int,
+    policy: Actor | Callable[..., Any],
+    envs: Any,
+    n_episode: int = 10,
     *,
     deterministic: bool = True,
     seed: int | None = None,
     max_steps: int = 30_000,
     log_info: Sequence[str] = (),
+    max_episode_steps: int | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Any] | None = None,
 ) -> Evaluation:
     """Reset `envs` and play `n_episode` episodes, shared out evenly among them beforehand.
 
     Args:
-        policy: The policy to score.
-        envs: A pool from `make_envs`, best one that no collector uses.
+        policy: The policy to score, or a function from one observation to one action. A function with a
+            parameter named `mask` is also given the action mask, or None.
+        envs: A pool from `make_envs`, best one that no collector uses. Or an id or a factory, from which
+            one env is built with the seed 0, and closed afterwards; or a list of those.
         n_episode: The number of episodes.
         deterministic: Whether to take the greedy action. Otherwise the policy explores as in training.
         seed: Seeds the envs and any exploration. None takes the pool's seed, so that a call repeats exactly.
         max_steps: An episode is stopped after this many steps, with a warning.
         log_info: Keys of `info` to report for each episode: "key" for the last value that its steps gave,
             or "key:sum", "key:mean" or "key:max" over those values.
+        max_episode_steps: As for `make_envs`, if the envs are built here.
+        env_kwargs: Likewise.
+        wrappers: Likewise.
     """
-    stepper = Stepper(policy, envs, keep_extras=False)
     n_episode, max_steps = check_count("n_episode", n_episode), check_count("max_steps", max_steps)
-    seed = envs.root_seed if seed is None else check_count("seed", seed, 0)
-    rng = None if deterministic else generator(seed, "evaluation")
+    seed = None if seed is None else check_count("seed", seed, 0)
     log_info = check_log_info(log_info)
+    explores = not check_flag("deterministic", deterministic)
+    is_function = callable(policy) and not hasattr(policy, "act")
+    if isinstance(policy, EnvPool | str):
+        raise UsageError(f"evaluate takes a policy and then the envs, but the policy is {policy!r:.80}")
+    if is_function and explores:
+        raise UsageError("deterministic=False needs a policy; a plain function has only one way to act")
+    building: dict[str, Any] = {
+        "max_episode_steps": max_episode_steps,
+        "env_kwargs": env_kwargs,
+        "wrappers": wrappers,
+    }
+    with ExitStack() as stack:
+        if isinstance(envs, str | EnvSpec | list | tuple) or callable(envs):
+            envs = stack.enter_context(make_envs(envs, seed=0, replay=False, **building))
+        elif not isinstance(envs, EnvPool):
+            raise UsageError(f"envs must come from make_envs, or be an id or a factory, got {envs!r:.80}")
+        elif given := [name for name, value in building.items() if value]:
+            raise UsageError(
+                f"{given[0]} cannot be used with envs that are already built; give it to make_envs"
+            )
+        actor: Any = policy
+        stepper = Stepper(FunctionActor(actor, envs) if is_function else actor, envs, keep_extras=False)
+        seed = envs.root_seed if seed is None else seed
+        rng = generator(seed, "evaluation") if explores else None
+        # Whatever draws from np.random or torch here repeats, and leaves the caller's streams where they are.
+        with seeded_process(derive_seed(seed, "evaluation")):
+            return _play(stepper, n_episode, seed, rng, max_steps, log_info)
+
+
+def _play(
+    stepper: Stepper,
+    n_episode: int,
+    seed: int,
+    rng: np.random.Generator | None,
+    max_steps: int,
+    log_info: Sequence[str],
+) -> Evaluation:
+    envs = stepper.envs
     left = quotas(n_episode, envs.num_envs)
     played: list[list[Episode]] = [[] for _ in left]
     playing: set[int] = set()
@@ -91,7 +141,7 @@ def evaluate(
         elif not left[i]:
             playing.remove(i)
 
-    while any(left):
+    while playing or any(left):
         if not playing:
             # Not every pool can reset one env, so a capped env sits out until the others are done.
             own_seed = derive_seed(seed, "capped", n_capped) if n_capped else seed
@@ -122,7 +172,7 @@ def evaluate(
         warnings.warn(
             f"{n_capped} of {n_episode} evaluation episodes hit the cap of {max_steps:,} steps and were "
             "stopped; give make_envs a max_episode_steps, or evaluate a larger max_steps",
-            stacklevel=2,
+            stacklevel=3,
         )
     episodes = [episode for own in played for episode in own]
     returns = np.array([episode.total for episode in episodes], np.float64)

@@ -7,6 +7,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from tianshou_like.core.tree import Array
+from tianshou_like.envs.masks import mask_sizes
 
 __all__ = ["random_actions"]
 
@@ -18,14 +19,15 @@ def random_actions(space: Space[Any], n: int, rng: np.random.Generator, mask: Ar
         space: A Box, Discrete, MultiDiscrete or MultiBinary.
         n: The number of actions.
         rng: The generator to draw from.
-        mask: For a Discrete space, which actions each row may take, shaped (n, actions).
+        mask: Which choices each row may take, in each part of a discrete action in turn.
     """
     shape = (n, *(space.shape or ()))
+    if mask is not None:
+        parts = np.split(mask, np.cumsum(mask_sizes(space))[:-1], axis=1) if space.shape else [mask]
+        picks = np.array([_legal_choices(part, rng) for part in parts])
+        return getattr(space, "start", 0) + picks.T.reshape(shape)
     if isinstance(space, Discrete):
-        if mask is None:
-            return int(space.start) + rng.integers(int(space.n), size=n)
-        legal = mask.cumsum(axis=1)
-        return int(space.start) + (legal > rng.integers(legal[:, -1])[:, None]).argmax(axis=1)
+        return int(space.start) + rng.integers(int(space.n), size=n)
     if isinstance(space, MultiDiscrete):
         return space.start + rng.integers(space.nvec, size=shape)
     if not isinstance(space, Box):
@@ -40,3 +42,8 @@ def random_actions(space: Space[Any], n: int, rng: np.random.Generator, mask: Ar
         choices = [actions, low + tail, high - tail]
         actions = np.select([below & above, below, above], choices, rng.normal(size=shape))
     return np.minimum(np.maximum(actions, space.low), space.high)
+
+
+def _legal_choices(mask: Array, rng: np.random.Generator) -> Array:
+    legal = mask.cumsum(axis=1)
+    return (legal > rng.integers(legal[:, -1])[:, None]).argmax(axis=1)

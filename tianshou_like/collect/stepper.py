@@ -1,6 +1,7 @@
 """A policy at work on a pool: what collecting and evaluating share."""
 
 import math
+import warnings
 from collections.abc import Mapping
 from operator import itemgetter
 from typing import Any
@@ -13,13 +14,20 @@ from tianshou_like.core.acting import Actor, Column
 from tianshou_like.core.errors import DivergenceError, UsageError
 from tianshou_like.core.tree import Array, tree_map
 from tianshou_like.envs.board import put
+from tianshou_like.envs.masks import MASK, mask_sizes
 from tianshou_like.envs.pool import EnvPool, Episode
 
 __all__ = ["Stepper", "quotas"]
 
+_AUDITS = 200
+"""How many of a policy's first decisions are compared with their masks."""
+
 
 def quotas(n_episode: int, num_envs: int, cursor: int = 0) -> list[int]:
-    """Share episodes out beforehand, any remainder from `cursor` on. The first to end would be the short."""
+    """How many episodes each env plays, with any remainder going to the envs from `cursor` on.
+
+    Episodes that finish first are the short ones, so each env gets its quota beforehand.
+    """
     each, rest = divmod(n_episode, num_envs)
     return [each + ((i - cursor) % num_envs < rest) for i in range(num_envs)]
 
@@ -36,6 +44,8 @@ class Stepper:
     def __init__(self, policy: Actor, envs: EnvPool, *, keep_extras: bool) -> None:
         if not isinstance(envs, EnvPool):
             raise UsageError(f"envs must come from make_envs, got {envs!r:.80}")
+        if isinstance(policy, type) or not hasattr(policy, "act"):
+            raise UsageError(f"policy must be a built Policy or another Actor, got {policy!r:.80}")
         for name in ("observation_space", "action_space"):
             if getattr(policy, name, None) != getattr(envs, name):
                 raise UsageError(
@@ -49,6 +59,15 @@ class Stepper:
         self.extras = self._allocate(policy.extra_columns if keep_extras else {})
         self._keeps_extras = keep_extras
         self._continuous = isinstance(envs.action_space, Box)
+        sizes = mask_sizes(envs.action_space)
+        self._mask_starts = np.cumsum([0, *sizes[:-1]])  # where each part of the action begins in a mask
+        self._audits_left = _AUDITS
+        if not sizes and MASK in getattr(envs.observation_space, "spaces", ()):
+            warnings.warn(
+                f"obs[{MASK!r}] cannot be applied to the action space {envs.action_space}, "
+                "so it is only observed, and forbids nothing",
+                stacklevel=3,
+            )
 
     def _allocate(self, columns: Mapping[str, Column]) -> dict[str, Array]:
         return {key: np.zeros((self.envs.num_envs, *shape), dtype) for key, (shape, dtype) in columns.items()}
@@ -74,6 +93,8 @@ class Stepper:
                 self._put_all(self._next_state, rows, state or {}, "state_columns")
             if self.extras or (extras and self._keeps_extras):
                 self._put_all(self.extras, rows, extras or {}, "extra_columns")
+            if mask is not None and self._audits_left:
+                self._audit(ids)
             if self._continuous:
                 chosen = board.act if rows is None else board.act.take(rows, 0)
                 if not math.isfinite(sum(chosen.ravel().tolist())):  # for so few, far cheaper than NumPy
@@ -103,7 +124,10 @@ class Stepper:
 
     def _mask(self, ids: list[int], rows: Array | None) -> Array:
         mask = _take(self.envs.board.now.mask, rows)
-        possible = mask.any(axis=1).tolist()
+        if len(self._mask_starts) == 1:
+            possible = mask.any(axis=1).tolist()
+        else:
+            possible = np.logical_or.reduceat(mask, self._mask_starts, axis=1).all(axis=1).tolist()
         if not all(possible):
             i = ids[possible.index(False)]
             raise UsageError(
@@ -111,6 +135,22 @@ class Stepper:
                 "of its episode; only the last step of an episode may do that"
             )
         return mask
+
+    def _audit(self, ids: list[int]) -> None:
+        """Warn, once, of a policy that ignores its masks."""
+        self._audits_left -= 1
+        board = self.envs.board
+        choices = (board.act[ids] - getattr(self.envs.action_space, "start", 0)).reshape(len(ids), -1)
+        places = self._mask_starts + choices.astype(np.intp)
+        legal = np.take_along_axis(board.now.mask[ids], places.clip(0, board.now.mask.shape[1] - 1), axis=1)
+        if not legal.all():
+            self._audits_left = 0
+            i = ids[int(legal.all(axis=1).argmin())]
+            warnings.warn(
+                f"the policy chose the action {board.act[i]}, which the action mask of env {i} forbids; "
+                "it has to take a `mask` argument and honour it",
+                stacklevel=2,
+            )
 
     def _act_randomly(self, ids: list[int], mask: Array | None, rng: np.random.Generator) -> None:
         self.envs.board.act[ids] = random_actions(self.envs.action_space, len(ids), rng, mask)

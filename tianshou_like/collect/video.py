@@ -2,7 +2,8 @@
 
 import inspect
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -15,7 +16,7 @@ from tianshou_like.core.acting import Actor
 from tianshou_like.core.errors import UsageError, check_count, check_number, require
 from tianshou_like.core.files import PathLike, replacing
 from tianshou_like.envs import make_envs
-from tianshou_like.envs.rendering import headless, render
+from tianshou_like.envs.rendering import headless, prepare, render
 from tianshou_like.envs.sources import creator_of, resolve, resolve_wrappers
 
 __all__ = ["record_video"]
@@ -25,7 +26,7 @@ _OUTPUT = "-vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -c:v libx264 -preset veryfast -pix_
 
 
 def record_video(
-    policy: Actor,
+    policy: Actor | Callable[..., Any],
     env: Any,
     path: PathLike,
     *,
@@ -41,7 +42,7 @@ def record_video(
     """Play episodes one after another, write a frame for each reset and step, and return their scores.
 
     Args:
-        policy: The policy to show.
+        policy: The policy to show, or a plain function as for `evaluate`.
         env: A Gymnasium id, a factory or "package.module:factory". The env must render "rgb_array".
         path: An .mp4 file. It appears whole or not at all, and replaces any that is there.
         n_episode: The number of episodes.
@@ -63,14 +64,20 @@ def record_video(
     options = dict(env_kwargs or {}) | ({"render_mode": "rgb_array"} if _takes_render_mode(env) else {})
     with ExitStack() as stack:
         target = stack.enter_context(replacing(path))
+        stack.enter_context(headless())  # an env may set up its renderer as it is built
 
         def camera(env: gym.Env[Any, Any]) -> _Camera:
             return _Camera(env, stack, target, fps)
 
         building: dict[str, Any] = {"max_episode_steps": max_episode_steps, "env_kwargs": options}
-        envs = make_envs(env, seed=seed, wrappers=[*resolve_wrappers(wrappers), camera], **building)
+        envs = make_envs(env, seed=0, wrappers=[*resolve_wrappers(wrappers), camera], **building)
         stack.enter_context(envs)
-        return evaluate(policy, envs, n_episode, deterministic=deterministic, seed=seed, log_info=log_info)
+        scores = evaluate(policy, envs, n_episode, deterministic=deterministic, seed=seed, log_info=log_info)
+        if envs.get_attr("is_all_black")[0]:
+            warnings.warn(
+                "every frame of the video is black; unset SDL_VIDEODRIVER if it is set", stacklevel=2
+            )
+        return scores
 
 
 def _takes_render_mode(env: Any) -> bool:
@@ -85,11 +92,13 @@ class _Camera(gym.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         if env.render_mode in (None, "human"):  # from a factory that could not be told
             env.unwrapped.render_mode = "rgb_array"
-        stack.enter_context(headless(env))
+        stack.enter_context(headless())  # building the env may have imported MuJoCo
+        prepare(env)
         self._stack = stack
         self._path = path
         self._fps = fps or env.metadata.get("render_fps") or 30
         self._shape: tuple[int, ...] = ()
+        self.is_all_black = True
 
     def reset(self, **kwargs: Any) -> Any:
         result = self.env.reset(**kwargs)
@@ -110,6 +119,7 @@ class _Camera(gym.Wrapper[Any, Any, Any, Any]):
             raise UsageError(
                 f"the frames of a video must have one shape, not {self._shape} and {frame.shape}"
             )
+        self.is_all_black = self.is_all_black and not frame.any()
         self._pipe.write(frame.tobytes())
 
 

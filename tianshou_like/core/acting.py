@@ -37,7 +37,15 @@ class Action(NamedTuple):
 
 
 class Actor(Protocol):
-    """Anything that a collector can act with."""
+    """Anything that a collector or `evaluate` can act with. It needs neither torch nor a base class.
+
+    If it has a method `advance_clock(n_step)`, a collector calls that after each `collect`.
+
+    Attributes:
+        observation_space: The space of one env.
+        action_space: The space of one env.
+        seed: A collector's seed, unless that is given one.
+    """
 
     observation_space: Space[Any]
     action_space: Space[Any]
@@ -63,4 +71,12 @@ class Actor(Protocol):
         mask: Array | None = None,
         rng: np.random.Generator | None = None,
     ) -> Action:
-        """Choose actions for a batch of raw observations: exploring with `rng`, greedily without."""
+        """Choose actions for a batch of raw observations: exploring with `rng`, greedily without.
+
+        Args:
+            obs: One observation a row.
+            state: Each row's `state_columns`, or None if there are none.
+            mask: One row of flags for each observation, or None: the legal choices of a Discrete action,
+                or those of each part of a MultiDiscrete or MultiBinary action in turn.
+            rng: What to explore with.
+        """

@@ -4,6 +4,7 @@ import difflib
 import importlib
 import math
 import numbers
+import re
 from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
@@ -26,13 +27,35 @@ class EnvError(RuntimeError):
 
 
 def unknown(kind: str, name: object, valid: Iterable[str]) -> UsageError:
-    """The error for a name that does not exist, with the nearest one that does."""
-    by_lower = {choice.lower(): choice for choice in valid}
-    nearest = difflib.get_close_matches(str(name).lower(), by_lower, n=1, cutoff=0.5)
-    if nearest:
-        return UsageError(f"unknown {kind} {name!r}; did you mean {by_lower[nearest[0]]!r}?")
-    hint = f"; choose from {', '.join(by_lower.values())}" if len(by_lower) <= 12 else ""
+    """The error for a name that does not exist, with the nearest one that does if any is near."""
+    choices = list(dict.fromkeys(valid))
+    nearest = _nearest(str(name), choices)
+    if nearest is not None:
+        return UsageError(f"unknown {kind} {name!r}; did you mean {nearest!r}?")
+    hint = f"; choose from {', '.join(choices)}" if 0 < len(choices) <= 12 else ""
     return UsageError(f"unknown {kind} {name!r}{hint}")
+
+
+def _nearest(name: str, choices: list[str]) -> str | None:
+    """The choice that `name` misspells or shortens. Case and punctuation do not count."""
+    words = _words(name[:200])
+    letters = "".join(words)
+    by_letters = {"".join(_words(choice)): choice for choice in choices}
+    if close := difflib.get_close_matches(letters, by_letters, n=1, cutoff=0.75):
+        return by_letters[close[0]]
+    # One slip is too large a share of a short name for that.
+    swapped = [choice for other, choice in by_letters.items() if sorted(other) == sorted(letters)]
+    mistyped = [
+        choice
+        for other, choice in by_letters.items()
+        if len(other) == len(letters) > 2 and sum(map(str.__ne__, other, letters)) == 1
+    ]
+    shortened = [choice for choice in choices if words and set(words) <= set(_words(choice))]
+    return next((found[0] for found in (swapped, mistyped, shortened) if len(found) == 1), None)
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", name.lower())
 
 
 def check_choice(name: str, value: Any, valid: Iterable[str]) -> str:

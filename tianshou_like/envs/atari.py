@@ -1,7 +1,5 @@
 """Atari games from ale-py, with the preprocessing of Mnih et al. 2015."""
 
-import dataclasses
-import functools
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -47,11 +45,20 @@ def wants_frames(options: Mapping[str, Any]) -> bool:
 
 def build_game(spec: EnvSpec, max_episode_steps: int | None, options: Mapping[str, Any]) -> gym.Env[Any, Any]:
     """The game of `spec`, preprocessed if `options` want it, inside the id's time limit and wrappers."""
-    if wants_frames(options) and (is_atari(spec) or "preprocess" in options):
-        creator = functools.partial(make_atari, spec)
-        spec = dataclasses.replace(spec, entry_point=creator, kwargs={}, order_enforce=False)
-    options = {name: value for name, value in options.items() if name != "preprocess"}
-    return gym.make(spec, max_episode_steps, disable_env_checker=True, **options)
+    own_options = {name: value for name, value in options.items() if name != "preprocess"}
+    if not (wants_frames(options) and (is_atari(spec) or "preprocess" in options)):
+        return gym.make(spec, max_episode_steps, disable_env_checker=True, **own_options)
+    env = make_atari(spec, **own_options)
+    limit = spec.max_episode_steps if max_episode_steps is None else max_episode_steps
+    if limit is not None and limit > 0:
+        env = gym.wrappers.TimeLimit(env, limit)
+    for wrapper in spec.additional_wrappers:
+        if wrapper.kwargs is None:
+            raise UsageError(
+                f"{spec.id} is registered with the wrapper {wrapper.name}, but not with its kwargs"
+            )
+        env = load_env_creator(wrapper.entry_point)(env=env, **wrapper.kwargs)
+    return env
 
 
 def check_preprocessed_once(env: gym.Env[Any, Any]) -> None:

@@ -14,10 +14,10 @@ from gymnasium.spaces import Box, Discrete
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.spaces import Leaf, leaves
 from tianshou_like.core.tree import Array
+from tianshou_like.envs.faults import RETURNS, api_slip, last_frame
+from tianshou_like.envs.masks import MASK, flat_mask, mask_sizes
 
-__all__ = ["Ending", "Fault", "Finding", "Player", "Seen", "action_mask", "bounds"]
-
-_SIGNATURES = {"reset": "observation, info", "step": "observation, reward, terminated, truncated, info"}
+__all__ = ["Ending", "Fault", "Finding", "Player", "Seen", "action_mask", "bounds", "legal_action"]
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class Player:
         self.seconds: dict[str, list[float]] = {"reset": [], "step": []}
         self.length = 0  # of the running episode
         self._actions = copy.deepcopy(env.action_space)  # so that the env's own generator is left alone
-        self._mask: Array | None = None
+        self._mask: list[Array] | None = None
         self._total, self._masked = 0.0, False
 
     @property
@@ -119,14 +119,14 @@ class Player:
         self.length, self._total = 0, 0.0
         obs, info = self._call("reset", "in reset", lambda: self.env.reset(seed=seed))
         arrays = [seen.add(obs, "after reset") for seen in self.seen]
-        self._masked = action_mask(self._actions, obs, info) is not None
+        self._masked = _given_mask(self._actions, obs, info) is not None
         self._take_mask(obs, info, "after reset")
         return arrays
 
     def step(self) -> tuple[list[Array], Ending | None]:
         """Take one step. Returns the observation's arrays and the reward, and the ending if it is one."""
         space = self._actions
-        action = space.sample() if self._mask is None else space.sample(self._mask)
+        action = space.sample() if self._mask is None else legal_action(space, self._mask)
         action = int(action) if isinstance(space, Discrete) else action
         self.length += 1
         where = f"at step {self.length:,} of an episode"
@@ -160,39 +160,53 @@ class Player:
         try:
             result = call()
         except Exception as error:
-            raise Fault("raises", f"{method} raised {error!r} {where}.", _advice_on(error)) from None
+            raise Fault(
+                "raises", f"{method} raised {error!r} {where}.", _advice_on(self.env, method, error)
+            ) from None
         self.seconds[method].append(time.perf_counter() - start)
-        wanted = _SIGNATURES[method]
-        if not (isinstance(result, tuple) and len(result) == wanted.count(",") + 1):
+        if not (isinstance(result, tuple) and len(result) == len(RETURNS[method])):
             got = f"{len(result)} values" if isinstance(result, tuple) else f"a {type(result).__name__}"
-            raise Fault("wrong-api", f"{method} returned {got}.", f"Return ({wanted}).")
+            raise Fault("wrong-api", f"{method} returned {got}.", f"Return ({', '.join(RETURNS[method])}).")
         if not isinstance(result[-1], dict):
             raise Fault("wrong-api", f"{method} returned the info {result[-1]!r:.60}.", "Return a dict.")
         return result
 
     def _take_mask(self, obs: Any, info: Any, where: str) -> None:
-        self._mask = action_mask(self._actions, obs, info) if self._masked else None
-        if not self._masked or not isinstance(self._actions, Discrete):
+        self._mask = None
+        if not self._masked:
             return
-        n = int(self._actions.n)
-        if self._mask is None:
-            problem = "is missing"
-        elif self._mask.shape != (n,):
-            problem = f"has shape {self._mask.shape}"
-        elif not self._mask.any():
-            problem = "allows no action"
-        else:
-            return
+        n = sum(mask_sizes(self._actions))
         advice = f"Until the episode is over, give {n} zeros and ones at every step, with at least one 1."
-        raise Fault("bad-mask", f"action_mask {problem} {where}.", advice)
+        try:
+            self._mask = action_mask(self._actions, obs, info)
+        except UsageError as error:
+            raise Fault("bad-mask", f"{error} {where}.", advice if n else "Remove the mask.") from None
+        if self._mask is None:
+            raise Fault("bad-mask", f"{MASK} is missing {where}.", advice)
+        if not all(part.any() for part in self._mask):
+            raise Fault("bad-mask", f"{MASK} allows no action {where}.", advice)
 
 
-def action_mask(space: gym.Space[Any], obs: Any, info: Any) -> Array | None:
-    """The mask in `obs` or `info`, in the form that `Discrete.sample` takes, or None."""
-    for source in (obs, info):
-        if isinstance(space, Discrete) and isinstance(source, dict) and "action_mask" in source:
-            return (np.asarray(source["action_mask"]) != 0).astype(np.int8)
+def action_mask(space: gym.Space[Any], obs: Any, info: Any) -> list[Array] | None:
+    """The mask in `obs` or `info`, as the flags of each part of the action, or None."""
+    mask = _given_mask(space, obs, info)
+    if mask is None:
+        return None
+    return np.split(flat_mask(mask, space) != 0, np.cumsum(mask_sizes(space))[:-1])
+
+
+def _given_mask(space: gym.Space[Any], obs: Any, info: Any) -> Any:
+    for source in (obs, info) if mask_sizes(space) else (info,):
+        if isinstance(source, dict) and MASK in source:
+            return source[MASK]
     return None
+
+
+def legal_action(space: gym.Space[Any], mask: list[Array], *, first: bool = False) -> Any:
+    """A random action that a result of `action_mask` allows, or the first such."""
+    choices = [part.argmax() if first else space.np_random.choice(np.flatnonzero(part)) for part in mask]
+    action = (getattr(space, "start", 0) + np.reshape(choices, space.shape or ())).astype(space.dtype)
+    return int(action) if isinstance(space, Discrete) else action
 
 
 def bounds(leaf: Leaf) -> tuple[Any, Any]:
@@ -224,13 +238,9 @@ def _not_finite(name: str, value: Any, where: str) -> Fault:
     )
 
 
-def _advice_on(error: Exception) -> str:
-    if isinstance(error, TypeError) and "unexpected keyword" in str(error) and "reset" in str(error):
-        return "Declare reset(self, *, seed=None, options=None), and call super().reset(seed=seed) in it."
-    if isinstance(error, ValueError) and "values to unpack" in str(error):
-        return f"Return ({_SIGNATURES['reset']}) from reset and ({_SIGNATURES['step']}) from step."
-    trace = error.__traceback__
-    while trace and trace.tb_next:
-        trace = trace.tb_next
-    place = f"{trace.tb_frame.f_code.co_filename}, line {trace.tb_lineno}" if trace else "the env"
+def _advice_on(env: gym.Env[Any, Any], method: str, error: Exception) -> str:
+    if slip := api_slip(env, method, error):
+        return f"{slip}."
+    trace = last_frame(error)
+    place = f"{trace.tb_frame.f_code.co_filename}, line {trace.tb_lineno}"
     return f"Mend {place}. The env must take every action in action_space that no action_mask rules out."

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box
 from gymnasium.utils import env_checker
 
 from tianshou_like.core.tree import Array
-from tianshou_like.envs.check_play import Finding, Player, Seen, action_mask, bounds
+from tianshou_like.envs.check_play import Finding, Player, Seen, action_mask, bounds, legal_action
 
 __all__ = ["endings", "gymnasium_complaints", "notes", "observations", "rewards", "seeding"]
 
@@ -154,7 +154,7 @@ def gymnasium_complaints(env: gym.Env[Any, Any]) -> Iterator[Finding]:
 class _Lawful(gym.Wrapper[Any, Any, Any, Any]):
     """Gymnasium's checker knows no masks, and takes NumPy's False for a truncation."""
 
-    _mask: Array | None = None
+    _mask: list[Array] | None = None
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         obs, info = self.env.reset(**kwargs)
@@ -163,7 +163,7 @@ class _Lawful(gym.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         if self._mask is not None:
-            action = int(getattr(self.action_space, "start", 0) + self._mask.argmax())
+            action = legal_action(self.action_space, self._mask, first=True)
         obs, reward, terminated, truncated, info = self.env.step(action)
         self._mask = action_mask(self.action_space, obs, info)
         return obs, reward, bool(terminated), bool(truncated), info

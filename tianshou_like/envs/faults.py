@@ -66,7 +66,7 @@ def api_slip(env: Any, method: str, error: Exception) -> str | None:
                 inspect.signature(layer.reset).bind(seed=None, options=None)
             except TypeError:
                 return (
-                    f"{error}; {type(layer).__name__} must declare reset(self, *, seed=None, options=None), "
+                    f"{error}. Declare reset(self, *, seed=None, options=None) in {type(layer).__name__}, "
                     "and call super().reset(seed=seed) in it"
                 )
     return None

@@ -1,10 +1,8 @@
-"""What all env pools share: the stage that each env is in, its running episode, and its seed."""
+"""What all env pools share: seeding and resetting the envs, and reaching their attributes."""
 
-import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from itertools import filterfalse
 from typing import Any, Self
 
 import numpy as np
@@ -12,14 +10,15 @@ from gymnasium import Space
 from gymnasium.spaces import Dict, Tuple
 
 from tianshou_like.core.acting import Column
-from tianshou_like.core.errors import DivergenceError, UsageError, check_count
+from tianshou_like.core.errors import UsageError, check_count
 from tianshou_like.core.seeding import derive_seed, resolve_seed
 from tianshou_like.core.spaces import leaves
 from tianshou_like.core.state import State
 from tianshou_like.core.tree import Tree, tree_map
-from tianshou_like.envs.board import MASK, Board
+from tianshou_like.envs.board import Board
 from tianshou_like.envs.changes import History, Outcome, Request, private_copy, warn_of_losses
-from tianshou_like.envs.episode import MAX_REPLAY_STEPS, Episode, Origin, Start, Tally
+from tianshou_like.envs.episode import MAX_REPLAY_STEPS, Episode, Origin, Tally
+from tianshou_like.envs.stages import Stages
 
 __all__ = ["MAX_REPLAY_STEPS", "EnvPool", "Episode", "Tally", "env_seed"]
 
@@ -29,7 +28,7 @@ def env_seed(seed: int, *keys: str | int) -> int:
     return derive_seed(seed, *keys) % 2**31
 
 
-class EnvPool(ABC):
+class EnvPool(Stages, ABC):
     """Envs with the same spaces, stepped together. `make_envs` builds one.
 
     A collector writes actions on `board`, calls `send` and `wait`, reads the steps of the envs in `stepped`
@@ -40,11 +39,6 @@ class EnvPool(ABC):
         can_reset_subset: Whether envs can be left without an episode.
         can_pause: Whether `wait` can leave no step under way, as on-policy learning needs.
         has_workers: Whether envs go on stepping after `send` has returned.
-        stepping: The envs whose step is under way.
-        stepped: The envs whose step lies on the board, oldest first.
-        resetting: The envs that do not have the first observation of their episode yet.
-        idle: The envs that have no episode, and get none before the next reset.
-        started: The envs that have got it since the caller last emptied this list, other than by `advance`.
         owner: Whoever may carry on from the current observations. Any reset sets it to None.
         unplayed_options: The `options` of the last `reset`, until a collector starts episodes with them.
 
@@ -60,7 +54,6 @@ class EnvPool(ABC):
     can_reset_subset = False
     can_pause = True
     has_workers = False
-    board: Board
 
     def __init__(
         self,
@@ -78,29 +71,15 @@ class EnvPool(ABC):
                 f"the action space {action_space} is nested; wrap the env so that it takes one "
                 "Box, Discrete, MultiDiscrete or MultiBinary"
             )
+        super().__init__(num_envs, replay=replay)
         self.observation_space, self.action_space = observation_space, action_space
-        self.num_envs = num_envs
         self.seed = seed
         self.root_seed = resolve_seed(seed)
-        self.replay = replay
-        self.ids = list(range(num_envs))
         self.seeds: list[int] = []
-        self.episodes = [Episode(None, False) for _ in self.ids]
         self.histories = [History(keeps_calls=replay) for _ in self.ids]
-        self.stepping: set[int] = set()
-        self.stepped: list[int] = []
-        self.resetting: set[int] = set()
-        self.idle: set[int] = set()
-        self.started: list[int] = []
-        self.masked: bool | None = None
         self.owner: object = None
         self.unplayed_options: dict[str, Any] | None = None
         self.closed = False
-        self._unseeded: set[int] = (
-            set()
-        )  # the envs that have not begun an episode from their entry of `seeds`
-        self._starts: dict[int, Start] = {}
-        self._options: dict[int, dict[str, Any] | None] = {}  # of the resets under way
         self.board = self._make_board({})
         self._board_is_attached = True
 
@@ -268,104 +247,12 @@ class EnvPool(ABC):
         """Let env `i` become idle when its episode ends, if the pool allows, rather than reset it."""
         self.board.last_episode[i] = self.can_reset_subset
 
-    def ready(self) -> list[int]:
-        """The envs that wait for an action."""
-        if not (self.stepping or self.stepped or self.resetting or self.idle):
-            return self.ids
-        busy = self.stepping.union(self.stepped, self.resetting, self.idle)
-        return [i for i in self.ids if i not in busy]
-
     @abstractmethod
     def send(self, ids: list[int]) -> None:
         """Start a step of the ready envs `ids`, in ascending order, with their rows of `board.act`."""
 
-    def wait(self, *, everything: bool = True) -> None:  # noqa: B027 (most pools finish a step in `send`)
+    def wait(self, *, everything: bool = True) -> None:
         """Wait for all that is under way, or with `everything=False` for at least one result."""
-
-    def check(self, ids: list[int]) -> None:
-        """Refuse a NaN or an infinity in the steps of `ids`."""
-        for i in ids:
-            field = self.board.next.non_finite(i) if math.isfinite(self.board.rew[i]) else "rew"
-            if field is not None:
-                kind = "reward" if field == "rew" else "observation"
-                raise DivergenceError(
-                    f"env {i} returned a NaN or infinite {kind} ({field}) "
-                    f"at step {self.episodes[i].length + 1} of its episode"
-                ) from None
-
-    def advance(self, ids: list[int]) -> list[tuple[int, Episode]]:
-        """Move the stepped envs `ids` on to their next observation. Returns the episodes that ended."""
-        board, ended = self.board, []
-        moves = board.moves_with_mask if self.masked else board.moves
-        if len(ids) == self.num_envs:
-            for now, following in moves:
-                now[...] = following
-            self.stepped = []
-        else:
-            rows, done = np.array(ids, np.intp), set(ids)
-            for now, following in moves:
-                now[rows] = following.take(rows, 0)
-            self.stepped = list(filterfalse(done.__contains__, self.stepped))
-        if board.tallied:
-            self._tally(ids)
-        rew, terminated, truncated = board.outcome
-        for i in ids:
-            episode = self.episodes[i]
-            episode.total += rew[i]
-            episode.length += 1
-            if terminated[i] or truncated[i]:
-                ended.append((i, episode))
-                if board.last_episode[i]:
-                    self.idle.add(i)
-                elif i not in self.resetting:
-                    self._begin_episode(i)
-            elif episode.actions is not None:
-                episode.actions += board.act_bytes[i]
-                if episode.length > MAX_REPLAY_STEPS:
-                    episode.actions = None
-        return ended
-
-    def _tally(self, ids: list[int]) -> None:
-        for key, array in self.board.tallied.items():
-            values = array.tolist()
-            for i in ids:
-                if not math.isnan(values[i]):
-                    info = self.episodes[i].info
-                    (info.get(key) or info.setdefault(key, Tally())).add(values[i])
-
-    def _begin_episode(self, i: int) -> None:
-        board = self.board
-        if field := board.first.non_finite(i):
-            raise DivergenceError(
-                f"env {i} returned a NaN or infinite observation ({field}) from reset, "
-                "at step 0 of its episode"
-            )
-        masked = bool(board.masked[i])
-        if self.masked not in (None, masked):
-            raise UsageError(
-                f"the reset of env {i} gave {'an' if masked else 'no'} info[{MASK!r}], unlike an earlier "
-                "reset; either all give one or none does"
-            )
-        self.masked = masked
-        for now, first in zip(board.now.arrays, board.first.arrays):
-            now[i] = first[i]
-        if masked:
-            board.now.mask[i] = board.first.mask[i]
-        self.episodes[i] = Episode(self._starts.pop(i, None), self.replay)
-
-    def _land_steps(self, ids: list[int], starts: Mapping[int, Start]) -> None:
-        self.stepped += ids
-        if starts:
-            self._starts.update(starts)
-
-    def _land_resets(self, ids: list[int], starts: Mapping[int, Start]) -> None:
-        self._starts.update(starts)
-        for i in ids:
-            self._begin_episode(i)
-            self.episodes[i].options = self._options.pop(i, None)
-            self._unseeded.discard(i)
-            self.resetting.discard(i)
-            self.started.append(i)
 
     def _check_open(self) -> None:
         if self.closed:
@@ -409,7 +296,7 @@ class EnvPool(ABC):
     def _make_board(self, info: Mapping[str, Column]) -> Board:
         return Board(self.observation_space, self.action_space, self.num_envs, info)
 
-    def _settle(self) -> None:  # noqa: B027
+    def _settle(self) -> None:
         """Make sure that nothing is under way."""
 
     @abstractmethod
