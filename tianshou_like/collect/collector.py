@@ -97,6 +97,7 @@ class Collector:
         self._columns: object = None
         self._ended: list[tuple[int, Episode]] = []
         self._logged: tuple[str, ...] = ()
+        self._uneventful = CollectResult(0, 0, _NO_RETURNS, _NO_LENGTHS)
         self._uncounted = 0  # the rows in the buffer less `env_steps`, as the latest call began
 
     def collect(
@@ -139,7 +140,10 @@ class Collector:
                 advance_clock(self.env_steps - before)
         envs.owner = self._token
         if not ended:
-            return CollectResult(self.env_steps - before, 0, _NO_RETURNS, _NO_LENGTHS)
+            # Building a frozen result is slow beside a fast env's step, so an equal one is used again.
+            if self._uneventful.n_step != self.env_steps - before or self._uneventful.info:
+                self._uneventful = CollectResult(self.env_steps - before, 0, _NO_RETURNS, _NO_LENGTHS)
+            return self._uneventful
         returns = np.array([episode.total for _, episode in ended], np.float64)
         lengths = np.array([episode.length for _, episode in ended], np.int64)
         info = per_episode(self._logged, [episode for _, episode in ended]) if self._logged else {}

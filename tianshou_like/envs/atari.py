@@ -48,7 +48,7 @@ def build_game(spec: EnvSpec, max_episode_steps: int | None, options: Mapping[st
     own_options = {name: value for name, value in options.items() if name != "preprocess"}
     if not (wants_frames(options) and (is_atari(spec) or "preprocess" in options)):
         return gym.make(spec, max_episode_steps, disable_env_checker=True, **own_options)
-    env = make_atari(spec, **own_options)
+    env: Any = make_atari(spec, **own_options)
     limit = spec.max_episode_steps if max_episode_steps is None else max_episode_steps
     if limit is not None and limit > 0:
         env = gym.wrappers.TimeLimit(env, limit)

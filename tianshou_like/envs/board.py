@@ -72,7 +72,13 @@ class Frame:
     def non_finite(self, env: int) -> str | None:
         """The name of a leaf in which the row of `env` holds a NaN or an infinity."""
         for name, array in zip(self.names, self.arrays):
-            if array.dtype.kind == "f" and not np.isfinite(array[env]).all():
+            row = array[env]
+            # A sum of squares is quicker to check, and is finite unless a value is not, or it overflows.
+            if (
+                array.dtype.kind == "f"
+                and not math.isfinite(np.vdot(row, row))
+                and not np.isfinite(row).all()
+            ):
                 return name
         return None
 
@@ -114,6 +120,7 @@ class Board:
         self._lay_out()
         # Views that every step needs, made once. One number is reached faster through a memoryview.
         self.outcome: tuple[Any, Any, Any] = self.rew.data, self.terminated.data, self.truncated.data
+        self.is_last_episode: Any = self.last_episode.data
         self.act_bytes = [row.data for row in self.act.reshape(num_envs, -1).view(np.uint8)]
         self.moves = list(zip(self.now.arrays, self.next.arrays))
         self.moves_with_mask = [*self.moves, (self.now.mask, self.next.mask)]
@@ -139,7 +146,7 @@ class Board:
     def write_reset(self, rows: Rows, obs: Tree, info: Mapping[str, Any]) -> None:
         """Record what `reset` returned."""
         self.first.write(rows, obs)
-        if not isinstance(info, dict | Mapping | None):
+        if type(info) is not dict and not isinstance(info, Mapping | None):
             raise UsageError(f"reset must return (observation, info) with a dict as info, got {info!r:.60}")
         # With continuous actions, a mask among the observations is just one of them.
         masked = self._n_action > 0 if self._mask_in_obs else MASK in (info or ())

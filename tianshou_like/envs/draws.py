@@ -1,5 +1,7 @@
 """Private streams of the process-wide generators: those of `random`, `numpy.random` and torch on the CPU."""
 
+import functools
+import hashlib
 import random
 import sys
 from collections.abc import Callable, Collection, Iterator
@@ -8,6 +10,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from tianshou_like.core.seeding import derive_seed
 
@@ -37,10 +40,10 @@ class _NumPy:
     _own: np.random.MT19937 | None = None
 
     def get(self) -> Any:
-        return np.random.get_bit_generator()
+        return get_bit_generator()
 
     def set(self, state: Any) -> None:
-        np.random.set_bit_generator(state)
+        set_bit_generator(state)
 
     def seed(self, seed: int) -> None:
         self._own = self._own or np.random.MT19937(0)
@@ -122,6 +125,7 @@ class Watch:
     def __init__(self, n_call: int) -> None:
         self.left = n_call
         self.used: set[str] = set()
+        self.only_numpy = False  # whether the watch is over, and found nothing else
         self.active = n_call > 0  # whether calls have to go through `OwnDraws`
 
 
@@ -146,14 +150,32 @@ class OwnDraws:
         self._seed = self._seed if seed is None else seed
         self.n_reset = n_reset
         self._states = {}
-        keywords: dict[str, Any] = {"seed": seed} if options is None else {"seed": seed, "options": options}
-        if not self._resets.active:
-            return self._env.reset(**keywords)
-        return self._run(self._resets, lambda: self._env.reset(**keywords))
+        if self._resets.active:
+            return self._run(self._resets, functools.partial(self._reset, seed, options))
+        return self._reset(seed, options)
+
+    def _reset(self, seed: int | None, options: dict[str, Any] | None) -> Any:
+        if options is None:  # an env's reset may lack the parameter
+            return self._env.reset(seed=seed)
+        return self._env.reset(seed=seed, options=options)
 
     def step(self, action: Any) -> Any:
         """The result of the env's `step`."""
-        return self._run(self._steps, lambda: self._env.step(action))
+        own = self._states.get("numpy") if self._steps.only_numpy else None
+        if own is None:
+            return self._run(self._steps, functools.partial(self._env.step, action))
+        theirs = get_bit_generator()  # the commonest case, with less overhead
+        try:
+            set_bit_generator(own)
+            return self._env.step(action)
+        finally:
+            set_bit_generator(theirs)
+
+    def _episode_seed(self, name: str) -> int:
+        """Not `derive_seed`, which takes as long as several steps of a fast env."""
+        return int.from_bytes(
+            hashlib.blake2b(f"{self._seed} {self.n_reset} {name}".encode(), digest_size=7).digest()
+        )
 
     def _run(self, watch: Watch, call: Callable[[], Any]) -> Any:
         if not watch.left:
@@ -170,6 +192,7 @@ class OwnDraws:
             result = self._on_own_streams(names, watched)
         watch.left -= 1
         watch.active = bool(watch.left or watch.used)
+        watch.only_numpy = not watch.left and watch.used == {"numpy"}
         return result
 
     def _on_own_streams(self, names: Collection[str], call: Callable[[], Any]) -> Any:
@@ -180,7 +203,7 @@ class OwnDraws:
                 if name in states:
                     streams[name].set(states[name])
                 else:
-                    streams[name].seed(derive_seed(self._seed, name, self.n_reset))
+                    streams[name].seed(self._episode_seed(name))
             result = call()
             for name in names:
                 states[name] = streams[name].get()

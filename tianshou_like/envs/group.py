@@ -113,8 +113,8 @@ class EnvGroup:
                 seed = None
             elif seed is None:
                 n_reset = draws.n_reset + 1
-                if isinstance(env.np_random, np.random.Generator):
-                    rng = env.np_random.bit_generator.state
+                if isinstance(generator := env.np_random, np.random.Generator):
+                    rng = generator.bit_generator.state
             result = draws.reset(seed, n_reset, options)
             if not (isinstance(result, tuple) and len(result) == 2):
                 raise wrong_result("reset", result)
@@ -157,7 +157,7 @@ class EnvGroup:
                     board.write_step(i, obs, rew, terminated, truncated, info)
             except Exception as error:
                 raise blame(f"env {i}", "step", error) from None
-            if (terminated or truncated) and not board.last_episode[i]:
+            if (terminated or truncated) and not board.is_last_episode[i]:
                 starts[i] = self._reset(i)
         return starts
 

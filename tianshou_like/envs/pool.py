@@ -117,7 +117,7 @@ class EnvPool(Stages, ABC):
         Args:
             name: The attribute.
         """
-        return self._request([Request("call", name, (), {})] * self.num_envs, remember=name != "render")
+        return self._request([Request("call", name, (), {})] * self.num_envs, remember=False)
 
     def set_attr(self, name: str, values: Any) -> None:
         """Set an attribute of every env, on the outermost wrapper or env that has it.

@@ -86,7 +86,7 @@ class Stages:
             episode.length += 1
             if terminated[i] or truncated[i]:
                 ended.append((i, episode))
-                if board.last_episode[i]:
+                if board.is_last_episode[i]:
                     self.idle.add(i)
                 elif i not in self.resetting:
                     self._begin_episode(i)
