@@ -23,7 +23,7 @@ _EXPORTS = {
         *("A2CPolicy", "DDPGPolicy", "DQNPolicy", "PPOPolicy", "SACPolicy", "TD3Policy"),
         *("Agent", "Policy", "TrainingDefaults", "Update", "gae", "load_policy"),
     ],
-    "training": ["EvalRecord", "Logger", "TrainResult", "Trainer"],
+    "training": ["Callback", "EvalRecord", "Logger", "MLflowLogger", "TrainResult", "Trainer", "WandbLogger"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)

@@ -36,7 +36,7 @@ def add_parsers(verb: Callable[..., argparse.ArgumentParser]) -> None:
     option(check, "--env-kwargs", "JSON", "the env's keyword arguments, as for train")
 
     tune = verb("tune", "search for good settings with Optuna", _TUNE_HELP)
-    tune.add_argument("algorithm", nargs="?", help="a2c, ddpg, dqn, ppo, sac or td3")
+    tune.add_argument("algorithm", nargs="?", help="a2c, ddpg, dqn, ppo, sac, td3, or module:Class")
     tune.add_argument("env", nargs="?", help=_ENV_HELP)
     option(tune, "--config", "FILE", "a config file of train to start from", type=str)
     option(tune, "--total-steps", "N", "env steps of each trial (default: the preset's)")

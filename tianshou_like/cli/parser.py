@@ -20,6 +20,14 @@ Any setting is a flag; `tianshou-like settings ALGORITHM ENV` lists them with th
   --tensorboard --no-progress                          switches
   --log-info is_success,cost:sum                       keys of info to log
   --env-kwargs '{"g": 9.81}'                           JSON
+  --wrappers my:Noisy my:Scaled --callbacks my:Stages  your own code, by its import path
+  --loggers '{"path": "my:Log", "kwargs": {"to": "x"}}'    a path with arguments
+`tianshou-like train ALGORITHM --help` describes that algorithm's settings.
+"""
+_RESUME_HELP = """\
+Rates, schedules, evaluation, logging, threads, workers and checkpoints take new values, as flags of train:
+  tianshou-like resume runs/pole --total-steps 1e6 --lr 1e-4 --eval-every 5e4
+The run records each change. Code that the run names by import paths is imported.
 """
 _SWEEP_HELP = """\
 Run it again to skip the finished runs and resume the others. A sweep file:
@@ -55,8 +63,14 @@ def _parse(argv: list[str]) -> dict[str, Any]:
     parser, verbs = _parser()
     if argv and not argv[0].startswith("-") and argv[0] not in verbs:
         raise unknown("command", argv[0], verbs)
-    if argv and argv[0] in ("train", "settings", "tune"):
+    if argv and argv[0] in ("train", "settings", "tune", "resume"):
         own, settings = _split(argv[1:], verbs[argv[0]]._option_string_actions)
+        if argv[0] != "resume" and {"-h", "--help"} & set(own) and not own[0].startswith("-"):
+            from tianshou_like.cli.settings_help import describe_algorithm
+
+            verbs[argv[0]].epilog = f"{describe_algorithm(own[0])}\n\n{verbs[argv[0]].epilog}".replace(
+                "%(", "%%("
+            )
         args, rest = verbs[argv[0]].parse_known_intermixed_args(own)
         return vars(args) | {"verb": argv[0], "settings": parse_settings(rest + settings)}
     args, rest = parser.parse_known_args(argv)
@@ -95,7 +109,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     train = verb(verbs, "train", "train a policy and write a run directory", _SETTINGS_HELP)
     settings = verb(verbs, "settings", "list the settings that train would use", _SETTINGS_HELP)
     for command, nargs in ((train, "?"), (settings, None)):
-        command.add_argument("algorithm", nargs=nargs, help="a2c, ddpg, dqn, ppo, sac or td3")
+        command.add_argument("algorithm", nargs=nargs, help="a2c, ddpg, dqn, ppo, sac, td3, or module:Class")
         command.add_argument("env", nargs=nargs, help="a Gymnasium id, or package.module:factory")
     train.add_argument("--config", metavar="FILE", help="a TOML file of settings; arguments override it")
     train.add_argument(
@@ -104,7 +118,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     train.add_argument("--seed", type=parse_value, default=argparse.SUPPRESS, metavar="S", help="default: 0")
     train.add_argument("--run-dir", metavar="DIR", help="default: a fresh folder under runs/")
 
-    resume = verb(verbs, "resume", "carry a run on from its checkpoint")
+    resume = verb(verbs, "resume", "carry a run on from its checkpoint", _RESUME_HELP)
     resume.add_argument("run", help="a run directory")
     resume.add_argument("--total-steps", type=parse_value, metavar="N", help="extend the run to N env steps")
     resume.add_argument("--device", help="default: the run's")

@@ -8,7 +8,8 @@ from typing import Any
 from tianshou_like.core.errors import UsageError
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
-_TEXT = ("warm_start", "test_env", "device", "run_dir")  # never read as numbers or lists
+_TEXT = ("warm_start", "test_env", "device", "run_dir", "init_from", "env")  # never read as numbers or lists
+_PATH_LISTS = ("wrappers", "callbacks", "loggers")
 
 
 def parse_settings(tokens: Sequence[str]) -> dict[str, Any]:
@@ -24,13 +25,15 @@ def parse_settings(tokens: Sequence[str]) -> dict[str, Any]:
             raise UsageError(f"unexpected argument {token!r}; a setting is written as --name value")
     settings: dict[str, Any] = {}
     for name, words in groups:
-        if not words and name in _TEXT:
+        if not words and name in (*_TEXT, *_PATH_LISTS, "preset"):
             raise UsageError(f"--{name.replace('_', '-')} needs a value")
         if not words:
             settings[name.removeprefix("no_")] = not name.startswith("no_")
         elif name in _TEXT:
             text = " ".join(words)
             settings[name] = None if text.lower() in ("none", "null") else text
+        elif name in _PATH_LISTS and words[0].lower() not in _WORDS:
+            settings[name] = [entry for word in words for entry in _import_paths(word)]
         elif name in ("info_keys", "log_info") and words[0].lower() not in _WORDS:
             settings[name] = " ".join(words).replace(",", " ").split()
         else:
@@ -46,11 +49,8 @@ def parse_value(text: str) -> Any:
         return []
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
-    if text.startswith("{"):
-        try:
-            return json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise UsageError(f"{text} is not valid JSON: {error}") from None
+    if re.match(r'\{|\[\s*["{\[]', text):
+        return _json(text)
     try:
         if text.count(":") == 2:
             return dict(zip(("start", "end", "horizon"), map(_number, text.split(":"))))
@@ -58,6 +58,21 @@ def parse_value(text: str) -> Any:
     except ValueError:
         return text
     return items[0] if len(items) == 1 and text[0] not in "[(" else items
+
+
+def _import_paths(word: str) -> list[Any]:
+    """Paths with commas between them, or JSON: one path with its arguments, or a list."""
+    if not word.lstrip().startswith(("{", "[")):
+        return word.replace(",", " ").split()
+    value = _json(word)
+    return value if isinstance(value, list) else [value]
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{text} is not valid JSON: {error}") from None
 
 
 def _number(text: str) -> int | float:

@@ -1,6 +1,5 @@
 """The verbs that train one run, and the one for buffers."""
 
-import json
 import os
 import re
 import secrets
@@ -8,6 +7,7 @@ import shlex
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -40,25 +40,34 @@ def train(
     _report(options["run_dir"], lambda: tl.train(algorithm, env, **options))
 
 
-def resume(run: str, **changes: Any) -> None:
-    """Carry a run on."""
+def resume(run: str, settings: dict[str, Any], **flags: Any) -> None:
+    """Carry a run on, with new values for the settings that are given."""
+    if "run_dir" in settings:
+        raise UsageError("--run-dir is not a flag of resume; write: tianshou-like resume RUN")
     allow_local_imports()
-    _report(run, lambda: tl.resume(run, **changes))
+    _report(run, lambda: tl.resume(run, **(flags | settings)))
 
 
 def list_settings(algorithm: str, env: str, settings: dict[str, Any]) -> None:
     """Print each setting as a flag, with the value that `train` would give it."""
-    from tianshou_like.experiments.settings import policy_class, resolve
-    from tianshou_like.training.rundir import as_json
+    from tianshou_like.cli.settings_help import as_flag
+    from tianshou_like.experiments.compose import build_policy
+    from tianshou_like.experiments.settings import choose, policy_class
 
     allow_local_imports()
     cls = policy_class(algorithm)
-    # Built once, as a misspelt id would silently get the wrong preset.
-    tl.make_envs(env, env_kwargs=settings.get("env_kwargs")).close()
-    for name, value in sorted(as_json(resolve(cls, env, settings)).items()):
-        if name not in ("callbacks", "loggers", "actor", "critic", "critic1", "critic2", "q_net"):
-            text = value if isinstance(value, str) else json.dumps(value)
-            print(f"--{name.replace('_', '-'):24}{text}")
+    choice = choose(cls, env, settings)
+    listed = choice.settings | {"preset": choice.preset}
+    building = {name: settings[name] for name in ("env_kwargs", "wrappers") if settings.get(name)}
+    # Built once, as a misspelt id would silently get the wrong preset, and a constructor may change defaults.
+    with tl.make_envs(env, **building) as envs, suppress(UsageError):
+        built = build_policy(cls, envs, 0, choice.settings, choice.chosen).settings
+        for name in built.keys() & listed.keys() - choice.chosen:
+            if listed[name] is not None:  # None stands for a value that depends on the env
+                listed[name] = built[name]
+    for name, value in sorted(listed.items()):
+        if value or name not in ("callbacks", "loggers", "actor", "critic", "critic1", "critic2", "q_net"):
+            print(as_flag(name, value))
 
 
 def buffer(action: str, source: str, target: str | None = None) -> None:

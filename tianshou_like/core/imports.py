@@ -67,7 +67,7 @@ def path_of(target: Any) -> str | None:
 
 
 def _split(value: str | Mapping[str, Any], expected: str) -> tuple[str, dict[str, Any]]:
-    entry = value if isinstance(value, Mapping) else {"path": value}
+    entry: Mapping[str, Any] = value if isinstance(value, Mapping) else {"path": value}
     path, kwargs = entry.get("path"), entry.get("kwargs", {})
     is_well_formed = isinstance(path, str) and _PATH.fullmatch(path) and isinstance(kwargs, Mapping)
     if not is_well_formed or not entry.keys() <= {"path", "kwargs"}:

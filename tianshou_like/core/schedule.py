@@ -34,10 +34,15 @@ class Schedule:
         return self.start + (self.end - self.start) * env_steps / self.horizon
 
 
+def is_schedule_table(value: Any) -> bool:
+    """Whether `value` is a schedule as flags and files give it: a mapping of its three fields."""
+    return isinstance(value, Mapping) and set(value) == {"start", "end", "horizon"}
+
+
 def check_schedule(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float | Schedule:
     """Accept a number, a Schedule, or a mapping of its three fields, if it stays within [low, high]."""
     if isinstance(value, Mapping):
-        if set(value) != {"start", "end", "horizon"}:
+        if not is_schedule_table(value):
             raise UsageError(f"a schedule for {name} needs start, end and horizon, got {dict(value)}")
         value = Schedule(**value)
     if not isinstance(value, Schedule):

@@ -3,15 +3,15 @@
 import copy
 import functools
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
-import gymnasium
-
-from tianshou_like.core.errors import UsageError, check_choice, unknown
+from tianshou_like.core.errors import UsageError, check_choice, check_count, unknown
 from tianshou_like.core.imports import import_path, is_path
-from tianshou_like.envs.atari import is_atari, wants_frames
+from tianshou_like.core.schedule import is_schedule_table
+from tianshou_like.experiments.families import family_of
 from tianshou_like.learning.settings import keywords
 from tianshou_like.policy import Policy
 from tianshou_like.policy.registry import ALGORITHMS
@@ -38,11 +38,34 @@ OTHER_DEFAULTS: dict[str, Any] = {
     "priority_alpha": 0.6,
     "warm_start": None,
 }
+OPTIONAL_DEFAULTS: dict[str, Any] = dict.fromkeys(
+    ("preset", "wrappers", "test_env_kwargs", "eval_num_envs", "init_from")
+)
 TRAINER_DEFAULTS = {
     name: parameter.default
     for name, parameter in keywords(Trainer).items()
-    if name not in ("test_envs", "run_dir", "resume")
+    if name not in ("test_envs", "run_dir", "resume", "may_change")
 }
+PRESETS = ("atari", "classic", "mujoco", "plain")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The settings of a new run, and where they came from.
+
+    Args:
+        settings: Every setting: those given, then the preset's, then the defaults.
+        chosen: The names of those that are no defaults.
+        family: The preset that was asked for, or else the env's family.
+        preset: The preset in use. It is "plain" where the family has none for the algorithm.
+        stretching: The preset's schedules that run down to 0, and so stretch to a longer budget.
+    """
+
+    settings: dict[str, Any]
+    chosen: frozenset[str]
+    family: str
+    preset: str
+    stretching: list[str]
 
 
 def policy_class(algorithm: Any) -> type[Policy]:
@@ -78,45 +101,72 @@ def policy_defaults(cls: type[Policy]) -> dict[str, Any]:
 
 def defaults(cls: type[Policy]) -> dict[str, Any]:
     """Every setting of a run with its default."""
-    shared = OTHER_DEFAULTS | ENV_DEFAULTS | POOL_DEFAULTS | TRAINER_DEFAULTS
+    shared = OTHER_DEFAULTS | OPTIONAL_DEFAULTS | ENV_DEFAULTS | POOL_DEFAULTS | TRAINER_DEFAULTS
     return shared | vars(cls.defaults) | policy_defaults(cls)
+
+
+def without_policys_own(cls: type[Policy], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`settings` as the other parts see them. An optional name that the policy also has is its alone."""
+    shared = policy_defaults(cls).keys() & {*OPTIONAL_DEFAULTS, "snapshot_every"}
+    return {**settings, **dict.fromkeys(shared)}
+
+
+def check_names(cls: type[Policy], names: Iterable[str]) -> None:
+    """Refuse a name that is no setting of a run of `cls`."""
+    valid = defaults(cls)
+    for name in names:
+        if name not in valid:
+            others = [other for other, known in ALGORITHMS.items() if name in policy_defaults(known)]
+            if others:
+                raise UsageError(f"{name!r} is a setting of {', '.join(others)}, not of {cls.__name__}")
+            raise unknown("setting", name, valid)
 
 
 def resolve(cls: type[Policy], env: object, given: Mapping[str, Any]) -> dict[str, Any]:
     """Every setting of a run: those `given`, then the preset's, then the defaults."""
-    settings = defaults(cls)
-    for name in given:
-        if name not in settings:
-            others = [other for other, known in ALGORITHMS.items() if name in policy_defaults(known)]
-            if others:
-                raise UsageError(f"{name!r} is a setting of {', '.join(others)}, not of {cls.__name__}")
-            raise unknown("setting", name, settings)
-    family, algorithm = _family(env, given.get("env_kwargs")), algorithm_name(cls)
-    preset = _presets()[family].get(algorithm, {})
+    return choose(cls, env, given).settings
+
+
+def choose(cls: type[Policy], env: object, given: Mapping[str, Any]) -> Choice:
+    """The settings of a new run of `cls` on `env`."""
+    check_names(cls, given)
+    asked = without_policys_own(cls, given)
+    if asked.get("preset") is None:
+        family = family_of(env, given.get("env_kwargs"))
+    else:
+        family = check_choice("preset", asked["preset"], PRESETS)
+    algorithm = algorithm_name(cls)
+    preset = copy.deepcopy(_presets().get(family, {}).get(algorithm, {}))
     if family == "classic" and given.get("recurrent"):
-        preset = preset | _presets()["recurrent"].get(algorithm, {})
-    return settings | copy.deepcopy(preset) | dict(given)
+        preset |= copy.deepcopy(_presets()["recurrent"].get(algorithm, {}))
+    if asked.get("init_from") is not None:
+        preset["start_steps"] = 0
+    settings = defaults(cls) | preset | dict(given)
+    stretching = [
+        name
+        for name, value in preset.items()
+        if name not in given and is_schedule_table(value) and value["end"] == 0
+    ]
+    for name in stretching:
+        settings[name]["horizon"] = max(
+            settings[name]["horizon"], check_count("total_steps", settings["total_steps"])
+        )
+    in_use = family if has_preset(cls, family) else "plain"
+    return Choice(settings, frozenset((*preset, *given)), family, in_use, stretching)
+
+
+def has_preset(cls: type[Policy], family: str) -> bool:
+    """Whether the family has settings for `cls`, or for the built-in algorithm that it extends."""
+    return algorithm_name(cls) in _presets().get(family, {})
+
+
+def evaluation_kwargs(env: Any, settings: Mapping[str, Any]) -> Any:
+    """The keywords of the env that evaluates: its own, or else those of `env` if it is built from that."""
+    if settings.get("test_env_kwargs") is not None:
+        return settings["test_env_kwargs"]
+    return settings.get("env_kwargs") if settings.get("test_env") in (None, env) else None
 
 
 @functools.cache
 def _presets() -> dict[str, Any]:
     return tomllib.loads(resources.files(__package__).joinpath("presets.toml").read_text())
-
-
-def _family(env: object, env_kwargs: object = None) -> str:
-    if isinstance(env, str) and env.startswith("envpool:"):
-        name: Any = env.removeprefix("envpool:")
-    else:
-        name = env.rpartition(":")[2] if isinstance(env, str) else getattr(env, "id", None)  # of an EnvSpec
-        if _is_game(env, name) and wants_frames(env_kwargs if isinstance(env_kwargs, Mapping) else {}):
-            return "atari"
-    specs = [spec for spec in gymnasium.registry.values() if name in (spec.id, spec.name)]
-    return "mujoco" if any(".mujoco." in str(spec.entry_point) for spec in specs) else "classic"
-
-
-def _is_game(env: object, name: object) -> bool:
-    """Whether `env` is an Atari id. ale-py registers those only once it is imported."""
-    spec = gymnasium.registry.get(name) if isinstance(name, str) else None
-    if spec is not None:
-        return is_atari(spec)
-    return isinstance(env, str) and (env.startswith(("ALE/", "ale_py:")) or "NoFrameskip-v" in env)

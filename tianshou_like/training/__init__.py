@@ -7,16 +7,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 _MODULES = {
+    "Callback": "callbacks",
     "EvalRecord": "results",
     "Logger": "loggers",
+    "MLflowLogger": "trackers",
     "TrainResult": "results",
     "Trainer": "trainer",
+    "WandbLogger": "trackers",
 }
-__all__ = ["EvalRecord", "Logger", "TrainResult", "Trainer"]
+__all__ = ["Callback", "EvalRecord", "Logger", "MLflowLogger", "TrainResult", "Trainer", "WandbLogger"]
 
 if TYPE_CHECKING:
+    from tianshou_like.training.callbacks import Callback
     from tianshou_like.training.loggers import Logger
     from tianshou_like.training.results import EvalRecord, TrainResult
+    from tianshou_like.training.trackers import MLflowLogger, WandbLogger
     from tianshou_like.training.trainer import Trainer
 
 

@@ -1,5 +1,7 @@
 """Where the rows of the logs go besides the CSV files: a user's loggers, and TensorBoard."""
 
+import copy
+import inspect
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -19,6 +21,15 @@ EVENT_FILES = "events.out.tfevents.*.tianshou_like"
 
 class Logger(Protocol):
     """Receives a run's rows as they are made. A subclass need only define `log`."""
+
+    def set_run(self, settings: Mapping[str, Any], run_dir: Path | None) -> None:
+        """Called before each `start`.
+
+        Args:
+            settings: Every setting of the run in one table, as JSON holds it.
+            run_dir: The run's directory, which exists; or None.
+        """
+        return None
 
     def start(self, env_step: int) -> None:
         """Called as `Trainer.run` begins.
@@ -56,13 +67,26 @@ def check_loggers(loggers: Any) -> list[Logger]:
 
 
 @contextmanager
-def logging_to(loggers: Sequence[Logger], env_step: int) -> Iterator[None]:
+def logging_to(
+    loggers: Sequence[Logger], settings: Mapping[str, Any], run_dir: Path | None, env_step: int
+) -> Iterator[None]:
     """Start each logger, and afterwards close those that started."""
     with ExitStack() as stack:
         for logger in loggers:
+            if _has_set_run(logger):
+                logger.set_run(copy.deepcopy(settings), run_dir)
             logger.start(env_step)
             stack.callback(logger.close)
         yield
+
+
+def _has_set_run(logger: object) -> bool:
+    """The hook is optional, and a logger may use its name for something else."""
+    try:
+        inspect.signature(logger.set_run).bind({}, None)  # type: ignore[attr-defined]
+    except (AttributeError, TypeError):
+        return False
+    return True
 
 
 def tagged(kind: str, row: Mapping[str, Any]) -> dict[str, float]:
@@ -92,7 +116,8 @@ class EventFile:
         self._path = self._folder / EVENT_FILES.replace("*", str(time.time_ns()))
         with blaming(self._folder):
             rows = progress.rows()
-            steps, times = ([0.0, *(float(row[key]) for row in rows)] for key in ("env_step", "wall_time"))
+            timed = [row for row in rows if isinstance(row["wall_time"], int | float)]
+            steps, times = ([0.0, *(row[key] for row in timed)] for key in ("env_step", "wall_time"))
             origin = time.time() - times[-1]
             # A second START makes TensorBoard drop what it read before.
             events = [
@@ -100,10 +125,8 @@ class EventFile:
                 {"wall_time": origin, "session_log": {"status": "START"}},
             ]
             for kind, table in (("train", rows), ("eval", evaluations.rows())):
-                moments = origin + np.interp([int(row["env_step"]) for row in table], steps, times)
-                events += [
-                    _event(int(row["env_step"]), tagged(kind, row), t) for row, t in zip(table, moments)
-                ]
+                moments = origin + np.interp([row["env_step"] for row in table], steps, times)
+                events += [_event(row["env_step"], tagged(kind, row), t) for row, t in zip(table, moments)]
         self._append(events)
 
     def log(self, env_step: int, values: Mapping[str, float]) -> None:

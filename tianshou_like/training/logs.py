@@ -5,6 +5,7 @@ import io
 import json
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -41,6 +42,8 @@ def read_log(path: PathLike, *, required: Sequence[str] = (), synced_until: int 
     if top is None:
         raise FileFormatError(f"{path} has no header with the column env_step")
     delimiter = max(",;\t|", key=lines[top].count)
+    # Spreadsheets that separate cells with semicolons may write decimal commas.
+    has_decimal_commas = delimiter == ";" and any(re.search(r"\d,\d", line) for line in lines[top + 1 :])
     table = _split(path, lines, top, delimiter)
     header = _header(path, next(table)[1], required)
     rows: list[Row] = []
@@ -54,8 +57,8 @@ def read_log(path: PathLike, *, required: Sequence[str] = (), synced_until: int 
                 break
         if any(cell for name, cell in zip(header, cells) if not name) or any(cells[len(header) :]):
             raise FileFormatError(f"{where}: it has more cells than the header has names")
-        row = {name: _value(texts.get(name, ""), delimiter) for name in header if name}
-        row["env_step"] = _step(texts.get("env_step", ""), delimiter, where)
+        row: Row = {name: _value(texts.get(name, ""), has_decimal_commas) for name in header if name}
+        row["env_step"] = _step(texts.get("env_step", ""), has_decimal_commas, where)
         for name in required:
             if not (isinstance(row[name], int | float) and abs(row[name]) < math.inf):
                 raise FileFormatError(
@@ -104,18 +107,19 @@ def _header(path: Path, cells: list[str], required: Sequence[str]) -> list[str]:
     return header
 
 
-def _value(text: str, delimiter: str) -> int | float | str | None:
-    # Spreadsheets that separate cells with semicolons write decimal commas.
-    number = text.replace(",", ".") if delimiter == ";" else text
+def _value(text: str, has_decimal_commas: bool) -> int | float | str | None:
+    if has_decimal_commas and "." in text:
+        return text  # the point may separate thousands
+    number = text.replace(",", ".") if has_decimal_commas else text
     with suppress(ValueError):
         return int(number) if number.isdecimal() and len(number) < 20 else float(number)
     return text or None
 
 
-def _step(text: str, delimiter: str, where: str) -> int:
-    step = _value(text, delimiter)
+def _step(text: str, has_decimal_commas: bool, where: str) -> int:
+    step = _value(text, has_decimal_commas)
     if isinstance(step, float) and step.is_integer():
-        could_be_thousands = step < 1000 and set(text) & set(".,") and "e" not in text.lower()
+        could_be_thousands = re.fullmatch(r"\d{1,3}[.,]\d{3}", text)
         step = text if could_be_thousands else int(step)
     if not isinstance(step, int) or step < 0:
         raise FileFormatError(f"{where}: env_step must be a count in digits only, got {text!r:.40}")
@@ -139,7 +143,6 @@ class CsvLog:
             raise FileFormatError(f"{error}; mend or delete {path.name} to go on") from error
         self._kept = [row for row in rows if row["env_step"] <= keep_until]
         self._columns = list(dict.fromkeys([*columns, *(self._kept[0] if self._kept else ())]))
-        self._last: tuple[int, Row] | None = None  # the row last appended, and its offset in the file
 
     def start(self) -> None:
         """Write the table anew with the rows that stay."""
@@ -152,25 +155,18 @@ class CsvLog:
             self._rewrite([*self.rows(), dict(row)])
             return
         with naming(self._path), self._path.open("ab") as file:
-            self._last = file.tell(), dict(row)
             file.write(self._format([row]).encode())
 
-    def amend(self, values: Mapping[str, float]) -> None:
-        """Add `values` to the last row."""
-        if self._last is None or values.keys() - self._columns:
-            *earlier, last = self.rows() or [{}]
-            self._rewrite([*earlier, {**last, **values}])
-            return
-        offset, last = self._last
-        with naming(self._path):
-            os.truncate(self._path, offset)
-        self.append({**last, **values})
+    def amend(self, row: Mapping[str, float]) -> None:
+        """Add the values in `row` to the last row, which is that of the same env step."""
+        rows = self.rows()
+        last = rows.pop() if rows and rows[-1]["env_step"] == row["env_step"] else {}
+        self._rewrite([*rows, {**last, **row}])
 
     def sync(self) -> None:
         """Make sure that the rows so far are on the disk."""
         with naming(self._path), self._path.open("a") as file:
             os.fsync(file.fileno())
-        self._last = None  # a row that a checkpoint counts on is never truncated
 
     def rows(self) -> list[Row]:
         """The rows so far."""
@@ -180,7 +176,6 @@ class CsvLog:
         self._columns = list(dict.fromkeys([*self._columns, *(rows[-1] if rows else ())]))
         header = dict(zip(self._columns, self._columns))
         write_text(self._path, self._format([header, *rows]))
-        self._last = None
 
     def _format(self, rows: Sequence[Mapping[str, Any]]) -> str:
         text = io.StringIO()

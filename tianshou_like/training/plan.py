@@ -1,12 +1,16 @@
 """A trainer's settings: resolved against the policy's defaults, and checked before anything runs."""
 
+import functools
+import inspect
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
-from tianshou_like.collect import AsyncCollector, Collector
+from tianshou_like.collect import Collector
 from tianshou_like.collect.info import check_log_info
 from tianshou_like.core.errors import UsageError, check_count, check_number
 from tianshou_like.core.schedule import Schedule, check_schedule
+from tianshou_like.envs import EnvPool
 from tianshou_like.policy import Policy
 
 ROLLOUT = 2048  # for an on-policy algorithm that has no default of its own
@@ -28,10 +32,22 @@ class Plan:
     log_every: int
     log_info: tuple[str, ...]
     checkpoint_every: int | None
+    snapshot_every: int | None
     threads: int | None
 
+    def rollout_options(self) -> dict[str, int]:
+        """The keywords for the `update` of an on-policy algorithm."""
+        options = {"batch_size": self.batch_size, "repeat": self.repeat}
+        return {name: value for name, value in options.items() if value is not None}
 
-def make_plan(policy: Policy, collector: Collector | AsyncCollector, **given: Any) -> Plan:
+
+@functools.cache
+def update_ratio(update_per_step: float | None) -> tuple[int, int]:
+    """`update_per_step` as a numerator and a denominator."""
+    return Fraction(update_per_step or 0).limit_denominator(10**6).as_integer_ratio()
+
+
+def make_plan(policy: Policy, collector: Collector, test_envs: EnvPool | None, **given: Any) -> Plan:
     """The plan for the settings in `given`, where None stands for the policy's default."""
     if not isinstance(policy, Policy):
         raise UsageError(f"policy must be a Policy, got {policy!r:.80}")
@@ -50,6 +66,8 @@ def make_plan(policy: Policy, collector: Collector | AsyncCollector, **given: An
         raise UsageError("priority_beta needs a prioritised buffer; set prioritized=True")
 
     values = given | {key: default for key, default in vars(policy.defaults).items() if given[key] is None}
+    if test_envs is None:
+        values["eval_every"] = None
     if policy.on_policy:
         fallback: dict[str, Any] = {"step_per_collect": ROLLOUT}
     else:
@@ -58,7 +76,7 @@ def make_plan(policy: Policy, collector: Collector | AsyncCollector, **given: An
 
     for key in ("step_per_collect", "eval_episodes", "log_every"):
         values[key] = check_count(key, values[key])
-    for key in ("batch_size", "repeat", "eval_every", "checkpoint_every", "threads"):
+    for key in ("batch_size", "repeat", "eval_every", "checkpoint_every", "snapshot_every", "threads"):
         values[key] = None if values[key] is None else check_count(key, values[key])
     values["start_steps"] = check_count("start_steps", values["start_steps"], 0)
     if not policy.on_policy:
@@ -69,12 +87,39 @@ def make_plan(policy: Policy, collector: Collector | AsyncCollector, **given: An
         values["target_return"] = check_number("target_return", values["target_return"])
     values["log_info"] = check_log_info(values["log_info"])
     plan = Plan(**values)
+    if plan.target_return is not None and plan.eval_every is None:
+        raise UsageError("target_return needs evaluations: give test envs and eval_every")
+    if test_envs is not None:
+        _check_test_envs(test_envs, policy, collector)
     if policy.on_policy:
         _check_rollout(plan.step_per_collect, collector)
+        _check_update_takes(plan.rollout_options(), policy)
     return plan
 
 
-def _check_rollout(n_step: int, collector: Collector | AsyncCollector) -> None:
+def _check_test_envs(test_envs: EnvPool, policy: Policy, collector: Collector) -> None:
+    if not isinstance(test_envs, EnvPool):
+        raise UsageError(f"test_envs must come from make_envs, got {test_envs!r}")
+    if test_envs is collector.envs:
+        raise UsageError("test_envs must be separate from the collector's, as evaluation resets them")
+    for name in ("observation_space", "action_space"):
+        if getattr(test_envs, name) != getattr(policy, name):
+            raise UsageError(f"test_envs have the {name} {getattr(test_envs, name)}, unlike the policy")
+
+
+def _check_update_takes(options: dict[str, int], policy: Policy) -> None:
+    parameters = inspect.signature(policy.update).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return
+    refused = " and ".join(name for name in options if name not in parameters)
+    if refused:
+        raise UsageError(
+            f"{refused} cannot be used with {type(policy).__name__}, whose update takes no such keyword and "
+            "gets each rollout whole; set its length with step_per_collect, or add the keyword to update"
+        )
+
+
+def _check_rollout(n_step: int, collector: Collector) -> None:
     if n_step > collector.buffer.size:
         raise UsageError(
             f"a rollout of {n_step} steps does not fit a buffer of size {collector.buffer.size}; "

@@ -15,6 +15,17 @@ import torch
 from tianshou_like.core.state import State
 from tianshou_like.core.tree import Array
 
+# Below this many parameters a second thread gains little, and loses much on a busy core.
+_SMALL_NETWORKS = 1_000_000
+# Windows sends SIGBREAK for Ctrl-Break, which is also how one process asks another to end there.
+_STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGBREAK")
+
+
+def default_threads(module: torch.nn.Module) -> int | None:
+    """One thread for small networks, and None, for no change, for others."""
+    n_parameter = sum(parameter.numel() for parameter in module.parameters() if parameter.requires_grad)
+    return 1 if n_parameter < _SMALL_NETWORKS else None
+
 
 @contextmanager
 def thread_limit(threads: int | None) -> Iterator[None]:
@@ -35,7 +46,8 @@ class TorchDraws:
     """A run's own stream of torch's global generators, which dropout in a user's module draws from."""
 
     def __init__(self, seed: int) -> None:
-        self._seed, self._generators = seed, dict[str, torch.Generator]()
+        self._seed = seed
+        self._generators: dict[str, torch.Generator] = {}
         self._states: dict[str, Array] = {}  # by type of device
 
     @contextmanager
@@ -64,8 +76,12 @@ class TorchDraws:
 
     def set_state(self, state: State) -> None:
         """Take over a result of `get_state`, while not in use."""
-        torch.Generator().set_state(torch.from_numpy(state["cpu"]))  # refuses a damaged one now
         self._states = dict(state)
+
+
+def check_torch_rng(state: State) -> None:
+    """Raise torch's own error for a damaged result of `TorchDraws.get_state`."""
+    torch.Generator().set_state(torch.from_numpy(state["cpu"]))
 
 
 @contextmanager
@@ -88,7 +104,8 @@ def deferred_signals(*, active: bool) -> Iterator[list[int]]:
             raise KeyboardInterrupt
         received.append(number)
 
-    before = {int(number): signal.signal(number, hold) for number in (signal.SIGINT, signal.SIGTERM)}
+    numbers = [int(getattr(signal, name)) for name in _STOP_SIGNALS if hasattr(signal, name)]
+    before = {number: signal.signal(number, hold) for number in numbers}
     try:
         yield received
     finally:

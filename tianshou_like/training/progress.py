@@ -1,16 +1,20 @@
 """The averages that go into the logs, and the progress bar."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from tqdm import tqdm
 
 
 class Averages:
-    """Means of named numbers since they were last taken."""
+    """Means of named numbers since they were last taken.
 
-    def __init__(self) -> None:
-        self.totals: dict[str, list[float]] = {}  # name -> [sum, count]
+    Args:
+        totals: The sum and the count so far, by name.
+    """
+
+    def __init__(self, totals: Mapping[str, Sequence[float]] | None = None) -> None:
+        self.totals = {name: [float(total), int(count)] for name, (total, count) in (totals or {}).items()}
 
     def add(self, values: Mapping[str, float], count: int = 1) -> None:
         """Take in `values`, each the sum of `count` numbers."""

@@ -1,165 +1,202 @@
 """Everything that a trainer writes to its run directory, and reads back to resume."""
 
-import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 import h5py
 
+from tianshou_like.collect import Collector
 from tianshou_like.core import hdf5
 from tianshou_like.core.errors import UsageError
-from tianshou_like.core.files import PathLike
+from tianshou_like.core.files import PathLike, blaming
 from tianshou_like.core.state import State, read_state, write_state
 from tianshou_like.learning import files
+from tianshou_like.policy import Policy
+from tianshou_like.training import history
+from tianshou_like.training.history import Record
 from tianshou_like.training.loggers import EventFile, tagged
 from tianshou_like.training.logs import EVAL_COLUMNS, PROGRESS_COLUMNS, CsvLog
-from tianshou_like.training.rundir import RunDir, as_json, versions
-
-if TYPE_CHECKING:
-    from tianshou_like.training.trainer import Trainer
+from tianshou_like.training.plan import Plan, update_ratio
+from tianshou_like.training.process import check_torch_rng
+from tianshou_like.training.rundir import RunDir, as_json
+from tianshou_like.training.state import TrainerState
 
 CHECKPOINT_VERSION = 1
-# These may differ when a run is resumed: they say how it runs, or the checkpoint overrides them.
-_FREE = {"policy.seed", "policy.device", "policy.backend", "trainer.checkpoint_every", "trainer.threads"}
-_OF_THE_RUN = ("env", "env_kwargs", "max_episode_steps", "test_env", "seed")
+
+
+class Restored(NamedTuple):
+    """The trainer's share of a checkpoint.
+
+    Args:
+        state: Where it stood.
+        assigned: The trainer's settings that had been assigned since the run began.
+    """
+
+    state: TrainerState
+    assigned: dict[str, Any]
 
 
 class Recorder:
-    """Keeps one trainer's run directory."""
+    """Keeps one trainer's run directory. Its methods are called while the directory is locked.
 
-    def __init__(self, trainer: "Trainer", path: PathLike, *, resume: bool, tensorboard: bool) -> None:
-        self.dir, self._trainer = RunDir(path), trainer
+    Args:
+        path: The directory.
+        resume: Carry on from what it holds, if anything, instead of refusing it.
+        tensorboard: Also write the logs as TensorBoard events.
+    """
+
+    def __init__(self, path: PathLike, *, resume: bool, tensorboard: bool) -> None:
+        self.dir = RunDir(path)
         self._events = EventFile(self.dir.path) if tensorboard else None
-        self.recipe: dict[str, Any] | None = None  # how `train` composed the run, if it did
         self._resume = resume
-        self._record: dict[str, Any] = {}  # what settings.json holds, from the first `writing` on
+        self._record: Record = {}
         self._best: State | None = None
         self._stamp: object = None  # tells the checkpoint that this trainer knows from any other
         if not resume:
             self.dir.require_unused()
 
-    @contextmanager
-    def writing(self, total_steps: int) -> Iterator[None]:
-        """Hold the directory for one call of `run`, and first bring the trainer and the files in step."""
-        with self.dir.locked():
-            if not self._record:
-                self._record, self._stamp = self._begin(), self._checkpoint_stamp()
-            elif self._stamp != self._checkpoint_stamp():
+    def open(
+        self, record: Record, policy: Policy, collector: Collector, may_change: Collection[str]
+    ) -> Restored | None:
+        """Take up the directory for a call of `run`, and restore the parts if that resumes a run.
+
+        Nothing is written yet.
+
+        Args:
+            record: That of a run that began with the trainer's parts as they are.
+            policy: The trainer's.
+            collector: The trainer's.
+            may_change: The settings in which `record` may differ from that of the run that is resumed.
+        """
+        restored = None
+        if self._record:
+            if self._stamp != self._checkpoint_stamp():
                 raise UsageError(f"another run has written to {self.dir.path} since; resume from it instead")
-            self._trainer._check_total(total_steps)
-            self._record["total_steps"] = total_steps
-            self.dir.write_settings(self._record)
-            now = self._trainer.env_steps
-            self.progress = CsvLog(self.dir.progress, PROGRESS_COLUMNS, keep_until=now)
-            self.evaluations = CsvLog(self.dir.evaluations, EVAL_COLUMNS, keep_until=now)
-            self.progress.start()
-            self.evaluations.start()
-            if self._events:
-                self._events.rewrite(self.progress, self.evaluations)
-            # The best policy may date from after the checkpoint, from steps that are now undone.
-            if self._best:
-                files.write(self._best, self.dir.best)
-            else:
-                self.dir.best.unlink(missing_ok=True)
-            yield
+        elif self._resume and self.dir.holds_run():
+            restored = self._take_over(record, policy, collector, may_change)
+        else:
+            self.dir.require_unused()
+            self._record = record
+        self._record |= {kind: record[kind] for kind in ("callbacks", "loggers")}
+        self._stamp = self._checkpoint_stamp()
+        return restored
 
-    def append(self, kind: str, row: Mapping[str, float]) -> None:
-        """Add a row to the log of "train" or of "eval"."""
-        if self._trainer.collector.envs.masked and "masked" not in self._record:
-            self._record["masked"] = True  # only a reset shows it, and an export needs to know
-            self.dir.write_settings(self._record)
-        (self.progress if kind == "train" else self.evaluations).append(row)
+    def start(self, state: TrainerState, total_steps: int) -> None:
+        """Bring the files in step with `state`. What was written after it, before a kill, is undone."""
+        self._logs = {
+            "train": CsvLog(self.dir.progress, PROGRESS_COLUMNS, keep_until=state.logged_step),
+            "eval": CsvLog(self.dir.evaluations, EVAL_COLUMNS, keep_until=state.evaluated_step),
+        }
+        self._record["total_steps"] = total_steps
+        self.dir.write_settings(self._record)
+        for log in self._logs.values():
+            log.start()
         if self._events:
-            self._events.log(int(row["env_step"]), tagged(kind, row))
+            self._events.rewrite(self._logs["train"], self._logs["eval"])
+        if self._best:
+            files.write(self._best, self.dir.best)
+        else:
+            self.dir.best.unlink(missing_ok=True)
+        for env_step, path in self.dir.snapshots().items():
+            if env_step > state.env_steps:
+                path.unlink()
 
-    def save_best(self) -> None:
-        """Keep the policy as the best so far."""
-        self._best = files.describe(self._trainer.policy)
+    def note_masks(self) -> None:
+        """Record that the envs give action masks. Only a reset shows it, and an export needs to know."""
+        if "masked" not in self._record:
+            self._record["masked"] = True
+            self.dir.write_settings(self._record)
+
+    def log(self, kind: str, env_step: int, values: Mapping[str, float], *, amend: bool = False) -> None:
+        """Add a row to the log of "train" or of "eval", or with `amend` add values to its last row."""
+        row = {"env_step": env_step, **values}
+        if amend:
+            self._logs[kind].amend(row)
+        else:
+            self._logs[kind].append(row)
+        if self._events:
+            self._events.log(env_step, tagged(kind, values))
+
+    def save_best(self, policy: Policy) -> None:
+        """Keep `policy` as the best so far."""
+        self._best = files.describe(policy)
         files.write(self._best, self.dir.best)
 
-    def checkpoint(self) -> None:
-        """Save all that the run consists of in one file, and then the policy in its own."""
-        trainer = self._trainer
-        policy = files.describe(trainer.policy)
-        state = {
-            "began_with": self._fixed(self._record),
-            "trainer": trainer._get_state(),
-            "policy": policy,
-            "best": self._best,
-            "collector": trainer.collector.get_state(),
-        }
-        self.progress.sync()  # so that no power cut leaves a checkpoint that is ahead of the logs
-        self.evaluations.sync()
-        with hdf5.create_file(self.dir.checkpoint, "checkpoint", CHECKPOINT_VERSION) as file:
-            write_state(file, state)
-            trainer.collector.buffer.write_to(file.create_group("buffer"))
-        self._stamp = self._checkpoint_stamp()
-        files.write(policy, self.dir.last)
+    def save_snapshot(self, policy: Policy, env_step: int) -> None:
+        """Keep `policy` as it is at `env_step`."""
+        files.write(files.describe(policy), self.dir.snapshot(env_step))
 
-    def _begin(self) -> dict[str, Any]:
-        """The run's record of settings. For a run that exists, the trainer is restored too."""
-        record = as_json({"versions": versions(), "settings": self._settings(), "train": self.recipe})
-        if not (self._resume and self.dir.holds_run()):
-            self.dir.require_unused()
-            return record
-        saved = self.dir.read_settings()
-        _check_same(saved["settings"], record["settings"])
-        changed = {
-            name: was for name, was in saved["versions"].items() if record["versions"].get(name) != was
+    def checkpoint(self, policy: Policy, collector: Collector, plan: Plan, state: TrainerState) -> None:
+        """Save all that the run consists of in one file, and then the policy in its own."""
+        described = files.describe(policy)
+        saved = {
+            "began_with": history.decisive_settings(self._record),
+            "n_change": len(self._record.get("changes", ())),
+            "plan": vars(plan),
+            "trainer": state.to_saved(),
+            "policy": described,
+            "best": self._best,
+            "collector": collector.get_state(),
         }
-        if changed:
-            warnings.warn(
-                f"this run began with other versions, so it may not repeat exactly: {changed}", stacklevel=2
-            )
+        for log in self._logs.values():
+            log.sync()  # so that no power cut leaves a checkpoint that is ahead of the logs
+        with hdf5.create_file(self.dir.checkpoint, "checkpoint", CHECKPOINT_VERSION) as file:
+            write_state(file, saved)
+            collector.buffer.write_to(file.create_group("buffer"))
+        self._stamp = self._checkpoint_stamp()
+        files.write(described, self.dir.last)
+
+    def _take_over(
+        self, record: Record, policy: Policy, collector: Collector, may_change: Collection[str]
+    ) -> Restored | None:
+        saved = self.dir.read_settings()
+        history.check_same(saved["settings"], record["settings"], apart_from=may_change)
+        restored = None
         if self.dir.checkpoint.exists():
             with hdf5.open_file(self.dir.checkpoint, "checkpoint", CHECKPOINT_VERSION) as file:
-                self._restore(file, saved)
+                restored = self._restore(file, saved, policy, collector, may_change)
         elif self.dir.last.exists():
             raise UsageError(f"{self.dir.checkpoint} is missing, and starting again would overwrite the run")
-        return saved
+        history.warn_of_differences(saved, record)
+        with blaming(self.dir.settings):
+            env_step = restored.state.env_steps if restored else 0
+            self._record = history.revised(saved, record, may_change, env_step)
+        return restored
 
-    def _restore(self, file: h5py.File, record: dict[str, Any]) -> None:
-        trainer, policy, state = self._trainer, self._trainer.policy, read_state(file)
-        _check_same(state["began_with"], self._fixed(record))  # edited since, or another run's checkpoint
-        files.restore(policy, state["policy"])
-        for name in policy.settings.keys() & state["policy"]["settings"].keys() & vars(policy).keys():
-            value = state["policy"]["settings"][name]
-            changed = as_json(value) != record["settings"]["policy"].get(name)  # by a callback
-            if changed and value != files.CUSTOM and f"policy.{name}" not in _FREE:
-                setattr(policy, name, value)
-        trainer.collector.buffer.restore_from(hdf5.member(file, "buffer"))
-        trainer.collector.set_state(state["collector"])
-        trainer._set_state(state["trainer"])
-        self._best = state["best"]
+    def _restore(
+        self,
+        file: h5py.File,
+        record: Record,
+        policy: Policy,
+        collector: Collector,
+        may_change: Collection[str],
+    ) -> Restored:
+        saved = read_state(file)
+        began_with = saved["began_with"]
+        newer = history.changed_names(record, since=saved.get("n_change", 0))
+        # Any other difference means that settings.json was edited, or that the checkpoint is another run's.
+        history.check_same(began_with, history.decisive_settings(record), apart_from=newer)
 
-    @staticmethod
-    def _fixed(record: dict[str, Any]) -> dict[str, Any]:
-        """The settings in `record` that decide what the run computes."""
-        recipe = record.get("train") or {}
-        flat = recipe | recipe.get("settings", {})
-        return record["settings"] | {"run": {name: flat[name] for name in _OF_THE_RUN if name in flat}}
+        def assigned(part: str, values: dict[str, Any]) -> dict[str, Any]:
+            """Those of `values` that a callback had set, and that no resume has set since."""
+            names = (values.keys() & began_with[part].keys()) - {*newer, *may_change, *history.FREE[part]}
+            return {name: values[name] for name in names if as_json(values[name]) != began_with[part][name]}
 
-    def _settings(self) -> dict[str, dict[str, Any]]:
-        trainer, buffer = self._trainer, self._trainer.collector.buffer
-        names = ("size", "num_envs", "cache_size", "prioritized", "alpha")
-        return {
-            "policy": {"class": type(trainer.policy).__name__, **trainer.policy.settings},
-            "buffer": {name: getattr(buffer, name) for name in names},
-            "trainer": {"collector": type(trainer.collector).__name__, **vars(trainer.plan)},
-        }
+        wanted = policy.settings | assigned("policy", saved["policy"]["settings"])
+        files.restore(policy, saved["policy"])
+        for name, value in policy.settings.items():
+            is_ours = name not in history.FREE["policy"] and wanted[name] != files.CUSTOM
+            if is_ours and as_json(value) != as_json(wanted[name]):
+                setattr(policy, name, wanted[name])
+        collector.buffer.restore_from(hdf5.member(file, "buffer"))
+        collector.set_state(saved["collector"])
+        self._best = saved["best"]
+
+        plan = saved.get("plan", began_with["trainer"])
+        state = TrainerState.from_saved(saved["trainer"], update_ratio(plan["update_per_step"])[1])
+        check_torch_rng(state.torch_rng)
+        return Restored(state, assigned("trainer", plan))
 
     def _checkpoint_stamp(self) -> object:
         status = self.dir.checkpoint.stat() if self.dir.checkpoint.exists() else None
         return status and (status.st_ino, status.st_mtime_ns)
-
-
-def _check_same(saved: dict[str, Any], given: dict[str, Any]) -> None:
-    """Refuse to resume under other settings. One that the run does not know of is newer than the run."""
-    for part, settings in given.items():
-        for name, value in settings.items():
-            was = saved.get(part, {}).get(name, value)
-            if was != value and f"{part}.{name}" not in _FREE:
-                raise UsageError(
-                    f"this run began with the {part}'s {name}={was!r}, and cannot go on with {value!r}"
-                )

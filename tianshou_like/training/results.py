@@ -2,8 +2,13 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from tianshou_like.core.errors import UsageError, require
 from tianshou_like.policy import Policy
+from tianshou_like.training.rundir import RunDir
 
 
 @dataclass(frozen=True)
@@ -45,3 +50,29 @@ class TrainResult:
     def best(self) -> EvalRecord | None:
         """The evaluation with the highest mean return (the latest of equals), or None if there was none."""
         return max(reversed(self.evaluations), key=lambda record: record.return_mean, default=None)
+
+    @property
+    def snapshots(self) -> dict[int, Path]:
+        """The policy files that `snapshot_every` kept, by env step."""
+        return {} if self.run_dir is None else RunDir(self.run_dir).snapshots()
+
+    def plot(self, ax: Any = None, *, label: str | None = None) -> Any:
+        """Draw the mean return of each evaluation, in a band of one standard deviation, and return the axes.
+
+        Args:
+            ax: Matplotlib axes to draw on, such as those of another result; None for a new figure.
+            label: The curve's name in a legend; None for no legend.
+        """
+        if not self.evaluations:
+            raise UsageError("this run has no evaluations to plot; train with test envs and eval_every")
+        if ax is None:
+            ax = require("matplotlib.pyplot", "plot").subplots()[1]
+        steps = [record.env_step for record in self.evaluations]
+        mean = np.array([record.return_mean for record in self.evaluations])
+        std = np.array([record.return_std for record in self.evaluations])
+        (line,) = ax.plot(steps, mean, marker=".", label=label)
+        ax.fill_between(steps, mean - std, mean + std, color=line.get_color(), alpha=0.2, linewidth=0)
+        ax.set(xlabel="env steps", ylabel="return")
+        if label is not None:
+            ax.legend()
+        return ax

@@ -6,12 +6,14 @@ import importlib.metadata
 import json
 import os
 import platform
+import re
 import warnings
-import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
+
+import filelock
 
 import tianshou_like
 from tianshou_like.core.errors import FileFormatError, UsageError
@@ -20,11 +22,10 @@ from tianshou_like.learning.files import BEST, LAST
 
 FORMAT, FORMAT_VERSION = "tianshou_like.run", 1
 _RECORD = {"format_version": int, "total_steps": int, "settings": dict, "versions": dict}
-
-# A forked worker would otherwise hold its parent's locks for as long as it lives.
-_locks: "weakref.WeakSet[IO[str]]" = weakref.WeakSet()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: [file.close() for file in _locks])
+_OPTIONAL_LISTS = {"callbacks": str, "loggers": str, "changes": dict}
+# Where the system has no locks, a file that exists is the lock, so it must not be the one that others leave.
+_LOCK = ".lock.pid" if filelock.FileLock is filelock.SoftFileLock else ".lock"
+_SNAPSHOT = re.compile(r"snapshot_(\d+)\.h5")
 
 
 class RunDir:
@@ -41,9 +42,18 @@ class RunDir:
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"{self.path} is a file; a run needs a directory")
 
+    def snapshot(self, env_step: int) -> Path:
+        """The file for the policy as it is at `env_step`."""
+        return self.path / f"snapshot_{env_step:09d}.h5"
+
+    def snapshots(self) -> dict[int, Path]:
+        """The snapshots here, in order of their env steps."""
+        matches = (_SNAPSHOT.fullmatch(path.name) for path in self.path.glob("snapshot_*.h5"))
+        return dict(sorted((int(match[1]), self.path / match[0]) for match in matches if match))
+
     def holds_run(self) -> bool:
         """Whether any file of a run is here."""
-        return any(file.exists() for file in self._files)
+        return any(file.exists() for file in self._files) or bool(self.snapshots())
 
     def require_unused(self) -> None:
         """Refuse to start a run on top of another."""
@@ -56,15 +66,14 @@ class RunDir:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep every other writer out. The lock ends with the process, however that ends."""
-        import fcntl  # POSIX only, and not needed without a run directory
-
         self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / ".lock").open("a") as file:
-            _locks.add(file)
+        with ExitStack() as stack:
             try:
-                # Not lockf, which ends when this process closes any copy of the file, as a backup would.
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+                # A file system without locks gets the warning below. The fallback would take a leftover
+                # file for a writer.
+                lock = filelock.FileLock(self.path / _LOCK, blocking=False, fallback_to_soft=False)
+                stack.enter_context(lock)
+            except filelock.Timeout:
                 raise UsageError(f"{self.path} is being written by another run") from None
             except OSError as error:
                 if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
@@ -75,6 +84,8 @@ class RunDir:
                 )
             for path in self._files:
                 remove_leftovers(path)
+            for leftover in self.path.glob(".snapshot_*.tmp"):
+                leftover.unlink(missing_ok=True)
             yield
 
     def write_settings(self, record: dict[str, Any]) -> None:
@@ -106,6 +117,10 @@ class RunDir:
         for part in ("policy", "buffer", "trainer"):
             if not isinstance(record["settings"].get(part), dict):
                 raise FileFormatError(f"{self.settings} is damaged: it lacks the {part}'s settings")
+        for key, kind in _OPTIONAL_LISTS.items():
+            items = record.get(key, [])
+            if not (isinstance(items, list) and all(isinstance(item, kind) for item in items)):
+                raise FileFormatError(f"{self.settings} is damaged: {key!r} is of the wrong type")
         return record
 
 

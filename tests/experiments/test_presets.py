@@ -1,0 +1,137 @@
+"""Which preset a run gets, its schedules, and the envs that it evaluates on."""
+
+import json
+import os
+from functools import partial
+
+import gymnasium as gym
+import pytest
+
+import tianshou_like as tl
+from tests.experiments.user_code import Scaled, five
+from tests.toy_envs import Counter
+from tests.training.helpers import at_step, train
+from tests.training.test_trainer import Spy
+from tianshou_like.experiments.runs import rehearse
+from tianshou_like.experiments.settings import defaults, resolve
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+@pytest.mark.parametrize(
+    ("cls", "env", "total_steps", "horizon"),
+    [
+        (tl.PPOPolicy, "Hopper-v5", 10**6, 3 * 10**6),
+        (tl.PPOPolicy, "Hopper-v5", 1e7, 10**7),
+        (tl.A2CPolicy, "Hopper-v5", 10**7, 10**7),
+        (tl.PPOPolicy, "ALE/Pong-v5", 4 * 10**7, 4 * 10**7),
+        (tl.DQNPolicy, "CartPole-v1", 10**6, 100_000),  # it ends above 0
+    ],
+)
+def test_a_presets_rate_lasts_as_long_as_the_budget(cls, env, total_steps, horizon):
+    assert resolve(cls, env, {"total_steps": total_steps})["lr"]["horizon"] == horizon
+    own = tl.Schedule(1e-3, 0, 50)
+    assert resolve(cls, env, {"total_steps": total_steps, "lr": own})["lr"] == own
+
+
+def test_a_presets_rate_stretches_when_a_run_is_extended_until_the_user_gives_one(tmp_path, monkeypatch):
+    preset = {"classic": {"a2c": {"lr": {"start": 0.5, "end": 0, "horizon": 30}, "step_per_collect": 10}}}
+    monkeypatch.setattr("tianshou_like.experiments.settings._presets", lambda: preset)
+    tl.train("a2c", "CartPole-v1", total_steps=20, eval_every=None, run_dir=tmp_path, progress=False)
+    assert [tl.resume(tmp_path, total_steps=n).policy.lr.horizon for n in (30, 50, 60)] == [30, 50, 60]
+    tl.resume(tmp_path, total_steps=70, lr=tl.Schedule(0.5, 0, 70))
+    with pytest.warns(UserWarning, match="lr is 0 from env step 70 on, so 10 of the next 10 steps"):
+        tl.resume(tmp_path, total_steps=80)
+
+
+def test_a_preset_is_chosen_by_name():
+    assert resolve(tl.SACPolicy, five, {"preset": "mujoco"})["start_steps"] == 10_000
+    assert resolve(tl.SACPolicy, "Hopper-v5", {"wrappers": [Scaled]})["start_steps"] == 10_000
+    assert resolve(tl.PPOPolicy, five, {"preset": "atari"})["frame_stack"] == 4
+    plain = {"preset": "plain", "recurrent": "gru"}
+    assert resolve(tl.PPOPolicy, "Hopper-v5", plain) == defaults(tl.PPOPolicy) | plain
+    with pytest.raises(tl.UsageError, match="did you mean 'mujoco'"):
+        resolve(tl.SACPolicy, five, {"preset": "mujocco"})
+
+
+def test_a_policy_keeps_a_setting_whose_name_train_also_has(tmp_path):
+    class Own(Spy):
+        def __init__(self, observation_space, action_space, *, preset="a", init_from="b", **settings):
+            super().__init__(observation_space, action_space, **settings)
+            self.seen = preset, init_from
+
+    settings = {"total_steps": 4, "eval_every": None, "progress": False, "replay": True}
+    assert tl.train(Own, five, run_dir=tmp_path, preset="c", **settings).policy.seen == ("c", "b")
+    assert tl.resume(tmp_path, algorithm=Own).policy.seen == ("c", "b")
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "workers"), [("mujoco", "InvertedPendulum-v5", 1), ("atari", "ale_py:ALE/Pong-v5", 0)]
+)
+def test_a_wrapped_env_of_another_family_is_pointed_out(family, name, workers):
+    def env():
+        return Scaled(gym.make(name, **({"obs_type": "ram"} if family == "atari" else {})))
+
+    settings = {"num_envs": 1, "eval_every": None, "workers": workers}
+    with pytest.warns(UserWarning, match=f"gets the preset 'classic'.*give preset='{family}'"):
+        rehearse("a2c", env, **settings)
+    if family == "mujoco":
+        rehearse("a2c", env, preset="classic", **settings)
+        rehearse("a2c", five, **settings)
+
+
+def test_train_begins_with_the_preset_and_the_backend(capsys):
+    train("dqn", total_steps=4)
+    assert capsys.readouterr() == ("", "training dqn with preset classic, backend fused\n")
+    policy = train("dqn", total_steps=4, preset="mujoco", backend="torch").policy
+    line = "training dqn with preset plain (mujoco has no settings for dqn), backend torch"
+    assert capsys.readouterr().err == f"{line} ({policy.backend_reason})\n"
+
+
+def test_each_env_gets_its_own_keywords(tmp_path):
+    def score(**settings):
+        return train("dqn", env=five, env_kwargs={"length": 3}, total_steps=4, **settings).best.return_mean
+
+    assert score() == score(test_env=five) == 3
+    assert score(test_env=lambda: Counter(6)) == 6
+    assert score(test_env_kwargs={"length": 7}, run_dir=tmp_path, replay=True) == 7
+    assert tl.resume(tmp_path, total_steps=8).evaluations[-1].return_mean == 7
+    other = partial(Counter, length=8)
+    assert score(test_env=other, test_env_kwargs={}) == 8
+    with pytest.warns(UserWarning, match="test_env is built without them; give test_env_kwargs"):
+        assert score(test_env=other) == 8
+
+
+def test_an_older_run_keeps_giving_its_keywords_to_its_test_env(tmp_path):
+    settings = {"env_kwargs": {"length": 3}, "test_env": "tests.toy_envs:Counter", "replay": True}
+    train("dqn", tmp_path, five, total_steps=4, test_env_kwargs={"length": 3}, **settings)
+    record = json.loads((tmp_path / "settings.json").read_text())
+    del record["train"]["chosen"], record["train"]["settings"]["test_env_kwargs"]
+    (tmp_path / "settings.json").write_text(json.dumps(record))
+    assert tl.resume(tmp_path, total_steps=8).evaluations[-1].return_mean == 3
+
+
+class OnePerProcess(Counter):
+    processes = frozenset()
+
+    def __init__(self):
+        assert os.getpid() not in OnePerProcess.processes, "this process has a simulator already"
+        OnePerProcess.processes |= {os.getpid()}
+        super().__init__(5)
+
+
+def test_a_simulator_that_allows_one_instance_a_process():
+    kept = []
+    settings = {"num_envs": 2, "workers": 2, "eval_num_envs": 2, "eval_episodes": 5, "total_steps": 60}
+    result = train("dqn", env=OnePerProcess, callbacks=[at_step(0, kept.append)], **settings)
+    assert (result.evaluations, kept[0].test_envs.num_envs) == ((tl.EvalRecord(60, 5, 0),), 2)
+    assert not OnePerProcess.processes
+    with pytest.raises(tl.UsageError, match="eval_num_envs is 1, but 2 envs were given"):
+        train("dqn", env=five, test_env=[five, five], eval_num_envs=1)
+
+
+def test_one_env_cannot_both_train_and_evaluate():
+    env = Counter(5)
+    with pytest.raises(tl.UsageError, match=r"same env|already"):
+        train("dqn", env=lambda: env, num_envs=1, eval_episodes=1)
+    assert train("dqn", env=lambda: env, num_envs=1, eval_every=None, total_steps=8).env_steps == 8

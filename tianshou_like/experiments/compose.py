@@ -1,0 +1,188 @@
+"""The envs, policy, buffer, collector and trainer of a run, built from its flat settings."""
+
+import inspect
+import os
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from itertools import pairwise
+from typing import Any
+
+from gymnasium.envs.registration import EnvSpec
+
+from tianshou_like.collect import AsyncCollector, Collector
+from tianshou_like.core.acting import Column
+from tianshou_like.core.errors import UsageError, check_count, check_flag, check_number
+from tianshou_like.core.hdf5 import check_memory
+from tianshou_like.core.schedule import Schedule, is_schedule_table
+from tianshou_like.core.seeding import derive_seed
+from tianshou_like.data import CachedReplayBuffer, import_dataset
+from tianshou_like.envs import EnvPool, make_envs
+from tianshou_like.experiments import plugins
+from tianshou_like.experiments import settings as flat
+from tianshou_like.learning.settings import keywords
+from tianshou_like.nets.mlp import check_sizes
+from tianshou_like.policy import Policy
+from tianshou_like.training import Trainer
+from tianshou_like.training.plan import ROLLOUT
+
+
+@contextmanager
+def compose(
+    cls: type[Policy],
+    env: Any,
+    seed: int,
+    settings: Mapping[str, Any],
+    make_policy: Callable[[EnvPool], Policy],
+    **options: Any,
+) -> Iterator[Trainer]:
+    """A trainer for `settings`, whose envs are closed afterwards.
+
+    Args:
+        cls: The policy's class.
+        env: As for `make_envs`.
+        seed: The run's seed.
+        settings: Every setting of `train`.
+        make_policy: Builds the policy for the envs.
+        **options: The keywords of `Trainer` that are no settings.
+    """
+    settings = flat.without_policys_own(cls, settings)
+    check_count("total_steps", settings["total_steps"])
+    _check_scale(settings)
+    options |= {name: settings[name] for name in flat.TRAINER_DEFAULTS}
+    options["callbacks"] = plugins.build_callbacks(settings["callbacks"])
+    options["loggers"] = plugins.build_loggers(settings["loggers"])
+    with ExitStack() as stack:
+        env_options = {name: settings[name] for name in flat.ENV_DEFAULTS | flat.POOL_DEFAULTS}
+        envs = make_envs(env, seed=derive_seed(seed, "train envs"), **env_options, **_wrappers(settings))
+        stack.enter_context(envs)
+        policy = make_policy(envs)
+        if settings["init_from"] is not None:
+            if not isinstance(settings["init_from"], str | os.PathLike):
+                raise UsageError(
+                    f"init_from must be the path of a policy file or a run, got {settings['init_from']!r:.80}"
+                )
+            policy.load_weights(settings["init_from"])
+        buffer = _buffer(policy, envs, seed, settings)
+        asynchronous = check_flag("asynchronous", settings["asynchronous"])
+        collector = (AsyncCollector if asynchronous else Collector)(
+            policy, envs, buffer, seed=derive_seed(seed, "collector")
+        )
+        test_envs = _test_envs(env, seed, settings, stack)
+        yield Trainer(policy, collector, test_envs=test_envs, **options)
+
+
+def build_policy(
+    cls: type[Policy], envs: EnvPool, seed: int, settings: Mapping[str, Any], names: Collection[str]
+) -> Policy:
+    """A policy that is passed only the settings in `names`, so that its constructor decides the others."""
+    options = {name: settings[name] for name in flat.policy_defaults(cls) if name in names}
+    options |= {name: Schedule(**value) for name, value in options.items() if is_schedule_table(value)}
+    if "seed" in keywords(cls):
+        options["seed"] = seed
+    return cls(envs.observation_space, envs.action_space, **options)
+
+
+def is_one_kind(env: Any) -> bool:
+    """Whether any number of envs can be built from `env`."""
+    return isinstance(env, str | EnvSpec) or callable(env)
+
+
+def is_built(env: Any) -> bool:
+    """Whether `env` is a vector env that exists already."""
+    return not (is_one_kind(env) or isinstance(env, list | tuple))
+
+
+def _wrappers(settings: Mapping[str, Any]) -> dict[str, Any]:
+    wrappers = plugins.as_list(settings["wrappers"])
+    return {"wrappers": wrappers} if wrappers else {}
+
+
+def _check_scale(settings: Mapping[str, Any]) -> None:
+    """Refuse sizes that no memory holds, which would otherwise end in a freeze or in torch's allocator."""
+    n_env = check_count("num_envs", settings["num_envs"])
+    check_memory(f"num_envs={n_env:,}", 1e4 * n_env)
+    for name in ("hidden_sizes", "critic_hidden_sizes"):
+        if isinstance(settings.get(name), list | tuple):
+            widths = [1, *check_sizes(name, settings[name]), 1]
+            weights = sum(float(a) * b for a, b in pairwise(widths))
+            check_memory(f"{name}={settings[name]!r:.60}", 16 * weights)  # with a gradient and two moments
+    if settings.get("recurrent"):
+        size = check_count("recurrent_size", settings.get("recurrent_size", 1))
+        check_memory(f"recurrent_size={size:,}", 16 * 6 * float(size) ** 2)
+
+
+def _buffer(policy: Policy, envs: EnvPool, seed: int, settings: Mapping[str, Any]) -> CachedReplayBuffer:
+    size, source = settings["buffer_size"], settings["warm_start"]
+    if size is None and policy.on_policy:
+        rollout = settings["step_per_collect"] or policy.defaults.step_per_collect or ROLLOUT
+        size = check_count("step_per_collect", rollout)
+    size = check_count("buffer_size", 10**6 if size is None else size)
+    options = {
+        "num_envs": envs.num_envs,
+        "cache_size": settings["cache_size"],
+        "seed": derive_seed(seed, "buffer"),
+        "obs_dtype": "float32",
+        "info_keys": settings["info_keys"],
+        "prioritized": check_flag("prioritized", settings["prioritized"]),
+        "alpha": check_number("priority_alpha", settings["priority_alpha"], 0, 1),
+        "frame_stack": policy.frame_stack,
+        "store_obs_next": not policy.codec.images,
+        "columns": {"life_lost": Column((), "bool")}
+        if check_flag("life_lost", settings["life_lost"])
+        else {},
+    }
+    if source is None:
+        return CachedReplayBuffer(size, **options)
+    if policy.on_policy:
+        raise UsageError(f"{type(policy).__name__} is on-policy, so it cannot learn from a warm_start buffer")
+    if not isinstance(source, CachedReplayBuffer | str | os.PathLike):
+        raise UsageError(f"warm_start must be a buffer or the path of a dataset, got {source!r:.80}")
+    data = source if isinstance(source, CachedReplayBuffer) else import_dataset(source)
+    if len(data) > size:
+        warnings.warn(
+            f"buffer_size={size:,} keeps only the newest of the {len(data):,} steps in warm_start",
+            stacklevel=6,
+        )
+    options |= {"observation_space": envs.observation_space, "action_space": envs.action_space}
+    return data.resized(size, **options)
+
+
+def _test_envs(env: Any, seed: int, settings: Mapping[str, Any], stack: ExitStack) -> EnvPool | None:
+    if settings["eval_every"] is None:
+        return None
+    source = env if settings["test_env"] is None else settings["test_env"]
+    if source is env and is_built(env):
+        if settings["test_env"] is env:
+            raise UsageError("test_env must be separate from env, as evaluation resets it")
+        warnings.warn("a vector env cannot be copied, so nothing is evaluated; give test_env", stacklevel=5)
+        return None
+    asked = settings["eval_num_envs"]
+    count = min(check_count("eval_episodes", settings["eval_episodes"]), 10) if is_one_kind(source) else 1
+    count = count if asked is None else check_count("eval_num_envs", asked)
+    options = {"env_kwargs": flat.evaluation_kwargs(env, settings), **_wrappers(settings)}
+    if not isinstance(settings["test_env_kwargs"], Mapping | None):
+        raise UsageError(f"test_env_kwargs must be a dict, got {settings['test_env_kwargs']!r:.80}")
+    if settings["env_kwargs"] and options["env_kwargs"] is None and _takes_keywords(source):
+        warnings.warn(
+            "env_kwargs are for env alone, so test_env is built without them; give test_env_kwargs, "
+            "which may be {}",
+            stacklevel=5,
+        )
+    if not is_built(source):
+        options["max_episode_steps"] = settings["max_episode_steps"]
+        # An env that needs a process of its own, or watching over, needs it here too.
+        if asked is not None or settings["step_timeout"] or settings["max_restarts"]:
+            options |= {
+                name: settings[name] for name in ("workers", "start_method", "step_timeout", "max_restarts")
+            }
+    envs = stack.enter_context(
+        make_envs(source, count, seed=derive_seed(seed, "test envs"), replay=False, **options)
+    )
+    if asked is not None and envs.num_envs != count:
+        raise UsageError(f"eval_num_envs is {count}, but {envs.num_envs} envs were given; leave it out")
+    return envs
+
+
+def _takes_keywords(source: Any) -> bool:
+    return bool(inspect.signature(source).parameters) if callable(source) else not is_built(source)

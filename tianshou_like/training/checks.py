@@ -1,0 +1,57 @@
+"""What the trainer looks out for while it runs."""
+
+import re
+import warnings
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+
+from tianshou_like.core.errors import DivergenceError, UsageError
+from tianshou_like.core.schedule import Schedule
+from tianshou_like.policy import Policy
+from tianshou_like.training.logs import EVAL_COLUMNS, PROGRESS_COLUMNS
+
+_COLUMN_NAME = re.compile(r"\w([\w ./:-]*\w)?")  # never a formula in a spreadsheet
+_OWN_COLUMNS = frozenset((*PROGRESS_COLUMNS, *EVAL_COLUMNS, "lr"))
+
+
+def check_weights(policy: Policy, env_steps: int) -> None:
+    """Refuse weights that are not finite. An optimiser sees its own overflow only at the step after."""
+    bad = [name for name, parameter in policy.named_parameters() if not parameter.isfinite().all()]
+    # A buffer may be infinite on purpose, as an attention mask is.
+    bad += [name for name, buffer in policy.named_buffers() if buffer.isnan().any()]
+    if bad:
+        raise DivergenceError(f"the policy's {bad[0]} is not finite at env step {env_steps:,}")
+
+
+def has_learned(policy: Policy) -> bool:
+    """Whether `policy` has been trained on an env before, as a loaded one has."""
+    return policy.env_steps > 0 and any(np.any(optimizer.steps) for optimizer in policy.optimizers.values())
+
+
+def warn_of_spent_rates(policy: Policy, n_step: int) -> None:
+    """Say if a learning rate will be 0 for some of the next `n_step` env steps."""
+    for name in ("lr", "critic_lr"):
+        rate = getattr(policy, name, None)
+        if isinstance(rate, Schedule) and rate.end == 0:
+            wasted = min(n_step, policy.env_steps + n_step - rate.horizon)
+            if wasted > 0:
+                warnings.warn(
+                    f"{name} is 0 from env step {rate.horizon:,} on, so {wasted:,} of the next {n_step:,} "
+                    f"steps would be spent at a learning rate of 0; give a new {name} to train or resume",
+                    stacklevel=4,
+                )
+
+
+def check_recorded(name: Any, value: Any, taken: Collection[str]) -> float:
+    """`value` as a float, if `Trainer.record` can log it under `name`, which is none of `taken`."""
+    if not (isinstance(name, str) and _COLUMN_NAME.fullmatch(name)):
+        raise UsageError(f"record takes a name of letters, digits, spaces and _./:-, got {name!r:.60}")
+    if name.lower() in _OWN_COLUMNS or name in taken:
+        raise UsageError(f"the logs already have a column {name!r}; record it under another name")
+    number = value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else np.asarray(value)
+    if number.size != 1 or number.dtype.kind not in "biuf":
+        raise UsageError(f"record takes one number for {name!r}, got {value!r:.60}")
+    return float(number.item())

@@ -1,0 +1,83 @@
+"""Making the rows of the logs, and sending each to the run directory, the loggers and the progress bar."""
+
+import time
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tianshou_like.collect import CollectResult
+from tianshou_like.training.loggers import Logger, tagged
+from tianshou_like.training.progress import ProgressBar
+from tianshou_like.training.recorder import Recorder
+from tianshou_like.training.results import EvalRecord
+from tianshou_like.training.state import TrainerState
+
+
+class Outputs:
+    """The logging of one call of `Trainer.run`.
+
+    Args:
+        state: The trainer's.
+        recorder: The run directory's, or None.
+        loggers: The trainer's.
+        bar: The progress bar.
+    """
+
+    def __init__(
+        self, state: TrainerState, recorder: Recorder | None, loggers: Sequence[Logger], bar: ProgressBar
+    ) -> None:
+        self._state = state
+        self._recorder = recorder
+        self._loggers = loggers
+        self._bar = bar
+        self._origin = time.perf_counter() - max(state.elapsed, state.logged_time)
+
+    def wall_time(self) -> float:
+        """The seconds that the run has taken, earlier attempts included."""
+        return time.perf_counter() - self._origin
+
+    def show_steps(self) -> None:
+        """Move the progress bar to where the run stands."""
+        self._bar.update(self._state.env_steps - self._bar.n)
+
+    def add_episodes(self, result: CollectResult) -> None:
+        """Count the episodes that ended in a collect towards the next row."""
+        state = self._state
+        state.episodes += result.n_episode
+        sums = {"return_mean": result.returns.sum(), "length_mean": result.lengths.sum()}
+        state.averages.add(sums, result.n_episode)
+        for name, values in result.info.items():
+            if count := int(np.count_nonzero(~np.isnan(values))):
+                state.averages.add({f"info/{name}": np.nansum(values)}, count)
+
+    def log_evaluation(self, record: EvalRecord, recorded: Mapping[str, float]) -> None:
+        """Write the row of an evaluation, with the values that callbacks recorded for it."""
+        self._bar.show("eval", record.return_mean)
+        row = {"return_mean": record.return_mean, "return_std": record.return_std}
+        row |= {f"info/{name}": mean for name, mean in record.info.items()}
+        self._write("eval", row | dict(recorded))
+
+    def log_progress(self, lr: float) -> None:
+        """Write the row of this env step. If there is one, only add what has been recorded since."""
+        state = self._state
+        recorded = state.recorded.take() if state.recorded else {}
+        if state.logged_step == state.env_steps:
+            if recorded:
+                self._write("train", recorded, amend=True)
+            return
+        now = self.wall_time()
+        speed = (state.env_steps - state.logged_step) / (now - state.logged_time)
+        state.logged_step = state.env_steps
+        state.logged_time = now
+        row = state.averages.take()
+        if "return_mean" in row:
+            self._bar.show("return", row["return_mean"])
+        row |= {"lr": lr, "updates": state.updates, "episodes": state.episodes}
+        row |= {"wall_time": round(now, 3), "steps_per_second": round(speed, 1)}
+        self._write("train", row | recorded)
+
+    def _write(self, kind: str, row: Mapping[str, float], *, amend: bool = False) -> None:
+        if self._recorder:
+            self._recorder.log(kind, self._state.env_steps, row, amend=amend)
+        for logger in self._loggers:
+            logger.log(self._state.env_steps, tagged(kind, row))

@@ -1,0 +1,125 @@
+"""Where a trainer stands, as plain data that a checkpoint can hold."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, Generic, Self, TypeVar
+
+from tianshou_like.core.errors import FileFormatError
+from tianshou_like.core.schedule import Schedule
+from tianshou_like.core.state import State
+from tianshou_like.training.progress import Averages
+from tianshou_like.training.results import EvalRecord
+
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class TrainerState:
+    """All that a run changes outside its policy, collector and buffer.
+
+    Args:
+        eval_seed: What the seed of each evaluation is derived from.
+        env_steps: The env steps of training.
+        updates: The gradient steps.
+        episodes: The training episodes that have ended.
+        update_remainder: The fraction of an update that carries over, as a numerator over `remainder_unit`.
+        remainder_unit: The denominator of `update_per_step`.
+        random_start: Whether the steps before learning are random. If not, the policy takes them.
+        default_beta: The schedule of `priority_beta`, where none was given.
+        logged_step: The env step of the last row of progress.csv.
+        logged_time: Its wall time.
+        elapsed: The wall time of all attempts, as of the last checkpoint.
+        evaluations: Every evaluation so far.
+        averages: The metrics and returns since the last row.
+        recorded: Likewise the values of `Trainer.record`; None until there has been one.
+        torch_rng: The run's own stream of torch's global generators, as of the last checkpoint.
+        callbacks: The state of each callback that has one, as of the last checkpoint.
+        metrics: Those of the latest update. They are not saved.
+    """
+
+    eval_seed: int
+    env_steps: int = 0
+    updates: int = 0
+    episodes: int = 0
+    update_remainder: int = 0
+    remainder_unit: int = 1
+    random_start: bool = True
+    default_beta: float | Schedule | None = None
+    logged_step: int = 0
+    logged_time: float = 0.0
+    elapsed: float = 0.0
+    evaluations: list[EvalRecord] = field(default_factory=list)
+    averages: Averages = field(default_factory=Averages)
+    recorded: Averages | None = None
+    torch_rng: State = field(default_factory=dict)
+    callbacks: State = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def evaluated_step(self) -> int:
+        """The env step of the last evaluation; -1 before the first."""
+        return self.evaluations[-1].env_step if self.evaluations else -1
+
+    def set_remainder_unit(self, unit: int) -> None:
+        """Keep the same fraction of an update, rounded down, under another denominator."""
+        self.update_remainder = self.update_remainder * unit // self.remainder_unit
+        self.remainder_unit = unit
+
+    def to_saved(self) -> State:
+        """The trainer's part of a checkpoint."""
+        return {
+            "env_steps": self.env_steps,
+            "updates": self.updates,
+            "owed": self.update_remainder,
+            "eval_seed": self.eval_seed,
+            "episodes": self.episodes,
+            "random_start": self.random_start,
+            "beta": self.default_beta,
+            "logged": (self.logged_step, self.logged_time),
+            "elapsed": self.elapsed,
+            "evaluations": [dataclasses.asdict(record) for record in self.evaluations],
+            "averages": self.averages.totals,
+            "recorded": None if self.recorded is None else self.recorded.totals,
+            "torch_rng": self.torch_rng,
+            "callbacks": self.callbacks,
+        }
+
+    @classmethod
+    def from_saved(cls, saved: State, remainder_unit: int) -> Self:
+        """The inverse of `to_saved`. A key that older checkpoints lack takes its default."""
+        for name in ("env_steps", "updates", "owed", "eval_seed", "episodes"):
+            count = saved[name]
+            if type(count) is not int or count < 0 or (name == "owed" and count >= remainder_unit):
+                raise FileFormatError(f"is inconsistent: the trainer's {name} is {count!r}")
+        recorded = saved.get("recorded")
+        return cls(
+            eval_seed=saved["eval_seed"],
+            env_steps=saved["env_steps"],
+            updates=saved["updates"],
+            episodes=saved["episodes"],
+            update_remainder=saved["owed"],
+            remainder_unit=remainder_unit,
+            random_start=bool(saved.get("random_start", True)),
+            default_beta=saved["beta"],
+            logged_step=int(saved["logged"][0]),
+            logged_time=float(saved["logged"][1]),
+            elapsed=float(saved["elapsed"]),
+            evaluations=[EvalRecord(**record) for record in saved["evaluations"]],
+            averages=Averages(saved["averages"]),
+            recorded=None if recorded is None else Averages(recorded),
+            torch_rng=saved["torch_rng"],
+            callbacks=dict(saved.get("callbacks", {})),
+        )
+
+
+class StateField(Generic[T]):
+    """An attribute of a trainer that is the field of the same name in its `run_state`."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, trainer: Any, owner: type | None = None) -> T:
+        return self if trainer is None else getattr(trainer.run_state, self._name)  # type: ignore[return-value]
+
+    def __set__(self, trainer: Any, value: T) -> None:
+        setattr(trainer.run_state, self._name, value)

@@ -1,0 +1,157 @@
+"""Loggers for Weights & Biases and MLflow. A resumed run carries on under the same id in either."""
+
+import json
+import re
+import secrets
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tianshou_like.core.errors import require
+from tianshou_like.core.files import write_text
+from tianshou_like.training.loggers import Logger
+
+__all__ = ["MLflowLogger", "WandbLogger"]
+
+
+class _Tracker(Logger):
+    """Keeps what it is told of the run, and the tracker's id for it in a file of the run directory."""
+
+    def __init__(self, id_file: str) -> None:
+        self._id_file = id_file
+        self._id: str | None = None
+        self._settings: Mapping[str, Any] = {}
+        self._run_dir: Path | None = None
+        self._earlier_error: BaseException | None = None
+
+    def set_run(self, settings: Mapping[str, Any], run_dir: Path | None) -> None:
+        self._settings = settings
+        self._run_dir = run_dir
+        self._earlier_error = sys.exception()
+
+    def _known_id(self, env_step: int) -> str | None:
+        if self._run_dir is None:
+            return self._id if env_step else None
+        path = self._run_dir / self._id_file
+        return path.read_text("utf-8-sig").strip() if path.exists() else None
+
+    def _keep_id(self, run_id: str) -> None:
+        self._id = run_id
+        if self._run_dir is not None:
+            write_text(self._run_dir / self._id_file, f"{run_id}\n")
+
+    def _is_failing(self) -> bool:
+        """Whether an error or a signal is ending the run, which is only known within `close`."""
+        return sys.exception() is not self._earlier_error
+
+
+class WandbLogger(_Tracker):
+    """Sends a run's settings and rows to Weights & Biases, with `env_step` as the axis of every chart.
+
+    Args:
+        **options: Keywords of `wandb.init`, such as `project`, `name`, `group`, `tags` and `mode`.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__("wandb_id.txt")
+        require("wandb", "wandb")
+        self._options = options
+        self.run: Any = None
+        """The `wandb.Run`, from `start` on."""
+
+    def start(self, env_step: int) -> None:
+        import wandb
+
+        run_id = self._known_id(env_step) or secrets.token_hex(8)
+        options: dict[str, Any] = {
+            "id": run_id,
+            "resume": "allow",
+            "reinit": "create_new",
+            "dir": self._run_dir,
+        }
+        options |= self._options
+        options["config"] = {**self._settings, **self._options.get("config", {})}
+        self.run = wandb.init(**options)
+        self._keep_id(self.run.id)
+        # W&B's own step may never go back, as the env step of a resumed run does.
+        self.run.define_metric("*", step_metric="env_step")
+
+    def log(self, env_step: int, values: Mapping[str, float]) -> None:
+        self.run.log({"env_step": env_step, **values})
+
+    def close(self) -> None:
+        self.run.finish(exit_code=int(self._is_failing()))
+
+
+class MLflowLogger(_Tracker):
+    """Sends a run's settings to MLflow as parameters, and its rows as metrics.
+
+    Args:
+        experiment: The name of the experiment, which is created if need be.
+        tracking_uri: Where MLflow keeps its runs; None for its default, such as `MLFLOW_TRACKING_URI`.
+        run_name: The run's name; None for one of MLflow's choosing.
+        tags: The run's tags.
+    """
+
+    def __init__(
+        self,
+        *,
+        experiment: str = "tianshou_like",
+        tracking_uri: str | None = None,
+        run_name: str | None = None,
+        tags: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__("mlflow_id.txt")
+        require("mlflow", "mlflow")
+        self._experiment = experiment
+        self._tracking_uri = tracking_uri
+        self._run_name = run_name
+        self._tags = dict(tags or {})
+
+    @property
+    def run_id(self) -> str | None:
+        """MLflow's id for the run, from `start` on."""
+        return self._id
+
+    def start(self, env_step: int) -> None:
+        from mlflow import MlflowClient
+        from mlflow.entities import Param
+
+        self._client = MlflowClient(self._tracking_uri)
+        run_id = self._known_id(env_step) or self._create_run()
+        self._keep_id(run_id)
+        self._client.update_run(run_id, status="RUNNING")
+        known = self._client.get_run(run_id).data.params
+        params = {}
+        for name, value in self._settings.items():
+            text = value if isinstance(value, str) else json.dumps(value)
+            # A parameter can never change, so a new value gets a name of its own.
+            key = name if known.get(name, text) == text else f"{name} from step {env_step}"
+            if key not in known:
+                params[key] = text
+        self._client.log_batch(run_id, params=[Param(key, text) for key, text in params.items()])
+
+    def log(self, env_step: int, values: Mapping[str, float]) -> None:
+        from mlflow.entities import Metric
+
+        now = int(time.time() * 1000)
+        allowed = {re.sub(r"[^\w ./-]", "_", name): value for name, value in values.items()}
+        metrics = [Metric(name, value, now, env_step) for name, value in allowed.items()]
+        self._client.log_batch(str(self._id), metrics=metrics)
+
+    def close(self) -> None:
+        self._client.set_terminated(str(self._id), "FAILED" if self._is_failing() else "FINISHED")
+
+    def _create_run(self) -> str:
+        from mlflow.exceptions import MlflowException
+
+        try:
+            experiment_id = self._client.create_experiment(self._experiment)
+        except MlflowException:  # it exists, perhaps only since another run of a sweep began
+            experiment = self._client.get_experiment_by_name(self._experiment)
+            if experiment is None:
+                raise
+            experiment_id = experiment.experiment_id
+        return self._client.create_run(experiment_id, tags=self._tags, run_name=self._run_name).info.run_id
