@@ -74,6 +74,8 @@ def resolve_wrappers(wrappers: Any) -> list[Wrapper]:
             inspect.signature(target).bind("env", **kwargs)
         except TypeError as error:
             raise UsageError(f"the wrapper {_name(entry)} cannot be called with an env: {error}") from None
+        except ValueError:  # compiled code may have no signature to check
+            pass
         resolved.append(entry)
     return resolved
 
