@@ -14,19 +14,19 @@ import tianshou_like
 from tests.collect.fakes import Remembering, build, check_tagged
 from tests.toy_envs import Tagged
 from tianshou_like.collect import AsyncCollector, Collector, evaluate
-from tianshou_like.envs import make_envs
+from tianshou_like.envs import make_envs, worker_pool
 
 OURS = str(Path(tianshou_like.__file__).parent)
 UNEVEN = [partial(Tagged, tag, length) for tag, length in enumerate((1, 3))]
 
 
-def interrupt_at(line, call):
+def interrupt_at(line, call, within=OURS):
     """Raise KeyboardInterrupt at the `line`th line of ours that `call` runs. Returns how many it ran."""
     count, pid = 0, os.getpid()
 
     def trace(frame, event, _):
         nonlocal count
-        if os.getpid() != pid or not frame.f_code.co_filename.startswith(OURS):
+        if os.getpid() != pid or not frame.f_code.co_filename.startswith(within):
             return None
         count += event == "line"
         if count == line:
@@ -85,6 +85,17 @@ def test_an_interrupt_on_any_line_leaves_a_collector_that_goes_on(pool, kind, tr
                 assert collector.n_episode == collector.buffer.transitions().terminated.sum()
     rows = check_tagged(collector.buffer)
     assert (rows.count == rows.obs[:, 2]).all()
+
+
+def test_an_interrupt_on_each_line_of_a_change_of_board_is_survived():
+    with make_envs(UNEVEN, workers=1) as envs:
+        collector = build(envs)
+        change = partial(envs.begin_reset, info={"wide": tianshou_like.Column((99,))})
+        collector.collect(n_step=1)
+        for line in range(1, interrupt_at(None, change, worker_pool.__file__)):
+            assert collector.collect(n_episode=2).lengths.tolist() == [1, 3]
+            interrupt_at(line, change, worker_pool.__file__)
+    check_tagged(collector.buffer)
 
 
 def test_an_async_vector_env_outlives_an_interrupt_in_mid_step():

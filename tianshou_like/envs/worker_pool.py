@@ -197,7 +197,7 @@ class WorkerPool(EnvPool):
         new = self._start(old.ids)
         self._workers[self._workers.index(old)] = new
         self._watch()
-        new.attach(self.board, self._files[-1])
+        new.attach(*self._shared)
         if self.seeds:
             self._unseeded.update(new.ids)
             for i in new.ids:
@@ -231,7 +231,7 @@ class WorkerPool(EnvPool):
         board = Board(self.observation_space, self.action_space, self.num_envs, info, file.allocate)
         self._attaching = True
         self._files.append(file)
-        self.board = board
+        self._shared = board, file  # one assignment, so that no interrupt parts them
         for worker in self._workers:
             worker.attach(board, file)
         self._attaching = False
@@ -244,7 +244,7 @@ class WorkerPool(EnvPool):
 
     def _perform(self, requests: Mapping[int, Sequence[Request]]) -> dict[int, list[Outcome]]:
         pack("call", requests)  # refuses what cannot be sent, while nothing has happened yet
-        if self._torn or self._failed or self._attaching:
+        if self._torn or self._failed or self._attaching or any(worker.ended for worker in self._workers):
             self._settle()
         # After an error or an interrupt nobody may carry on, since a step may have been lost.
         owner, self.owner = self.owner, None
