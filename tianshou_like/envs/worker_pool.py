@@ -245,6 +245,7 @@ class WorkerPool(EnvPool):
     def _perform(self, requests: Mapping[int, Sequence[Request]]) -> dict[int, list[Outcome]]:
         pack("call", requests)  # refuses what cannot be sent, while nothing has happened yet
         if self._torn or self._failed or self._attaching or any(worker.ended for worker in self._workers):
+            self.owner = None
             self._settle()
         # After an error or an interrupt nobody may carry on, since a step may have been lost.
         owner, self.owner = self.owner, None
