@@ -70,6 +70,18 @@ def test_a_run_of_a_users_code_resumes_from_its_directory_alone(as_objects, tmp_
         assert tl.evaluate(result.policy, envs, 1).mean == 50
 
 
+def test_a_curriculum_changes_the_envs_in_two_workers_and_survives_a_resume(tmp_path):
+    whole, run = tmp_path / "whole", tmp_path / "run"
+    settings = {"callbacks": [f"{MY}:Longer"], "workers": 2, "eval_num_envs": 2}
+    wanted = train_own("dqn", whole, total_steps=300, **settings)
+    assert [record.return_mean for record in wanted.evaluations] == [5, 6, 7]
+    train_own("dqn", run, total_steps=200, **settings)
+    assert tl.resume(run, total_steps=300).evaluations == wanted.evaluations
+    assert_same_run(run, whole)
+    with pytest.warns(UserWarning, match="now 1 test envs instead of 2, so all take"):
+        assert tl.resume(run, total_steps=400, eval_num_envs=1).evaluations[-1].return_mean == 8
+
+
 class Plain(tl.DQNPolicy):
     def __init__(self, observation_space, action_space, *, table=None, **settings):
         super().__init__(observation_space, action_space, **settings)

@@ -54,6 +54,14 @@ class Tally(tl.Callback):
         self.calls = int(state["calls"])
 
 
+class Longer(tl.Callback):
+    """A curriculum: episodes grow by one step after each evaluation."""
+
+    def on_evaluation(self, trainer, record):
+        for envs in (trainer.collector.envs, trainer.test_envs):
+            envs.set_attr("length", envs.get_attr("length")[0] + 1)
+
+
 def constant(trainer, value=1):
     trainer.record("constant", value)
 

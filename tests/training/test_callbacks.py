@@ -6,6 +6,7 @@ import torch
 from matplotlib.figure import Figure
 
 import tianshou_like as tl
+from tests.experiments import user_code
 from tests.training.helpers import at_step, compose, rows, train, weights
 from tests.training.test_logging import Notebook, scalars, tables
 from tests.training.test_trainer import TEN, RolloutSpy, Spy, scripted
@@ -139,3 +140,12 @@ def test_a_result_plots_its_curve():
     assert [text.get_text() for text in ax.get_legend().texts] == ["mine"]
     with pytest.raises(tl.UsageError, match="no evaluations to plot"):
         compose(TEN, Spy).run(2).plot()
+
+
+def test_a_trainer_takes_import_paths(tmp_path):
+    plugged = {"callbacks": [f"{user_code.__name__}:Tally"], "loggers": [f"{user_code.__name__}:StepsToFile"]}
+    compose(TEN, Spy, run_dir=tmp_path, **plugged).run(3)
+    assert (rows(tmp_path / "progress.csv")[0]["calls"], (tmp_path / "steps.txt").read_text()) == (
+        "2.0",
+        "3 ",
+    )

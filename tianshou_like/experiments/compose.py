@@ -18,12 +18,12 @@ from tianshou_like.core.schedule import Schedule, is_schedule_table
 from tianshou_like.core.seeding import derive_seed
 from tianshou_like.data import CachedReplayBuffer, import_dataset
 from tianshou_like.envs import EnvPool, make_envs
-from tianshou_like.experiments import plugins
 from tianshou_like.experiments import settings as flat
 from tianshou_like.learning.settings import keywords
 from tianshou_like.nets.mlp import check_sizes
 from tianshou_like.policy import Policy
 from tianshou_like.training import Trainer
+from tianshou_like.training.building import as_list
 from tianshou_like.training.plan import ROLLOUT
 
 
@@ -50,8 +50,6 @@ def compose(
     check_count("total_steps", settings["total_steps"])
     _check_scale(settings)
     options |= {name: settings[name] for name in flat.TRAINER_DEFAULTS}
-    options["callbacks"] = plugins.build_callbacks(settings["callbacks"])
-    options["loggers"] = plugins.build_loggers(settings["loggers"])
     with ExitStack() as stack:
         env_options = {name: settings[name] for name in flat.ENV_DEFAULTS | flat.POOL_DEFAULTS}
         envs = make_envs(env, seed=derive_seed(seed, "train envs"), **env_options, **_wrappers(settings))
@@ -94,7 +92,7 @@ def is_built(env: Any) -> bool:
 
 
 def _wrappers(settings: Mapping[str, Any]) -> dict[str, Any]:
-    wrappers = plugins.as_list(settings["wrappers"])
+    wrappers = as_list(settings["wrappers"])
     return {"wrappers": wrappers} if wrappers else {}
 
 

@@ -16,6 +16,7 @@ from tianshou_like.learning.files import CUSTOM
 from tianshou_like.learning.settings import adjustable
 from tianshou_like.policy import Policy
 from tianshou_like.training import Logger, Trainer, TrainResult
+from tianshou_like.training.building import as_list
 from tianshou_like.training.planned import PLAN_FIELDS
 from tianshou_like.training.rundir import RunDir
 
@@ -144,7 +145,7 @@ def _announce_imports(needed: Mapping[str, Any], saved: Mapping[str, Any], given
     data = ("warm_start", "init_from", "env_kwargs", "test_env_kwargs", "log_info", "info_keys")
     code = [value for name, value in needed.items() if name not in data]
     for kind in ("callbacks", "loggers"):
-        code += [entry for entry in saved.get(kind, ()) if entry in plugins.as_list(given[kind])]
+        code += [entry for entry in saved.get(kind, ()) if entry in as_list(given[kind])]
     plugins.announce_imports(code)
 
 

@@ -34,6 +34,7 @@ class TrainerState:
         recorded: Likewise the values of `Trainer.record`; None until there has been one.
         torch_rng: The run's own stream of torch's global generators, as of the last checkpoint.
         callbacks: The state of each callback that has one, as of the last checkpoint.
+        test_env_changes: What `call` and `set_attr` did to the test envs, as of the last checkpoint.
         metrics: Those of the latest update. They are not saved.
     """
 
@@ -53,6 +54,7 @@ class TrainerState:
     recorded: Averages | None = None
     torch_rng: State = field(default_factory=dict)
     callbacks: State = field(default_factory=dict)
+    test_env_changes: list[State] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
 
     @property
@@ -82,6 +84,7 @@ class TrainerState:
             "recorded": None if self.recorded is None else self.recorded.totals,
             "torch_rng": self.torch_rng,
             "callbacks": self.callbacks,
+            "test_env_changes": self.test_env_changes,
         }
 
     @classmethod
@@ -109,6 +112,7 @@ class TrainerState:
             recorded=None if recorded is None else Averages(recorded),
             torch_rng=saved["torch_rng"],
             callbacks=dict(saved.get("callbacks", {})),
+            test_env_changes=list(saved.get("test_env_changes", ())),
         )
 
 

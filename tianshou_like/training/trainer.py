@@ -1,7 +1,7 @@
 """The one training loop. Its only clock is the number of env steps."""
 
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
@@ -10,12 +10,14 @@ from tianshou_like.core.errors import UsageError, check_count, check_flag
 from tianshou_like.core.files import PathLike
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.seeding import derive_seed
+from tianshou_like.core.state import State
 from tianshou_like.envs import EnvPool
 from tianshou_like.policy import Policy
 from tianshou_like.training import checks, history
-from tianshou_like.training.callbacks import check_callbacks, display_name, get_states, hooked, set_states
+from tianshou_like.training.building import build_callbacks, build_loggers
+from tianshou_like.training.callbacks import display_name, get_states, hooked, set_states
 from tianshou_like.training.learners import learn_from_replay, learn_from_rollout
-from tianshou_like.training.loggers import Logger, check_loggers, logging_to
+from tianshou_like.training.loggers import Logger, logging_to
 from tianshou_like.training.outputs import Outputs
 from tianshou_like.training.planned import Planned, check_may_change
 from tianshou_like.training.process import TorchDraws, default_threads, deferred_signals, thread_limit
@@ -66,7 +68,7 @@ class Trainer(Planned):
         threads: The threads for torch and BLAS during `run`. None means one for networks of under a million
             parameters, and no change for larger ones.
         callbacks: Functions called with the trainer after each collect and its updates, or `Callback`
-            objects, which have more hooks.
+            objects, which have more hooks. An import path stands for either, as it does for a logger.
         progress: Show a progress bar.
     """
 
@@ -100,15 +102,15 @@ class Trainer(Planned):
         log_every: int = 1000,
         log_info: Sequence[str] = (),
         tensorboard: bool = False,
-        loggers: Sequence[Logger] = (),
+        loggers: Sequence[Logger | str | Mapping[str, Any]] = (),
         checkpoint_every: int | None = 100_000,
         snapshot_every: int | None = None,
         threads: int | None = None,
-        callbacks: Sequence[Callable[["Trainer"], object]] = (),
+        callbacks: Sequence[Callable[["Trainer"], object] | str | Mapping[str, Any]] = (),
         progress: bool = True,
     ) -> None:
-        self.callbacks = check_callbacks(callbacks)
-        self.loggers = check_loggers(loggers)
+        self.callbacks = build_callbacks(callbacks)
+        self.loggers = build_loggers(loggers)
         self.progress = check_flag("progress", progress)
         if check_flag("resume", resume) and run_dir is None:
             raise UsageError("resume=True needs the run_dir to resume from")
@@ -205,6 +207,7 @@ class Trainer(Planned):
                 self._change(restored.assigned)
                 self._torch_draws.set_state(restored.state.torch_rng)
                 set_states(self.callbacks, restored.state.callbacks)
+                self._restore_test_envs(restored.state.test_env_changes)
         if total_steps < self.env_steps:
             raise UsageError(
                 f"total_steps counts from the start of the run, which is already at {self.env_steps}; "
@@ -213,6 +216,18 @@ class Trainer(Planned):
         if self._recorder:
             self._recorder.start(self.run_state, total_steps)
         return history.flat_settings(record) | {"total_steps": total_steps} if self.loggers else {}
+
+    def _restore_test_envs(self, changes: list[State]) -> None:
+        if self.test_envs is None or not changes:
+            return
+        if len(changes) != self.test_envs.num_envs:
+            warnings.warn(
+                f"there are now {self.test_envs.num_envs} test envs instead of {len(changes)}, so all take "
+                "what call and set_attr did to the first",
+                stacklevel=4,
+            )
+            changes = [changes[0]] * self.test_envs.num_envs
+        self.test_envs.apply_changes(changes)
 
     def _prepare(self, total_steps: int) -> None:
         state = self.run_state
@@ -345,6 +360,8 @@ class Trainer(Planned):
         if self._recorder:
             state.torch_rng = self._torch_draws.get_state()
             state.callbacks = get_states(self.callbacks)
+            if self.test_envs is not None:
+                state.test_env_changes = self.test_envs.get_changes()
             self._recorder.checkpoint(self.policy, self.collector, self.plan, state)
 
     def _is_on_target(self) -> bool:
