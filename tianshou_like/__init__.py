@@ -6,7 +6,7 @@ Names load on first use, so that `--help` and worker processes do not pay for im
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from tianshou_like.core.version import __version__ as __version__
 
 _EXPORTS = {
     "collect": ["AsyncCollector", "CollectResult", "Collector", "Evaluation", "evaluate", "record_video"],

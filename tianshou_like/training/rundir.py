@@ -15,9 +15,9 @@ from typing import Any
 
 import filelock
 
-import tianshou_like
 from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.core.files import PathLike, remove_leftovers, write_text
+from tianshou_like.core.version import __version__
 from tianshou_like.learning.files import BEST, LAST
 
 FORMAT, FORMAT_VERSION = "tianshou_like.run", 1
@@ -131,7 +131,7 @@ def as_json(value: Any) -> Any:
 
 def versions() -> dict[str, str]:
     """The versions of what a run's numbers depend on."""
-    found = {"python": platform.python_version(), "tianshou_like": tianshou_like.__version__}
+    found = {"python": platform.python_version(), "tianshou_like": __version__}
     for name in ("torch", "numpy", "numba", "gymnasium", "mujoco"):
         with suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)
