@@ -17,6 +17,7 @@ from tests.cli.cluster import cluster
 from tests.cli.test_sweep import MOODY, finished, is_running, logs, until, write_sweep
 from tianshou_like.cli import main
 from tianshou_like.experiments.cluster import store
+from tianshou_like.experiments.remote import read_files
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -117,6 +118,12 @@ def test_no_name_from_a_worker_leads_out_of_the_run(tmp_path, name):
         with pytest.raises(tl.UsageError, match="no file of a run"):
             store({"eval.csv": b"1", bad: b"2"}, tmp_path / "here/run")
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["here", "there"]
+
+
+def test_snapshots_and_what_a_users_logger_wrote_come_back(tmp_path):
+    files = {"eval.csv": b"1", "snapshot_000000100.h5": b"2", "tracker/run-1/log.txt": b"3"}
+    store(files, tmp_path / "here/run")
+    assert read_files(tmp_path / "here/run") == files
 
 
 @pytest.mark.parametrize(

@@ -1,80 +1,84 @@
 """The verbs that take a saved policy: `eval` and `export`."""
 
-from collections.abc import Callable
+import json
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tianshou_like as tl
 from tianshou_like.cli import verbs
-from tianshou_like.core.errors import UsageError, check_count
+from tianshou_like.cli.values import parse_settings
+from tianshou_like.core.errors import DivergenceError, EnvError, UsageError, check_count
 from tianshou_like.experiments.text import count
 
 if TYPE_CHECKING:
+    from tianshou_like.experiments.recipe import Recipe
     from tianshou_like.training.rundir import RunDir
 
 __all__ = ["VERBS"]
 
 
 def score(
-    run: str,
+    run: str | Sequence[str],
     episodes: int | None,
-    seed: int,
-    best: bool,
-    stochastic: bool,
-    env: str | None,
-    log_info: list[str] | None,
     video: str | None,
     fps: float | None,
-) -> None:
-    """Evaluate a saved policy on the env that its run was evaluated on, and film it if asked."""
-    from tianshou_like.collect import record_video
-    from tianshou_like.experiments.recipe import read_recipe
-    from tianshou_like.learning.files import CUSTOM
-    from tianshou_like.training.process import thread_limit
-
+    as_json: bool = False,
+    **options: Any,
+) -> int:
+    """Evaluate saved policies, and return 1 if one of several could not be. `_score` takes the `options`."""
     episodes = (10 if video is None else 1) if episodes is None else check_count("--episodes", episodes)
     if fps is not None and video is None:
         raise UsageError("--fps needs --video")
+    if not isinstance(options.get("env_kwargs"), dict | None):
+        raise UsageError(
+            f"""--env-kwargs must be JSON such as '{{"g": 9.81}}', got {options["env_kwargs"]!r}"""
+        )
+    if options.get("wrappers") is not None:
+        options["wrappers"] = parse_settings(["--wrappers", *options["wrappers"]])["wrappers"] or []
     verbs.refuse_existing(video)
-    policy, folder = _load(run, best)
-    source: Any = env
-    building: dict[str, Any] = {}
-    names: Any = ()
-    if env is None:
-        recipe = read_recipe(folder) if folder.settings.exists() else None
-        if recipe is not None:
-            source, names = recipe.settings.get("test_env") or recipe.env, recipe.settings.get("log_info")
-            building = {name: recipe.settings.get(name) for name in ("max_episode_steps", "env_kwargs")}
-        if recipe is None or CUSTOM in (source, building["env_kwargs"]):
-            raise UsageError(f"{run} does not record an env that can be built again; give --env")
-    names = names if log_info is None else " ".join(log_info).replace(",", " ").split()
-    playing: dict[str, Any] = {"deterministic": not stochastic, "log_info": names}
+    runs = _find_runs([run] if isinstance(run, str) else run)
+    if video is not None and len(runs) > 1:
+        raise UsageError(f"--video films one run, and there are {len(runs)}; give one, such as {runs[0]}")
     verbs.allow_local_imports()
-    with thread_limit(1):
-        if video is not None:
-            scores = record_video(
-                policy, source, video, n_episode=episodes, seed=seed, fps=fps, **building, **playing
-            )
-        else:
-            num_envs = min(episodes, 10) if isinstance(source, str) else 1
-            with tl.make_envs(source, num_envs, seed=seed, **building) as envs:
-                scores = tl.evaluate(policy, envs, episodes, **playing)
-    means = "".join(f", {name} {mean:.4g}" for name, mean in scores.info_means.items())
-    print(
-        f"{source}: return {scores.mean:.2f} +- {scores.std:.2f} over {count(episodes, 'episode')}, "
-        f"mean length {scores.lengths.mean():.1f}{means}"
-    )
-    if video is not None:
+
+    results = []
+    for path in runs:
+        try:
+            # What an env prints must not end up in the JSON.
+            with redirect_stdout(sys.stderr if as_json else sys.stdout):
+                result = _score(path, episodes=episodes, video=video, fps=fps, **options)
+        except (UsageError, DivergenceError, EnvError, OSError) as error:
+            if len(runs) == 1:
+                raise
+            print(f"error: {path}: {error}", file=sys.stderr)
+            continue
+        results.append(result)
+        if not as_json:
+            print(_describe(result) if len(runs) == 1 else f"{path}: {_describe(result)}", flush=True)
+    if as_json:
+        print(json.dumps(results, indent=2, default=repr))
+    elif video is not None:
         print(f"video: {video}")
+    return 0 if len(results) == len(runs) else 1
 
 
 def export(run: str, target: str, best: bool, mask: bool | None) -> None:
     """Write a saved policy as an ONNX model, and list the model's inputs and outputs."""
     from tianshou_like.experiments.export import export_onnx
+    from tianshou_like.experiments.recipe import load_run_policy
     from tianshou_like.training.process import thread_limit
 
     verbs.refuse_existing(target)
-    policy, folder = _load(run, best)
+    path, *others = _find_runs([run])
+    if others:
+        raise UsageError(f"{run} holds {len(others) + 1} runs; give one, such as {path}")
+    verbs.allow_local_imports()
+    policy = load_run_policy(path, best=best)
+    folder = _folder(path)
     if mask is None:
         in_obs = "action_mask" in getattr(policy.observation_space, "spaces", ())
         mask = not in_obs and folder.settings.exists() and folder.read_settings().get("masked") is True
@@ -91,19 +95,137 @@ def export(run: str, target: str, best: bool, mask: bool | None) -> None:
             print(f"{kind:8}{port.name}: {onnx.helper.tensor_dtype_to_np_dtype(layout.elem_type)} [{shape}]")
 
 
-def _load(run: str, best: bool) -> tuple["tl.Policy", "RunDir"]:
-    """The policy that `run` stands for, and the directory that it lies in."""
+def _find_runs(names: Sequence[str]) -> list[Path]:
+    """The policy files and run directories that `names` stand for, each once."""
+    from tianshou_like.experiments.report.loading import run_directories
+
+    found: dict[Path, Path] = {}
+    for name in names:
+        path = Path(name).expanduser()
+        if not path.exists():
+            raise UsageError(
+                f"{name} does not exist; give a run directory, a sweep's folder or a policy file"
+            )
+        runs = [path] if not path.is_dir() or _folder(path).holds_run() else run_directories(path)
+        if not runs:
+            raise UsageError(f"{name} holds no run; give a run directory, a sweep's folder or a policy file")
+        found |= {run.resolve(): run for run in runs}
+    return list(found.values())
+
+
+def _folder(path: Path) -> "RunDir":
+    """The directory that `path` is, or lies in."""
     from tianshou_like.training.rundir import RunDir
 
-    path = Path(run).expanduser()
-    if not path.exists():
-        raise UsageError(f"{run} does not exist; give a run directory or a policy file")
-    folder = RunDir(path if path.is_dir() else path.parent)
-    if best and not (path.is_dir() and folder.best.exists()):
-        raise UsageError(f"--best needs a run directory with a {folder.best.name}, which {run} is not")
-    # Until its first checkpoint a run has only a best policy.
-    use_best = best or (path.is_dir() and folder.best.exists() and not folder.last.exists())
-    return tl.load_policy(folder.best if use_best else path), folder
+    return RunDir(path if path.is_dir() else path.parent)
 
 
-VERBS: dict[str, Callable[..., None]] = {"eval": score, "export": export}
+def _score(
+    path: Path,
+    *,
+    episodes: int,
+    seed: int,
+    best: bool,
+    stochastic: bool,
+    env: str | None,
+    log_info: list[str] | None,
+    video: str | None,
+    fps: float | None,
+    **changes: Any,
+) -> dict[str, Any]:
+    """One policy's scores as plain data. `changes` are keywords of `make_envs`, with None for the run's."""
+    from tianshou_like.experiments.recipe import load_run_policy, read_recipe
+    from tianshou_like.experiments.settings import algorithm_label
+    from tianshou_like.training.process import thread_limit
+
+    policy = load_run_policy(path, best=best)
+    folder = _folder(path)
+    recipe = read_recipe(folder) if folder.settings.exists() else None
+    source, building = _env_arguments(path, recipe, env, changes)
+    if log_info is not None:
+        names = " ".join(log_info).replace(",", " ").split()
+    else:
+        names = recipe.settings.get("log_info", []) if recipe and env is None else []
+    playing: dict[str, Any] = {"deterministic": not stochastic, "log_info": names}
+    with thread_limit(1):
+        if video is not None:
+            scores = tl.record_video(
+                policy, source, video, n_episode=episodes, seed=seed, fps=fps, **building, **playing
+            )
+        else:
+            num_envs = min(episodes, 10) if isinstance(source, str) else 1
+            with tl.make_envs(source, num_envs, seed=seed, **building) as envs:
+                scores = tl.evaluate(policy, envs, episodes, **playing)
+    return {
+        "run": str(path),
+        "algorithm": algorithm_label(type(policy)),
+        "env": source,
+        "env_kwargs": building.get("env_kwargs") or {},
+        "seed": seed,
+        "episodes": episodes,
+        "return_mean": scores.mean,
+        "return_std": scores.std,
+        "length_mean": float(scores.lengths.mean()),
+        "returns": scores.returns.tolist(),
+        "lengths": scores.lengths.tolist(),
+        "info": scores.info_means,
+        "video": video,
+    }
+
+
+def _env_arguments(
+    path: Path, recipe: "Recipe | None", env: str | None, changes: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """The env to play in, and the keywords of `make_envs` that build it."""
+    from tianshou_like.experiments.plugins import announce_imports
+    from tianshou_like.learning.files import CUSTOM
+
+    changes = {name: value for name, value in changes.items() if value is not None}
+    source, building = (CUSTOM, {}) if recipe is None else recipe.test_env_arguments()
+    if recipe is not None and env is not None:
+        building = _carried_over(recipe, env, changes)
+    if isinstance(building.get("env_kwargs"), dict) and "env_kwargs" in changes:
+        changes["env_kwargs"] = building["env_kwargs"] | changes["env_kwargs"]
+    recorded = {name: value for name, value in building.items() if name not in changes}
+    if env is None and CUSTOM in (source, recorded.get("env_kwargs")):
+        raise UsageError(f"{path} does not record an env that can be built again; give --env")
+    if recorded.get("wrappers") == CUSTOM:
+        raise UsageError(f"{path} was given wrappers that no import path names; give --wrappers")
+    announce_imports([source if env is None else None, recorded.get("wrappers")])
+    return source if env is None else env, recorded | changes
+
+
+def _carried_over(recipe: "Recipe", env: str, changes: dict[str, Any]) -> dict[str, Any]:
+    """The run's keywords of `make_envs` that hold for `env` too. Any that it has to leave behind are named.
+
+    Wrappers make the policy's observations, so they hold for any env. Arguments hold for their own env only.
+    """
+    from tianshou_like.learning.files import CUSTOM
+
+    test_env, building = recipe.test_env_arguments()
+    env_kwargs = building.pop("env_kwargs", None)
+    if env != test_env and (env == recipe.env or not env_kwargs):
+        env_kwargs = recipe.settings.get("env_kwargs")
+    left = {"max_episode_steps": building.pop("max_episode_steps", None)}
+    if env in (test_env, recipe.env) and env_kwargs != CUSTOM:
+        building["env_kwargs"] = env_kwargs
+        if env_kwargs:
+            print(f"{env} gets the run's env_kwargs: {env_kwargs}", file=sys.stderr)
+    else:
+        left["env_kwargs"] = env_kwargs
+    for name, value in left.items():
+        if value and name not in changes:
+            flag = f"--{name.replace('_', '-')}"
+            warnings.warn(f"--env {env} is built without the run's {name}={value}; give {flag}", stacklevel=2)
+    return building
+
+
+def _describe(result: dict[str, Any]) -> str:
+    means = "".join(f", {name} {mean:.4g}" for name, mean in result["info"].items())
+    return (
+        f"{result['env']}: return {result['return_mean']:.2f} +- {result['return_std']:.2f} "
+        f"over {count(result['episodes'], 'episode')}, mean length {result['length_mean']:.1f}{means}"
+    )
+
+
+VERBS: dict[str, Callable[..., int | None]] = {"eval": score, "export": export}

@@ -1,5 +1,6 @@
 """Handing a sweep's jobs to a Dask scheduler, and storing what its workers send back."""
 
+import fnmatch
 import pickle
 import re
 import secrets
@@ -14,7 +15,7 @@ from typing import Any
 from tianshou_like.core.errors import UsageError, require
 from tianshou_like.core.files import replacing, write_text
 from tianshou_like.experiments.jobs import RECORD, Job, is_finished
-from tianshou_like.experiments.processes import LOG, Failure, in_one_line
+from tianshou_like.experiments.processes import Failure, in_one_line
 from tianshou_like.experiments.remote import Outcome, read_files, run_on_worker, source_digest
 from tianshou_like.training.loggers import EVENT_FILES
 from tianshou_like.training.rundir import RunDir
@@ -121,7 +122,9 @@ class Cluster:
         files = {}
         if run.path.exists():
             with run.locked():
-                files = {name: data for name, data in read_files(run.path).items() if name in _names(run)}
+                files = {
+                    name: data for name, data in read_files(run.path).items() if not _is_event_file(name)
+                }
         key = f"{self._topic}-{len(self._by_key)}"
         self._by_key[key] = task
         task.submissions += 1
@@ -163,19 +166,19 @@ def store(files: Mapping[str, bytes], run_dir: Path) -> None:
     """Write the files that a worker sent, in an order that leaves a run to resume if this is cut short.
 
     Args:
-        files: Their contents by name. If any name is not that of a run's file, nothing is written.
+        files: Their contents by their paths within the run. If any leads elsewhere, nothing is written.
         run_dir: The run's directory on this machine.
     """
     run = RunDir(run_dir)
-    events = [
-        name for name in files if re.fullmatch(re.escape(EVENT_FILES).replace(r"\*", r"\d{1,30}"), name)
-    ]
-    order = [*events, *_names(run)]
     for name in files:
-        if name not in order:
+        is_plain = all(part and not part.startswith(".") for part in re.split(r"[/\\]", name))
+        if not (is_plain and (run.path / name).resolve().is_relative_to(run.path.resolve())):
             raise UsageError(f"its worker sent back {name!r:.80}, which is no file of a run")
     if not files:
         return
+    # A checkpoint follows the logs and whatever callbacks wrote, and the record that says "finished" is last.
+    last = [path.name for path in (run.best, run.checkpoint, run.last)] + [RECORD]
+    order = [name for name in files if name not in last] + [name for name in last if name in files]
     with run.locked():
         if is_finished(run.path):  # by another sweep meanwhile
             return
@@ -183,14 +186,13 @@ def store(files: Mapping[str, bytes], run_dir: Path) -> None:
             write_text(
                 run.path / RECORD, files[RECORD].decode().replace('"finished": true', '"finished": false')
             )
-        for path in run.path.glob(EVENT_FILES) if events else ():
-            path.write_bytes(b"")  # the new one repeats its rows
-        for name in filter(files.__contains__, order):
+        if any(map(_is_event_file, files)):
+            for path in run.path.glob(EVENT_FILES):
+                path.write_bytes(b"")  # the new one repeats its rows
+        for name in order:
             with replacing(run.path / name) as temporary:
                 temporary.write_bytes(files[name])
 
 
-def _names(run: RunDir) -> list[str]:
-    """A run's files. A checkpoint follows its logs, and the record that says "finished" is last."""
-    paths = (run.settings, run.progress, run.evaluations, run.best, run.checkpoint, run.last)
-    return [LOG, *(path.name for path in paths), RECORD]
+def _is_event_file(name: str) -> bool:
+    return fnmatch.fnmatchcase(name, EVENT_FILES)

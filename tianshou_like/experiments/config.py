@@ -104,7 +104,8 @@ class _Part:
 
     @property
     def n_run(self) -> int:
-        return math.prod(map(len, (self.algorithms, self.envs, self.seeds, *self.grid.values())))
+        n_point = math.prod(len(values) for values in self.grid.values())
+        return len(self.algorithms) * len(self.envs) * len(self.seeds) * n_point
 
     def variants(self, labels: Mapping[str, str]) -> Iterator[Job]:
         """Its runs with the seed 0, given what each algorithm is called."""

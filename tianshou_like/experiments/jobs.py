@@ -15,6 +15,7 @@ import torch
 
 from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.core.files import write_text
+from tianshou_like.experiments.plugins import as_list
 from tianshou_like.experiments.runs import rehearse, resume, train
 from tianshou_like.experiments.settings import defaults, policy_class, resolve
 from tianshou_like.experiments.text import folder_name, read_json, show
@@ -107,15 +108,14 @@ def run_job(
         started = run.settings.exists()
         fresh = vars(job) | {"settings": job.resolved(), "cpu_seconds": 0.0, "wall_seconds": 0.0}
         ledger = _Ledger(run_dir, read_record(run_dir) if started else fresh, tell)
-        callbacks = [*(job.settings.get("callbacks") or ()), ledger]
         try:
             with thread_limit(1):
                 if started:
-                    resume(run_dir, callbacks=callbacks)
+                    resume(run_dir, callbacks=[ledger])
                 else:
                     ledger.write(finished=False)
-                    settings: dict[str, Any] = {"threads": 1, **job.settings}
-                    settings |= {"progress": False, "callbacks": callbacks}
+                    settings: dict[str, Any] = {"threads": 1, **job.settings, "progress": False}
+                    settings["callbacks"] = [*as_list(settings.get("callbacks")), ledger]
                     train(job.algorithm, job.env, seed=job.seed, run_dir=run_dir, **settings)
         except BaseException:
             if ledger.has_run:  # or else the directory may be another process's

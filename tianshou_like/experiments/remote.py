@@ -35,8 +35,14 @@ def source_digest() -> str:
 
 
 def read_files(folder: Path) -> dict[str, bytes]:
-    """The files in `folder` by name, but for the hidden ones."""
-    return {path.name: path.read_bytes() for path in folder.glob("[!.]*") if path.is_file()}
+    """The files in and below `folder` by their relative paths, but for links and hidden ones."""
+    files = {}
+    for path in folder.rglob("*"):
+        name = path.relative_to(folder)
+        is_hidden = any(part.startswith(".") for part in name.parts)
+        if path.is_file() and not (is_hidden or path.is_symlink()):
+            files[name.as_posix()] = path.read_bytes()
+    return files
 
 
 def run_on_worker(
@@ -66,9 +72,11 @@ def run_on_worker(
         return worker.state.tasks[key].state != "cancelled" and not worker.status.name.startswith("clos")
 
     with tempfile.TemporaryDirectory(dir=worker.local_directory) as name:
-        scratch, run_dir = Path(name), Path(name, "run")
+        scratch = Path(name)
+        run_dir = scratch / "run"
         run_dir.mkdir()
         for file, data in files.items():
+            (run_dir / file).parent.mkdir(parents=True, exist_ok=True)
             (run_dir / file).write_bytes(data)
         status = _supervise(scratch, pickle.dumps((job, keep_checkpoint)), carry_on)
         if status in (None, -signal.SIGTERM, 128 + signal.SIGTERM):

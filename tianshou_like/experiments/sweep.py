@@ -161,7 +161,8 @@ def run_sweep(
         )
     address = None if scheduler is None else check_address(scheduler)
     size = check_workers(workers)
-    validate(jobs, folder, remote=address is not None)
+    if jobs:
+        validate(jobs, folder, remote=address is not None)
 
     def finish(job: Job) -> None:
         run_job(job, folder / job.folder, keep_checkpoint=keep_checkpoints)  # at most deletes the checkpoint

@@ -18,8 +18,18 @@ _LARGEST = 1e100  # a standard deviation squares it
 _INCIDENTAL = {
     *("backend", "checkpoint_every", "device", "eval_episodes", "eval_every", "log_every", "progress"),
     *("cache_size", "seed", "start_method", "step_timeout", "threads", "workers"),
-    *("log_info", "loggers", "tensorboard"),
+    *("eval_num_envs", "log_info", "loggers", "snapshot_every", "tensorboard"),
 }
+# A run that does not record one of these ran without it.
+_OPTIONAL = (
+    "callbacks",
+    "encoder",
+    "init_from",
+    "normalize_obs",
+    "test_env_kwargs",
+    "weight_decay",
+    "wrappers",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +60,8 @@ class Run:
 
     def decisive_settings(self) -> dict[str, Any]:
         """The settings that bear on what it learns."""
-        return {name: value for name, value in self.settings.items() if name not in _INCIDENTAL}
+        decisive = {name: value for name, value in self.settings.items() if name not in _INCIDENTAL}
+        return decisive | {name: self.settings.get(name) or None for name in _OPTIONAL}
 
 
 def find_runs(folders: Sequence[Path], *, timed: bool = False) -> tuple[list[Run], list[str]]:

@@ -166,7 +166,9 @@ def _choose_drawn(cells: Sequence[Cell]) -> tuple[list[Cell], list[str]]:
 
 
 def _row(cell: Cell) -> Returns:
-    scores = (*astuple(cell.final()), *astuple(cell.peak()), cell.wall_time())
+    final = cell.final()
+    peak = cell.peak()
+    scores = (final.mean, final.std, peak.mean, peak.std, cell.wall_time())
     return Returns(cell.env, cell.variant, len(cell.runs), cell.steps, cell.finished, *scores)
 
 
