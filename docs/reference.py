@@ -90,7 +90,7 @@ def _block(entry, public_classes):
     options = {
         "heading": entry.title,
         "toc_label": entry.name.rpartition(".")[2],
-        "inherited_members": sorted({"__init__"} | {name for base in unlisted for name in vars(base)}),
+        "inherited_members": sorted({name for base in unlisted for name in vars(base) if name[0] != "_"}),
     }
     block = f"::: {entry.definition}\n    options: {json.dumps(options)}"
     links = [f"[`{base.__name__}`][{base.__module__}.{base.__qualname__}]" for base in public]

@@ -17,6 +17,10 @@ def test_every_public_name_has_an_entry():
         assert f"[{entry.definition}]" in pages["api/index.md"]
 
 
+def test_no_private_member_is_listed():
+    assert [path for path, page in reference.pages().items() if '"_' in page] == []
+
+
 def test_every_public_class_and_function_has_a_docstring_of_its_own():
     def is_missing(value):
         # A dataclass or a named tuple without a docstring gets its signature for one.
