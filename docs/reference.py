@@ -86,7 +86,7 @@ def _block(entry, public_classes):
     bases = entry.value.__mro__[1:] if inspect.isclass(entry.value) else ()
     public = [base for base in bases if base in public_classes]
     ours = [base for base in bases if base.__module__.startswith("tianshou_like.")]
-    unlisted = [base for base in ours if not any(issubclass(other, base) for other in public)]
+    unlisted = [base for base in ours if not any(base in other.__mro__ for other in public)]
     options = {
         "heading": entry.title,
         "toc_label": entry.name.rpartition(".")[2],
