@@ -1,5 +1,6 @@
 import os
 
+import pytest
 from hypothesis import settings
 
 from tests.quick import QuickTier
@@ -10,6 +11,15 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def taxi_v4():
+    """The oldest Gymnasium that we serve has only the version before."""
+    import gymnasium  # not above, where NumPy would load before its threads are limited
+
+    if "Taxi-v4" not in gymnasium.registry:
+        gymnasium.register("Taxi-v4", gymnasium.spec("Taxi-v3").entry_point, max_episode_steps=200)
 
 
 def pytest_addoption(parser):
