@@ -181,3 +181,22 @@ def test_eval_goes_on_past_a_run_that_has_no_policy(capsys):
     output = capsys.readouterr()
     assert output.out.startswith(f"runs/b: {MY}:Corridor: return 2.00")
     assert "error: runs/a: " in output.err
+
+
+def test_eval_scores_several_runs_on_a_changed_env_as_json(capsys):
+    options = {"wrappers": [own_code.Paid], "progress": False, **TINY}
+    for name, length in (("a", 3), ("b", 5)):
+        tl.train("a2c", f"{MY}:Corridor", run_dir=name, env_kwargs={"length": length}, **options)
+
+    def scored(*flags):
+        capsys.readouterr()
+        assert main(["eval", "a", "b", "--json", "--episodes", "2", *flags]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    assert [(row["run"], row["returns"]) for row in scored()] == [("a", [6, 6]), ("b", [10, 10])]
+    first, _ = scored("--env-kwargs", '{"pay": 7}', "--wrappers", "none")
+    assert (first["env_kwargs"], first["return_mean"]) == ({"length": 3, "pay": 7}, 21)
+    assert [row["lengths"] for row in scored("--max-episode-steps", "4")] == [[3, 3], [4, 4]]
+    assert scored("--env", f"{MY}:Alley", "--env-kwargs", '{"pay": 7}')[0]["env_kwargs"] == {"pay": 7}
+    assert main(["eval", "a", "--env-kwargs", "pay=7"]) == 2
+    assert "--env-kwargs must be JSON" in capsys.readouterr().err

@@ -37,6 +37,7 @@ Run it again to skip the finished runs and resume the others. A sweep file:
   total_steps = 1e5        # any setting of train
   [grid]
   lr = [1e-3, 3e-4]        # each value of each line is combined with all the others
+With a line such as env_kwargs.g = [5.0, 10.0] on the grid, each value makes another env.
 """
 
 
@@ -128,12 +129,16 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     )
 
     score = verb(verbs, "eval", "score a saved policy, and film it")
-    score.add_argument("run", help="a run directory, or a policy file")
+    score.add_argument("run", nargs="+", help="run directories, policy files, or folders of runs")
     score.add_argument("--episodes", type=parse_value, metavar="N", help="default: 10, or 1 with --video")
     score.add_argument("--seed", type=parse_value, default=0, metavar="S", help="default: 0")
     score.add_argument("--best", action="store_true", help="score the best policy instead of the last")
     score.add_argument("--stochastic", action="store_true", help="explore as in training")
     score.add_argument("--env", help="default: the run's")
+    score.add_argument("--env-kwargs", type=parse_value, metavar="JSON", help="join or replace the run's")
+    score.add_argument("--max-episode-steps", type=parse_value, metavar="N", help="default: the run's")
+    score.add_argument("--wrappers", nargs="+", metavar="PATH", help="replace the run's; none for none")
+    score.add_argument("--json", dest="as_json", action="store_true", help="print a list of results as JSON")
     score.add_argument(
         "--log-info", nargs="+", metavar="KEY", help="keys of info to average (default: the run's)"
     )
@@ -149,6 +154,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         action=argparse.BooleanOptionalAction,
         help="take an action mask (default: if the run's env gave one)",
     )
+    export.add_argument("--float32", action="store_true", help="take float64 observations as float32")
 
     sweep = verb(verbs, "sweep", "run a grid of algorithms, envs, seeds and settings", _SWEEP_HELP)
     sweep.add_argument("file", help="a TOML file")

@@ -22,25 +22,25 @@ __all__ = ["VERBS"]
 
 
 def score(
-    run: str | Sequence[str],
+    run: Sequence[str],
     episodes: int | None,
     video: str | None,
     fps: float | None,
-    as_json: bool = False,
+    as_json: bool,
     **options: Any,
 ) -> int:
     """Evaluate saved policies, and return 1 if one of several could not be. `_score` takes the `options`."""
     episodes = (10 if video is None else 1) if episodes is None else check_count("--episodes", episodes)
     if fps is not None and video is None:
         raise UsageError("--fps needs --video")
-    if not isinstance(options.get("env_kwargs"), dict | None):
+    if not isinstance(options["env_kwargs"], dict | None):
         raise UsageError(
             f"""--env-kwargs must be JSON such as '{{"g": 9.81}}', got {options["env_kwargs"]!r}"""
         )
-    if options.get("wrappers") is not None:
+    if options["wrappers"] is not None:
         options["wrappers"] = parse_settings(["--wrappers", *options["wrappers"]])["wrappers"] or []
     verbs.refuse_existing(video)
-    runs = _find_runs([run] if isinstance(run, str) else run)
+    runs = _find_runs(run)
     if video is not None and len(runs) > 1:
         raise UsageError(f"--video films one run, and there are {len(runs)}; give one, such as {runs[0]}")
     verbs.allow_local_imports()
@@ -66,7 +66,7 @@ def score(
     return 0 if len(results) == len(runs) else 1
 
 
-def export(run: str, target: str, best: bool, mask: bool | None) -> None:
+def export(run: str, target: str, best: bool, mask: bool | None, float32: bool) -> None:
     """Write a saved policy as an ONNX model, and list the model's inputs and outputs."""
     from tianshou_like.experiments.export import export_onnx
     from tianshou_like.experiments.recipe import load_run_policy
@@ -83,7 +83,7 @@ def export(run: str, target: str, best: bool, mask: bool | None) -> None:
         in_obs = "action_mask" in getattr(policy.observation_space, "spaces", ())
         mask = not in_obs and folder.settings.exists() and folder.read_settings().get("masked") is True
     with thread_limit(1):
-        export_onnx(policy, target, mask=mask)
+        export_onnx(policy, target, mask=mask, float32_inputs=float32)
     import onnx
 
     graph = onnx.load(Path(target).expanduser()).graph
