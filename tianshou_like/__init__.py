@@ -18,11 +18,12 @@ _EXPORTS = {
     "experiments": ["export_onnx", "resume", "train", "tune"],
     "experiments.report.output": ["Report", "report"],
     "experiments.sweep": ["SweepResult", "sweep"],
-    "nets": ["MLP", "Optimizer"],
-    "policy": [
-        *("A2CPolicy", "DDPGPolicy", "DQNPolicy", "PPOPolicy", "SACPolicy", "TD3Policy"),
-        *("Agent", "Policy", "TrainingDefaults", "Update", "gae", "load_policy"),
+    "learning": [
+        *("Agent", "ContinuousPolicy", "OnPolicy", "Policy", "TrainingDefaults", "Update"),
+        *("compiled", "gae", "setting"),
     ],
+    "nets": ["MLP", "Optimizer"],
+    "policy": ["A2CPolicy", "DDPGPolicy", "DQNPolicy", "PPOPolicy", "SACPolicy", "TD3Policy", "load_policy"],
     "training": ["Callback", "EvalRecord", "Logger", "MLflowLogger", "TrainResult", "Trainer", "WandbLogger"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
     from tianshou_like.experiments import *  # noqa: F403
     from tianshou_like.experiments.report.output import *  # noqa: F403
     from tianshou_like.experiments.sweep import *  # noqa: F403
+    from tianshou_like.learning import *  # noqa: F403
     from tianshou_like.nets import *  # noqa: F403
     from tianshou_like.policy import *  # noqa: F403
     from tianshou_like.training import *  # noqa: F403

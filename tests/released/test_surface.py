@@ -4,6 +4,7 @@ import functools
 import inspect
 
 import pytest
+from torch import nn
 
 import tianshou_like as tl
 from tests.released import records, surface
@@ -55,6 +56,8 @@ def test_signatures(path):
     for name, parameters in released["methods"].items():
         if name == "__init__" and issubclass(exported, tl.Policy):
             assert list(inspect.signature(exported).parameters)[:2] == ["observation_space", "action_space"]
+        elif name == "load_state_dict":  # the release passed all arguments on to this
+            assert exported.load_state_dict is nn.Module.load_state_dict
         else:
             assert_accepts(surface.parameters(getattr(exported, name)), parameters)
     if not issubclass(exported, tl.Policy):  # a policy's are looked for on instances

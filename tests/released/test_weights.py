@@ -21,8 +21,6 @@ def test_a_few_updates(name, backend):
 @backends
 @pytest.mark.parametrize("name", subclasses.CASES)
 def test_a_few_updates_of_a_users_subclass(name, backend):
-    if backend == "auto" and name.startswith(("Inputs", "Infer")) and not hasattr(tl, "compiled"):
-        pytest.xfail("the hand-written kernels ignore an overridden inputs or infer")
     records.assert_matches(updates.play(*subclasses.CASES[name], backend), golden("subclasses")[name])
 
 

@@ -29,7 +29,7 @@ MOST_RUNS = 100_000
 """Beyond any real sweep, and short of what a mistyped range does to the memory."""
 
 # How a run goes, not what it learns.
-_FREE = ("checkpoint_every", "loggers", "progress", "tensorboard", "threads")
+_FREE = ("checkpoint_every", "loggers", "progress", "snapshot_every", "tensorboard", "threads")
 _TELL_EVERY = 0.2  # seconds
 _RECORD_EVERY = 30.0
 
@@ -200,6 +200,8 @@ def _names_a_device(value: Any) -> bool:
 
 class _Ledger:
     """A trainer's callback that passes on its progress, and adds up the time of all attempts at a run."""
+
+    is_recorded = False  # a resume by hand is complete without it
 
     def __init__(self, run_dir: Path, record: dict[str, Any], tell: Callable[[int], object] | None) -> None:
         self.has_run = False

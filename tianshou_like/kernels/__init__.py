@@ -1,4 +1,4 @@
-"""The fused backend: whole updates of the built-in MLPs, compiled for the CPU.
+"""The instruction set that recordings run on, and a few loops that NumPy is slow at. It knows no algorithm.
 
-Each kernel computes what a torch method in `tianshou_like.policy` defines, and is tested against it.
+Nothing here checks bounds, but for the indices that an instruction reads from data.
 """

@@ -25,8 +25,7 @@ WIDE = 4 * LANES  # a sparse row has only its own sums to keep the CPU busy, so 
 DEPTH = 5632 // WIDE // 8 * 8  # and at most this deep, to stay within 22 kB
 # Above this share of non-zeros, skipping the zeros no longer pays. A flipped matrix is slower when dense.
 MAX_DENSITY, MAX_FLIPPED_DENSITY = 0.45 if LANES == 32 else 0.6, 0.6
-# Acting on so few rows avoids 512-bit instructions, after which some CPUs run the envs at a lower clock.
-FEW_ROWS = 16 if LANES == 32 else 1
+FEW_ROWS = 2  # for so few, packing a panel costs more than the product
 _MATRIX, _VECTOR = types.float32[:, ::1], types.float32[::1]
 _SIGNATURE = types.none(
     _MATRIX, types.boolean, _MATRIX, types.boolean, _VECTOR, types.float32, _MATRIX, _VECTOR
@@ -36,7 +35,7 @@ _SYMBOL = "tianshou_like_matmul"
 
 def scratch_size(longest: int) -> int:
     """How much scratch memory `matmul` needs when no side of any matrix is longer than `longest`."""
-    return (DEPTH + 1) * WIDE + (3 * DEPTH + 2 * LANES + 1) * (longest + 16)
+    return (DEPTH + 1) * WIDE + (3 * DEPTH + 2 * LANES + 2) * (longest + 16)
 
 
 @functools.cache
@@ -67,39 +66,68 @@ def multiply(
     a: Array, flip_a: bool, b: Array, flip_b: bool, bias: Array, floor: float, out: Array, scratch: Array
 ) -> None:
     """out = max(a @ b + bias, floor), each matrix transposed first if flipped. `bias` may be empty."""
-    (m, n), k = out.shape, a.shape[0] if flip_a else a.shape[1]
-    if n == 1 and not flip_a:
-        _dots(a, b.reshape(-1), bias, floor, out)
-    elif n == 1 and len(bias) == 0:
-        _weighted_rows(b.reshape(-1), a, bias, floor, out.reshape(-1))
-    elif m <= FEW_ROWS and not flip_a and not flip_b:
-        for i in range(m):
-            _weighted_rows(a[i], b, bias, floor, out[i])
-    else:
-        done, limit = ZERO, MAX_FLIPPED_DENSITY if flip_a else MAX_DENSITY
-        if min(m, k) >= 64 and n >= max(128, WIDE) and _density(a) < limit:
-            done = n - n % WIDE
-            _sparse(a, flip_a, b, flip_b, bias, floor, out, scratch)
-        panel, spill = scratch[: (k + 1) * LANES].reshape(k + 1, LANES), scratch[(k + 1) * LANES :]
-        for first in range(done, n, LANES):
-            count = min(LANES, n - first)
-            _pack(b, flip_b, bias, ZERO, first, count, panel)
-            if count == LANES:
-                _dense_panel(a, flip_a, panel, floor, out.reshape(-1)[first:], n)
-            else:  # the last panel reaches past the edge of `out`
-                _dense_panel(a, flip_a, panel, floor, spill, panel.shape[1])
-                for i in range(m):
-                    for j in range(U(count)):
-                        out[i, U(first) + j] = spill[U(i * LANES) + j]
+    m, n = out.shape
+    k = a.shape[0] if flip_a else a.shape[1]
+    if not flip_a and (n == 1 or (flip_b and m <= FEW_ROWS)):
+        _dots(a, b.reshape(n, k), bias, floor, out)
+        return
+    if m == 1 and not flip_b:
+        _weighted_rows(a.reshape(-1), b, bias, floor, out.reshape(-1))
+        return
+    rows = scratch[:m].view(np.int32)
+    scratch = scratch[m + -m % 16 :]
+    is_large = min(m, k) >= 64 and n >= max(128, WIDE)
+    rows = rows[: _rows_to_compute(a, is_large and not flip_a, bias, floor, out, rows)]
+    done = ZERO
+    if is_large and _density(a, rows) < (MAX_FLIPPED_DENSITY if flip_a else MAX_DENSITY):
+        done = n - n % WIDE
+        _sparse(a, flip_a, b, flip_b, bias, floor, out, scratch)
+    panel = scratch[: (k + 1) * LANES].reshape(k + 1, LANES)
+    spill = scratch[(k + 1) * LANES :]
+    for first in range(done, n, LANES):
+        count = min(LANES, n - first)
+        _pack(b, flip_b, bias, ZERO, first, count, panel)
+        is_whole = count == LANES  # the last panel may reach past the edge of `out`
+        target = out.reshape(-1)[first:] if is_whole else spill
+        _dense_panel(a, flip_a, rows, panel, floor, target, n if is_whole else LANES)
+        for i in range(0 if is_whole else len(rows)):
+            for j in range(U(count)):
+                out[U(rows[i]), U(first) + j] = spill[U(rows[i] * LANES) + j]
 
 
 @kernel
-def _density(a: Array) -> float:
-    """The share of non-zeros in the first 8 rows."""
-    sample, count = a[:8].reshape(-1), 0
+def _rows_to_compute(a: Array, skip_zeros: bool, bias: Array, floor: float, out: Array, rows: Array) -> int:
+    """List the rows of `out` in `rows`, and return how many. Those where `a` is all zeros are filled in here.
+
+    The gradient of a minimum over networks is zero in many rows of each.
+    """
+    count = 0
+    for i in range(len(out)):
+        if skip_zeros and _nonzero_count(a[i, :16]) == 0 and _nonzero_count(a[i]) == 0:
+            for j in range(out.shape[1]):
+                out[i, j] = max(bias[j] if len(bias) else F(0), floor)
+        else:
+            rows[count] = i
+            count += 1
+    return count
+
+
+@kernel
+def _nonzero_count(values: Array) -> int:
+    count = np.int32(0)
+    for i in range(len(values)):
+        count = np.int32(count + (values[i] != 0))
+    return int(count)
+
+
+@kernel
+def _density(a: Array, rows: Array) -> float:
+    """The share of non-zeros in the first 8 of `rows`."""
+    sample = rows[:8]
+    count = 0
     for i in range(len(sample)):
-        count += sample[i] != 0
-    return count / len(sample)
+        count += _nonzero_count(a[sample[i]])
+    return count / (len(sample) * a.shape[1])
 
 
 @kernel
@@ -117,11 +145,29 @@ def _transpose(source: Array, top: int, left: int, rows: int, columns: int, targ
 
 @kernel
 def _dots(a: Array, b: Array, bias: Array, floor: float, out: Array) -> None:
-    for i in range(len(a)):
-        total = bias[0] if len(bias) else F(0)
-        for j in range(len(b)):
-            total += a[i, j] * b[j]
-        out[i, 0] = floor if total < floor else total
+    """out[i, j] = a[i] . b[j]. Four rows of the taller matrix share the loads of a row of the other."""
+    is_a_taller = len(a) > len(b)
+    tall, short = (a, b) if is_a_taller else (b, a)
+    down, along = (1, len(b)) if is_a_taller else (len(b), 1)
+    flat = out.reshape(-1)
+    last = len(tall) - 1
+    for i in range(len(short)):
+        for j0 in range(0, len(tall), 4):
+            j1, j2, j3 = min(j0 + 1, last), min(j0 + 2, last), min(j0 + 3, last)
+            s0 = s1 = s2 = s3 = F(0)
+            for t in range(a.shape[1]):
+                s0 += short[i, t] * tall[U(j0), t]
+                s1 += short[i, t] * tall[U(j1), t]
+                s2 += short[i, t] * tall[U(j2), t]
+                s3 += short[i, t] * tall[U(j3), t]
+            flat[U(i * down + j0 * along)] = s0
+            flat[U(i * down + j1 * along)] = s1
+            flat[U(i * down + j2 * along)] = s2
+            flat[U(i * down + j3 * along)] = s3
+    for i in range(len(out)):
+        for j in range(out.shape[1]):
+            total = out[i, j] + (bias[j] if len(bias) else F(0))
+            out[i, j] = floor if total < floor else total
 
 
 @kernel
@@ -158,13 +204,16 @@ def _pack(b: Array, flip: bool, bias: Array, top: int, first: int, count: int, p
 
 
 @kernel
-def _dense_panel(a: Array, flip: bool, panel: Array, floor: float, out: Array, stride: int) -> None:
+def _dense_panel(
+    a: Array, flip: bool, rows: Array, panel: Array, floor: float, out: Array, stride: int
+) -> None:
     k = len(panel) - 1
-    m, down, along = (a.shape[1], 1, a.shape[1]) if flip else (a.shape[0], k, 1)
-    for i0 in range(0, m, 6):
+    down, along = (1, a.shape[1]) if flip else (k, 1)
+    last = len(rows) - 1
+    for i in range(0, len(rows), 6):
         # Past the last row, that row is computed again.
-        i1, i2, i3 = min(i0 + 1, m - 1), min(i0 + 2, m - 1), min(i0 + 3, m - 1)
-        i4, i5 = min(i0 + 4, m - 1), min(i0 + 5, m - 1)
+        i0, i1, i2 = rows[U(i)], rows[U(min(i + 1, last))], rows[U(min(i + 2, last))]
+        i3, i4, i5 = rows[U(min(i + 3, last))], rows[U(min(i + 4, last))], rows[U(min(i + 5, last))]
         s0 = s1 = s2 = s3 = s4 = s5 = load(panel, k * LANES)
         for j in range(k):
             row = load(panel, j * LANES)

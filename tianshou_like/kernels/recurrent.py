@@ -8,9 +8,23 @@ import numpy as np
 
 from tianshou_like.core.jit import kernel
 from tianshou_like.core.tree import Array
-from tianshou_like.kernels.mlp import fast_tanh
 
 F = np.float32
+
+
+@kernel
+def fast_tanh(x: np.float32) -> np.float32:
+    """tanh within 5e-7, as a 13/6 rational function (Eigen's coefficients). It vectorises and keeps a NaN."""
+    x = F(9) if x > F(9) else x
+    x = F(-9) if x < F(-9) else x
+    s = x * x
+    p = F(-2.76076847742355e-16) * s + F(2.00018790482477e-13)
+    p = (p * s + F(-8.60467152213735e-11)) * s + F(5.12229709037114e-08)
+    p = (p * s + F(1.48572235717979e-05)) * s + F(6.37261928875436e-04)
+    p = p * s + F(4.89352455891786e-03)
+    q = F(1.19825839466702e-06) * s + F(1.18534705686654e-04)
+    q = (q * s + F(2.26843463243900e-03)) * s + F(4.89352518554385e-03)
+    return x * p / q
 
 
 @kernel

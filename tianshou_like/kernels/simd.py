@@ -39,7 +39,8 @@ def _address(context: Any, builder: Any, kind: Any, array: Any, offset: Any, of:
     return builder.bitcast(builder.gep(data, [offset]), of.as_pointer())
 
 
-def _splat(builder: Any, value: Any, lanes: int) -> Any:
+def splat(builder: Any, value: Any, lanes: int) -> Any:
+    """A vector that holds `value` in each lane."""
     one = builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, _INT(0))
     return builder.shuffle_vector(one, one, ir.VectorType(_INT, lanes)(None))
 
@@ -59,7 +60,7 @@ def store(typing: Any, array: Any, offset: Any, value: Any, floor: Any) -> Any:
     """Write max(value, floor) to `array` from `offset` on. A NaN stays a NaN."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        lowest = _splat(builder, values[3], LANES)
+        lowest = splat(builder, values[3], LANES)
         raised = builder.select(builder.fcmp_ordered("<", values[2], lowest), lowest, values[2])
         builder.store(raised, _address(context, builder, array, values[0], values[1], _VECTOR), align=4)
 
@@ -71,7 +72,7 @@ def add_scaled(typing: Any, total: Any, array: Any, offset: Any, value: Any) -> 
     """total + array[offset] * value."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        factor = _splat(
+        factor = splat(
             builder, builder.load(_address(context, builder, array, values[1], values[2], _FLOAT)), LANES
         )
         prototype = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
@@ -102,7 +103,7 @@ def keep_nonzero(
         for lane in map(_INT, range(8)):  # x86 makes one permute of this
             picked = builder.extract_element(eight, builder.extract_element(order, lane))
             packed = builder.insert_element(packed, picked, lane)
-        positions = builder.add(order, _splat(builder, builder.trunc(values[2], _INT), 8))
+        positions = builder.add(order, splat(builder, builder.trunc(values[2], _INT), 8))
         builder.store(packed, _address(context, builder, kept, values[4], values[6], floats), align=4)
         builder.store(positions, _address(context, builder, columns, values[5], values[6], ints), align=4)
         return builder.add(values[6], builder.ctpop(bits))

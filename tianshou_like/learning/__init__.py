@@ -1,1 +1,56 @@
-"""What algorithms are made of."""
+"""What algorithms are made of. The built-in ones use nothing else, so yours can do all that they do."""
+
+from tianshou_like.compiler import compiled
+from tianshou_like.learning.actions import BoxActions, Choices
+from tianshou_like.learning.agent import Agent
+from tianshou_like.learning.base import Policy, Update
+from tianshou_like.learning.continuous import ContinuousPolicy, learning_rates
+from tianshou_like.learning.exploration import noise_columns, noisy_action
+from tianshou_like.learning.losses import (
+    clipped_value_loss,
+    huber_td_loss,
+    squared_td_loss,
+    standardized,
+    temperature_loss,
+)
+from tianshou_like.learning.networks import network_inputs
+from tianshou_like.learning.on_policy import OnPolicy
+from tianshou_like.learning.parts import Critics, add_temperature, as_number, move_target
+from tianshou_like.learning.replay import Replay, to_replay
+from tianshou_like.learning.returns import gae
+from tianshou_like.learning.rollout import Minibatch, Rollout
+from tianshou_like.learning.sampling import box_distribution, choice_distribution
+from tianshou_like.learning.settings import TrainingDefaults, setting
+
+__all__ = [
+    "Agent",
+    "BoxActions",
+    "Choices",
+    "ContinuousPolicy",
+    "Critics",
+    "Minibatch",
+    "OnPolicy",
+    "Policy",
+    "Replay",
+    "Rollout",
+    "TrainingDefaults",
+    "Update",
+    "add_temperature",
+    "as_number",
+    "box_distribution",
+    "choice_distribution",
+    "clipped_value_loss",
+    "compiled",
+    "gae",
+    "huber_td_loss",
+    "learning_rates",
+    "move_target",
+    "network_inputs",
+    "noise_columns",
+    "noisy_action",
+    "setting",
+    "squared_td_loss",
+    "standardized",
+    "temperature_loss",
+    "to_replay",
+]

@@ -1,136 +1,181 @@
-"""Choosing a policy's backend, and choosing again whenever the networks change under it."""
+"""Whether a policy's compiled methods are replayed, decided again whenever its networks change."""
 
+import functools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from tianshou_like.core.errors import UsageError, check_choice
-from tianshou_like.learning.fused import Fused, obstacle
-from tianshou_like.nets.cnn import CNN
+from tianshou_like.compiler import Compilable, Method, Watch, compiled_methods
+from tianshou_like.core.errors import UsageError, unknown
+from tianshou_like.core.recording import RECORDING, Unsupported
+from tianshou_like.learning.unseen import redefinition, unseen_in_methods, unseen_in_networks
 from tianshou_like.nets.optim import Optimizer
 
+_NOT_COMPILED = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase)
 
-class TwoBackends(nn.Module):
-    """A module whose networks and optimisers the kernels take over wherever they compute the same thing.
 
-    Args:
-        device: Where the networks live.
-        backend: "auto", "fused" or "torch".
-    """
+class TwoBackends(Compilable):
+    """A module whose optimisers follow its parameters, and whose compiled methods replay where they may."""
 
-    _fused_replaces: ClassVar[frozenset[str]] = frozenset()  # the methods that the kernels stand in for
+    device: torch.device
+    _backend: str  # the one that was asked for
 
-    def __init__(self, device: str | torch.device, backend: str) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.device = _check_device(device)
         self.optimizers: dict[str, Optimizer] = {}
-        self._optimized: dict[str, tuple[str, ...]] = {}
-        self._custom: list[str] = []
-        self._wanted_backend = check_choice("backend", backend, ("auto", "fused", "torch"))
-        self._fused: Fused | None = None
-        self._settled, self._watched = False, True
+        self._optimized: dict[str, tuple[str, ...]] = {}  # the attributes that each optimiser moves
+        self._custom: list[str] = []  # the settings and networks whose code was passed in
+        self._replaced: set[str] = set()
+        self._built_types: set[type] = set()  # of the modules that the constructor built
+        self._dtype = torch.get_default_dtype()
+        self._structure: Watch | None = None
+        self._unseen: str | None = None
+        self._reason: str | None = None
 
     @property
     def backend(self) -> str:
         """The backend in use: "fused" or "torch"."""
-        return "fused" if self._kernels() else "torch"
+        return "torch" if self._obstacle() or self._recordings.reason() else "fused"
 
     @property
     def backend_reason(self) -> str | None:
-        """Why the policy runs in torch; None if it is fused."""
-        return self._obstacle({name: part for name, part in self.named_children() if list(part.parameters())})
+        """Why the policy runs in torch; None if it is fused. What a method does shows at its first call."""
+        return self._obstacle() or self._recordings.reason()
 
-    def _kernels(self, name: str | None = None) -> Fused | None:
-        """The fused view of the networks, or None on the torch backend."""
-        if not self._settled or (self._watched and self._fused and not self._fused.intact(name)):
+    def _obstacle(self) -> str | None:
+        self._follow_networks()
+        if self._reason:
+            self._note_fallback(self._reason)
+        return self._reason
+
+    def _follow_networks(self) -> None:
+        if RECORDING.get() is None and not (self._structure and self._structure.intact()):
             self._settle()
-        return self._fused
-
-    @contextmanager
-    def unedited(self) -> Iterator[None]:
-        """Skip the check before each action, for a caller that runs nothing but `act` and `update`."""
-        self._kernels()
-        self._watched = any(self._is_overridden(name) for name in ("act", "update", "features"))
-        try:
-            yield
-        finally:
-            self._watched = True
-
-    def _is_overridden(self, method: str) -> bool:
-        return method in vars(self) or not getattr(type(self), method).__module__.startswith("tianshou_like.")
 
     def _settle(self) -> None:
-        self._fused, self._settled = None, False
-        self.device = next((parameter.device for parameter in self.parameters()), self.device)
-        modules = {name: part for name, part in self.named_children() if list(part.parameters())}
-        reason = self._obstacle(modules)
-        if reason and self._wanted_backend == "fused":
-            raise UsageError(f"backend='fused' cannot serve this policy: {reason}; use 'auto' or 'torch'")
-        if reason and self._fused_replaces:
-            for parameter in self.parameters():
-                if parameter.ndim == 2:  # it may lie transposed in a flat vector
-                    parameter.data = parameter.data.contiguous()
+        """Follow the networks as they now are."""
+        self._structure = None
+        self._recordings.clear()
+        self._note_device()
         for name, attributes in self._optimized.items():
-            self.optimizers[name].attach(self._parameters_of(attributes))
-        if not reason:
-            self._fused = Fused(modules, self.optimizers)  # type: ignore[arg-type]
-        self._settled = True
+            self._attach(name, attributes)
+        self._unseen = next(self._unseen_code(), None)
+        self._reason = next(self._reasons(), None)
+        self._structure = Watch(self, [*self._modules, *self._parameters], structure_only=True)
 
-    def _obstacle(self, modules: dict[str, nn.Module]) -> str | None:
-        if self._wanted_backend == "torch" or not self._fused_replaces:
-            return f"{type(self).__name__} runs on torch"
-        if self._custom:
-            return f"{self._custom[0]} is a custom module"
-        if any(isinstance(part, CNN | nn.RNNBase) for part in self.modules()):
-            return "it has a CNN or a recurrent core"
-        for name in sorted(self._fused_replaces):
-            if self._is_overridden(name):
-                return f"{name} is overridden"
-        trained = {attribute for attributes in self._optimized.values() for attribute in attributes}
-        reasons = [obstacle(name, module, trained=name in trained) for name, module in modules.items()]
-        reasons += [
-            f"{name} is frozen"
-            for name, p in self._parameters.items()
-            if p is not None and not p.requires_grad
-        ]
-        return next(filter(None, reasons), None)
+    def _note_device(self) -> None:
+        if (first := next(self.parameters(), None)) is not None:
+            vars(self)["device"] = first.device
+            self._dtype = first.dtype if first.is_floating_point() else self._dtype
+
+    def _attach(self, name: str, attributes: Sequence[str]) -> None:
+        optimizer, parameters = self.optimizers[name], self._parameters_of(attributes)
+        Optimizer.follow(optimizer, self._follow_networks)
+        moments = (pair[0] for pair in optimizer.moments.values())
+        if _layouts(parameters.values()) != _layouts(moments) or _ids(parameters) != _ids(
+            optimizer.parameters
+        ):
+            optimizer.attach(parameters)
+
+    def _unseen_code(self) -> Iterator[str]:
+        """Code that the author of the compiled methods did not see, and that may read Python state."""
+        yield from (f"{name} is a custom module" for name in self._custom)
+        yield from unseen_in_methods(self)
+        yield from unseen_in_networks(self, self._built_types)
+
+    def _reasons(self) -> Iterator[str]:
+        if self._backend == "torch":
+            yield "backend='torch' was asked for"
+        if len(compiled_methods(type(self))) == 1:  # that behind `infer`, which every policy has
+            yield f"{type(self).__name__} has no compiled method"
+        for name, tensor in self.named_parameters():
+            if not tensor.is_cpu or tensor.dtype != torch.float32:
+                yield f"{name} is not float32 on the CPU"
+        if any(isinstance(part, _NOT_COMPILED) for part in self.modules()):
+            yield "it has a CNN or a recurrent core"
+        if self._unseen and self._backend == "auto":
+            yield f"{self._unseen}; backend='fused' compiles it if it depends only on tensors and attributes"
+
+    def _vet(self, method: Method, name: str) -> None:
+        author = compiled_methods(type(self)).get(method, type(self))
+        if self._backend == "auto" and (reason := redefinition(self, author, name)):
+            raise Unsupported(reason)
+
+    def _note_fallback(self, reason: str) -> None:
+        if self._backend == "fused":
+            raise UsageError(f"backend='fused' cannot serve this policy: {reason}; use 'auto' or 'torch'")
+
+    def _to_tensor(self, array: Any) -> Tensor:
+        if isinstance(array, np.ndarray) and not array.flags.writeable:
+            array = array.copy()
+        tensor = torch.as_tensor(array)
+        if tensor.dtype == torch.float32 or (tensor.dtype == torch.float64 and not _has_float64(self.device)):
+            return tensor.to(self.device, self._dtype)
+        return tensor.to(self.device)
 
     def _parameters_of(self, attributes: Sequence[str]) -> dict[str, nn.Parameter]:
+        prefixes = tuple(f"{attribute}." for attribute in attributes)
         named = self.named_parameters(remove_duplicate=False)
-        chosen = {id(p): (name, p) for name, p in named if name.split(".")[0] in attributes}
+        chosen = {id(p): (name, p) for name, p in named if f"{name}.".startswith(prefixes)}
         return dict(chosen.values())  # a trunk that two networks share is moved once
 
+    def _check_optimized(self) -> None:
+        """Refuse an optimiser that would silently leave something untrained."""
+        parts = dict(self.named_modules(remove_duplicate=False)) | dict(
+            self.named_parameters(remove_duplicate=False)
+        )
+        for name, attributes in self._optimized.items():
+            for attribute in attributes:
+                if attribute not in parts and getattr(self, str(attribute), parts) is not None:
+                    raise unknown(
+                        f"module or parameter for the {name} optimiser", attribute, filter(None, parts)
+                    )
+            if not self._parameters_of(attributes):
+                raise UsageError(f"the {name} optimiser has no parameters; name the attributes that it moves")
+
     def __setattr__(self, name: str, value: Any) -> None:
-        if type(value) in (int, float, bool) and name in self.__dict__:
-            self.__dict__[name] = value  # the clock is set at every collect, and torch's way is slow
-            return
-        if name in self._fused_replaces or isinstance(value, nn.Module | nn.Parameter):
-            if isinstance(value, nn.Module) and name in vars(self).get("_modules", ()):
+        if isinstance(value, nn.Module) and "_built_types" in vars(self):
+            if self._modules.get(name, value) is not value:
                 self._custom.append(name)
-            self.__dict__["_settled"] = False
+                self._replaced.add(name)
+            elif self._structure is None:
+                self._built_types.update(map(type, value.modules()))
         super().__setattr__(name, value)
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        self._settled = False
         super()._apply(*args, **kwargs)
-        self.device = next((parameter.device for parameter in self.parameters()), self.device)
+        self._note_device()
         return self
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """As in torch. With `assign=True` the optimisers and kernels follow the new parameters."""
-        self._settled = False
-        return super().load_state_dict(*args, **kwargs)
-
     def __getstate__(self) -> dict[str, Any]:
-        # A copy binds its own views.
-        return {**super().__getstate__(), "_fused": None, "_settled": False, "_watched": True}
+        return {**super().__getstate__(), "_structure": None}  # a copy watches its own networks
 
 
-def _check_device(device: str | torch.device) -> torch.device:
+def check_device(device: str | torch.device) -> torch.device:
+    """The device, if it can be used. "auto" is CUDA where there is one, and otherwise the CPU."""
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        return torch.empty(0, device=device).device
+        return torch.empty(0, dtype=torch.float32, device=device).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         raise UsageError(f"cannot use device {device!r}: {str(error).splitlines()[0]}") from None
+
+
+@functools.cache
+def _has_float64(device: torch.device) -> bool:
+    try:
+        torch.empty(1, dtype=torch.float64, device=device)
+    except TypeError:  # as on Apple's MPS
+        return False
+    return True
+
+
+def _layouts(tensors: Any) -> list[tuple[Any, ...]]:
+    return [(tensor.shape, tensor.stride(), tensor.dtype, tensor.device) for tensor in tensors]
+
+
+def _ids(parameters: dict[str, nn.Parameter]) -> dict[str, int]:
+    return {name: id(parameter) for name, parameter in parameters.items()}

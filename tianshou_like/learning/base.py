@@ -1,38 +1,36 @@
 """The class that every algorithm subclasses."""
 
-import functools
 import inspect
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
 from gymnasium import Space
-from torch import Tensor, nn
+from torch import Tensor
+from torch.distributions import Distribution
 
 from tianshou_like.core.acting import Action, Column
-from tianshou_like.core.errors import UsageError, check_count, check_number, unknown
+from tianshou_like.core.errors import UsageError
 from tianshou_like.core.files import PathLike
-from tianshou_like.core.schedule import Schedule, check_schedule, value_at
-from tianshou_like.core.seeding import derive_seed, generator, resolve_seed
+from tianshou_like.core.recording import RECORDING
+from tianshou_like.core.schedule import Schedule, value_at
+from tianshou_like.core.seeding import generator
 from tianshou_like.core.state import State
-from tianshou_like.core.tree import Array, Tree
+from tianshou_like.core.tree import Array, Tree, tree_leaves
 from tianshou_like.data import Batch
-from tianshou_like.kernels import mlp
 from tianshou_like.learning import files
-from tianshou_like.learning.agent import Agent
-from tianshou_like.learning.backend import TwoBackends
-from tianshou_like.learning.codecs import Features, ImageFeatures, ObservationCodec
-from tianshou_like.learning.frames import MAX_FRAMES, StackingAct
-from tianshou_like.learning.settings import TrainingDefaults, is_data, keywords
-from tianshou_like.nets.cnn import CNN
-from tianshou_like.nets.mlp import MLP, Layer, check_sizes, layer_name
-from tianshou_like.nets.modules import acting
-from tianshou_like.nets.optim import Optimizer, to_array
+from tianshou_like.learning.agent import Agent, checked_act, first_state
+from tianshou_like.learning.clock import Clock
+from tianshou_like.learning.frames import StackingAct
+from tianshou_like.learning.networks import WithNetworks, observe
+from tianshou_like.learning.settings import TrainingDefaults, setting
+from tianshou_like.nets.optim import DEFAULT_EPS, Optimizer, to_array
 
-IMAGE_ROWS = 128
-"""The most images that are turned into floats at once, outside a minibatch."""
+_OPTIMIZER_OPTIONS = {"optimizer_eps": "eps"} | {
+    name: name for name in ("max_grad_norm", "betas", "weight_decay")
+}
 
 
 class Update(NamedTuple):
@@ -49,94 +47,82 @@ class Update(NamedTuple):
     updates: int = 1
 
 
-class Policy(TwoBackends):
+class Policy(WithNetworks):
     """An algorithm: `act` turns observations into actions, and `update` learns from a batch.
 
-    A subclass builds its networks and optimisers in `__init__` and implements those two methods.
+    A subclass declares its settings, builds its networks and optimisers in `__init__`, and implements those
+    two methods. With `greedy` as well, it can be exported.
 
     Args:
         observation_space: The observation space of one env.
         action_space: The action space of one env.
-        hidden_sizes: The width of each hidden layer of the default networks, after the CNN if there are
-            images. None for (64, 64), or for no such layer if the observations are images alone.
-        activation: Their activation, as for `MLP`.
-        norm: Their normalisation layer, as for `MLP`.
-        lr: The learning rate: a number, or a Schedule over env steps.
-        gamma: The discount.
-        reward_clip: Learn from rewards clipped to plus and minus this; None for raw ones. Reports stay raw.
-        frame_stack: How many of an episode's latest observations the networks see, on a new first axis.
-            The buffer needs the same `frame_stack`.
-        optimizer: "adam", "rmsprop" or "rmsprop_tf", as for `Optimizer`.
-        optimizer_eps: The optimiser's epsilon; None for its default.
-        max_grad_norm: The largest norm of an optimiser's whole gradient; None for no clipping.
-        seed: Seeds the weights and all later draws; None for a fresh one.
-        device: Where the networks live.
-        backend: "torch"; "fused", which raises if it cannot serve; or "auto", fused wherever it can.
     """
+
+    lr: float | Schedule = setting(
+        3e-4, "The learning rate.", at_least=0, search={"low": 5e-5, "high": 3e-3, "log": True}
+    )
+    gamma: float = setting(
+        0.99, "The discount.", at_least=0, at_most=1, search=[0.9, 0.95, 0.98, 0.99, 0.995]
+    )
+    reward_clip: float | None = setting(
+        None, "Learn from rewards clipped to plus and minus this. Reported returns stay raw.", above=0
+    )
+    optimizer: Any = setting(
+        "adam",
+        "The kind of every optimiser, as for `Optimizer`.",
+        choices=tuple(DEFAULT_EPS),
+        fixed=True,
+        hidden=True,
+    )
+    optimizer_eps: float | None = setting(
+        None, "Its epsilon; None for that kind's own.", above=0, hidden=True
+    )
+    betas: Any = setting(None, "The decay of Adam's two moments; None for (0.9, 0.999).", yields=True)
+    weight_decay: float | None = setting(
+        None,
+        'Decoupled for "adamw", where None means 0.01, and otherwise an L2 term.',
+        at_least=0,
+        yields=True,
+    )
+    max_grad_norm: float | None = setting(
+        None, "The largest norm of an optimiser's whole gradient; None for no clipping.", above=0, hidden=True
+    )
 
     on_policy: bool = False
     """Whether `update` takes the latest rollout, once, instead of samples from the whole buffer."""
     defaults: ClassVar[TrainingDefaults] = TrainingDefaults()
+    trainer_search: ClassVar[Mapping[str, Any]] = {}
+    """The values of the trainer's settings that `tune` tries."""
     extra_columns: Mapping[str, Column] = {}
     """The extras that `act` returns while exploring, which the buffer stores."""
     state_columns: Mapping[str, Column] = {}
     """The state that the collector keeps for each env, all zeros when an episode starts."""
     n_step: int = 1
     """How many rewards each sampled row sums."""
-    reward_clip: float | None = None
-    """The size to which each reward is clipped for learning; None for no clipping."""
     recurrent: str | None = None
     """The kind of recurrent core that carries a memory from step to step, if any."""
 
-    def __init__(
-        self,
-        observation_space: Space[Any],
-        action_space: Space[Any],
-        *,
-        hidden_sizes: Sequence[int] | None = None,
-        activation: Layer = "relu",
-        norm: Layer | None = None,
-        lr: float | Schedule = 3e-4,
-        gamma: float = 0.99,
-        reward_clip: float | None = None,
-        frame_stack: int = 1,
-        optimizer: str = "adam",
-        optimizer_eps: float | None = None,
-        max_grad_norm: float | None = None,
-        seed: int | None = None,
-        device: str | torch.device = "cpu",
-        backend: str = "auto",
-    ) -> None:
-        super().__init__(device, backend)
-        for name, space in (("observation_space", observation_space), ("action_space", action_space)):
-            if not isinstance(space, Space):
-                raise UsageError(f"{name} must be a Gymnasium space such as envs.{name}, got {space!r}")
-        self.observation_space, self.action_space = observation_space, action_space
-        self.frame_stack = check_count("frame_stack", frame_stack)
-        check_number("frame_stack", frame_stack, 1, MAX_FRAMES)
-        self.codec = ObservationCodec(observation_space, self.frame_stack)
-        if hidden_sizes is None:
-            hidden_sizes = () if self.codec.images and not self.codec.size else (64, 64)
-        self.hidden_sizes = check_sizes("hidden_sizes", hidden_sizes)
-        self.activation, self.norm = layer_name(activation), layer_name(norm)
-        self.lr, self.gamma = check_schedule("lr", lr), check_number("gamma", gamma, 0, 1)
-        if reward_clip is not None:
-            self.reward_clip = check_number("reward_clip", reward_clip, 0, above=True)
-        self.seed = resolve_seed(seed)
-        self.env_steps = 0  # the clock of every schedule, which the trainer sets
+    def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
+        super().__init__(observation_space, action_space, **settings)
         self.rng = generator(self.seed, "update")
-        self._optimizer_options: dict[str, Any] = {
-            "kind": optimizer,
-            "eps": optimizer_eps,
-            "max_grad_norm": max_grad_norm,
-        }
         self._predict_rng = generator(self.seed, "predict")
-        self._arguments: dict[str, Any] = {}
+        self._clock = Clock()
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        if "__init__" in vars(cls):
-            cls.__init__ = _finishing(cls.__init__)  # type: ignore[method-assign]
+    def _finish_building(self) -> None:
+        self._check_optimized()
+        if self.frame_stack > 1:  # here, so that it serves every algorithm and costs the others nothing
+            stacking = vars(self)["act"] = StackingAct(self, self.frame_stack)
+            self.state_columns = {**self.state_columns, **stacking.columns}
+        if vars(self).get("_normalize_obs"):
+            vars(self)["update"] = _ObservingUpdate(self)
+        if type(self) is not Policy:  # which has no networks to rest
+            self.eval()
+        super()._finish_building()
+
+    def _apply_setting(self, name: str, value: Any) -> None:
+        for optimizer in self.optimizers.values() if name in _OPTIMIZER_OPTIONS else ():
+            Optimizer.configure(optimizer, **{_OPTIMIZER_OPTIONS[name]: value})
+        super()._apply_setting(name, value)
 
     # What an algorithm implements
 
@@ -154,7 +140,7 @@ class Policy(TwoBackends):
             obs: One observation a row. With `frame_stack`, callers give single frames and the method
                 receives stacks.
             state: Each row's `state_columns`, or None if there are none.
-            mask: Which actions are legal, of shape (rows, actions), or None.
+            mask: Which actions are legal, with a column for each value of each choice; or None.
             rng: The generator to explore with; None for the greedy action.
         """
         raise NotImplementedError(f"{type(self).__name__} must implement act")
@@ -163,40 +149,15 @@ class Policy(TwoBackends):
         """Learn from `batch`: the latest rollout if `on_policy`, and otherwise a sample of the buffer."""
         raise NotImplementedError(f"{type(self).__name__} must implement update")
 
-    # What an algorithm builds on
+    def greedy(self, obs: Tree) -> Tensor:
+        """What `act` does without `rng`, in torch alone, for ONNX. It belongs in the class that defines `act`.
 
-    def network(
-        self, name: str, custom: nn.Module | None, out_size: int, *, extra_inputs: int = 0, **options: Any
-    ) -> nn.Module:
-        """The user's module once its output is checked, or else a default MLP, behind a CNN for images.
-
-        Args:
-            name: What errors call it. It also keys the seed, so no two networks start alike.
-            custom: The user's module, or None.
-            out_size: The number of outputs.
-            extra_inputs: The width of a second input, such as a critic's action.
-            **options: Arguments of `MLP` that differ from the policy's.
+        It takes the networks' inputs. For a Box it returns the action in [-1, 1], and otherwise a score for
+        each value of each choice, of which the highest legal one is taken.
         """
-        if custom is None:
-            options = {"hidden_sizes": self.hidden_sizes, "activation": self.activation, **options}
-            seed = derive_seed(self.seed, "weights", name)
-            images, in_size = self.codec.images, self.codec.encoded_size + extra_inputs
-            net = MLP(in_size, out_size=out_size, norm=self.norm, seed=seed, **options)
-            orthogonal = options.get("orthogonal_gain") is not None
-            return CNN(images, head=net, orthogonal=orthogonal, seed=derive_seed(seed)) if images else net
-        if not isinstance(custom, nn.Module):
-            raise UsageError(f"{name} must be a torch.nn.Module, got {custom!r}")
-        self._custom.append(name)
-        inputs = [self.inputs(self.codec.zeros(2))]
-        inputs += [torch.zeros(2, extra_inputs, device=self.device)] if extra_inputs else []
-        with torch.no_grad():
-            out = custom.to(self.device).eval()(*inputs)
-        got = tuple(out.shape) if isinstance(out, Tensor) else type(out).__name__
-        if got != (2, out_size) and not (out_size == 1 and got == (2,)):
-            raise UsageError(
-                f"{name} must return a tensor of shape (rows, {out_size}); for 2 rows it gave {got}"
-            )
-        return custom
+        raise NotImplementedError(f"{type(self).__name__} must implement greedy")
+
+    # What an algorithm builds on
 
     def add_optimizer(self, name: str, *attributes: str) -> Optimizer:
         """An optimiser of the policy's kind, which is saved with it.
@@ -205,51 +166,39 @@ class Policy(TwoBackends):
             name: Its key in `optimizers`, and what errors call it.
             *attributes: The names of the policy's modules or parameters that it moves.
         """
+        options = {option: getattr(self, f"_{key}") for key, option in _OPTIMIZER_OPTIONS.items()}
+        parameters = self._parameters_of(attributes)
         self._optimized[name] = attributes
-        self.optimizers[name] = Optimizer(name, self._parameters_of(attributes), **self._optimizer_options)
+        self.optimizers[name] = Optimizer(name, parameters, kind=self._optimizer, **options)
+        if self._is_built:
+            self._check_optimized()
+            self._settle()
         return self.optimizers[name]
+
+    @property
+    def env_steps(self) -> int:
+        """The clock of every schedule. Collecting advances it, until your own code assigns it."""
+        return self._clock.read()
+
+    @env_steps.setter
+    def env_steps(self, env_steps: int) -> None:
+        self._clock.set(env_steps, is_manual=True)
+
+    def advance_clock(self, n_step: int) -> None:
+        """Count `n_step` more env steps that were collected for training. Collectors call it."""
+        self._clock.advance(n_step)
+
+    def set_clock(self, env_steps: int) -> None:
+        """Put the clock at `env_steps`, and let collecting advance it from there."""
+        self._clock.set(env_steps, is_manual=False)
 
     def now(self, value: float | Schedule) -> float:
         """What `value`, a number or a schedule, is worth at this env step."""
-        return value_at(value, self.env_steps)
-
-    def features(self, obs: Tree) -> Features:
-        """The raw batch `obs` as flat float32 rows, beside which any images stay as they are."""
-        return self.codec(obs)
-
-    def tensor(self, array: Array) -> Tensor:
-        """`array` on the policy's device."""
-        return torch.as_tensor(array, device=self.device)
-
-    def inputs(self, features: Features | Tensor) -> Tree:
-        """`features` as networks take them: tensors, nested and shaped like the observation space."""
-        if isinstance(features, ImageFeatures):
-            # The default CNN is faster on bytes. Any network of a user's gets floats.
-            own = not self._custom and type(self).__module__.startswith("tianshou_like.")
-            return self.codec.with_images(features, self.device, keep_bytes=own)
-        return self.codec.unflatten(torch.as_tensor(features, device=self.device))
-
-    def infer(self, name: str, features: Features) -> Array:
-        """The outputs of the network `name` for `features`, without gradients, as float32 rows."""
-        fused = self._kernels(name)
-        if fused:
-            return mlp.infer(fused.nets[name], features)
-        if self.codec.images and len(features) > IMAGE_ROWS:
-            starts = range(0, len(features), IMAGE_ROWS)
-            return np.concatenate([self.infer(name, features[i : i + IMAGE_ROWS]) for i in starts])
-        module = getattr(self, name)
-        with acting(module):
-            return to_array(module(self.inputs(features)).float()).reshape(len(features), -1)
+        if recording := RECORDING.get():
+            return value if isinstance(value, Tensor) else recording.number(lambda: Policy.now(self, value))
+        return value_at(value, self._clock.env_steps)
 
     # What users call
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """Every constructor keyword as it now stands. One that is no plain data reads "<custom>"."""
-        current = {name: vars(self).get(name, given) for name, given in self._arguments.items()}
-        current |= {"device": str(self.device)} if "device" in current else {}
-        plain = {name: v.item() if isinstance(v, np.generic) else v for name, v in current.items()}
-        return {name: value if is_data(value) else files.CUSTOM for name, value in plain.items()}
 
     def predict(self, obs: Tree, *, deterministic: bool = True, mask: Array | None = None) -> Any:
         """The env's action for one raw observation.
@@ -260,12 +209,31 @@ class Policy(TwoBackends):
             mask: Which actions are legal. It defaults to the observation's `action_mask`, if any.
         """
         if self.recurrent or self.frame_stack > 1:
-            warnings.warn(
-                "this policy remembers earlier steps, but predict takes each observation for an episode's "
-                "first; use policy.agent()",
-                stacklevel=2,
-            )
+            warn_of_memory("predict")
         return self.agent().predict(obs, deterministic=deterministic, mask=mask)
+
+    def predict_batch(self, obs: Tree, *, deterministic: bool = True, mask: Array | None = None) -> Array:
+        """The env's actions for a batch of raw observations. The arguments are those of `predict`, in rows."""
+        if self.recurrent or self.frame_stack > 1:
+            warn_of_memory("predict_batch")
+        obs = obs if isinstance(obs, dict | tuple) else np.asarray(obs)
+        state = first_state(self, len(np.atleast_1d(tree_leaves(obs)[0])))
+        return checked_act(self, obs, state, mask, None if deterministic else self._predict_rng).act
+
+    def predict_value(self, obs: Tree) -> Array:
+        """The expected return from each of a batch of raw observations, in units of the rewards learned from.
+
+        With `frame_stack`, this and the next two methods take stacks, as the buffer gives them.
+        """
+        raise UsageError(f"{type(self).__name__} has no value function")
+
+    def predict_q(self, obs: Tree, act: Array | None = None) -> Array:
+        """Q(s, a) for a batch of raw observations and the env's actions; without those, every action's."""
+        raise UsageError(f"{type(self).__name__} has no Q function")
+
+    def predict_distribution(self, obs: Tree, *, mask: Array | None = None) -> Distribution:
+        """The torch distribution over the env's actions that exploring draws from, for raw observations."""
+        raise UsageError(f"{type(self).__name__} learns no distribution over actions")
 
     def agent(self) -> Agent:
         """An object with `reset` and `predict` that carries the policy's state through an episode."""
@@ -273,7 +241,7 @@ class Policy(TwoBackends):
 
     def save(self, path: PathLike) -> None:
         """Write settings, weights, normalisers and optimisers to `path`, whole or not at all."""
-        files.save(self, path)
+        files.write(files.describe(self), path)
 
     def load(self, path: PathLike) -> Self:
         """Take over the state in `path`, a policy file or a run directory, and return this policy."""
@@ -282,31 +250,22 @@ class Policy(TwoBackends):
 
     def load_weights(self, path: PathLike) -> Self:
         """Take over only the weights and normalisers in `path`, to fine-tune them, and return this policy."""
-        saved = files.read(files.locate(path))
-        saved["state"] = self.get_state() | {"weights": saved["state"]["weights"]}
-        files.restore(self, saved)
+        files.load_into(self, path, weights_only=True)
         return self
-
-    def advance_clock(self, n_step: int) -> None:
-        """Count `n_step` more env steps that were collected for training."""
-
-    def set_clock(self, env_steps: int) -> None:
-        """Put the clock at `env_steps`, and let collecting advance it from there."""
-        self.env_steps = env_steps
 
     def get_state(self) -> State:
         """A copy of all that training changes. Extend it, and `set_state`, for state outside torch."""
-        self._kernels()
+        self._follow_networks()
         return {
             "weights": {name: to_array(tensor) for name, tensor in self.state_dict().items()},
             "optimizers": {name: optimizer.get_state() for name, optimizer in self.optimizers.items()},
             "rng": self.rng.bit_generator.state,
-            "env_steps": self.env_steps,
+            "env_steps": self._clock.env_steps,
         }
 
     def set_state(self, state: State) -> None:
         """Take over `state`, a result of `get_state`. If it does not fit, nothing changes."""
-        self._kernels()
+        self._follow_networks()
         ours = {name: tuple(tensor.shape) for name, tensor in self.state_dict().items()}
         theirs = {name: array.shape for name, array in state["weights"].items()}
         for name in sorted(ours | theirs):
@@ -318,28 +277,34 @@ class Policy(TwoBackends):
         self.load_state_dict({name: torch.from_numpy(array) for name, array in state["weights"].items()})
         for name, optimizer in self.optimizers.items():
             optimizer.set_state(state["optimizers"][name])
-        self.rng.bit_generator.state, self.env_steps = state["rng"], state["env_steps"]
+        self.rng.bit_generator.state = state["rng"]
+        self._clock.set(state["env_steps"], is_manual=self._clock.is_manual)
 
 
-def _finishing(init: Callable[..., None]) -> Callable[..., None]:
-    """Wrap a constructor. The outermost one checks and records its keywords, then picks the backend."""
+class _ObservingUpdate:
+    """Takes the place of `update`, so that `normalize_obs` serves any algorithm."""
 
-    @functools.wraps(init)
-    def construct(self: Policy, *args: Any, **kwargs: Any) -> None:
-        if type(self).__init__ is not construct:
-            return init(self, *args, **kwargs)
-        known, signature = keywords(type(self)), inspect.signature(init)
-        for name in kwargs:
-            if name not in known and name not in signature.parameters:
-                raise unknown(f"{type(self).__name__} setting", name, known)
-        init(self, *args, **kwargs)
-        given = signature.bind(self, *args, **kwargs).arguments | kwargs
-        self._arguments = {name: given.get(name, parameter.default) for name, parameter in known.items()}
-        self._arguments |= {name: files.CUSTOM for name in self._custom if name in known}
-        if self.frame_stack > 1:  # here, so that it serves every algorithm and costs the others nothing
-            stacking = vars(self)["act"] = StackingAct(self)
-            self.state_columns = {**self.state_columns, **stacking.columns}
-        self.to(self.device).eval()
-        self._settle()
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
 
-    return construct
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(type(self._policy).update.__get__(self._policy))
+
+    def __call__(self, batch: Batch, *args: Any, **kwargs: Any) -> Update:
+        policy = self._policy
+        if not policy.on_policy:
+            observe(policy, batch.obs)
+        update = type(policy).update(policy, batch, *args, **kwargs)
+        if policy.on_policy:  # only now, as the rollout's actions were drawn under the old statistics
+            observe(policy, batch.obs)
+        return update
+
+
+def warn_of_memory(method: str) -> None:
+    """Say that `method` sees no earlier steps."""
+    warnings.warn(
+        f"this policy remembers earlier steps, but {method} takes each observation for an episode's first; "
+        "use policy.agent()",
+        stacklevel=3,
+    )

@@ -1,7 +1,7 @@
 """What may lie between the observations and the MLPs of an on-policy actor and critic."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -11,14 +11,14 @@ from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.seeding import derive_seed
 from tianshou_like.core.tree import Array, Tree, tree_leaves
-from tianshou_like.learning.codecs import ObservationCodec
 from tianshou_like.nets.cnn import CNN
 from tianshou_like.nets.recurrent import Recurrent, sequence_starts
 
 STATES = ("actor_state", "critic_state")
 
 
-class Memory(NamedTuple):
+@dataclass(frozen=True)
+class Memory:
     """Which rows begin a sequence, and the actor's and the critic's state before each row."""
 
     first: Array
@@ -27,58 +27,62 @@ class Memory(NamedTuple):
 
     def take(self, rows: Array | slice) -> "Memory":
         """The memory of some rows, which must be whole sequences."""
-        return Memory(*(column[rows] for column in self))
+        return Memory(self.first[rows], self.actor_state[rows], self.critic_state[rows])
 
 
 class Body(nn.Module):
-    """One CNN that actor and critic share if there are images, and then a recurrent core each if wanted.
+    """Any encoders of the actor and the critic, and then a recurrent core each if wanted.
 
     Args:
-        codec: Describes the observations.
+        encoders: None at all, one that both share, or the actor's and the critic's.
+        width: The number of features in a row, after any encoder.
         recurrent: "lstm", "gru" or None.
         size: The units of each core.
         compiled: Whether the cores may use the compiled kernels.
-        orthogonal: Whether the CNN starts orthogonal.
-        seed: Seeds the weights.
+        seed: Seeds the cores' weights.
     """
 
     def __init__(
         self,
-        codec: ObservationCodec,
+        encoders: Sequence[nn.Module],
+        width: int,
         recurrent: str | None,
         size: int,
         *,
         compiled: bool,
-        orthogonal: bool,
         seed: int,
     ) -> None:
         super().__init__()
-        self.cnn = None
-        if codec.images:
-            self.cnn = CNN(codec.images, orthogonal=orthogonal, seed=derive_seed(seed, "cnn"))
-        self.out_size, self.columns = codec.encoded_size, {}
+        first = encoders[0] if encoders else None
+        self.cnn = first if isinstance(first, CNN) else None  # the name that its weights are saved under
+        self.encoder = None if isinstance(first, CNN) else first
+        self.critic_encoder = encoders[1] if len(encoders) > 1 else None
+        self.out_size = size if recurrent else width
+        self.columns = {}
         if recurrent:
             self.actor_core, self.critic_core = (
-                Recurrent(recurrent, self.out_size, size, compiled=compiled, seed=derive_seed(seed, name))
+                Recurrent(recurrent, width, size, compiled=compiled, seed=derive_seed(seed, name))
                 for name in STATES
             )
-            self.out_size, self.columns = size, dict.fromkeys(STATES, Column((self.actor_core.state_size,)))
+            self.columns = dict.fromkeys(STATES, Column((self.actor_core.state_size,)))
 
-    def encode(self, obs: Tree) -> Tensor:
+    def encode(self, obs: Tree, *, for_critic: bool = False) -> Tensor:
         """One flat row for each observation."""
-        if self.cnn is not None:
-            return self.cnn(obs)
+        encoders = (self.critic_encoder if for_critic else None, self.cnn, self.encoder)
+        if (encoder := next((one for one in encoders if one is not None), None)) is not None:
+            return encoder(obs).flatten(1)
         if type(obs) is Tensor and obs.ndim == 2:
             return obs
-        return torch.cat([leaf.reshape(len(leaf), -1) for leaf in tree_leaves(obs)], 1)
+        return torch.cat([leaf.flatten(1) for leaf in tree_leaves(obs)], 1)
 
     def forward(self, obs: Tree, memory: Memory | None) -> tuple[Tensor, Tensor, dict[str, Array] | None]:
         """The actor's inputs, the critic's, and the next states if each row is a sequence of its own."""
-        x = self.encode(obs)
+        for_actor = self.encode(obs)
+        for_critic = for_actor if self.critic_encoder is None else self.encode(obs, for_critic=True)
         if memory is None:
-            return x, x, None
-        for_actor, actor_state = self.actor_core(x, memory.first, memory.actor_state)
-        for_critic, critic_state = self.critic_core(x, memory.first, memory.critic_state)
+            return for_actor, for_critic, None
+        for_actor, actor_state = self.actor_core(for_actor, memory.first, memory.actor_state)
+        for_critic, critic_state = self.critic_core(for_critic, memory.first, memory.critic_state)
         states = None if actor_state is None else dict(zip(STATES, (actor_state, critic_state)))
         return for_actor, for_critic, states
 
@@ -89,7 +93,7 @@ class Body(nn.Module):
         shape = (len(first), *self.columns[STATES[0]].shape)
         found = [np.zeros(shape, np.float32) if states is None else states.get(name) for name in STATES]
         for name, state in zip(STATES, found):
-            if not isinstance(state, np.ndarray) or state.shape != shape:  # the kernels check no bounds
+            if not isinstance(state, np.ndarray) or state.shape != shape:
                 raise UsageError(f"{name} must be an array of shape {shape}, got {state!r:.60}")
         return Memory(first, *found)  # type: ignore[arg-type]
 

@@ -1,19 +1,21 @@
-"""Between an env's values and a network's: observations to features, and actions to [-1, 1] or indices."""
+"""From an env's observations to a network's features."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 from torch import Tensor
 
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.spaces import Leaf, assemble, leaves
 from tianshou_like.core.tree import Array, Tree
-from tianshou_like.kernels.acting import NO_MASK, count_from_zero, rescale
+from tianshou_like.learning.actions import Choices
 from tianshou_like.learning.frames import stacked_space
 from tianshou_like.nets.cnn import FEATURES, find_image
 
@@ -46,12 +48,14 @@ class ObservationCodec:
     """
 
     def __init__(self, space: Space[Any], frame_stack: int = 1) -> None:
-        frames, self._frame_stack = leaves(space), frame_stack
+        self._frames = leaves(space)
+        self._frame_stack = frame_stack
+        self._has_dict_second = isinstance(space, Tuple) and isinstance(space[-1], Dict)
         self.space = space if frame_stack == 1 else stacked_space(space, frame_stack)
         self._all = leaves(self.space)
         self.images = {
             place: image._replace(shape=self._all[place].shape)
-            for place, leaf in enumerate(frames)
+            for place, leaf in enumerate(self._frames)
             if isinstance(leaf.space, Box)
             and (image := find_image(leaf.shape, leaf.dtype, leaf.space.low, leaf.space.high))
         }
@@ -89,27 +93,48 @@ class ObservationCodec:
 
     def batch_of_one(self, obs: Tree) -> Tree:
         """One observation with a batch axis in front."""
-        return assemble(self.space, [np.asarray(leaf.pick(obs))[None] for leaf in self._all])
+        if (
+            isinstance(obs, tuple)
+            and len(obs) == 2
+            and isinstance(obs[1], dict)
+            and not self._has_dict_second
+        ):
+            raise UsageError("got (obs, info), as env.reset() returns them; give the observation alone")
+        arrays = [np.asarray(leaf.pick(obs)) for leaf in self._frames]
+        for leaf, array in zip(self._frames, arrays):
+            if array.ndim == len(leaf.shape) + 1 and array.shape[1:] == leaf.shape:
+                raise UsageError(
+                    f"{leaf.name('obs')} has shape {array.shape}, but predict takes one observation, of shape "
+                    f"{leaf.shape}; for several use predict_batch"
+                )
+        return assemble(self.space, [array[None] for array in arrays])
 
-    def unflatten(self, features: Tensor) -> Tree:
+    def unflatten(self, features: Any) -> Tree:
         """Features nested and shaped as the space is, which is how networks receive them."""
         return features if self._is_flat else assemble(self.space, self._split(features))
 
-    def with_images(self, features: ImageFeatures, device: torch.device, *, keep_bytes: bool) -> Tree:
-        """Like `unflatten`. Images become floats in [0, 1] on the device, unless their bytes are kept."""
-        parts = self._split(torch.as_tensor(features.flat, device=device)) if self._leaves else []
+    def with_images(
+        self, features: ImageFeatures, to_tensor: Callable[[Array], Tensor], *, keep_bytes: bool
+    ) -> Tree:
+        """Like `unflatten`. Images become floats in [0, 1], unless their bytes are kept."""
+        flat = to_tensor(features.flat)
+        parts = self._split(flat)
         for place, array in zip(self.images, features.images):
-            image = torch.as_tensor(array, device=device)
-            if self._all[place].path not in self._bytes:
-                image = image.float()
+            image = to_tensor(array)
+            if not self.is_scaled(self._all[place]):
+                image = image.to(flat.dtype)
             elif not (keep_bytes and image.dtype == torch.uint8):
-                image = image.to(torch.float32, copy=True).mul_(1 / 255)
+                image = image.to(flat.dtype, copy=True).mul_(1 / 255)
             parts.insert(place, image)
         return assemble(self.space, parts)
 
-    def _split(self, features: Tensor) -> list[Tensor]:
-        parts = zip(features.split(self._widths, 1), self._shapes)
-        return [part.reshape(len(part), *shape) for part, shape in parts]
+    def is_scaled(self, leaf: Leaf) -> bool:
+        """Whether the values of `leaf` are divided by 255."""
+        return leaf.path in self._bytes
+
+    def _split(self, features: Any) -> list[Any]:
+        parts = zip(pairwise(accumulate(self._widths, initial=0)), self._shapes)
+        return [features[:, start:end].reshape(len(features), *shape) for (start, end), shape in parts]
 
     def _pick(self, leaf: Leaf, obs: Tree) -> Array:
         values = np.asarray(leaf.pick(obs))
@@ -121,7 +146,8 @@ class ObservationCodec:
                     f"{name} has shape {shape}, but a policy with frame_stack={frames} takes {leaf.shape}; "
                     "if it comes from a buffer, give that the same frame_stack"
                 )
-            raise UsageError(f"{name} has shape {shape}, but its space has {leaf.shape}")
+            hint = "; it needs a batch axis in front" if values.shape == leaf.shape else ""
+            raise UsageError(f"{name} has shape {shape}, but its space has {leaf.shape}{hint}")
         return values
 
     def _encode(self, leaf: Leaf, choices: "Choices | None", obs: Tree) -> Array:
@@ -133,70 +159,6 @@ class ObservationCodec:
         features = np.zeros((len(values), choices.bounds[-1]), np.float32)
         features[np.arange(len(values))[:, None], columns] = 1
         return features
-
-
-class BoxActions:
-    """Maps [-1, 1] onto each bounded dimension of a Box. An unbounded dimension is left unscaled."""
-
-    def __init__(self, space: Box) -> None:
-        low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
-        bounded = np.isfinite(low) & np.isfinite(high)
-        start, end = np.where(bounded, low, -1), np.where(bounded, high, 1)
-        centre, radius = start / 2 + end / 2, end / 2 - start / 2
-        self.size, self._shape, self._dtype = low.size, (-1, *space.shape), np.dtype(space.dtype)
-        self.table = np.stack([centre, radius, low, high])
-        self.is_plain = space.shape == (self.size,) and self._dtype == np.float32
-        self._centre, self._inverse = centre, 1 / np.where(radius > 0, radius, np.inf)
-
-    def to_env(self, unit: Array) -> Array:
-        """Rows of float32 values as actions inside the space."""
-        act = np.empty(unit.shape, np.float32 if self.is_plain else np.float64)
-        rescale(unit, self.table, act)
-        if self.is_plain:
-            return act
-        return (act if self._dtype.kind == "f" else act.round()).astype(self._dtype).reshape(self._shape)
-
-    def from_env(self, act: Array) -> Array:
-        """Actions as float32 rows in [-1, 1]."""
-        return ((np.reshape(act, (len(act), self.size)) - self._centre) * self._inverse).astype(np.float32)
-
-
-class Choices:
-    """A Discrete, MultiDiscrete or MultiBinary space as independent choices, each counted from 0."""
-
-    def __init__(self, space: Discrete | MultiDiscrete | MultiBinary) -> None:
-        self.space, self.size = space, math.prod(space.shape or ())
-        if isinstance(space, MultiBinary):
-            counts, starts = np.full(self.size, 2), np.zeros(self.size)
-        else:
-            counts = np.ravel(space.n if isinstance(space, Discrete) else space.nvec)
-            starts = np.ravel(space.start)
-        self.counts, self.starts = counts.astype(np.int64), starts.astype(np.int64)
-        self.bounds = np.concatenate([[0], np.cumsum(self.counts)])  # where each choice's logits lie
-        self._shape = (-1, *(space.shape or ()))
-
-    def to_env(self, indices: Array) -> Array:
-        """Rows of indices as values of the space."""
-        return (indices + self.starts).astype(self.space.dtype).reshape(self._shape)
-
-    def from_env(self, values: Array, name: str = "act") -> Array:
-        """Values of the space as int64 rows of indices."""
-        indices = np.array(values, np.int64, order="C").reshape(-1, self.size)
-        outside = count_from_zero(indices, self.starts, self.counts)
-        if outside >= 0:
-            raise UsageError(f"{name} holds {indices.flat[outside]}, outside {self.space}")
-        return indices
-
-    def check_mask(self, mask: Array | None, rows: int) -> Array:
-        """`mask` as kernels take it: a bool array of shape (rows, actions), or an empty one for None."""
-        if mask is None:
-            return NO_MASK
-        if not isinstance(self.space, Discrete):
-            raise UsageError(f"action masks need a Discrete action space, not {self.space}")
-        mask = np.array(mask, bool, order="C")
-        if mask.shape != (rows, self.space.n):
-            raise UsageError(f"a mask needs shape {(rows, int(self.space.n))}, got {mask.shape}")
-        return mask
 
 
 def _is_categorical(leaf: Leaf) -> bool:

@@ -1,91 +1,87 @@
-"""What DDPG, TD3 and SAC share: critics Q(s, a) over actions in [-1, 1], and how they are fitted."""
+"""What off-policy actor-critic algorithms on a Box share: scaled actions, and critics Q(s, a)."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from gymnasium import Space
 from gymnasium.spaces import Box
-from torch import Tensor, nn
+from torch import Tensor
 
 from tianshou_like.core.errors import UsageError
-from tianshou_like.core.schedule import Schedule, check_schedule
+from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.tree import Array, Tree
-from tianshou_like.kernels.continuous import fit_critics
-from tianshou_like.kernels.mlp import Net
-from tianshou_like.learning.codecs import BoxActions
-from tianshou_like.learning.fused import Fused
-from tianshou_like.learning.off_policy import OffPolicy, Replay
-from tianshou_like.learning.settings import TrainingDefaults
-from tianshou_like.nets.modules import frozen_copy, learning
-from tianshou_like.nets.optim import check_step, to_array
+from tianshou_like.learning import replay
+from tianshou_like.learning.actions import MAX_WIDTH, BoxActions
+from tianshou_like.learning.base import Policy
+from tianshou_like.learning.losses import squared_td_loss
+from tianshou_like.learning.parts import Critics
+from tianshou_like.learning.settings import TrainingDefaults, setting
+from tianshou_like.nets.modules import acting
+from tianshou_like.nets.optim import to_array
+
+CRITIC = setting(None, "A module from observations and actions in [-1, 1] to one value; None for an MLP.")
+TWIN = setting(None, "Its separately built twin.")
 
 
-class ContinuousPolicy(OffPolicy):
-    """The base of off-policy actor-critic algorithms on a bounded Box.
+class ContinuousPolicy(Policy):
+    """The base of off-policy actor-critic algorithms on a bounded Box. A subclass calls `add_critics`.
 
     Args:
-        hidden_sizes: The width of each hidden layer of the default networks.
-        critic_lr: The critics' learning rate; None for `lr`.
-        **settings: Those of `OffPolicy`.
+        observation_space: That of one env.
+        action_space: That of one env.
     """
 
+    hidden_sizes: Sequence[int] = setting((256, 256), search=replay.WIDTHS)
+    critic_lr: float | Schedule | None = setting(
+        None, "The critics' learning rate; None for `lr`.", at_least=0
+    )
+    n_step: int = replay.N_STEP
+    tau: float = replay.TAU.changed(search={"low": 2e-3, "high": 0.05, "log": True})
+
     defaults = TrainingDefaults(update_per_step=1.0, batch_size=256, start_steps=1000)
+    trainer_search = replay.BATCH_SIZES
 
-    def __init__(
-        self,
-        observation_space: Space[Any],
-        action_space: Space[Any],
-        *,
-        hidden_sizes: Sequence[int] = (256, 256),
-        critic_lr: float | Schedule | None = None,
-        **settings: Any,
-    ) -> None:
-        super().__init__(observation_space, action_space, hidden_sizes=hidden_sizes, **settings)
-        if not (isinstance(action_space, Box) and action_space.is_bounded()):
-            others = "bound it, or use PPO or A2C" if isinstance(action_space, Box) else "use PPO, A2C or DQN"
+    def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
+        super().__init__(observation_space, action_space, **settings)
+        if not (isinstance(action_space, Box) and BoxActions(action_space).is_bounded):
+            bound = f"give it bounds less than {MAX_WIDTH:g} apart, or use PPO or A2C"
+            advice = bound if isinstance(action_space, Box) else "use PPO, A2C or DQN"
             name = type(self).__name__.removesuffix("Policy")
-            raise UsageError(f"{name} needs a bounded Box action space, not {action_space}; {others}")
+            raise UsageError(f"{name} needs a bounded Box action space, not {action_space}; {advice}")
         self.actions = BoxActions(action_space)
-        self.critic_lr = None if critic_lr is None else check_schedule("critic_lr", critic_lr)
 
-    def _add_critics(self, **custom: nn.Module | None) -> None:
-        given = {id(module) for module in custom.values() if module is not None}
-        if given and len(given) < len(custom):
-            raise UsageError(f"give {' and '.join(custom)} as separately built modules, or neither")
-        self._critics = tuple(custom)
-        for name, module in custom.items():
-            setattr(self, name, self.network(name, module, 1, extra_inputs=self.actions.size))
-            setattr(self, name + "_target", frozen_copy(getattr(self, name)))
-        self.add_optimizer("critic", *custom)
+    def add_critics(self, critics: int | dict[str, Any], **options: Any) -> Critics:
+        """Build the critics that `q_values` asks. The arguments are those of `Critics`."""
+        self.__critics = Critics(self, critics, self.actions.size, **options)
+        return self.__critics
 
     def q_values(self, obs: Tree, act: Tensor, *, target: bool = False) -> Tensor:
         """Q(s, a) of each critic, or of each target critic, of shape (critics, rows)."""
-        suffix = "_target" if target else ""
-        return torch.stack([getattr(self, name + suffix)(obs, act).reshape(-1) for name in self._critics])
+        return self.__critics(obs, act, target=target)
 
     def critic_loss(self, q: Tensor, target: Tensor, weight: Tensor) -> Tensor:
         """The sum over critics of the weighted mean squared TD error."""
-        return (weight * (q - target).square()).mean(1).sum()
+        return squared_td_loss(q, target, weight)
 
-    def _fit_critics(self, fused: Fused | None, replay: Replay, ahead: Any) -> tuple[dict[str, float], Array]:
-        """One step towards rew + discount * ahead. Returns metrics and the absolute TD errors."""
-        lr = self.now(self.lr if self.critic_lr is None else self.critic_lr)
-        if fused:
-            loss, norm, q, errors = fit_critics(self._nets(fused), fused.opts["critic"], replay, ahead, lr)
-            check_step("critic", loss, norm)
-            return {"critic_loss": loss, "q": q}, errors
-        target = replay.rew + replay.discount * ahead
-        with learning(*(getattr(self, name) for name in self._critics)):
-            values = self.q_values(replay.obs, replay.act)
-        objective = self.critic_loss(values, target, replay.weight)
-        self.optimizers["critic"].minimize(objective, lr)
-        metrics = {"critic_loss": objective.item(), "q": values.mean().item()}
-        return metrics, np.abs(to_array(values - target)).mean(0)
+    def predict_q(self, obs: Tree, act: Array | None = None) -> Array:
+        """The lowest critic's Q(s, a) for raw observations and the env's actions. Quantiles are averaged."""
+        if act is None:
+            raise UsageError("predict_q needs act, as a Box has no list of actions")
+        features = self.features(obs)
+        if np.size(act) != len(features) * self.actions.size or len(act) != len(features):
+            raise UsageError(
+                f"act needs one action for each of {len(features)} rows, got the shape {np.shape(act)}"
+            )
+        with acting(self):
+            q = self.q_values(self.inputs(features), self.tensor(self.actions.from_env(act)))
+        return to_array(q.reshape(len(q), len(features), -1).mean(2).amin(0).float())
 
-    def _nets(self, fused: Fused, suffix: str = "") -> tuple[Net, ...]:
-        return tuple(fused.nets[name + suffix] for name in self._critics)
+    def predict_value(self, obs: Tree) -> Array:
+        """`predict_q` of the greedy action."""
+        return ContinuousPolicy.predict_q(self, obs, type(self).act(self, obs).act)
 
-    def _noise(self, rows: int) -> Array:
-        return self.rng.standard_normal((rows, self.actions.size), np.float32)
+
+def learning_rates(policy: ContinuousPolicy) -> tuple[float, float]:
+    """The actor's rate and the critics', at this env step."""
+    return policy.now(policy.lr), policy.now(policy.lr if policy.critic_lr is None else policy.critic_lr)

@@ -1,32 +1,43 @@
 """Policy files: the class's name, the spaces, the settings and the state, as plain data in HDF5."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from tianshou_like.core import hdf5
 from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.core.files import PathLike, blaming
 from tianshou_like.core.spaces import space_to_json
 from tianshou_like.core.state import State, read_state, write_state
-
-if TYPE_CHECKING:
-    from tianshou_like.learning.base import Policy
+from tianshou_like.learning.likeness import check_likeness, likeness
+from tianshou_like.learning.networks import WithNetworks
+from tianshou_like.learning.settings import CUSTOM, declared
 
 FORMAT_VERSION = 1
-CUSTOM = "<custom>"
 LAST, BEST = "policy.h5", "best_policy.h5"
+_REGISTERED: set[type] = set()
 
 
-def describe(policy: "Policy") -> State:
+def register(*classes: type) -> None:
+    """Let files name these classes without their modules, which may then move."""
+    _REGISTERED.update(classes)
+
+
+def is_registered(cls: type) -> bool:
+    """Whether files name `cls` without its module."""
+    return cls in _REGISTERED
+
+
+def describe(policy: WithNetworks) -> State:
     """All that a policy file holds."""
     cls = type(policy)
-    built_in = cls.__module__.startswith("tianshou_like.")
     return {
-        "class": cls.__name__ if built_in else f"{cls.__module__}.{cls.__qualname__}",
+        "class": cls.__name__ if is_registered(cls) else f"{cls.__module__}.{cls.__qualname__}",
         "observation_space": space_to_json(policy.observation_space),
         "action_space": space_to_json(policy.action_space),
         "settings": policy.settings,
+        "given": list(policy._given),
         "custom": sorted(set(policy._custom)),
+        "networks": likeness(policy),
         "state": policy.get_state(),
     }
 
@@ -54,24 +65,22 @@ def read(path: PathLike) -> State:
         return read_state(file)
 
 
-def save(policy: "Policy", path: PathLike) -> None:
-    """Write `policy` to `path`."""
-    write(describe(policy), path)
-
-
-def load_into(policy: "Policy", path: PathLike) -> None:
-    """Give `policy` the state saved at `path`. After an error it is unchanged."""
+def load_into(policy: WithNetworks, path: PathLike, *, weights_only: bool = False) -> None:
+    """Give `policy` the state saved at `path`, or only its weights. After an error it is unchanged."""
     path = locate(path)
     saved, before = read(path), policy.get_state()
     try:
         with blaming(path):
+            if weights_only:
+                saved["state"] = before | {"weights": saved["state"]["weights"]}
             restore(policy, saved)
-    except UsageError:
+            _check_settings(policy, saved["settings"], own_keywords=not weights_only)
+    except BaseException:
         policy.set_state(before)
         raise
 
 
-def restore(policy: "Policy", saved: State) -> None:
+def restore(policy: WithNetworks, saved: State) -> None:
     """Give `policy` the state in a result of `describe`, if it is the same algorithm on the same spaces."""
     for name in ("observation_space", "action_space"):
         if saved[name] != space_to_json(getattr(policy, name)):
@@ -81,3 +90,22 @@ def restore(policy: "Policy", saved: State) -> None:
     if saved["class"].rpartition(".")[2] not in [cls.__name__ for cls in type(policy).__mro__]:
         raise UsageError(f"the saved policy is a {saved['class']}, not a {type(policy).__name__}")
     policy.set_state(saved["state"])
+    check_likeness(policy, saved.get("networks", {}))
+
+
+def _check_settings(policy: WithNetworks, saved: dict[str, Any], *, own_keywords: bool) -> None:
+    """Refuse a setting under which the same weights may act otherwise, as any that is not declared may."""
+    known = declared(type(policy))
+    for name, value in policy.settings.items():
+        matters = known[name].must_match if name in known else own_keywords
+        was = saved.get(name, value)
+        is_code = name in policy._custom or CUSTOM in (value, was)
+        if matters and not is_code and _comparable(was) != _comparable(value):
+            raise UsageError(
+                f"the saved policy has {name}={was!r}, and this one {value!r}; build it with the same, or use "
+                "load_policy(path, cls=...), which takes the settings from the file"
+            )
+
+
+def _comparable(value: Any) -> Any:
+    return [_comparable(item) for item in value] if isinstance(value, list | tuple) else value

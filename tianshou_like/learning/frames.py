@@ -1,18 +1,15 @@
 """Acting on the last few observations, which travel in the policy's state."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from tianshou_like.core.acting import Action, Column
+from tianshou_like.core.acting import Action, Actor, Column
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.spaces import assemble, leaves
 from tianshou_like.core.tree import Array, Tree
-
-if TYPE_CHECKING:
-    from tianshou_like.learning.base import Policy
 
 MAX_FRAMES = 1024  # as in the buffer
 _STARTED = "has_frames"
@@ -42,8 +39,9 @@ class StackingAct:
     A stack is oldest first, and padded with the episode's first frame, as the buffer's are.
     """
 
-    def __init__(self, policy: "Policy") -> None:
-        self._policy, self._count = policy, policy.frame_stack
+    def __init__(self, policy: Actor, count: int) -> None:
+        self._policy = policy
+        self._count = count
         self._leaves = {f"frames{i}": leaf for i, leaf in enumerate(leaves(policy.observation_space))}
         self.columns = {key: Column((self._count - 1, *x.shape), x.dtype) for key, x in self._leaves.items()}
         self.columns[_STARTED] = Column((), "bool")

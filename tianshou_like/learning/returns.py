@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from tianshou_like.core.errors import UsageError
 from tianshou_like.core.tree import Array
-from tianshou_like.kernels.on_policy import discounted_sums
+from tianshou_like.kernels.arrays import discounted_sums
 
 
 def gae(
@@ -20,5 +21,10 @@ def gae(
         gamma: The discount.
         lam: From 0 (one-step errors) to 1 (Monte Carlo returns).
     """
+    given = {"rew": rew, "value": value, "value_next": value_next, "terminated": terminated, "last": last}
+    shapes = {name: np.shape(array) for name, array in given.items()}
+    if np.ndim(rew) != 1 or not set(shapes.values()) <= {shapes["rew"], ()}:
+        raise UsageError(f"gae needs one number a step in each array, got the shapes {shapes}")
     errors = np.asarray(rew, np.float64) + gamma * np.where(terminated, 0.0, value_next) - value
-    return discounted_sums(errors, np.where(np.logical_or(last, terminated), 0.0, gamma * lam))
+    decay = np.where(np.logical_or(last, terminated), 0.0, np.full(len(errors), gamma * lam))
+    return discounted_sums(errors, decay)

@@ -1,52 +1,180 @@
-"""From a batch of on-policy steps to the arrays that the losses need."""
+"""From a batch of on-policy steps to advantages and minibatches."""
 
+import math
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.tree import Array
 from tianshou_like.data import Batch
-from tianshou_like.kernels.acting import NO_MASK
-from tianshou_like.learning.codecs import BoxActions, Choices, Features
+from tianshou_like.learning.actions import Choices
+from tianshou_like.learning.base import Update
+from tianshou_like.learning.codecs import Features
+from tianshou_like.learning.networks import IMAGE_ROWS, network_inputs, observe
+from tianshou_like.learning.on_policy import OnPolicy
+from tianshou_like.learning.returns import gae
+from tianshou_like.nets.modules import acting
+from tianshou_like.nets.optim import to_array
+from tianshou_like.nets.recurrent import sequence_starts, shuffle_sequences
 
 
-class Rollout(NamedTuple):
-    """A rollout as the losses need it: arrays for the kernels, or tensors for torch."""
+class Minibatch(NamedTuple):
+    """Some steps of a rollout, which a compiled method receives as tensors.
+
+    Args:
+        obs: The networks' inputs.
+        memory: The states of the recurrent cores, or None.
+        mask: Which actions were legal, or None.
+        sample: The action as it was drawn: unclipped, or as indices.
+        old_log_prob: Its log-probability then.
+        advantage: Its estimated advantage.
+        old_value: The critic's output when that was estimated.
+        value_target: What that should have been.
+    """
 
     obs: Any
-    sample: Any  # the action as drawn: unclipped, or as indices
-    log_prob: Any  # of that sample, when it was drawn
+    memory: Any
     mask: Any
-    advantage: Any = None
-    value: Any = None  # the critic's output when the advantages were computed
-    target: Any = None  # what it should have been
+    sample: Any
+    old_log_prob: Any
+    advantage: Any
+    old_value: Any
+    value_target: Any
+
+    def through(self, body: torch.nn.Module | None) -> tuple[Any, Any]:
+        """What the actor and the critic take: the observations, or what a policy's `body` makes of them."""
+        return (self.obs, self.obs) if body is None else body(self.obs, self.memory)[:2]
 
 
-def check_own_steps(batch: Batch, algorithm: str, extras: Any) -> None:
-    """Refuse a batch that lacks the `extras` which the algorithm's `act` returns, or the order of steps."""
-    if not (all(name in batch for name in extras) and len(batch) and np.isfinite(batch.log_prob).all()):
+class Rollout:
+    """The steps of one on-policy update, and its metrics so far.
+
+    Args:
+        policy: The policy that took the steps.
+        batch: The steps, from `buffer.transitions()`.
+    """
+
+    def __init__(self, policy: OnPolicy, batch: Batch) -> None:
+        _check_own_steps(policy, batch)
+        self._policy = policy
+        self._batch = batch
+        self._obs = policy.features(batch.obs)
+        fields, actions, n = vars(batch), policy.actions, len(self._obs)
+        self._sample = np.array(batch.sample, np.float32, order="C").reshape(n, actions.size)
+        self._old_log_prob = np.array(batch.log_prob, np.float32).reshape(n)
+        self._mask = actions.check_mask(fields.get("mask"), n)
+        if isinstance(actions, Choices):
+            actions.from_env(self._sample + actions.starts, "sample")  # refuses one outside the space
+        self._last = np.array(batch.last, bool)
+        self._last[-1] = True
+        self._obs_next = policy.features(batch[self._last].obs_next)
+        self._memory = (
+            policy.body.memory(fields, sequence_starts(self._last, policy.seq_len)) if policy.body else None
+        )
+        limit = policy.reward_clip
+        self._rew = batch.rew if limit is None else np.clip(batch.rew, -limit, limit)
+        self._terminal = np.logical_or(batch.terminated, fields.get("life_lost", False))
+        if policy.normalize_returns:
+            env_id = fields.get("env_id", np.zeros(n, int))
+            policy.return_moments.observe(self._rew, self._terminal | batch.truncated, env_id, policy.gamma)
+        self._estimates: tuple[Array, ...] = ()
+        self._metrics: list[dict[str, float]] = []
+        self._explained: dict[str, float] = {}
+
+    def estimate_advantages(self) -> None:
+        """Compute the advantages and the critic's targets with the critic as it now is."""
+        policy = self._policy
+        old_value, old_value_next = self._values(is_first=not self._estimates)
+        scale = float(policy.return_moments.std[0]) if policy.normalize_returns else 1.0
+        value = old_value.astype(np.float64) * scale
+        value_next = np.roll(value, -1)  # within a segment the next row's value is already known
+        value_next[self._last] = old_value_next * scale
+        advantage = gae(
+            self._rew,
+            value,
+            value_next,
+            self._terminal,
+            self._last,
+            gamma=policy.gamma,
+            lam=policy.gae_lambda,
+        )
+        target = ((advantage + value) / scale).astype(np.float32)
+        if not self._estimates and np.var(target) > 0:
+            self._explained = {"explained_variance": float(1 - np.var(target - old_value) / np.var(target))}
+        self._estimates = advantage.astype(np.float32), old_value, target
+
+    def minibatches(self, batch_size: int) -> Iterator[Minibatch]:
+        """One shuffled pass, in equal parts of at most `batch_size` rows; with memory, in whole sequences."""
+        policy, memory, n = self._policy, self._memory, len(self._last)
+        count = math.ceil(n / batch_size)  # equal parts: no row is dropped, and none is left alone
+        if memory:
+            order, bounds = shuffle_sequences(memory.first, count, policy.rng)
+        else:
+            order, bounds = policy.rng.permutation(n), [index * n // count for index in range(count + 1)]
+        columns = [column[order] for column in (self._sample, self._old_log_prob, *self._estimates)]
+        for start, stop in pairwise(bounds):
+            rows = order[start:stop]
+            features = self._obs[rows]
+            yield Minibatch(
+                network_inputs(policy, features, keep_bytes=True),
+                memory and memory.take(rows),
+                None if self._mask is None else self._mask[rows],
+                *[column[start:stop] for column in columns],
+            )
+
+    def note(self, metrics: dict[str, float]) -> None:
+        """Count one gradient step, with its numbers for the log."""
+        self._metrics.append(metrics)
+
+    def finish(self) -> Update:
+        """The mean metrics. The statistics of observations move only now, so that the first ratio was 1."""
+        observe(self._policy, self._batch.obs)
+        noted = self._metrics
+        means = {name: sum(row[name] for row in noted) / len(noted) for name in noted[0]} if noted else {}
+        return Update(means | self._explained, None, len(noted))
+
+    def _values(self, *, is_first: bool) -> tuple[Array, Array]:
+        """The critic's output for each row, and for the observations that follow the last rows."""
+        policy, obs, obs_next = self._policy, self._obs, self._obs_next
+        if (body := policy.body) is None:
+            return policy.infer("critic", obs)[:, 0].copy(), policy.infer("critic", obs_next)[:, 0]
+
+        def encode(x: Features) -> Tensor:
+            parts = (x[start : start + IMAGE_ROWS] for start in range(0, len(x), IMAGE_ROWS))
+            inputs = (
+                network_inputs(policy, part, keep_bytes=True) if body.cnn else policy.inputs(part)
+                for part in parts
+            )
+            return torch.cat([body.encode(one, for_critic=True) for one in inputs])
+
+        rows = self._last if is_first else slice(None)  # until the weights move, the values from acting hold
+        with acting(policy):
+            x = encode(obs_next)
+            if policy.recurrent:
+                x = body.critic_inputs(encode(obs[rows]), x, self._last[rows], self._batch.critic_state[rows])
+            elif not is_first:
+                x = torch.cat([encode(obs), x])
+            values = to_array(policy.critic(x).float())[:, 0]
+        return np.array(self._batch.value, np.float32) if is_first else values[: len(obs)], values[
+            -len(obs_next) :
+        ]
+
+
+def _check_own_steps(policy: OnPolicy, batch: Batch) -> None:
+    """Refuse a batch that lacks the extras which the policy's `act` returns, or the order of steps."""
+    if not (
+        all(name in batch for name in policy.extra_columns)
+        and len(batch)
+        and np.isfinite(batch.log_prob).all()
+    ):
         raise UsageError(
-            f"{algorithm} learns only from steps that it chose itself, and this batch has none "
+            f"{type(policy).__name__} learns only from steps that it chose itself, and this batch has none "
             "or holds random or foreign ones; clear the buffer and collect again"
         )
     if "last" not in batch:
         raise UsageError("an on-policy update needs steps in order, as buffer.transitions() gives them")
-
-
-def to_rollout(batch: Batch, obs: Features, actions: BoxActions | Choices) -> tuple[Rollout, Array]:
-    """The rollout without its advantages, and which rows end a run of linked steps."""
-    sample = np.array(batch.sample, np.float32, order="C").reshape(len(obs), actions.size)
-    mask = NO_MASK
-    if isinstance(actions, Choices):
-        actions.from_env(sample + actions.starts, "sample")  # the kernels check no bounds
-        mask = actions.check_mask(vars(batch).get("mask"), len(obs))
-    last = np.array(batch.last, bool)
-    last[-1] = True
-    return Rollout(obs, sample, np.array(batch.log_prob, np.float32).reshape(len(obs)), mask), last
-
-
-def learned_outcomes(batch: Batch, reward_clip: float | None) -> tuple[Array, Array]:
-    """The rewards as the learner sees them, and the rows after which it expects no more."""
-    rew = batch.rew if reward_clip is None else np.clip(batch.rew, -reward_clip, reward_clip)
-    return rew, np.logical_or(batch.terminated, vars(batch).get("life_lost", False))

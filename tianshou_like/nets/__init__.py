@@ -1,7 +1,21 @@
-"""Torch building blocks: the MLP, the CNN, distributions and optimisers."""
+"""Torch building blocks: networks, distributions and optimisers."""
 
 from tianshou_like.nets.cnn import CNN
+from tianshou_like.nets.distributions import categorical, gaussian, squashed_gaussian
+from tianshou_like.nets.encoded import Encoded
 from tianshou_like.nets.mlp import MLP
+from tianshou_like.nets.modules import acting, frozen_copy, training_mode
 from tianshou_like.nets.optim import Optimizer
 
-__all__ = ["CNN", "MLP", "Optimizer"]
+__all__ = [
+    "CNN",
+    "MLP",
+    "Encoded",
+    "Optimizer",
+    "acting",
+    "categorical",
+    "frozen_copy",
+    "gaussian",
+    "squashed_gaussian",
+    "training_mode",
+]

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from tianshou_like.core.seeding import resolve_seed
 from tianshou_like.core.tree import Tree, tree_leaves
-from tianshou_like.nets.modules import make_orthogonal
+from tianshou_like.nets.modules import make_orthogonal, seeded
 
 FEATURES = 512
 MIN_SIDE = 8
@@ -97,8 +97,7 @@ class CNN(nn.Module):
     ) -> None:
         super().__init__()
         self._places = {place: index for index, place in enumerate(images)}
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(resolve_seed(seed))
+        with seeded(resolve_seed(seed)):
             self.towers = nn.ModuleList(_Tower(image, orthogonal) for image in images.values())
         self.head = head
 
@@ -117,16 +116,14 @@ class CNN(nn.Module):
 class _Tower(nn.Module):
     def __init__(self, image: Image, orthogonal: bool) -> None:
         super().__init__()
-        self.image, widths = image, [image.channels, *(layer[0] for layer in image.layers)]
+        self.image = image
+        widths = [image.channels, *(layer[0] for layer in image.layers)]
         convolutions = [nn.Conv2d(width, *layer) for width, layer in zip(widths, image.layers)]
         self.conv1, self.conv2, self.conv3 = convolutions
         self.linear = nn.Linear(image.n_convolved, FEATURES)
         for layer in (*convolutions, self.linear) if orthogonal else ():
             make_orthogonal(layer.get_parameter("weight"), math.sqrt(2))
             nn.init.zeros_(layer.get_parameter("bias"))
-        # oneDNN computes with the channels innermost, and would reorder any other layout at every call.
-        for layer in convolutions:
-            layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.image.channels_last:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tianshou_like.core.errors import UsageError, check_choice, check_count
 from tianshou_like.core.seeding import resolve_seed
 from tianshou_like.core.tree import Tree, tree_leaves
-from tianshou_like.nets.modules import make_orthogonal
+from tianshou_like.nets.modules import make_orthogonal, seeded
 
 Layer: TypeAlias = str | Callable[..., nn.Module]
 
@@ -59,15 +59,13 @@ class MLP(nn.Module):
         make_activation = _resolve("activation", activation, ACTIVATIONS)
         make_norm = None if norm is None else _resolve("norm", norm, NORMS)
         layers: list[nn.Module] = []
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(resolve_seed(seed))
+        # In place, a wide layer's values go through the cache once less. A user's norm may need its output.
+        in_place = make_activation in (nn.ReLU, nn.ELU) and make_norm in (None, *NORMS.values())
+        with seeded(resolve_seed(seed)):
             for n_in, n_out in itertools.pairwise(sizes):
                 layers.append(_linear(n_in, n_out, None if orthogonal_gain is None else math.sqrt(2)))
                 layers += [make_norm(n_out)] if make_norm else []
-                # In place, a wide layer's values go through the cache once less.
-                layers.append(
-                    nn.ReLU(inplace=True) if make_activation is nn.ReLU and not norm else make_activation()
-                )
+                layers.append(make_activation(inplace=True) if in_place else make_activation())
             layers.append(_linear(sizes[-1], check_count("out_size", out_size), orthogonal_gain))
         self.layers = nn.Sequential(*layers)
 

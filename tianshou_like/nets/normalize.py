@@ -4,8 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tianshou_like.core.errors import UsageError
 from tianshou_like.core.tree import Array
-from tianshou_like.kernels.acting import standardize
+from tianshou_like.kernels.arrays import standardize
 
 CLIP = 10.0
 
@@ -31,7 +32,11 @@ class RunningMoments(nn.Module):
 
     def normalize(self, rows: Array) -> Array:
         """float32 `rows` as standard scores, clipped to +-10."""
-        return standardize(rows, self.table)
+        if rows.ndim != 2 or rows.shape[1] != len(self.active):
+            raise UsageError(f"expected rows of {len(self.active)} features, got the shape {rows.shape}")
+        scores = np.empty(rows.shape, np.float32)
+        standardize(rows, self.table, scores)
+        return scores
 
     def get_extra_state(self) -> Tensor:
         return torch.from_numpy(np.concatenate([[self.count], self.mean, self.var]))

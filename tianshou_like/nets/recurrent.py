@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from tianshou_like.core.errors import check_choice
+from tianshou_like.core.errors import UsageError, check_choice
 from tianshou_like.core.tree import Array
 from tianshou_like.kernels.recurrent import gru_backward, gru_forward, lstm_backward, lstm_forward
-from tianshou_like.nets.modules import make_orthogonal
+from tianshou_like.nets.modules import make_orthogonal, seeded
 
 KINDS: dict[str, type[nn.LSTM | nn.GRU]] = {"lstm": nn.LSTM, "gru": nn.GRU}
 
@@ -28,13 +28,17 @@ class Recurrent(nn.Module):
 
     def __init__(self, kind: str, in_size: int, size: int, *, compiled: bool, seed: int) -> None:
         super().__init__()
-        self.kind, self.size, self.compiled = check_choice("recurrent", kind, KINDS), size, compiled
+        self.kind = check_choice("recurrent", kind, KINDS)
+        self.size = size
+        self.compiled = compiled
         self.state_size = 2 * size if kind == "lstm" else size
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+        with seeded(seed):
             self.rnn = KINDS[kind](in_size, size, batch_first=True)
             for name, parameter in self.rnn.named_parameters():
-                make_orthogonal(parameter) if name.startswith("weight") else nn.init.zeros_(parameter)
+                if name.startswith("weight"):
+                    make_orthogonal(parameter)
+                else:
+                    nn.init.zeros_(parameter)
         with torch.no_grad():  # the forget or update gate starts mostly open (Jozefowicz et al. 2015)
             self.rnn.get_parameter("bias_ih_l0")[size : 2 * size] = 1
 
@@ -46,7 +50,11 @@ class Recurrent(nn.Module):
             first: Which rows begin a sequence. Row 0 does.
             state: The state before each row, which is read only where `first` is set.
         """
-        if not (self.compiled and x.is_cpu and x.dtype == torch.float32):
+        if first.shape != (len(x),) or state.shape != (len(x), self.state_size) or not first[0]:
+            raise UsageError(
+                f"{len(x)} rows need as many flags, the first set, and states of {self.state_size}"
+            )
+        if not (self.compiled and x.is_cpu and x.dtype == torch.float32 and self._is_unedited()):
             return self._padded(x, first, state)
         w_in, w_hidden, b_in, b_hidden = self.rnn._parameters.values()
         gates = functional.linear(x, w_in, b_in)  # type: ignore[arg-type]
@@ -55,6 +63,15 @@ class Recurrent(nn.Module):
         else:
             after = torch.from_numpy(_unroll(gates.numpy(), w_hidden, b_hidden, first, state)[-1])
         return after[:, : self.size], after.numpy(force=True) if first.all() else None
+
+    def _is_unedited(self) -> bool:
+        """Whether calling `rnn` would compute what the kernels do."""
+        rnn: Any = self.rnn
+        has_hooks = rnn._forward_hooks or rnn._forward_pre_hooks or rnn._backward_hooks
+        is_plain = (
+            type(rnn) is KINDS[self.kind] and len(rnn._parameters) == 4 and rnn.hidden_size == self.size
+        )
+        return is_plain and not has_hooks and "forward" not in vars(rnn)
 
     def _padded(self, x: Tensor, first: Array, state: Array) -> tuple[Tensor, Array | None]:
         starts = np.flatnonzero(first)

@@ -1,16 +1,23 @@
 """Advantage actor-critic: the synchronous form of Mnih et al. 2016."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
-from gymnasium import Space
 from torch import Tensor
 
 from tianshou_like.core.errors import check_count
-from tianshou_like.core.schedule import Schedule
 from tianshou_like.data import Batch
-from tianshou_like.learning.base import Update
-from tianshou_like.learning.on_policy import OnPolicy
-from tianshou_like.learning.settings import TrainingDefaults
+from tianshou_like.learning import (
+    Minibatch,
+    OnPolicy,
+    Rollout,
+    TrainingDefaults,
+    Update,
+    compiled,
+    setting,
+    standardized,
+)
+from tianshou_like.nets import training_mode
 
 
 class A2CPolicy(OnPolicy):
@@ -19,34 +26,15 @@ class A2CPolicy(OnPolicy):
     Args:
         observation_space: That of one env.
         action_space: That of one env.
-        lr: The learning rate: a number or a Schedule.
-        optimizer: "rmsprop", "rmsprop_tf" or "adam".
-        optimizer_eps: The optimiser's epsilon.
-        **settings: `actor`, `critic`, `critic_hidden_sizes`, `recurrent`, `recurrent_size`, `seq_len`,
-            `gae_lambda`, `value_weight`, `entropy_weight`, `normalize_advantages`, `normalize_obs`,
-            `normalize_returns`, `orthogonal_init`, `initial_log_std`, and those of `Policy`.
     """
 
-    defaults = TrainingDefaults(step_per_collect=256)
+    lr = setting(7e-4)
+    optimizer = setting("rmsprop")
+    optimizer_eps = setting(1e-5)
+    normalize_advantages = setting(False, search=[False, True])
 
-    def __init__(
-        self,
-        observation_space: Space[Any],
-        action_space: Space[Any],
-        *,
-        lr: float | Schedule = 7e-4,
-        optimizer: str = "rmsprop",
-        optimizer_eps: float | None = 1e-5,
-        **settings: Any,
-    ) -> None:
-        super().__init__(
-            observation_space,
-            action_space,
-            lr=lr,
-            optimizer=optimizer,
-            optimizer_eps=optimizer_eps,
-            **settings,
-        )
+    defaults = TrainingDefaults(step_per_collect=256)
+    trainer_search: ClassVar[Mapping[str, Any]] = {"step_per_collect": [32, 64, 128, 256, 512]}
 
     def policy_loss(self, log_prob: Tensor, old_log_prob: Tensor, advantage: Tensor) -> Tensor:
         """-mean(log pi(a | s) A)."""
@@ -60,7 +48,32 @@ class A2CPolicy(OnPolicy):
             batch_size: The most rows in a gradient step; None for the whole rollout.
             repeat: The passes over the rollout. Nothing corrects for the drift in a second one.
         """
-        rows = len(batch) if batch_size is None else check_count("batch_size", batch_size)
-        update = self._learn(batch, self._objective(), rows, check_count("repeat", repeat), recompute=False)
-        del update.metrics["clip_fraction"], update.metrics["approx_kl"]
-        return update
+        batch_size = len(batch) if batch_size is None else check_count("batch_size", batch_size)
+        repeat = check_count("repeat", repeat)
+        rollout = Rollout(self, batch)
+        rollout.estimate_advantages()
+        lr, entropy_weight = self.now(self.lr), self.now(self.entropy_weight)
+        for _ in range(repeat):
+            for steps in rollout.minibatches(batch_size):
+                rollout.note(self.__learn(steps, lr, self.value_weight, entropy_weight))
+        return rollout.finish()
+
+    @compiled(numpy=True)
+    def __learn(self, steps: Minibatch, lr: float, value_weight: float, entropy_weight: float) -> Any:
+        with training_mode(self.body, self.actor, self.critic):
+            for_actor, for_critic = steps.through(self.body)
+            log_prob, entropy = self.log_prob_and_entropy(for_actor, steps.sample, steps.mask)
+            value = self.critic(for_critic).reshape(-1)
+        advantage = standardized(steps.advantage) if self.normalize_advantages else steps.advantage
+
+        # The policy gradient, the value error and the entropy bonus (section 4).
+        policy_loss = self.policy_loss(log_prob, steps.old_log_prob, advantage)
+        value_loss = self.value_loss(value, steps.old_value, steps.value_target)
+        loss = policy_loss + value_weight * value_loss - entropy_weight * entropy
+        grad_norm = self.optimizers["actor-critic"].minimize(loss, lr)
+        return {
+            "policy_loss": policy_loss,
+            "value_loss": value_loss,
+            "entropy": entropy,
+            "grad_norm": grad_norm,
+        }

@@ -3,46 +3,103 @@
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import Space
-from torch import nn
+from torch import Tensor, nn
 
+from tianshou_like.core.acting import Action
 from tianshou_like.core.schedule import Schedule
+from tianshou_like.core.tree import Array, Tree
 from tianshou_like.data import Batch
-from tianshou_like.learning.base import Update
-from tianshou_like.learning.deterministic import DeterministicPolicy
+from tianshou_like.learning import (
+    ContinuousPolicy,
+    Replay,
+    Update,
+    compiled,
+    continuous,
+    exploration,
+    learning_rates,
+    move_target,
+    noise_columns,
+    noisy_action,
+    setting,
+    to_replay,
+)
+from tianshou_like.nets import frozen_copy, training_mode
 
 
-class DDPGPolicy(DeterministicPolicy):
+class DDPGPolicy(ContinuousPolicy):
     """One critic learns the value of a deterministic actor, which climbs that critic's gradient.
 
     Args:
         observation_space: That of one env.
         action_space: That of one env.
-        critic: A module from observations and actions in [-1, 1] to one value; None for an MLP.
-        lr: The learning rate: a number or a Schedule.
-        **settings: `actor`, `noise`, `noise_std`, `noise_theta`, `critic_lr`, `n_step`, `tau`, and those
-            of `Policy`.
     """
 
-    def __init__(
+    actor: nn.Module = exploration.ACTOR
+    critic: nn.Module = continuous.CRITIC
+    noise: str = exploration.NOISE
+    noise_std: float | Schedule = exploration.NOISE_STD
+    noise_theta: float = exploration.NOISE_THETA
+    lr = setting(1e-3)
+
+    def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
+        super().__init__(observation_space, action_space, **settings)
+        self.state_columns = noise_columns(self.noise, self.actions.size)
+        self.actor = self.network("actor", settings.get("actor"), self.actions.size, trains_encoder=False)
+        self.actor_target = frozen_copy(self.actor)
+        self.add_optimizer("actor", "actor")
+        self.__critics = ContinuousPolicy.add_critics(self, {"critic": settings.get("critic")})
+
+    def act(
         self,
-        observation_space: Space[Any],
-        action_space: Space[Any],
+        obs: Tree,
         *,
-        critic: nn.Module | None = None,
-        lr: float | Schedule = 1e-3,
-        **settings: Any,
-    ) -> None:
-        super().__init__(observation_space, action_space, lr=lr, **settings)
-        self._add_critics(critic=critic)
+        state: dict[str, Array] | None = None,
+        mask: Array | None = None,
+        rng: np.random.Generator | None = None,
+    ) -> Action:
+        """The actor's action; with `rng`, plus noise."""
+        return noisy_action(self, obs, state, mask, rng)
+
+    def greedy(self, obs: Tree) -> Tensor:
+        """The actor's action."""
+        return self.actor(obs).tanh()
+
+    def target_value(self, obs: Tree, noise: Tensor) -> Tensor:
+        """The target critic's value of the target actor's action plus `noise`, which DDPG leaves at zero."""
+        act = (self.actor_target(obs).reshape(noise.shape).tanh() + noise).clamp(-1, 1)
+        return self.q_values(obs, act, target=True).amin(0)
+
+    def actor_loss(self, obs: Tree) -> Tensor:
+        """Minus the critic's mean value of the actor's actions."""
+        act = self.actor(obs).reshape(-1, self.actions.size).tanh()
+        return -self.critic(obs, act).mean()
 
     def update(self, batch: Batch) -> Update:
         """One gradient step on `batch` for the critic, and one for the actor."""
-        fused, replay = self._kernels(), self._replay(batch, self.actions.from_env(batch.act))
-        no_noise = np.zeros_like(replay.act)
-        replay = replay if fused else self._tensors(replay)
+        replay = to_replay(self, batch, self.actions.from_env(batch.act), keep_bytes=True)
+        return Update(*self.__learn(replay, *learning_rates(self), self.tau))
 
-        metrics, errors = self._fit_critics(fused, replay, self._ahead(fused, replay.obs_next, no_noise))
-        metrics["actor_loss"] = self._fit_actor(fused, replay.obs)
-        self._move_targets(fused, "actor", "critic")
-        return Update(metrics, errors)
+    @compiled(numpy=True)
+    def __learn(self, replay: Replay, lr: float, critic_lr: float, tau: float) -> Any:
+        critics = self.__critics
+
+        # The critic moves towards the Bellman target of the target networks (algorithm 1).
+        with torch.no_grad():
+            next_value = self.target_value(replay.obs_next, torch.zeros_like(replay.act))
+            td_target = replay.rew + replay.discount * next_value
+        with training_mode(*critics.networks()):
+            q = self.q_values(replay.obs, replay.act)
+        critic_loss = self.critic_loss(q, td_target, replay.weight)
+        self.optimizers["critic"].minimize(critic_loss, critic_lr)
+
+        # The actor follows the deterministic policy gradient (equation 6).
+        with training_mode(self.actor), critics.judging(self.actor):
+            actor_loss = self.actor_loss(replay.obs)
+        self.optimizers["actor"].minimize(actor_loss, lr)
+
+        move_target(self.actor_target, self.actor, tau)
+        critics.move_targets(tau)
+        metrics = {"critic_loss": critic_loss, "q": q.mean(), "actor_loss": actor_loss}
+        return metrics, (q - td_target).abs().mean(0)

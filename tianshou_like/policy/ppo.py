@@ -1,18 +1,27 @@
 """Proximal policy optimisation (Schulman et al. 2017)."""
 
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import torch
-from gymnasium import Space
 from torch import Tensor
 
-from tianshou_like.core.errors import check_count, check_flag, check_number
-from tianshou_like.core.schedule import Schedule, check_schedule
+from tianshou_like.core.errors import check_count
+from tianshou_like.core.schedule import Schedule
 from tianshou_like.data import Batch
-from tianshou_like.learning.base import Update
-from tianshou_like.learning.on_policy import OnPolicy
-from tianshou_like.learning.settings import TrainingDefaults
+from tianshou_like.learning import (
+    Minibatch,
+    OnPolicy,
+    Rollout,
+    TrainingDefaults,
+    Update,
+    clipped_value_loss,
+    compiled,
+    setting,
+    standardized,
+)
+from tianshou_like.nets import training_mode
 
 
 class PPOPolicy(OnPolicy):
@@ -21,51 +30,45 @@ class PPOPolicy(OnPolicy):
     Args:
         observation_space: That of one env.
         action_space: That of one env.
-        clip_range: How far the probability ratio may leave 1 and still be rewarded: a number or a Schedule.
-        value_clip: How far a value may leave its old self and still be rewarded; None for any distance.
-        target_kl: Stop an update once a minibatch's approximate KL passes 1.5 times this; None for never.
-        recompute_advantages: Compute the advantages afresh, with the newer critic, before every pass.
-        normalize_advantages: Standardise the advantages within each minibatch.
-        **settings: `actor`, `critic`, `critic_hidden_sizes`, `recurrent`, `recurrent_size`, `seq_len`,
-            `gae_lambda`, `value_weight`, `entropy_weight`, `normalize_obs`,
-            `normalize_returns`, `orthogonal_init`, `initial_log_std`, and those of `Policy`.
     """
 
-    defaults = TrainingDefaults(step_per_collect=2048, batch_size=64, repeat=10)
+    clip_range: float | Schedule = setting(
+        0.2,
+        "How far the probability ratio may leave 1 and still be rewarded.",
+        at_least=0,
+        search=[0.1, 0.2, 0.3],
+    )
+    value_clip: float | None = setting(
+        None, "How far a value may leave its old self and still be rewarded; None for any distance.", above=0
+    )
+    target_kl: float | None = setting(
+        None,
+        "Stop an update once a minibatch's approximate KL passes 1.5 times this; None for never.",
+        above=0,
+    )
+    recompute_advantages: bool = setting(
+        True, "Estimate the advantages afresh, with the newer critic, before every pass."
+    )
+    normalize_advantages = setting(True)
 
-    def __init__(
-        self,
-        observation_space: Space[Any],
-        action_space: Space[Any],
-        *,
-        clip_range: float | Schedule = 0.2,
-        value_clip: float | None = None,
-        target_kl: float | None = None,
-        recompute_advantages: bool = True,
-        normalize_advantages: bool = True,
-        **settings: Any,
-    ) -> None:
-        super().__init__(
-            observation_space, action_space, normalize_advantages=normalize_advantages, **settings
-        )
-        self.clip_range = check_schedule("clip_range", clip_range)
-        self.value_clip = (
-            None if value_clip is None else check_number("value_clip", value_clip, 0, above=True)
-        )
-        self.target_kl = None if target_kl is None else check_number("target_kl", target_kl, 0, above=True)
-        self.recompute_advantages = check_flag("recompute_advantages", recompute_advantages)
+    defaults = TrainingDefaults(step_per_collect=2048, batch_size=64, repeat=10)
+    trainer_search: ClassVar[Mapping[str, Any]] = {
+        "step_per_collect": [256, 512, 1024, 2048, 4096],
+        "batch_size": [64, 128, 256],
+        "repeat": [4, 10, 20],
+    }
 
     def policy_loss(self, log_prob: Tensor, old_log_prob: Tensor, advantage: Tensor) -> Tensor:
         """-mean(min(r A, clip(r) A)) for the probability ratio r (the paper's equation 7)."""
-        ratio, limit = (log_prob - old_log_prob).exp(), self.now(self.clip_range)
+        ratio = (log_prob - old_log_prob).exp()
+        limit = self.now(self.clip_range)
         return -torch.minimum(ratio * advantage, ratio.clamp(1 - limit, 1 + limit) * advantage).mean()
 
     def value_loss(self, value: Tensor, old_value: Tensor, target: Tensor) -> Tensor:
         """The mean squared error; with `value_clip`, of the worse of the value and its clipped self."""
         if self.value_clip is None:
             return super().value_loss(value, old_value, target)
-        clipped = value.clamp(old_value - self.value_clip, old_value + self.value_clip)
-        return torch.maximum((value - target).square(), (clipped - target).square()).mean()
+        return clipped_value_loss(value, old_value, target, self.value_clip)
 
     def update(self, batch: Batch, *, batch_size: int = 64, repeat: int = 10) -> Update:
         """Learn from one rollout.
@@ -75,11 +78,47 @@ class PPOPolicy(OnPolicy):
             batch_size: The most rows in a minibatch. With `recurrent`, about that many, in whole sequences.
             repeat: The passes over the rollout.
         """
-        goal = self._objective(
-            use_ratio=True,
-            clip_range=self.now(self.clip_range),
-            value_clip=self.value_clip or math.inf,
-            max_kl=1.5 * (self.target_kl or math.inf),
-        )
-        counts = check_count("batch_size", batch_size), check_count("repeat", repeat)
-        return self._learn(batch, goal, *counts, recompute=self.recompute_advantages)
+        batch_size, repeat = check_count("batch_size", batch_size), check_count("repeat", repeat)
+        rollout = Rollout(self, batch)
+        lr, entropy_weight = self.now(self.lr), self.now(self.entropy_weight)
+        max_kl = 1.5 * (self.target_kl or math.inf)
+        for index in range(repeat):
+            if index == 0 or self.recompute_advantages:
+                rollout.estimate_advantages()
+            for steps in rollout.minibatches(batch_size):
+                metrics, is_too_far = self.__learn(steps, lr, self.value_weight, entropy_weight, max_kl)
+                if is_too_far:
+                    return rollout.finish()
+                rollout.note(metrics)
+        return rollout.finish()
+
+    @compiled(numpy=True)
+    def __learn(
+        self, steps: Minibatch, lr: float, value_weight: float, entropy_weight: float, max_kl: float
+    ) -> Any:
+        with training_mode(self.body, self.actor, self.critic):
+            for_actor, for_critic = steps.through(self.body)
+            log_prob, entropy = self.log_prob_and_entropy(for_actor, steps.sample, steps.mask)
+            value = self.critic(for_critic).reshape(-1)
+        advantage = standardized(steps.advantage) if self.normalize_advantages else steps.advantage
+
+        # The clipped surrogate, the value error and the entropy bonus (equation 9).
+        policy_loss = self.policy_loss(log_prob, steps.old_log_prob, advantage)
+        value_loss = self.value_loss(value, steps.old_value, steps.value_target)
+        loss = policy_loss + value_weight * value_loss - entropy_weight * entropy
+
+        # No step is taken once the actor has strayed too far from the one that collected the rollout.
+        log_ratio = log_prob.detach() - steps.old_log_prob
+        ratio_less_one = log_ratio.expm1()
+        approx_kl = (ratio_less_one - log_ratio).mean()
+        is_too_far = approx_kl > max_kl
+        grad_norm = self.optimizers["actor-critic"].minimize(loss, lr, unless=is_too_far)
+
+        metrics = {
+            "policy_loss": policy_loss,
+            "value_loss": value_loss,
+            "entropy": entropy,
+            "approx_kl": approx_kl,
+        }
+        clip_fraction = (ratio_less_one.abs() > self.now(self.clip_range)).float().mean()
+        return metrics | {"clip_fraction": clip_fraction, "grad_norm": grad_norm}, is_too_far

@@ -1,6 +1,5 @@
 """Soft actor-critic (Haarnoja et al. 2018), with a fixed or a learned temperature."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -9,20 +8,26 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from tianshou_like.core.acting import Action
-from tianshou_like.core.errors import check_number
-from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.tree import Array, Tree
 from tianshou_like.data import Batch
-from tianshou_like.kernels import optim
-from tianshou_like.kernels.acting import LOG_STD_MAX, LOG_STD_MIN
-from tianshou_like.kernels.continuous import fit_soft_actor, soft_value, squash
-from tianshou_like.kernels.mlp import infer
-from tianshou_like.learning.base import Update
-from tianshou_like.learning.continuous import ContinuousPolicy
-from tianshou_like.learning.fused import Fused
-from tianshou_like.nets.distributions import squashed_gaussian
-from tianshou_like.nets.modules import acting, learning
-from tianshou_like.nets.optim import check_step
+from tianshou_like.learning import (
+    ContinuousPolicy,
+    Replay,
+    Update,
+    add_temperature,
+    as_number,
+    box_distribution,
+    compiled,
+    continuous,
+    learning_rates,
+    network_inputs,
+    setting,
+    temperature_loss,
+    to_replay,
+)
+from tianshou_like.nets import acting, squashed_gaussian, training_mode
+
+LOG_STD_MIN, LOG_STD_MAX = -20.0, 2.0
 
 
 class SACPolicy(ContinuousPolicy):
@@ -31,50 +36,39 @@ class SACPolicy(ContinuousPolicy):
     Args:
         observation_space: That of one env.
         action_space: That of one env.
-        actor: A module from observations to the means and then the log standard deviations, so two
-            numbers an action dimension; None for an MLP.
-        critic1: A module from observations and actions in [-1, 1] to one value; None for an MLP.
-        critic2: Its separately built twin.
-        alpha: The temperature, which weighs entropy against reward: a number, or "auto" to learn it.
-        initial_alpha: Where a learned temperature starts.
-        target_entropy: The entropy that a learned temperature aims at; None for minus the action's size.
-        lr: The learning rate of the actor and the temperature: a number or a Schedule.
-        **settings: `critic_lr`, `n_step`, `tau`, and those of `Policy`.
     """
 
-    _fused_replaces = frozenset(
-        {"q_values", "critic_loss", "sample_actions", "target_value", "actor_loss", "alpha_loss"}
+    actor: nn.Module = setting(
+        None, "A module from observations to the means and then the log standard deviations; None for an MLP."
     )
+    critic1: nn.Module = continuous.CRITIC
+    critic2: nn.Module = continuous.TWIN
+    alpha: float | str = setting(
+        "auto",
+        'The temperature, which weighs entropy against reward; "auto" learns it.',
+        at_least=0,
+        choices=["auto"],
+    )
+    initial_alpha: float = setting(
+        1.0, "Where a learned temperature starts.", above=0, fixed=True, hidden=True
+    )
+    target_entropy: float = setting(None, "The entropy that it aims at; None for minus the action's size.")
+    lr = setting(1e-3, "The learning rate of the actor and the temperature.")
 
-    def __init__(
-        self,
-        observation_space: Space[Any],
-        action_space: Space[Any],
-        *,
-        actor: nn.Module | None = None,
-        critic1: nn.Module | None = None,
-        critic2: nn.Module | None = None,
-        alpha: float | str = "auto",
-        initial_alpha: float = 1.0,
-        target_entropy: float | None = None,
-        lr: float | Schedule = 1e-3,
-        **settings: Any,
-    ) -> None:
-        super().__init__(observation_space, action_space, lr=lr, **settings)
-        self.alpha = alpha if alpha == "auto" else check_number('alpha, unless "auto",', alpha, 0)
-        wanted = -self.actions.size if target_entropy is None else target_entropy
-        self.target_entropy = check_number("target_entropy", wanted)
-        self.actor = self.network("actor", actor, 2 * self.actions.size)
+    def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
+        super().__init__(observation_space, action_space, **settings)
+        if self.target_entropy is None:
+            self.target_entropy = -float(self.actions.size)
+        self.actor = self.network("actor", settings.get("actor"), 2 * self.actions.size, trains_encoder=False)
         self.add_optimizer("actor", "actor")
-        self._add_critics(critic1=critic1, critic2=critic2)
-        start = math.log(check_number("initial_alpha", initial_alpha, 0, above=True))
-        self.log_alpha = nn.Parameter(torch.tensor([start]))
-        self.add_optimizer("temperature", "log_alpha")
+        twins = {name: settings.get(name) for name in ("critic1", "critic2")}
+        self.__critics = ContinuousPolicy.add_critics(self, twins)
+        add_temperature(self, self._initial_alpha)
 
     @property
     def temperature(self) -> float:
         """The present value of alpha."""
-        return math.exp(self.log_alpha.item()) if self.alpha == "auto" else float(self.alpha)
+        return as_number(self.log_alpha.exp()) if self.alpha == "auto" else self.now(float(self.alpha))
 
     def act(
         self,
@@ -86,13 +80,19 @@ class SACPolicy(ContinuousPolicy):
     ) -> Action:
         """The squashed mean; with `rng`, a sample."""
         features = self.features(obs)
+        self.actions.check_mask(mask, len(features))
         shape = (len(features), self.actions.size)
         noise = np.zeros(shape, np.float32) if rng is None else rng.standard_normal(shape, np.float32)
-        if fused := self._kernels("actor"):
-            return Action(self.actions.to_env(squash(infer(fused.nets["actor"], features), noise)[0]))
+        return Action(self.actions.to_env(self.__act(network_inputs(self, features, keep_bytes=True), noise)))
+
+    @compiled(numpy=True, per_row=True)
+    def __act(self, obs: Tree, noise: Tensor) -> Tensor:
         with acting(self.actor):
-            unit = self.sample_actions(self.inputs(features), self.tensor(noise))[0]
-        return Action(self.actions.to_env(unit.float().numpy(force=True)))
+            return self.sample_actions(obs, noise)[0].float()
+
+    def greedy(self, obs: Tree) -> Tensor:
+        """The squashed mean."""
+        return self.sample_actions(obs, self.log_alpha.new_zeros(1, self.actions.size))[0]
 
     def sample_actions(self, obs: Tree, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Actions in [-1, 1] for `obs` and standard normal `noise`, and their log-probabilities."""
@@ -110,44 +110,50 @@ class SACPolicy(ContinuousPolicy):
 
     def alpha_loss(self, entropy: float) -> Tensor:
         """Lowers alpha while the entropy is above its target."""
-        return self.log_alpha[0] * (entropy - self.target_entropy)
+        return temperature_loss(self.log_alpha, entropy, self.target_entropy)
 
     def update(self, batch: Batch) -> Update:
         """One gradient step on `batch` each for the critics, the actor and the temperature."""
-        fused, replay = self._kernels(), self._replay(batch, self.actions.from_env(batch.act))
-        noise_next, noise = self._noise(len(replay.rew)), self._noise(len(replay.rew))
-        if fused:
-            return self._fused_update(fused, replay, noise_next, noise)
-        replay, lr = self._tensors(replay), self.now(self.lr)
+        replay = to_replay(self, batch, self.actions.from_env(batch.act), keep_bytes=True)
+        noise_next = self.rng.standard_normal(replay.act.shape, np.float32)
+        noise = self.rng.standard_normal(replay.act.shape, np.float32)
+        metrics, td_errors = self.__learn(replay, noise_next, noise, *learning_rates(self), self.tau)
+        return Update(metrics | {"alpha": self.temperature}, td_errors)
 
+    @compiled(numpy=True)
+    def __learn(
+        self, replay: Replay, noise_next: Tensor, noise: Tensor, lr: float, critic_lr: float, tau: float
+    ) -> Any:
+        critics = self.__critics
+
+        # The critics move towards the soft Bellman target (equations 3 and 5).
         with torch.no_grad():
-            ahead = self.target_value(replay.obs_next, self.tensor(noise_next))
-        metrics, errors = self._fit_critics(None, replay, ahead)
+            td_target = replay.rew + replay.discount * self.target_value(replay.obs_next, noise_next)
+        with training_mode(*critics.networks()):
+            q = self.q_values(replay.obs, replay.act)
+        critic_loss = self.critic_loss(q, td_target, replay.weight)
+        self.optimizers["critic"].minimize(critic_loss, critic_lr)
 
-        with learning(self.actor):
-            act, log_prob = self.sample_actions(replay.obs, self.tensor(noise))
-        loss, entropy = self.actor_loss(replay.obs, act, log_prob), -log_prob.mean().item()
-        self.optimizers["actor"].minimize(loss, lr)
+        # The actor climbs the lower critic plus its own entropy (equation 9).
+        with training_mode(self.actor):
+            act, log_prob = self.sample_actions(replay.obs, noise)
+        with critics.judging(self.actor):
+            actor_loss = self.actor_loss(replay.obs, act, log_prob)
+        self.optimizers["actor"].minimize(actor_loss, lr)
 
+        # The temperature steers the entropy to its target (equation 18).
+        entropy = -log_prob.mean()
         if self.alpha == "auto":
-            self.optimizers["temperature"].minimize(self.alpha_loss(entropy), lr)
-        self._move_targets(None, "critic1", "critic2")
-        return Update(
-            metrics | {"actor_loss": loss.item(), "entropy": entropy, "alpha": self.temperature}, errors
-        )
+            self.optimizers["temperature"].minimize(self.alpha_loss(as_number(entropy)), lr)
 
-    def _fused_update(self, fused: Fused, replay: Any, noise_next: Array, noise: Array) -> Update:
-        fused.reserve(len(noise))
-        actor, alpha, lr = fused.nets["actor"], self.temperature, self.now(self.lr)
-        ahead = soft_value(actor, self._nets(fused, "_target"), replay.obs_next, noise_next, alpha)
-        metrics, errors = self._fit_critics(fused, replay, ahead)
+        critics.move_targets(tau)
+        metrics = {"critic_loss": critic_loss, "q": q.mean(), "actor_loss": actor_loss, "entropy": entropy}
+        return metrics, (q - td_target).abs().mean(0)
 
-        opt = fused.opts["actor"]
-        loss, norm, entropy = fit_soft_actor(actor, self._nets(fused), opt, replay.obs, noise, alpha, lr)
-        check_step("actor", loss, norm)
-
-        if self.alpha == "auto":
-            fused.vectors["log_alpha"][1][0] = entropy - self.target_entropy
-            check_step("temperature", entropy, optim.step(fused.opts["temperature"], lr, np.float32(entropy)))
-        self._move_targets(fused, "critic1", "critic2")
-        return Update(metrics | {"actor_loss": loss, "entropy": entropy, "alpha": self.temperature}, errors)
+    def predict_distribution(
+        self, obs: Tree, *, mask: Array | None = None
+    ) -> torch.distributions.Distribution:
+        """The squashed Gaussian over the env's actions, for a batch of raw observations."""
+        mean, log_std = torch.from_numpy(self.infer("actor", self.features(obs))).chunk(2, 1)
+        self.actions.check_mask(mask, len(mean))
+        return box_distribution(self.actions, mean, log_std.clamp(LOG_STD_MIN, LOG_STD_MAX), squashed=True)

@@ -2,57 +2,117 @@
 
 from typing import Any
 
+import numpy as np
+import torch
 from gymnasium import Space
-from torch import nn
+from torch import Tensor, nn
 
-from tianshou_like.core.errors import check_count, check_number
+from tianshou_like.core.acting import Action
+from tianshou_like.core.schedule import Schedule
+from tianshou_like.core.tree import Array, Tree
 from tianshou_like.data import Batch
-from tianshou_like.learning.base import Update
-from tianshou_like.learning.deterministic import DeterministicPolicy
+from tianshou_like.learning import (
+    ContinuousPolicy,
+    Replay,
+    Update,
+    compiled,
+    continuous,
+    exploration,
+    learning_rates,
+    move_target,
+    noise_columns,
+    noisy_action,
+    setting,
+    to_replay,
+)
+from tianshou_like.nets import frozen_copy, training_mode
 
 
-class TD3Policy(DeterministicPolicy):
+class TD3Policy(ContinuousPolicy):
     """A deterministic actor with three guards against overestimation: twin critics, smoothing and delay.
 
     Args:
         observation_space: That of one env.
         action_space: That of one env.
-        critic1: A module from observations and actions in [-1, 1] to one value; None for an MLP.
-        critic2: Its separately built twin.
-        target_noise: The standard deviation of the noise on the target's action.
-        target_noise_clip: The largest size of that noise.
-        actor_every: The critic updates for each update of the actor and the targets.
-        **settings: `actor`, `noise`, `noise_std`, `noise_theta`, `critic_lr`, `n_step`, `tau`, and those
-            of `Policy`.
     """
 
-    def __init__(
-        self,
-        observation_space: Space[Any],
-        action_space: Space[Any],
-        *,
-        critic1: nn.Module | None = None,
-        critic2: nn.Module | None = None,
-        target_noise: float = 0.2,
-        target_noise_clip: float = 0.5,
-        actor_every: int = 2,
-        **settings: Any,
-    ) -> None:
+    actor: nn.Module = exploration.ACTOR
+    critic1: nn.Module = continuous.CRITIC
+    critic2: nn.Module = continuous.TWIN
+    noise: str = exploration.NOISE
+    noise_std: float | Schedule = exploration.NOISE_STD
+    noise_theta: float = exploration.NOISE_THETA
+    target_noise: float = setting(
+        0.2, "The standard deviation of the noise on the target's action.", at_least=0
+    )
+    target_noise_clip: float = setting(0.5, "The largest size of that noise.", at_least=0)
+    actor_every: int = setting(
+        2, "The critic updates for each update of the actor and the targets.", at_least=1
+    )
+
+    def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
-        self.target_noise = check_number("target_noise", target_noise, 0)
-        self.target_noise_clip = check_number("target_noise_clip", target_noise_clip, 0)
-        self.actor_every = check_count("actor_every", actor_every)
-        self._add_critics(critic1=critic1, critic2=critic2)
+        self.state_columns = noise_columns(self.noise, self.actions.size)
+        self.actor = self.network("actor", settings.get("actor"), self.actions.size, trains_encoder=False)
+        self.actor_target = frozen_copy(self.actor)
+        self.add_optimizer("actor", "actor")
+        twins = {name: settings.get(name) for name in ("critic1", "critic2")}
+        self.__critics = ContinuousPolicy.add_critics(self, twins)
+
+    def act(
+        self,
+        obs: Tree,
+        *,
+        state: dict[str, Array] | None = None,
+        mask: Array | None = None,
+        rng: np.random.Generator | None = None,
+    ) -> Action:
+        """The actor's action; with `rng`, plus noise."""
+        return noisy_action(self, obs, state, mask, rng)
+
+    def greedy(self, obs: Tree) -> Tensor:
+        """The actor's action."""
+        return self.actor(obs).tanh()
+
+    def target_value(self, obs: Tree, noise: Tensor) -> Tensor:
+        """The smaller target Q of the target actor's action plus `noise`."""
+        act = (self.actor_target(obs).reshape(noise.shape).tanh() + noise).clamp(-1, 1)
+        return self.q_values(obs, act, target=True).amin(0)
+
+    def actor_loss(self, obs: Tree) -> Tensor:
+        """Minus the first critic's mean value of the actor's actions."""
+        act = self.actor(obs).reshape(-1, self.actions.size).tanh()
+        return -self.critic1(obs, act).mean()
 
     def update(self, batch: Batch) -> Update:
         """One gradient step on `batch` for the critics, and on every `actor_every`-th call for the actor."""
-        fused, replay = self._kernels(), self._replay(batch, self.actions.from_env(batch.act))
-        limit = self.target_noise_clip
-        noise = (self.target_noise * self._noise(len(replay.rew))).clip(-limit, limit)
-        replay = replay if fused else self._tensors(replay)
-
-        metrics, errors = self._fit_critics(fused, replay, self._ahead(fused, replay.obs_next, noise))
+        replay = to_replay(self, batch, self.actions.from_env(batch.act), keep_bytes=True)
+        noise = self.target_noise * self.rng.standard_normal(replay.act.shape, np.float32)
+        noise = noise.clip(-self.target_noise_clip, self.target_noise_clip)
+        lr, critic_lr = learning_rates(self)
+        metrics, td_errors = self.__learn_critics(replay, noise, critic_lr)
         if self.optimizers["critic"].steps[0] % self.actor_every == 0:
-            metrics["actor_loss"] = self._fit_actor(fused, replay.obs)
-            self._move_targets(fused, "actor", "critic1", "critic2")
-        return Update(metrics, errors)
+            metrics["actor_loss"] = self.__learn_actor(replay.obs, lr, self.tau)
+        return Update(metrics, td_errors)
+
+    @compiled(numpy=True)
+    def __learn_critics(self, replay: Replay, noise: Tensor, critic_lr: float) -> Any:
+        """Both critics move towards the clipped double Q target of a smoothed action (algorithm 1)."""
+        critics = self.__critics
+        with torch.no_grad():
+            td_target = replay.rew + replay.discount * self.target_value(replay.obs_next, noise)
+        with training_mode(*critics.networks()):
+            q = self.q_values(replay.obs, replay.act)
+        critic_loss = self.critic_loss(q, td_target, replay.weight)
+        self.optimizers["critic"].minimize(critic_loss, critic_lr)
+        return {"critic_loss": critic_loss, "q": q.mean()}, (q - td_target).abs().mean(0)
+
+    @compiled(numpy=True)
+    def __learn_actor(self, obs: Tree, lr: float, tau: float) -> Any:
+        """The delayed step: the deterministic policy gradient, and then all targets."""
+        with training_mode(self.actor), self.__critics.judging(self.actor):
+            actor_loss = self.actor_loss(obs)
+        self.optimizers["actor"].minimize(actor_loss, lr)
+        move_target(self.actor_target, self.actor, tau)
+        self.__critics.move_targets(tau)
+        return actor_loss

@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
+import torch
+
 from tianshou_like.collect import AsyncCollector, Collector, evaluate
 from tianshou_like.core.errors import UsageError, check_count, check_flag
 from tianshou_like.core.files import PathLike
@@ -161,7 +163,7 @@ class Trainer(Planned):
             self._prepare(total_steps)
             stack.enter_context(logging_to(self.loggers, settings, run_dir, self.env_steps))
             stack.enter_context(thread_limit(self.plan.threads or default_threads(self.policy)))
-            stack.enter_context(nullcontext() if self.callbacks else self.policy.unedited())
+            stack.enter_context(torch.enable_grad())  # an interrupt can leave a no_grad block unfinished
             stack.enter_context(self._torch_draws.in_use(self.policy.device))
             with ProgressBar(self.env_steps, total_steps, shown=self.progress) as bar:
                 self._outputs = Outputs(self.run_state, self._recorder, self.loggers, bar)
@@ -198,7 +200,8 @@ class Trainer(Planned):
         record: history.Record = {}
         if self._recorder or self.loggers:
             record = history.describe_run(self.policy, self.collector, self.plan, self.composed_from)
-            record["callbacks"] = [display_name(callback) for callback in self.callbacks]
+            recorded = (callback for callback in self.callbacks if getattr(callback, "is_recorded", True))
+            record["callbacks"] = [display_name(callback) for callback in recorded]
             record["loggers"] = [display_name(logger) for logger in self.loggers]
         if self._recorder:
             restored = self._recorder.open(record, self.policy, self.collector, self._may_change)

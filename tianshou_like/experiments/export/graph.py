@@ -1,6 +1,8 @@
 """A policy's greedy `act` in torch alone, which can be traced. The policy's own runs in NumPy and kernels."""
 
+import inspect
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +14,10 @@ from tianshou_like.core.errors import UsageError
 from tianshou_like.core.spaces import Leaf, assemble, leaves
 from tianshou_like.core.tree import Tree
 from tianshou_like.envs.board import MASK
-from tianshou_like.learning.codecs import BoxActions, Choices
+from tianshou_like.learning.actions import BoxActions, Choices, action_codec
+from tianshou_like.learning.networks import obs_moments_in_use
 from tianshou_like.learning.on_policy import OnPolicy
-from tianshou_like.policy import DQNPolicy, Policy, SACPolicy
-from tianshou_like.policy.registry import ALGORITHMS
+from tianshou_like.policy import Policy
 
 __all__ = ["Graph", "Port", "input_name"]
 
@@ -36,23 +38,30 @@ class Graph(nn.Module):
     """Takes the tensors named in `inputs`, and returns those named in `outputs`, all with a batch axis.
 
     Args:
-        policy: One of the six algorithms or a subclass, on the CPU.
+        policy: A policy on the CPU.
         mask: Whether there is an input "mask".
+        float32_inputs: Whether float64 observations come as float32.
     """
 
-    def __init__(self, policy: Policy, *, mask: bool) -> None:
+    def __init__(self, policy: Policy, *, mask: bool, float32_inputs: bool) -> None:
         super().__init__()
-        _check(policy, mask)
+        self._greedy = _find_greedy(policy)
+        self.actions = action_codec(policy.action_space)
         self.policy: Any = policy
         self.leaves = leaves(policy.observation_space)
         self.inputs = {input_name(leaf): Port(leaf.shape, leaf.dtype) for leaf in self.leaves}
+        for name, (shape, dtype) in self.inputs.items():
+            if float32_inputs and dtype == np.float64:
+                self.inputs[name] = Port(shape, np.dtype("float32"))
         if len(self.inputs) < len(self.leaves):
             raise UsageError(
                 "two keys of the observation space would give one input name; avoid dots in them"
             )
         space: Any = policy.action_space
-        if mask:
-            self.inputs["mask"] = Port((int(space.n),), np.dtype(bool))
+        if mask and not isinstance(self.actions, Choices):
+            raise UsageError(f"action masks need a Discrete, MultiDiscrete or MultiBinary space, not {space}")
+        if mask and isinstance(self.actions, Choices):
+            self.inputs["mask"] = Port((int(self.actions.bounds[-1]),), np.dtype(bool))
         state = {}
         if policy.frame_stack > 1:
             state["state.started"] = Port((), np.dtype("float32"))
@@ -66,7 +75,7 @@ class Graph(nn.Module):
         self.outputs = {"action": Port(space.shape, np.dtype(space.dtype))}
         self.outputs |= {f"next_{name}": port for name, port in state.items()}
         observed = policy.observation_space
-        in_obs = isinstance(space, Discrete) and isinstance(observed, Dict) and MASK in observed.spaces
+        in_obs = isinstance(self.actions, Choices) and isinstance(observed, Dict) and MASK in observed.spaces
         self.mask_name = "mask" if mask else f"obs.{MASK}" if in_obs else None
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -84,8 +93,8 @@ class Graph(nn.Module):
                 results[f"next_state.{name}"] = values[i][:, 1:]
         parts = self._encode(values)
         x = assemble(self.policy.codec.space, parts)
-        if body := getattr(self.policy, "body", None):
-            x = body.cnn(x) if body.cnn else torch.cat([part.flatten(1) for part in parts], 1)
+        if isinstance(self.policy, OnPolicy) and (body := self.policy.body):
+            x = body.encode(x)
             if self.policy.recurrent:
                 x, results["next_state.memory"] = _remember(body.actor_core, x, given["state.memory"])
         results["action"] = self._act(x, given[self.mask_name] if self.mask_name else None)
@@ -105,10 +114,10 @@ class Graph(nn.Module):
                 ).float()
                 shape = source.shape
             else:
-                x = (x / 255 if leaf.path in codec._bytes else x).reshape(-1, *shape)
+                x = (x / 255 if codec.is_scaled(leaf) else x).reshape(-1, *shape)
             if place not in codec.images:
-                if getattr(self.policy, "normalize_obs", False):
-                    table = self.policy.obs_moments.table[:, column : column + math.prod(shape)]
+                if moments := obs_moments_in_use(self.policy):
+                    table = moments.table[:, column : column + math.prod(shape)]
                     mean, scale, limit = (torch.tensor(row.reshape(shape)) for row in table)
                     x = torch.minimum(torch.maximum((x - mean) * scale, -limit), limit)
                 column += math.prod(shape)
@@ -116,25 +125,22 @@ class Graph(nn.Module):
         return parts
 
     def _act(self, x: Tree, mask: Tensor | None) -> Tensor:
-        policy, (shape, dtype) = self.policy, self.outputs["action"]
-        actions = policy.choices if isinstance(policy, DQNPolicy) else policy.actions
-        if isinstance(policy, DQNPolicy):
-            out = policy.q_values(policy.q_net, x)
-        elif isinstance(policy, SACPolicy):
-            out = policy.sample_actions(x, torch.zeros(1, actions.size))[0]
-        else:
-            out = policy.actor(x) if isinstance(policy, OnPolicy) else policy.actor(x).tanh()
+        actions, (shape, dtype) = self.actions, self.outputs["action"]
+        out = self._greedy(self.policy, x)
         if isinstance(actions, BoxActions):
             precision = torch.float32 if dtype == np.float32 else torch.float64
             centre, radius, low, high = (torch.tensor(row, dtype=precision) for row in actions.table)
             act = centre + radius * out.reshape(-1, actions.size).to(precision)
             act = torch.minimum(torch.maximum(act, low), high)
             act = act if dtype.kind == "f" else act.round()
-        else:
+        elif out.is_floating_point():
             out = out.reshape(-1, int(actions.bounds[-1]))
-            out = out if mask is None else torch.where(mask.bool(), out, torch.tensor(-math.inf))
+            if mask is not None:
+                out = torch.where(mask.bool().flatten(1), out, torch.tensor(-math.inf, dtype=out.dtype))
             spans = out.split(actions.counts.tolist(), 1)
             act = torch.stack([span.argmax(1) for span in spans], 1) + torch.tensor(actions.starts)
+        else:
+            act = out.reshape(-1, actions.size) + torch.tensor(actions.starts)
         return act.to(_in_torch(dtype)).reshape(-1, *shape)
 
 
@@ -147,15 +153,19 @@ def _remember(core: Any, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
     return h[0], torch.cat([h[0], c[0]], 1)
 
 
-def _check(policy: Policy, mask: bool) -> None:
+def _find_greedy(policy: Policy) -> Callable[..., Tensor]:
+    """The `greedy` that belongs to the policy's `act`, if nothing else has a say in acting."""
     name = type(policy).__name__
-    if not isinstance(policy, tuple(ALGORITHMS.values())):
-        raise UsageError(f"only {', '.join(ALGORITHMS)} and their subclasses can be exported, not a {name}")
-    for method in ("act", "features", "inputs", "infer"):
-        if not getattr(type(policy), method).__module__.startswith("tianshou_like."):
+    for method in ("features", "inputs", "infer"):
+        if inspect.getattr_static(policy, method) is not getattr(Policy, method):
             raise UsageError(f"{name} overrides {method}, which works on NumPy arrays and cannot be exported")
-    if mask and not isinstance(policy.action_space, Discrete):
-        raise UsageError(f"action masks need a Discrete action space, not {policy.action_space}")
+    author = next(cls for cls in type(policy).__mro__ if "act" in vars(cls))
+    if "greedy" not in vars(author):
+        raise UsageError(
+            f"{name} overrides act, which works on NumPy arrays and cannot be exported; "
+            "give the same class a method greedy(obs) in torch alone"
+        )
+    return inspect.unwrap(vars(author)["greedy"])
 
 
 def _is_categorical(leaf: Leaf) -> bool:

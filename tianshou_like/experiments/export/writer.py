@@ -19,6 +19,7 @@ from tianshou_like.core.files import PathLike, replacing
 from tianshou_like.core.spaces import Leaf, assemble, space_to_json
 from tianshou_like.core.tree import Array
 from tianshou_like.experiments.export.graph import Graph, Port, input_name
+from tianshou_like.learning.actions import BoxActions, Choices
 from tianshou_like.policy import Policy
 
 __all__ = ["export_onnx"]
@@ -26,13 +27,14 @@ __all__ = ["export_onnx"]
 OPSET = 17
 
 
-def export_onnx(policy: Policy, path: PathLike, *, mask: bool = False) -> None:
+def export_onnx(policy: Policy, path: PathLike, *, mask: bool = False, float32_inputs: bool = False) -> None:
     """Write a model that gives the policy's deterministic actions, once onnxruntime has shown that it does.
 
     Args:
-        policy: One of the six algorithms, with built-in networks or your own modules. It is not changed.
+        policy: A built-in algorithm, or your own with a `greedy` method; with any networks. It is not changed.
         path: An .onnx file. It appears whole or not at all, and replaces any that is there.
         mask: Add an input "mask" for the legal actions. An observation's `action_mask` is used without it.
+        float32_inputs: Take float64 observations, such as MuJoCo's, as float32, for runtimes without float64.
     """
     if not isinstance(policy, Policy):
         raise UsageError(f"policy must be a Policy, such as tl.load_policy returns; got {policy!r:.80}")
@@ -40,8 +42,11 @@ def export_onnx(policy: Policy, path: PathLike, *, mask: bool = False) -> None:
         raise UsageError(f"the name of a model must end in .onnx, got {str(path)!r}")
     require("onnx", "onnx")
     require("onnxruntime", "onnx")
-    own = copy.deepcopy(policy).to("cpu").eval()
-    graph = Graph(own, mask=check_flag("mask", mask))
+    own = copy.deepcopy(policy).to("cpu", torch.float32).eval()
+    own.backend = "torch"
+    graph = Graph(
+        own, mask=check_flag("mask", mask), float32_inputs=check_flag("float32_inputs", float32_inputs)
+    )
     _spell_out_norms(own)
     try:
         model = _checked_model(graph, own, any_batch=True)
@@ -119,14 +124,18 @@ def _disagreement(model: bytes, graph: Graph, policy: Policy, *, rows: int) -> f
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     rng, feed, differing = np.random.default_rng(0), _zeros(graph.inputs, rows), []
     state = {name: np.zeros((rows, *shape), dtype) for name, (shape, dtype) in policy.state_columns.items()}
-    scale = getattr(getattr(policy, "actions", None), "table", np.zeros((2, 1)))[1]  # half a Box's widths
+    scale = graph.actions.table[1] if isinstance(graph.actions, BoxActions) else 0  # half a Box's widths
     for _ in range(128 // rows):
-        feed |= {input_name(leaf): _observations(leaf, rows, rng) for leaf in graph.leaves}
+        for leaf in graph.leaves:
+            feed[input_name(leaf)] = _observations(leaf, rows, rng).astype(
+                graph.inputs[input_name(leaf)].dtype
+            )
         legal = None
-        if name := graph.mask_name:
-            legal = rng.random(feed[name].shape) < 0.5
-            legal[:, 0] |= ~legal.any(1)
-            feed[name] = legal.astype(feed[name].dtype)
+        if (name := graph.mask_name) and isinstance(graph.actions, Choices):
+            starts = graph.actions.bounds[:-1]
+            legal = rng.random((rows, graph.actions.bounds[-1])) < 0.5
+            legal[:, starts] |= ~np.logical_or.reduceat(legal, starts, 1)
+            feed[name] = legal.astype(feed[name].dtype).reshape(feed[name].shape)
         obs = assemble(policy.observation_space, [feed[input_name(leaf)] for leaf in graph.leaves])
         expected = policy.act(obs, state=state or None, mask=legal)
         got = dict(zip(graph.outputs, session.run(list(graph.outputs), feed)))

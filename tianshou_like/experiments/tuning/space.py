@@ -7,11 +7,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from tianshou_like.core.errors import UsageError, check_count, check_flag, check_number, unknown
 from tianshou_like.core.files import PathLike
 from tianshou_like.experiments.plain import COUNTS, as_plain, as_toml, clean_table, read_toml
-from tianshou_like.experiments.settings import defaults as setting_defaults
 from tianshou_like.experiments.settings import policy_class
 from tianshou_like.experiments.text import show
-from tianshou_like.policy import Policy
-from tianshou_like.policy.registry import ALGORITHMS
+from tianshou_like.learning.settings import search_space
 from tianshou_like.training.rundir import as_json
 
 if TYPE_CHECKING:
@@ -19,36 +17,6 @@ if TYPE_CHECKING:
 
 __all__ = ["Choice", "Range", "Space", "corners", "make_space", "suggest"]
 
-_SHARED = {
-    "lr": {"low": 5e-5, "high": 3e-3, "log": True},
-    "gamma": [0.9, 0.95, 0.98, 0.99, 0.995],
-}
-_ON_POLICY = {
-    "gae_lambda": [0.8, 0.9, 0.95, 0.98],
-    "entropy_weight": {"low": 1e-5, "high": 0.05, "log": True},
-    "hidden_sizes": [[64, 64], [128, 128]],
-}
-_OFF_POLICY = {
-    "batch_size": [64, 128, 256],
-    "n_step": [1, 3, 5],
-    "hidden_sizes": [[64, 64], [128, 128], [256, 256]],
-}
-_SOFT_TARGET = {"tau": {"low": 2e-3, "high": 0.05, "log": True}}
-_NOISE = {"noise_std": {"low": 0.05, "high": 0.5, "log": True}}
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "a2c": _ON_POLICY | {"step_per_collect": [32, 64, 128, 256, 512], "normalize_advantages": [False, True]},
-    "ddpg": _OFF_POLICY | _SOFT_TARGET | _NOISE,
-    "dqn": _OFF_POLICY | {"target_every": {"low": 30, "high": 3000, "log": True}, "double": [False, True]},
-    "ppo": _ON_POLICY
-    | {
-        "step_per_collect": [256, 512, 1024, 2048, 4096],
-        "batch_size": [64, 128, 256],
-        "repeat": [4, 10, 20],
-        "clip_range": [0.1, 0.2, 0.3],
-    },
-    "sac": _OFF_POLICY | _SOFT_TARGET,
-    "td3": _OFF_POLICY | _SOFT_TARGET | _NOISE,
-}
 _THE_TEST = ("total_steps", "eval_every", "eval_episodes", "target_return", "test_env", "test_env_kwargs")
 _FORMS = "a list such as [0.9, 0.99], or a range such as { low = 1e-4, high = 1e-2, log = true }"
 
@@ -113,7 +81,7 @@ def make_space(
         changes: Entries to add or replace, or a TOML file of them.
         fixed: The settings to leave out.
     """
-    entries = _default_entries(policy_class(algorithm), start["total_steps"])
+    entries = search_space(policy_class(algorithm), start["total_steps"])
     if isinstance(changes, Mapping | None):
         source, table = "space", as_plain("space", changes or {})
     else:
@@ -139,17 +107,6 @@ def make_space(
     if not space:
         raise UsageError(f"{algorithm} has no setting left to search; give a space, or fix fewer settings")
     return space
-
-
-def _default_entries(cls: type[Policy], total_steps: int) -> dict[str, Any]:
-    """The entries of a class's search space, unless the user changes them."""
-    names = {known: name for name, known in ALGORITHMS.items()}
-    ancestor = next((names[base] for base in cls.__mro__ if base in names), None)
-    entries = _SHARED | _DEFAULTS.get(ancestor or "", {})
-    if ancestor == "dqn":
-        horizons = sorted({max(total_steps // part, 1) for part in (20, 5, 2)})
-        entries["epsilon"] = [{"start": 1, "end": 0.05, "horizon": horizon} for horizon in horizons]
-    return {name: entry for name, entry in entries.items() if name in setting_defaults(cls)}
 
 
 def suggest(space: Space, trial: "optuna.Trial", start: Mapping[str, Any]) -> dict[str, Any]:

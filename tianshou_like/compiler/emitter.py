@@ -1,0 +1,115 @@
+"""From operations on views of any layout to instructions in the layouts that the kernels take."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from tianshou_like.compiler.code import F32, F64, Instruction, View, constant, merge_axes, scratch
+from tianshou_like.core.recording import Unsupported
+from tianshou_like.kernels import encoding as e
+from tianshou_like.kernels.formulas import CODES, FORMULAS
+from tianshou_like.kernels.machine import FLIP_A, FLIP_B
+from tianshou_like.kernels.matmul import scratch_size
+
+
+class Emitter:
+    """Collects the instructions of one recording."""
+
+    def __init__(self) -> None:
+        self.code: list[Instruction] = []
+
+    def map(self, formula: str, out: View, *inputs: View | float, wide: bool = False) -> None:
+        """out = formula(*inputs), broadcast. It is computed in float32, or with `wide` in float64."""
+        wide = wide or formula not in FORMULAS or out.buffer.dtype != F32
+        given = [x if isinstance(x, View) else constant(x, F64 if wide else F32) for x in inputs]
+        # The output's memory is walked in order.
+        order = sorted(range(len(out.shape)), key=lambda axis: -out.strides[axis])
+        views = [view.expand(out.shape).permute(order) for view in (out, *given)]
+        target, *sources = (view.with_last(-1) for view in merge_axes(views, len(order)))
+        is_dense = target.shape[-1] == 1 or target.strides[-1] == 1
+        if formula == "copy" and (wide or not is_dense or not _suits_vectors(sources[0])):
+            self.lines(e.COPY, target, *sources)
+        elif wide or not is_dense:
+            self.lines(e.MAP_ANY, target, *sources, variant=CODES[formula])
+        else:
+            sources = [x if _suits_vectors(x) else self.contiguous(x) for x in sources]
+            target = replace(target, strides=(*target.strides[:-1], 1))
+            self.lines(e.MAP, target, *sources, variant=CODES[formula])
+
+    def contiguous(self, view: View) -> View:
+        """`view`, or a copy of it, as float32 in C order."""
+        if view.is_contiguous and view.buffer.dtype == F32:
+            return view
+        copy = scratch(view.shape)
+        self.map("copy", copy, view)
+        return copy
+
+    def lines(
+        self,
+        opcode: int,
+        *views: View,
+        n_output: int = 1,
+        variant: int = 0,
+        error: Callable[[float], Exception] | None = None,
+    ) -> None:
+        """An instruction over the last axis of `views`, for each index of the other axes, which they share."""
+        if not views[0].size:
+            return
+        merged = merge_axes(views, len(views[0].shape) - 1)
+        *outer, _ = merged[0].shape
+        if len(outer) > 3:
+            for index in range(outer[0]):
+                parts = (view.at(index) for view in merged)
+                self.lines(opcode, *parts, n_output=n_output, variant=variant, error=error)
+            return
+        sizes = (1,) * (3 - len(outer)) + tuple(outer)
+        self.code.append(Instruction(opcode, merged[:n_output], merged[n_output:], variant, sizes, error))
+
+    def reduce(self, opcode: int, out: View, x: View, axes: Sequence[int], variant: int = 0) -> None:
+        """Reduce `x` over `axes` into `out`, which is contiguous."""
+        kept = [axis for axis in range(len(x.shape)) if axis not in axes]
+        (x,) = merge_axes([x.permute([*axes, *kept])], len(axes))
+        n_reduced = len(x.shape) - len(kept)
+        if n_reduced == 0:
+            x, n_reduced = x.expand((1, *x.shape)), 1
+        for _ in range(n_reduced - 1):  # axes that do not lie in line go one after another
+            part = scratch(x.shape[1:], F64)
+            self._reduce_first(opcode, part, x, variant)
+            x = part
+        self._reduce_first(opcode, out.reshape(*x.shape[1:]), x, variant)
+
+    def _reduce_first(self, opcode: int, out: View, x: View, variant: int) -> None:
+        if opcode == e.SUM and out.size > 1 and x.is_contiguous and x.buffer.dtype == out.buffer.dtype == F32:
+            sizes = (x.shape[0], out.size)
+            self.code.append(Instruction(e.SUM_COLUMNS, [flat(out)], [flat(x)], sizes=sizes))
+        else:
+            self.lines(opcode, out.reshape(*out.shape, 1), x.with_last(0), variant=variant)
+
+    def matmul(self, out: View, a: View, b: View, bias: View | None = None) -> None:
+        """out = a @ b + bias, where `out` is contiguous."""
+        if any(view.buffer.dtype != F32 for view in (out, a, b)):
+            raise Unsupported("a matrix product that is not in float32")
+        (m, k), n = a.shape, b.shape[1]
+        if not m * k * n:
+            self.map("copy", out, bias or 0.0)
+            return
+        (a, flip_a), (b, flip_b) = self._matrix(a), self._matrix(b)
+        bias = constant([]) if bias is None else self.contiguous(bias)
+        outputs = [flat(out), scratch([scratch_size(max(m, k, n))])]
+        variant = FLIP_A * flip_a + FLIP_B * flip_b
+        self.code.append(Instruction(e.MATMUL, outputs, [a, b, bias], variant, (m, k, n)))
+
+    def _matrix(self, view: View) -> tuple[View, bool]:
+        """A matrix's memory, and whether that holds its transpose."""
+        if not view.is_contiguous and view.permute([1, 0]).is_contiguous:
+            return flat(view), True
+        return flat(self.contiguous(view)), False
+
+
+def flat(view: View) -> View:
+    """The memory of a view without gaps, as one line."""
+    return view.reshape(math.prod(view.shape))
+
+
+def _suits_vectors(view: View) -> bool:
+    return view.buffer.dtype == F32 and view.strides[-1] in (0, 1)

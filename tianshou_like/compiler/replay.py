@@ -1,0 +1,99 @@
+"""Runs a recording in place of a call."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tianshou_like.compiler.plan import Plan
+from tianshou_like.compiler.trace import Result, Trace
+from tianshou_like.core.errors import UsageError
+from tianshou_like.core.tree import Array
+from tianshou_like.kernels.machine import run
+from tianshou_like.kernels.matmul import link
+
+
+class Replay:
+    """Runs a trace on other arguments.
+
+    Args:
+        trace: What to run. Its instructions are taken over.
+        numpy: Return arrays, and floats for 0-d ones, in place of tensors.
+    """
+
+    def __init__(self, trace: Trace, *, numpy: bool) -> None:
+        link()
+        recorder = trace.recorder
+        written = {view.buffer for instruction in recorder.emit.code for view in instruction.outputs}
+        changed = [index for index, view in enumerate(trace.inputs) if view.buffer in written]
+        inputs = [*trace.inputs, *(view for view, _ in recorder.numbers)]
+        results = [*(view for view, _, _ in trace.results), *(trace.inputs[index] for index in changed)]
+        self._plan = plan = Plan(recorder.emit.code, inputs, results)
+        self._inputs = [plan.array(view) for view in trace.inputs]
+        self._numbers = [(plan.array(view), compute) for view, compute in recorder.numbers]
+        self._draws, self._changed, self._modes = recorder.draws, changed, trace.modes
+        self._lock = threading.Lock()
+        readers = [
+            _reader(plan.array(view), dtype, numpy, needs_gradient and not recorder.optimizers)
+            for view, dtype, needs_gradient in trace.results
+        ]
+        self._read = _assembler(trace.outline, readers)
+
+    def __call__(self, leaves: Sequence[Any]) -> Any:
+        """The method's result for these arrays and floats."""
+        with self._lock:
+            for place, leaf in zip(self._inputs, leaves):
+                place[...] = leaf
+            for place, compute in self._numbers:
+                place[...] = compute()
+            for draw in self._draws:
+                draw()
+            if failed := run(self._plan.start, self._plan.end):
+                raise self._plan.error(failed)
+            for index in self._changed:
+                if isinstance(leaves[index], np.ndarray):
+                    leaves[index][...] = self._inputs[index]
+            for module in self._modes:
+                module.training = self._modes[module]
+            return self._read()
+
+
+def _assembler(outline: Any, readers: Sequence[Callable[[], Any]]) -> Callable[[], Any]:
+    """A function that builds the method's result, faster than a walk over `outline` would."""
+    if isinstance(outline, Result):
+        return readers[outline]
+    if isinstance(outline, dict):
+        pairs = [(name, _assembler(item, readers)) for name, item in outline.items()]
+        return lambda: {name: read() for name, read in pairs}
+    if isinstance(outline, tuple | list):
+        parts, make = (
+            [_assembler(item, readers) for item in outline],
+            getattr(outline, "_make", type(outline)),
+        )
+        return lambda: make([read() for read in parts])
+    return lambda: outline
+
+
+def _reader(array: Array, dtype: np.dtype[Any], numpy: bool, needs_gradient: bool) -> Callable[[], Any]:
+    """A function that copies one result out of scratch memory."""
+    copy = array.copy if array.dtype == dtype else lambda: array.astype(dtype, order="C")
+    if numpy:
+        return copy if array.ndim else array.item if array.dtype == dtype else lambda: copy().item()
+    if needs_gradient:
+        return lambda: _NoGraph.apply(torch.from_numpy(copy()).requires_grad_())
+    return lambda: torch.from_numpy(copy())
+
+
+class _NoGraph(torch.autograd.Function):
+    """A replay keeps no graph. Without this, a loss built on its result would silently lack a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor) -> Tensor:
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        raise UsageError("a compiled method's result cannot be differentiated; call minimize inside it")

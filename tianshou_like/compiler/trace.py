@@ -1,0 +1,143 @@
+"""Records one call of a method, and undoes what the call did in Python."""
+
+import random
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tianshou_like.compiler.arguments import convert, flatten
+from tianshou_like.compiler.code import F32, Buffer, View, scratch
+from tianshou_like.compiler.watch import Watch
+from tianshou_like.core.recording import RECORDING, Unsupported
+
+_ONE_AT_A_TIME = threading.RLock()
+
+
+class Result(int):
+    """Stands for a tensor in what a method returned."""
+
+
+class Trace:
+    """What a method did in one call. The call leaves no trace itself, whether or not it can be replayed.
+
+    Args:
+        owner: The module whose method it is.
+        call: Calls the method with the leaves of its arguments.
+        leaves: Those arrays and floats.
+        vet: Told each attribute of `owner` before it is read. It may raise `Unsupported`.
+    """
+
+    def __init__(
+        self,
+        owner: nn.Module,
+        call: Callable[[list[Any]], Any],
+        leaves: list[Any],
+        vet: Callable[[str], None],
+    ) -> None:
+        from tianshou_like.compiler.recorder import Recorder  # here, so that a failure of it means torch
+
+        self.recorder = recorder = Recorder()
+        self.names: dict[str, None] = {}  # the attributes that were read
+        arrays = [leaf.copy() if isinstance(leaf, np.ndarray) else np.array(leaf, F32) for leaf in leaves]
+        tensors = list(map(torch.from_numpy, arrays))
+        self.inputs = [recorder.new(tensor) for tensor in tensors]
+        before = Watch(owner, [*vars(owner), *owner._modules, *owner._parameters, *owner._buffers])
+        generators = [*before.generators, np.random, random]
+        states = list(map(_generator_state, generators))
+        try:
+            with _ONE_AT_A_TIME, self._noting_reads(owner, vet), recorder.active():
+                result = call(tensors)
+        finally:
+            modes = {module: module.training for module in (owner, *before.modules)}
+            assigned = [name for name in before.undo() if name != "training"]
+            drew = [_rewind(generator, state) for generator, state in zip(generators, states)]
+        if assigned:
+            raise Unsupported(f"it changes {assigned[0]} in Python, which a replay would not")
+        if any(drew):
+            raise Unsupported("it draws from a generator outside torch; pass the numbers in as an argument")
+        # The one effect in Python that a replay repeats.
+        self.modes = {module: mode for module, mode in modes.items() if module.training != mode}
+        self.results: list[tuple[View, np.dtype[Any], bool]] = []
+        self.outline = convert(result, Tensor, self._note_result)
+        if flatten([self.outline], others := []) and any(isinstance(x, np.ndarray) for x in others):
+            raise Unsupported("it returns a NumPy array")
+
+    def _note_result(self, tensor: Tensor) -> "Result":
+        view = self.recorder.view(tensor)
+        if view.buffer.address is not None:
+            view, source = scratch(view.shape, view.buffer.dtype), view
+            self.recorder.emit.map("copy", view, source)
+        self.results.append((view, np.dtype(str(tensor.dtype).removeprefix("torch.")), tensor.requires_grad))
+        return Result(len(self.results) - 1)
+
+    @contextmanager
+    def _noting_reads(self, owner: nn.Module, vet: Callable[[str], None]) -> Iterator[None]:
+        cls = type(owner)
+        own, usual = vars(cls).get("__getattribute__"), cls.__getattribute__
+
+        def noting(instance: Any, name: str) -> Any:
+            if instance is owner and RECORDING.get() is self.recorder and name not in self.names:
+                self.names[name] = None
+                vet(name)
+            return usual(instance, name)
+
+        cls.__getattribute__ = noting  # type: ignore[method-assign, assignment]
+        try:
+            yield
+        finally:
+            del cls.__getattribute__
+            if own:
+                cls.__getattribute__ = own  # type: ignore[method-assign]
+
+    def holds_arrays(self) -> bool:
+        """Whether arrays came into the call from outside torch. They may be new at each call."""
+        return bool(self.recorder.borrowed) or self.recorder.lifted_arrays
+
+    def fingerprint(self) -> int:
+        """Equal for two traces that compute the same."""
+        numbers: dict[Buffer, int] = {}
+
+        def describe(view: View) -> tuple[Any, ...]:
+            buffer = view.buffer
+            if isinstance(buffer.keeper, np.ndarray):
+                what: Any = buffer.keeper.tobytes()
+            elif buffer in self.recorder.borrowed:
+                what = torch.empty(0, dtype=torch.uint8).set_(buffer.keeper).numpy().tobytes()
+            else:
+                what = (
+                    self.recorder.drawn.get(buffer)
+                    or buffer.address
+                    or numbers.setdefault(buffer, len(numbers))
+                )
+            return what, view.offset, view.shape, view.strides
+
+        code = [(x.opcode, x.variant, x.sizes, *map(describe, x.operands)) for x in self.recorder.emit.code]
+        return hash((*code, *(describe(result[0]) for result in self.results), repr(self.outline)))
+
+
+def _generator_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.get_state() if hasattr(generator, "get_state") else generator.getstate()
+
+
+def _rewind(generator: Any, state: Any) -> bool:
+    """Put a generator back to `state`, and return whether it had moved."""
+    if _as_plain(_generator_state(generator)) == _as_plain(state):
+        return False
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif hasattr(generator, "set_state"):
+        generator.set_state(state)
+    else:
+        generator.setstate(state)
+    return True
+
+
+def _as_plain(state: Any) -> Any:
+    return convert(state, np.ndarray, np.ndarray.tobytes)

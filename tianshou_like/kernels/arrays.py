@@ -1,0 +1,46 @@
+"""Small loops over arrays, which would each take several NumPy calls."""
+
+import numpy as np
+
+from tianshou_like.core.jit import kernel
+from tianshou_like.core.tree import Array
+
+
+@kernel
+def standardize(x: Array, table: Array, out: Array) -> None:
+    """out = clip((x - mean) * scale, -limit, limit), where `table` holds those three for each column."""
+    for i in range(len(x)):
+        for j in range(x.shape[1]):
+            value, limit = (x[i, j] - table[0, j]) * table[1, j], table[2, j]
+            out[i, j] = limit if value > limit else -limit if value < -limit else value
+
+
+@kernel
+def rescale(unit: Array, table: Array, out: Array) -> None:
+    """out = clip(centre + radius * unit, low, high), where `table` holds those four for each column."""
+    for i in range(len(unit)):
+        for j in range(unit.shape[1]):
+            value, low, high = table[0, j] + table[1, j] * unit[i, j], table[2, j], table[3, j]
+            out[i, j] = high if value > high else low if value < low else value
+
+
+@kernel
+def count_from_zero(values: Array, starts: Array, counts: Array) -> int:
+    """Subtract each column's start in place. Returns the flat index of a value out of range, or -1."""
+    for i in range(len(values)):
+        for j in range(len(starts)):
+            if not 0 <= values[i, j] - starts[j] < counts[j]:
+                return i * len(starts) + j
+            values[i, j] -= starts[j]
+    return -1
+
+
+@kernel
+def discounted_sums(terms: Array, factor: Array) -> Array:
+    """out[t] = terms[t] + factor[t] * out[t + 1], from the end."""
+    out = np.empty_like(terms)
+    total = 0.0
+    for t in range(len(terms) - 1, -1, -1):
+        total = terms[t] + factor[t] * total
+        out[t] = total
+    return out

@@ -1,0 +1,52 @@
+"""Losses as pure functions of tensors."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tianshou_like.core.errors import UsageError
+
+
+def _check_rows(**tensors: Tensor) -> None:
+    """A column beside a row would broadcast to a square, and silently give another loss."""
+    shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+    if len({shape[-1:] for shape in shapes.values() if shape}) > 1:
+        raise UsageError(f"a loss needs its tensors to end in one axis of rows, got the shapes {shapes}")
+
+
+def squared_td_loss(q: Tensor, td_target: Tensor, weight: Tensor) -> Tensor:
+    """The sum over critics of mean(weight (Q - y)^2), for `q` of shape (critics, rows)."""
+    _check_rows(q=q, td_target=td_target, weight=weight)
+    return (weight * (q - td_target).square()).mean(-1).sum()
+
+
+def huber_td_loss(q: Tensor, td_target: Tensor, weight: Tensor, delta: float | None) -> Tensor:
+    """mean(weight huber(Q - y)): half the square up to `delta`, and linear beyond. None is no limit."""
+    _check_rows(q=q, td_target=td_target, weight=weight)
+    if delta is None:
+        return (weight * (q - td_target).square()).mean() / 2
+    return (weight * functional.huber_loss(q, td_target, reduction="none", delta=delta)).mean()
+
+
+def temperature_loss(log_alpha: Tensor, entropy: float | Tensor, target_entropy: float) -> Tensor:
+    """Lowers alpha while the entropy is above its target (Haarnoja et al. 2018, equation 18, in log alpha)."""
+    entropy = entropy.detach() if isinstance(entropy, Tensor) else entropy
+    return log_alpha.sum() * (entropy - target_entropy)
+
+
+def clipped_value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float) -> Tensor:
+    """The mean squared error of the worse of `value` and its self within `clip` of `old_value`."""
+    _check_rows(value=value, old_value=old_value, target=target)
+    clipped = value.clamp(old_value - clip, old_value + clip)
+    return torch.maximum((value - target).square(), (clipped - target).square()).mean()
+
+
+def standardized(advantage: Tensor) -> Tensor:
+    """`advantage` with mean 0 and standard deviation 1. Equal values give 0, and a single one is left as it is."""
+    if len(advantage) < 2:
+        return advantage
+    shifted = (
+        advantage - advantage[0]
+    )  # exactly 0 for equal values, as their rounded mean might not leave them
+    centred = shifted - shifted.mean()
+    return centred / ((centred.square().sum() / (len(advantage) - 1)).sqrt() + 1e-8)
