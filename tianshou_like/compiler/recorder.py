@@ -137,7 +137,7 @@ class Recorder:
             return op(*args, **kwargs)
         name = op.overloadpacket.__name__.removesuffix("_")
         arguments = _in_order(op, args, kwargs)
-        if op.is_view or name == "_unsafe_view" or torch.Tag.inplace_view in op.tags:
+        if op.is_view or name in ("_unsafe_view", "result_type") or torch.Tag.inplace_view in op.tags:
             with self._muted():
                 return self._lift(args[0]) if name == "lift_fresh" else op(*args, **kwargs)
         in_place = op.overloadpacket.__name__.endswith("_")
