@@ -23,7 +23,7 @@ def test_every_path_equals_the_exact_product(m, k, n, density, flip_a, flip_b, b
     a = (rng.integers(-4, 5, (m, k)) * (rng.random((m, k)) < density)).astype(np.float32)
     b, bias = rng.integers(-4, 5, (k, n)).astype(np.float32), rng.integers(-9, 9, n).astype(np.float32)
     floor = np.float32(0 if relu else -np.inf)
-    (out_fence, out), (scratch_fence, scratch) = guarded(m * n), guarded(scratch_size(max(m, k, n)))
+    (out_fence, out), (scratch_fence, scratch) = guarded(m * n), guarded(scratch_size(m, k, flip_a))
     left, right = (x.T.copy() if flip else x for x, flip in ((a, flip_a), (b, flip_b)))
     multiply(left, flip_a, right, flip_b, bias if biased else bias[:0], floor, out.reshape(m, n), scratch)
     np.testing.assert_array_equal(out.reshape(m, n), np.maximum(a @ b + bias * biased, floor))
@@ -35,5 +35,5 @@ def test_every_path_equals_the_exact_product(m, k, n, density, flip_a, flip_b, b
 def test_a_nan_is_not_taken_for_a_zero_or_lost_in_the_relu():
     a, out = np.zeros((128, 128), np.float32), np.zeros((128, 128), np.float32)
     a[100, 3] = np.nan
-    multiply(a, False, np.ones_like(a), False, a[0, :0], np.float32(0), out, guarded(scratch_size(128))[1])
+    multiply(a, False, np.ones_like(a), False, a[0, :0], np.float32(0), out, guarded(scratch_size(128, 128, False))[1])
     assert np.isnan(out).all(1).nonzero()[0].tolist() == [100]

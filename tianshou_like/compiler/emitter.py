@@ -95,7 +95,7 @@ class Emitter:
             return
         (a, flip_a), (b, flip_b) = self._matrix(a), self._matrix(b)
         bias = constant([]) if bias is None else self.contiguous(bias)
-        outputs = [flat(out), scratch([scratch_size(max(m, k, n))])]
+        outputs = [flat(out), scratch([scratch_size(m, k, flip_a)])]
         variant = FLIP_A * flip_a + FLIP_B * flip_b
         self.code.append(Instruction(e.MATMUL, outputs, [a, b, bias], variant, (m, k, n)))
 

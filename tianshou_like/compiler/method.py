@@ -223,7 +223,7 @@ class _Recordings:
             raise Unsupported("it computes something else at each call, from values outside torch")
         if method.per_row and trace.recorder.draws:
             raise Unsupported("it draws random numbers, whose count depends on the rows")
-        watch = Watch(owner, trace.names, trace.recorder.optimizers)
+        watch = Watch(owner, trace.names, trace.recorder.optimizers, gradients=not method.per_row)
         recording = _Recording(watch, Replay(trace, numpy=method.numpy), None, fingerprint, check_at)
         variants[:] = [recording, *variants[: _MAX_VARIANTS - 1]]
         self._watch_churn(owner, method, recording)

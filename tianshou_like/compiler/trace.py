@@ -1,6 +1,5 @@
 """Records one call of a method, and undoes what the call did in Python."""
 
-import random
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from tianshou_like.compiler.arguments import convert, flatten
 from tianshou_like.compiler.code import F32, Buffer, View, scratch
-from tianshou_like.compiler.watch import Watch
+from tianshou_like.compiler.snapshot import Snapshot
 from tianshou_like.core.recording import RECORDING, Unsupported
 
 _ONE_AT_A_TIME = threading.RLock()
@@ -46,19 +45,17 @@ class Trace:
         arrays = [leaf.copy() if isinstance(leaf, np.ndarray) else np.array(leaf, F32) for leaf in leaves]
         tensors = list(map(torch.from_numpy, arrays))
         self.inputs = [recorder.new(tensor) for tensor in tensors]
-        before = Watch(owner, [*vars(owner), *owner._modules, *owner._parameters, *owner._buffers])
-        generators = [*before.generators, np.random, random]
-        states = list(map(_generator_state, generators))
+        before = Snapshot(owner)
         try:
             with _ONE_AT_A_TIME, self._noting_reads(owner, vet), recorder.active():
                 result = call(tensors)
         finally:
-            modes = {module: module.training for module in (owner, *before.modules)}
+            modes = {module: module.training for module in before.modules}
             assigned = [name for name in before.undo() if name != "training"]
-            drew = [_rewind(generator, state) for generator, state in zip(generators, states)]
+            has_drawn = before.rewind()
         if assigned:
             raise Unsupported(f"it changes {assigned[0]} in Python, which a replay would not")
-        if any(drew):
+        if has_drawn:
             raise Unsupported("it draws from a generator outside torch; pass the numbers in as an argument")
         # The one effect in Python that a replay repeats.
         self.modes = {module: mode for module, mode in modes.items() if module.training != mode}
@@ -118,26 +115,3 @@ class Trace:
 
         code = [(x.opcode, x.variant, x.sizes, *map(describe, x.operands)) for x in self.recorder.emit.code]
         return hash((*code, *(describe(result[0]) for result in self.results), repr(self.outline)))
-
-
-def _generator_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.get_state() if hasattr(generator, "get_state") else generator.getstate()
-
-
-def _rewind(generator: Any, state: Any) -> bool:
-    """Put a generator back to `state`, and return whether it had moved."""
-    if _as_plain(_generator_state(generator)) == _as_plain(state):
-        return False
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif hasattr(generator, "set_state"):
-        generator.set_state(state)
-    else:
-        generator.setstate(state)
-    return True
-
-
-def _as_plain(state: Any) -> Any:
-    return convert(state, np.ndarray, np.ndarray.tobytes)

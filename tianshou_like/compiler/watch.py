@@ -1,24 +1,22 @@
-"""Notices a change in the Python objects that a recording read, and can undo it.
-
-The check runs before every replay, so each of its loops stays in C.
-"""
+"""Notices a change in the Python objects that a recording read."""
 
 import gc
 import operator
 import random
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 _DEPTH = 3  # how far plain objects and containers are followed; modules are followed to their leaves
-_MISSING = object()
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
-_gradient_state = operator.attrgetter("requires_grad", "_backward_hooks")
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
@@ -26,125 +24,145 @@ def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
     return [getattr(module, name) for name in _HOOKS] + _GLOBAL_HOOKS
 
 
-class Watch:
-    """The present state of some attributes of a module, and of all that they hold.
+class Reach:
+    """All that some attributes of a module hold, by kind.
 
     Args:
         owner: The module.
         names: Its attributes.
         others: Further objects.
-        structure_only: Watch which modules, tensors and hooks there are, and no other values.
+        structure_only: Follow only modules and tensors.
     """
 
     def __init__(
-        self, owner: nn.Module, names: Iterable[str], others: Iterable[Any] = (), structure_only: bool = False
+        self,
+        owner: nn.Module,
+        names: Iterable[str],
+        others: Iterable[Any] = (),
+        *,
+        structure_only: bool = False,
     ) -> None:
         self.modules: list[nn.Module] = []
+        self.tensors: list[Tensor] = []
+        self.arrays: list[np.ndarray] = []
         self.generators: list[Any] = []
+        self.containers: list[Any] = [owner._modules, owner._parameters, owner._buffers]
         self._structure_only = structure_only
         self._seen = {id(owner)}
-        self._tables: list[Any] = []  # containers whose members are compared
-        self._tensor_tables: list[Any] = [owner._parameters, owner._buffers]  # and those, by identity
-        self._hooks: list[Any] = list(_GLOBAL_HOOKS)
-        self._tensors: list[Tensor] = []
-        self._arrays: list[np.ndarray] = []
+        stored = {**owner._modules, **owner._parameters, **owner._buffers, **vars(owner)}
+        for value in (*(stored.get(name, getattr(type(owner), name, None)) for name in names), *others):
+            self._follow(value, _DEPTH)
 
+    def _follow(self, value: Any, depth: int) -> None:
+        if id(value) in self._seen or isinstance(
+            value, type | FunctionType | MethodType | ModuleType | Watch
+        ):
+            return
+        self._seen.add(id(value))
+        if isinstance(value, Tensor):
+            self.tensors.append(value)
+        elif isinstance(value, nn.Module):
+            self._follow_module(value)
+        elif isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
+            self.generators.append(value)
+        elif isinstance(value, np.ndarray):
+            self.arrays.append(value)
+        elif depth and isinstance(value, dict | list | deque | set | tuple):
+            if not isinstance(value, tuple):
+                self.containers.append(value)
+            for item in value.values() if isinstance(value, dict) else value:
+                self._follow(item, depth - 1)
+        elif depth and isinstance(getattr(value, "__dict__", None), dict):
+            self._follow(vars(value), depth)
+
+    def _follow_module(self, module: nn.Module) -> None:
+        self.modules.append(module)
+        self.containers += [module._modules, module._parameters, module._buffers]
+        held = [*module._modules.values(), *module._parameters.values(), *module._buffers.values()]
+        if not self._structure_only:
+            self.containers.append(vars(module))
+            held += [value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE]
+        for value in held:
+            self._follow(value, _DEPTH)
+
+
+class Watch:
+    """Tells whether some attributes of a module, and all that they hold, are as they were.
+
+    It is asked before every replay, so each of its loops stays in C.
+
+    Args:
+        owner: The module.
+        names: Its attributes.
+        others: Further objects.
+        structure_only: Watch which modules, tensors, hooks and attributes there are, but no other values.
+        gradients: Also watch which tensors take gradients.
+    """
+
+    def __init__(
+        self,
+        owner: nn.Module,
+        names: Iterable[str],
+        others: Iterable[Any] = (),
+        *,
+        structure_only: bool = False,
+        gradients: bool = True,
+    ) -> None:
         self._names = list(names)
+        reach = Reach(owner, self._names, others, structure_only=structure_only)
         self._lookup = vars(owner).get
         self._class = type(owner)
-        self._tables.append(owner._modules)
-        self._class_names = [name for name in self._names if hasattr(self._class, name)]
-        stored = {**owner._modules, **owner._parameters, **owner._buffers, **vars(owner)}
-        for name in self._names:
-            self._walk(stored.get(name, getattr(self._class, name, None)), _DEPTH)
-        for other in others:
-            self._walk(other, _DEPTH)
-        self._tensor_tables = [table for table in self._tensor_tables if table or structure_only]
-        self._sized = [vars(module) for module in (owner, *self.modules)] if structure_only else []
-        self._from_class = operator.attrgetter("__name__", *self._class_names)
-        self._state = self._read()
-        self._members = gc.get_referents(*self._tensor_tables)
-        self._copies = [(table, table.copy()) for table in self._tables + self._tensor_tables]
-        self._copies.append((vars(owner), vars(owner).copy()))
+        self._from_class = operator.attrgetter(
+            "__name__", *(n for n in self._names if hasattr(self._class, n))
+        )
+        self._tensors = reach.tensors
+        self._hooks = [
+            *_GLOBAL_HOOKS,
+            *(getattr(module, name) for module in reach.modules for name in _HOOKS),
+        ]
+        self._containers = [*reach.containers, *filter(None, self._hooks)]
+
+        # Each is a function, what it is mapped over, and what that gave. Those with nothing to do are left out.
+        probes: list[tuple[Any, list[Any]]] = [
+            (Tensor.data_ptr, reach.tensors),
+            (_requires_grad, reach.tensors if gradients else []),
+            (np.ndarray.tobytes, reach.arrays),
+            (len, [vars(module) for module in (owner, *reach.modules)] if structure_only else []),
+        ]
+        self._probes = [(probe, items, list(map(probe, items))) for probe, items in probes if items]
+        self._values = self._read_values()
+        # For a tensor of one element, == takes a new one of equal value for the same.
+        self._singles = [
+            (i, x) for i, x in enumerate(self._values) if isinstance(x, Tensor) and x.numel() < 2
+        ]
+        self._hook_counts = self._count_hooks()
+        self._next_hook = RemovableHandle.next_id
 
     def intact(self) -> bool:
         """Whether all is as it was."""
         try:
-            if self._read() != self._state:
+            values = self._read_values()
+            if values != self._values:
                 return False
-        except (RuntimeError, ValueError, AttributeError):  # a new tensor or array met its forerunner
+        except (RuntimeError, ValueError, AttributeError):  # as == raises for a new tensor or array
             return False
-        members = gc.get_referents(*self._tensor_tables)
-        return len(members) == len(self._members) and all(map(operator.is_, members, self._members))
+        for index, tensor in self._singles:
+            if values[index] is not tensor:
+                return False
+        for probe, items, expected in self._probes:
+            if list(map(probe, items)) != expected:
+                return False
+        if self._next_hook != RemovableHandle.next_id:  # some hook has been registered, somewhere
+            if self._count_hooks() != self._hook_counts:
+                return False
+            self._next_hook = RemovableHandle.next_id
+        return True
 
-    def undo(self) -> Iterator[str]:
-        """Put back what has been assigned since, and name each such attribute or container."""
-        for tensor, (requires_grad, _) in zip(self._tensors, self._state[-1]):
-            if tensor.requires_grad != requires_grad:
-                tensor.requires_grad_(requires_grad)
-                yield "requires_grad"
-        for array, before in zip(self._arrays, self._state[-2]):
-            if array.tobytes() != before:
-                array[...] = np.frombuffer(before, array.dtype).reshape(array.shape)
-                yield "an array"
-        for table, before in self._copies:
-            if isinstance(table, dict):
-                changed = [k for k in table | before if table.get(k, _MISSING) is not before.get(k, _MISSING)]
-            else:
-                arranged = sorted if isinstance(table, set) else list
-                is_same = arranged(map(id, table)) == arranged(map(id, before))
-                changed = [] if is_same else [f"a {type(table).__name__}"]
-            if changed:
-                table.clear()
-                (table.extend if isinstance(table, list | deque) else table.update)(before)
-                yield from map(str, changed)
+    def _read_values(self) -> list[Any]:
+        values = gc.get_referents(*self._containers)  # what all of them hold, in a single call
+        values += map(self._lookup, self._names)
+        values.append(self._from_class(self._class))
+        return values
 
-    def _read(self) -> list[Any]:
-        # gc.get_referents lists what many containers hold in a single call.
-        return [
-            gc.get_referents(*self._tables),
-            list(map(self._lookup, self._names)),
-            self._from_class(self._class),
-            list(map(len, self._sized)),
-            list(map(len, self._hooks)) if any(self._hooks) else None,
-            list(map(Tensor.data_ptr, self._tensors)),
-            list(map(np.ndarray.tobytes, self._arrays)),
-            list(map(_gradient_state, self._tensors)),
-        ]
-
-    def _walk(self, value: Any, depth: int) -> None:
-        if id(value) in self._seen or isinstance(value, _NOT_FOLLOWED):
-            return
-        self._seen.add(id(value))
-        if isinstance(value, Tensor):
-            self._tensors.append(value)
-        elif isinstance(value, nn.Module):
-            self._walk_module(value)
-        elif isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
-            self.generators.append(value)
-        elif isinstance(value, np.ndarray):
-            self._arrays.append(value)
-        elif depth and isinstance(value, dict | list | deque | set | tuple):
-            if not isinstance(value, tuple):
-                self._tables.append(value)
-            for item in value.values() if isinstance(value, dict) else value:
-                self._walk(item, depth - 1)
-        elif depth and isinstance(getattr(value, "__dict__", None), dict):
-            self._walk(vars(value), depth)
-
-    def _walk_module(self, module: nn.Module) -> None:
-        self.modules.append(module)
-        self._hooks += hook_tables(module)[: len(_HOOKS)]
-        self._tensor_tables += [module._parameters, module._buffers]
-        if module._modules:
-            self._tables.append(module._modules)
-        held = [*module._modules.values(), *module._parameters.values(), *module._buffers.values()]
-        if not self._structure_only:
-            self._tables.append(vars(module))
-            held += [value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE]
-        for value in held:
-            self._walk(value, _DEPTH)
-
-
-_NOT_FOLLOWED = (type, FunctionType, MethodType, ModuleType, Watch)
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+    def _count_hooks(self) -> list[int]:
+        return [len(table or ()) for table in (*self._hooks, *(x._backward_hooks for x in self._tensors))]

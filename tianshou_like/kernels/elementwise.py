@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from tianshou_like.kernels.formulas import CODES, FORMULAS, SCALAR_FORMULAS
-from tianshou_like.kernels.simd import LANES, splat
+from tianshou_like.kernels.simd import LANES, first_lanes, masked, splat
 from tianshou_like.kernels.values import Value
 
 _WIDTH = LANES // 2
@@ -83,9 +83,8 @@ def _write_map_rows(builder: Any, code: Any, n_row: Any, length: Any, *fields: A
     out, *inputs = (fields[i : i + 3] for i in range(0, len(fields), 3))
     slots = [builder.alloca(_VECTOR) for _ in inputs]
     n_vector = builder.udiv(length, _INT(_WIDTH))
-    n_rest = builder.trunc(builder.urem(length, _INT(_WIDTH)), ir.IntType(32))
-    lanes = ir.VectorType(n_rest.type, _WIDTH)(list(range(_WIDTH)))
-    is_rest = builder.icmp_signed("<", lanes, splat(builder, n_rest, _WIDTH))
+    n_rest = builder.urem(length, _INT(_WIDTH))
+    is_rest = first_lanes(builder, n_rest, _WIDTH)
 
     for formula, arity in _cases(builder, code, FORMULAS):
         with cgutils.for_range(builder, n_row) as row:
@@ -95,8 +94,8 @@ def _write_map_rows(builder: Any, code: Any, n_row: Any, length: Any, *fields: A
                 values = [builder.load(source(vector.index), align=4) for source in sources]
                 builder.store(_evaluate(builder, formula, values), target(vector.index), align=4)
             with builder.if_then(builder.icmp_signed("!=", n_rest, n_rest.type(0))):
-                values = [_masked(builder, source(n_vector), is_rest) for source in sources]
-                _masked(builder, target(n_vector), is_rest, _evaluate(builder, formula, values))
+                values = [masked(builder, source(n_vector), is_rest) for source in sources]
+                masked(builder, target(n_vector), is_rest, _evaluate(builder, formula, values))
         builder.ret_void()
 
 
@@ -113,17 +112,3 @@ def _row(builder: Any, operand: Sequence[Any], row: Any, slot: Any) -> Callable[
     return lambda index: builder.bitcast(
         builder.gep(start, [builder.mul(index, stride)]), _VECTOR.as_pointer()
     )
-
-
-def _masked(builder: Any, pointer: Any, mask: Any, value: Any = None) -> Any:
-    """Load the lanes that `mask` selects, or store those of `value`."""
-    alignment = ir.IntType(32)(4)
-    if value is None:
-        name, result, arguments = "load", _VECTOR, [pointer, alignment, mask, _VECTOR([1.0] * _WIDTH)]
-    else:
-        name, result, arguments = "store", ir.VoidType(), [value, pointer, alignment, mask]
-    prototype = ir.FunctionType(result, [argument.type for argument in arguments])
-    function = cgutils.get_or_insert_function(
-        builder.module, prototype, f"llvm.masked.{name}.v{_WIDTH}f32.p0"
-    )
-    return builder.call(function, arguments)

@@ -16,16 +16,24 @@ from numba.extending import intrinsic
 
 from tianshou_like.core.jit import kernel
 from tianshou_like.core.tree import Array
-from tianshou_like.kernels.simd import LANES, SET_BITS, add_scaled, keep_nonzero, load, store, transpose_8x8
+from tianshou_like.kernels.simd import (
+    LANES,
+    SET_BITS,
+    add_scaled,
+    keep_nonzero,
+    load,
+    store,
+    store_first,
+    transpose_8x8,
+)
 
 F, U = np.float32, np.uint64
 # NumPy scalars, because numba compiles a function again for each Python literal that is passed to it.
 ZERO, NO_FLOOR = np.int64(0), F(-np.inf)
 WIDE = 4 * LANES  # a sparse row has only its own sums to keep the CPU busy, so its panel is wider
 DEPTH = 5632 // WIDE // 8 * 8  # and at most this deep, to stay within 22 kB
-# Above this share of non-zeros, skipping the zeros no longer pays. A flipped matrix is slower when dense.
-MAX_DENSITY, MAX_FLIPPED_DENSITY = 0.45 if LANES == 32 else 0.6, 0.6
-FEW_ROWS = 2  # for so few, packing a panel costs more than the product
+MAX_DENSITY = 0.45 if LANES == 32 else 0.6  # above this share of non-zeros, skipping the zeros no longer pays
+FEW_ROWS, FEW_COLUMNS = 2, LANES // 4  # for so few, plain dot products are faster than a panel
 _MATRIX, _VECTOR = types.float32[:, ::1], types.float32[::1]
 _SIGNATURE = types.none(
     _MATRIX, types.boolean, _MATRIX, types.boolean, _VECTOR, types.float32, _MATRIX, _VECTOR
@@ -33,9 +41,10 @@ _SIGNATURE = types.none(
 _SYMBOL = "tianshou_like_matmul"
 
 
-def scratch_size(longest: int) -> int:
-    """How much scratch memory `matmul` needs when no side of any matrix is longer than `longest`."""
-    return (DEPTH + 1) * WIDE + (3 * DEPTH + 2 * LANES + 2) * (longest + 16)
+def scratch_size(m: int, k: int, flip_a: bool) -> int:
+    """How much scratch memory `matmul` needs for a left-hand matrix of m by k."""
+    panels = max((DEPTH + 1) * WIDE + (2 * DEPTH + 1) * (m + 16), (k + 1) * LANES)
+    return m + 32 + m * k * flip_a + panels
 
 
 @functools.cache
@@ -68,31 +77,30 @@ def multiply(
     """out = max(a @ b + bias, floor), each matrix transposed first if flipped. `bias` may be empty."""
     m, n = out.shape
     k = a.shape[0] if flip_a else a.shape[1]
-    if not flip_a and (n == 1 or (flip_b and m <= FEW_ROWS)):
+    if not flip_a and (n == 1 or (flip_b and (m <= FEW_ROWS or n <= FEW_COLUMNS))):
         _dots(a, b.reshape(n, k), bias, floor, out)
         return
     if m == 1 and not flip_b:
         _weighted_rows(a.reshape(-1), b, bias, floor, out.reshape(-1))
         return
+    is_large = min(m, k) >= 64 and n >= max(128, WIDE)
+    if is_large and flip_a:  # walking down its columns for each panel would miss the cache at every step
+        upright = scratch[: m * k].reshape(m, k)
+        _transpose(a, ZERO, ZERO, k, m, upright)
+        a, flip_a = upright, False
+        scratch = scratch[m * k + -(m * k) % 16 :]
     rows = scratch[:m].view(np.int32)
     scratch = scratch[m + -m % 16 :]
-    is_large = min(m, k) >= 64 and n >= max(128, WIDE)
-    rows = rows[: _rows_to_compute(a, is_large and not flip_a, bias, floor, out, rows)]
+    rows = rows[: _rows_to_compute(a, is_large, bias, floor, out, rows)]
     done = ZERO
-    if is_large and _density(a, rows) < (MAX_FLIPPED_DENSITY if flip_a else MAX_DENSITY):
+    if is_large and _density(a, rows) < MAX_DENSITY:
         done = n - n % WIDE
-        _sparse(a, flip_a, b, flip_b, bias, floor, out, scratch)
+        _sparse(a, rows, b, flip_b, bias, floor, out, scratch)
     panel = scratch[: (k + 1) * LANES].reshape(k + 1, LANES)
-    spill = scratch[(k + 1) * LANES :]
     for first in range(done, n, LANES):
         count = min(LANES, n - first)
         _pack(b, flip_b, bias, ZERO, first, count, panel)
-        is_whole = count == LANES  # the last panel may reach past the edge of `out`
-        target = out.reshape(-1)[first:] if is_whole else spill
-        _dense_panel(a, flip_a, rows, panel, floor, target, n if is_whole else LANES)
-        for i in range(0 if is_whole else len(rows)):
-            for j in range(U(count)):
-                out[U(rows[i]), U(first) + j] = spill[U(rows[i] * LANES) + j]
+        _dense_panel(a, flip_a, rows, panel, floor, out.reshape(-1)[first:], n, count)
 
 
 @kernel
@@ -127,7 +135,7 @@ def _density(a: Array, rows: Array) -> float:
     count = 0
     for i in range(len(sample)):
         count += _nonzero_count(a[sample[i]])
-    return count / (len(sample) * a.shape[1])
+    return count / max(len(sample) * a.shape[1], 1)
 
 
 @kernel
@@ -205,7 +213,7 @@ def _pack(b: Array, flip: bool, bias: Array, top: int, first: int, count: int, p
 
 @kernel
 def _dense_panel(
-    a: Array, flip: bool, rows: Array, panel: Array, floor: float, out: Array, stride: int
+    a: Array, flip: bool, rows: Array, panel: Array, floor: float, out: Array, stride: int, count: int
 ) -> None:
     k = len(panel) - 1
     down, along = (1, a.shape[1]) if flip else (k, 1)
@@ -223,61 +231,67 @@ def _dense_panel(
             s3 = add_scaled(s3, a, i3 * down + j * along, row)
             s4 = add_scaled(s4, a, i4 * down + j * along, row)
             s5 = add_scaled(s5, a, i5 * down + j * along, row)
-        store(out, i0 * stride, s0, floor)
-        store(out, i1 * stride, s1, floor)
-        store(out, i2 * stride, s2, floor)
-        store(out, i3 * stride, s3, floor)
-        store(out, i4 * stride, s4, floor)
-        store(out, i5 * stride, s5, floor)
+        store_first(out, i0 * stride, s0, floor, count)
+        store_first(out, i1 * stride, s1, floor, count)
+        store_first(out, i2 * stride, s2, floor, count)
+        store_first(out, i3 * stride, s3, floor, count)
+        store_first(out, i4 * stride, s4, floor, count)
+        store_first(out, i5 * stride, s5, floor, count)
 
 
 @kernel
 def _sparse(
-    a: Array, flip_a: bool, b: Array, flip_b: bool, bias: Array, floor: float, out: Array, scratch: Array
+    a: Array, rows: Array, b: Array, flip_b: bool, bias: Array, floor: float, out: Array, scratch: Array
 ) -> None:
-    """Fill all whole WIDE columns of `out`, adding up the product in slices of at most DEPTH terms."""
-    (m, n), k = out.shape, a.shape[0] if flip_a else a.shape[1]
-    size, rest = (m + 16) * DEPTH, scratch[(DEPTH + 1) * WIDE :]
-    values, ints = rest[:size], rest[2 * size :].view(np.int32)
-    columns, starts = ints[:size], ints[size : size + m + 1]
+    """Fill all whole WIDE columns of some `rows` of `out`, adding up slices of at most DEPTH terms."""
+    k, n = a.shape[1], out.shape[1]
+    size, rest = (len(rows) + 16) * DEPTH, scratch[(DEPTH + 1) * WIDE :]
+    values, ints = rest[:size], rest[size:].view(np.int32)
+    columns, starts = ints[:size], ints[size : size + len(rows) + 1]
     for top in range(0, k, DEPTH):
         depth = min(DEPTH, k - top)
-        if flip_a:
-            upright = rest[size : size + m * depth].reshape(m, depth)
-            _transpose(a, top, ZERO, depth, m, upright)
-            _nonzeros(upright, ZERO, depth, values, columns, starts)
-        else:
-            _nonzeros(a, top, depth, values, columns, starts)
+        _nonzeros(a, rows, top, depth, values, columns, starts)
         panel = scratch[: (depth + 1) * WIDE].reshape(depth + 1, WIDE)
         lowest = F(floor) if top + depth == k else NO_FLOOR
         for first in range(0, n - WIDE + 1, WIDE):
             _pack(b, flip_b, bias, top, first, panel.shape[1], panel)
-            _sparse_panel(values, columns, starts, panel, top > 0, lowest, out.reshape(-1)[first:], n)
+            _sparse_panel(values, columns, starts, rows, panel, top > 0, lowest, out.reshape(-1)[first:], n)
 
 
 @kernel
-def _nonzeros(a: Array, first: int, count: int, values: Array, columns: Array, starts: Array) -> None:
-    """Write `count` columns of `a` as compressed sparse rows."""
+def _nonzeros(
+    a: Array, rows: Array, first: int, count: int, values: Array, columns: Array, starts: Array
+) -> None:
+    """Write `count` columns of some `rows` of `a` as compressed sparse rows."""
     end = 0
-    for i in range(len(a)):
+    for i in range(len(rows)):
         starts[i] = end
         for j in range(0, count - 7, 8):
-            end = keep_nonzero(a, i * a.shape[1] + first + j, j, SET_BITS, values, columns, end)
+            end = keep_nonzero(a, rows[i] * a.shape[1] + first + j, j, SET_BITS, values, columns, end)
         for j in range(count - count % 8, count):
-            values[end], columns[end] = a[i, first + j], j
-            end += a[i, first + j] != 0
-    starts[len(a)] = end
+            values[end], columns[end] = a[rows[i], first + j], j
+            end += values[end] != 0
+    starts[len(rows)] = end
 
 
 @kernel
 def _sparse_panel(
-    values: Array, columns: Array, starts: Array, panel: Array, adding: bool, floor: float, out: Array, n: int
+    values: Array,
+    columns: Array,
+    starts: Array,
+    rows: Array,
+    panel: Array,
+    adding: bool,
+    floor: float,
+    out: Array,
+    n: int,
 ) -> None:
     base, stride = (out, n) if adding else (panel[-1], 0)  # the sums so far, or the bias
-    for i in range(len(starts) - 1):
+    for index in range(len(rows)):
+        i = rows[index]
         s0, s1 = load(base, i * stride), load(base, i * stride + LANES)
         s2, s3 = load(base, i * stride + 2 * LANES), load(base, i * stride + 3 * LANES)
-        for entry in range(U(starts[i]), U(starts[i + 1])):
+        for entry in range(U(starts[index]), U(starts[index + 1])):
             row = columns[entry] * WIDE
             s0 = add_scaled(s0, values, entry, load(panel, row))
             s1 = add_scaled(s1, values, entry, load(panel, row + LANES))

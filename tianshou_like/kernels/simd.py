@@ -55,16 +55,55 @@ def load(typing: Any, array: Any, offset: Any) -> Any:
     return vector(array, types.intp), generate
 
 
+def _raised(builder: Any, value: Any, floor: Any) -> Any:
+    """max(value, floor), where a NaN stays a NaN."""
+    lowest = splat(builder, floor, LANES)
+    return builder.select(builder.fcmp_ordered("<", value, lowest), lowest, value)
+
+
+def first_lanes(builder: Any, count: Any, lanes: int) -> Any:
+    """A mask of the first `count` among `lanes`."""
+    indices = ir.VectorType(_INT, lanes)(list(range(lanes)))
+    return builder.icmp_signed("<", indices, splat(builder, builder.trunc(count, _INT), lanes))
+
+
+def masked(builder: Any, pointer: Any, mask: Any, value: Any = None) -> Any:
+    """Load the lanes that `mask` selects, with 1 in the others; or store those of `value`."""
+    kind = ir.VectorType(_FLOAT, mask.type.count)
+    if value is None:
+        name, result, arguments = "load", kind, [pointer, _INT(4), mask, kind([1.0] * kind.count)]
+    else:
+        name, result, arguments = "store", ir.VoidType(), [value, pointer, _INT(4), mask]
+    prototype = ir.FunctionType(result, [argument.type for argument in arguments])
+    name = f"llvm.masked.{name}.v{kind.count}f32.p0"
+    return builder.call(cgutils.get_or_insert_function(builder.module, prototype, name), arguments)
+
+
 @intrinsic
 def store(typing: Any, array: Any, offset: Any, value: Any, floor: Any) -> Any:
-    """Write max(value, floor) to `array` from `offset` on. A NaN stays a NaN."""
+    """Write max(value, floor) to `array` from `offset` on."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        lowest = splat(builder, values[3], LANES)
-        raised = builder.select(builder.fcmp_ordered("<", values[2], lowest), lowest, values[2])
-        builder.store(raised, _address(context, builder, array, values[0], values[1], _VECTOR), align=4)
+        place = _address(context, builder, array, values[0], values[1], _VECTOR)
+        builder.store(_raised(builder, values[2], values[3]), place, align=4)
 
     return types.none(array, types.intp, vector, types.float32), generate
+
+
+@intrinsic
+def store_first(typing: Any, array: Any, offset: Any, value: Any, floor: Any, count: Any) -> Any:
+    """Like `store`, for the first `count` lanes alone."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        place = _address(context, builder, array, values[0], values[1], _VECTOR)
+        raised = _raised(builder, values[2], values[3])
+        with builder.if_else(builder.icmp_signed("==", values[4], values[4].type(LANES))) as (whole, part):
+            with whole:  # without AVX-512 a mask is slow
+                builder.store(raised, place, align=4)
+            with part:
+                masked(builder, place, first_lanes(builder, values[4], LANES), raised)
+
+    return types.none(array, types.intp, vector, types.float32, types.intp), generate
 
 
 @intrinsic
