@@ -143,7 +143,7 @@ class Recorder:
         in_place = op.overloadpacket.__name__.endswith("_")
         if "out" not in kwargs:
             with self._dispatch:
-                result = self._decompose(op, name, arguments, in_place)
+                result = self._decompose(op, name, args, kwargs, in_place)
             if result is not NotImplemented:
                 return result
         with self._muted():
@@ -158,7 +158,8 @@ class Recorder:
             result = op(args[0].clone(), *args[1:], **kwargs) if outlives_call else op(*args, **kwargs)
             return self._lower(name, args[0] if in_place else result, arguments, in_place)
 
-    def _decompose(self, op: Any, name: str, arguments: list[Any], in_place: bool) -> Any:
+    def _decompose(self, op: Any, name: str, args: Any, kwargs: Any, in_place: bool) -> Any:
+        arguments = _in_order(op, args, kwargs)
         if name.startswith("_foreach_") and hasattr(torch.ops.aten, single := op.overloadpacket.__name__[9:]):
             names = [argument.name for argument in op._schema.arguments if argument.kwarg_only]
             rows = zip(*(x if isinstance(x, list) else [x] * len(arguments[0]) for x in arguments))
@@ -167,6 +168,10 @@ class Recorder:
                 getattr(torch.ops.aten, single)(*row[:split], **dict(zip(names, row[split:]))) for row in rows
             ]
             return None if in_place else results
+        if name not in DECOMPOSITIONS and name not in _LOWERED and name not in FROM_TORCH:
+            return op.decompose(
+                *args, **kwargs
+            )  # one that torch defines by others, called by a decomposition
         if name in FROM_TORCH and not in_place:
             return inspect.unwrap(torch._decomp.decomposition_table[op])(*arguments)
         result = DECOMPOSITIONS[name](*arguments) if name in DECOMPOSITIONS else NotImplemented
