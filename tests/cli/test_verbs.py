@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import minari
 import numpy as np
 import onnxruntime
 import pytest
@@ -115,6 +116,27 @@ def test_export_gives_a_mask_input_to_a_run_whose_env_had_masks(run):
     obs, mask = np.arange(50), np.tile([True, False, False, True, False, True], (50, 1))
     [actions] = session.run(None, {"obs": obs, "mask": mask})
     assert actions.tolist() == [policy.predict(one, mask=mask[0]) for one in obs]
+
+
+def test_minari_builds_the_env_of_an_exported_run(run):
+    paid = '{"path":"tests.cli.own_code:Paid","kwargs":{"wage":3.0}}'
+    flags = '--total-steps 20 --eval-every none --max-episode-steps 6 --env-kwargs {"g":2.5}'
+    run(f"train sac Pendulum-v1 --run-dir r --wrappers {paid} {flags}")
+    run("buffer export r paid-v0")
+    env = minari.MinariDataset("paid-v0/data").recover_environment()
+    env.reset(seed=0)
+    steps = [env.step(np.zeros(1, np.float32)) for _ in range(6)]
+    assert [(step[1], step[3]) for step in steps] == [(3, False)] * 5 + [(3, True)]
+    assert env.unwrapped.g == 2.5
+
+
+def test_a_run_whose_env_cannot_be_named_is_exported_without_it(capsys):
+    wrappers = [lambda env: env]
+    tl.train("sac", "Pendulum-v1", total_steps=20, eval_every=None, wrappers=wrappers, run_dir="r")
+    assert main(["buffer", "export", "r", "bare-v0"]) == 0
+    assert "does not name its env: the run was given env_kwargs or wrappers" in capsys.readouterr().err
+    dataset = minari.MinariDataset("bare-v0/data")
+    assert (dataset.total_steps, dataset.env_spec) == (20, None)
 
 
 def test_a_runs_buffer_is_described_exported_and_imported(run):

@@ -49,7 +49,7 @@ def interrupt_at(line, call, within=OURS):
 class Clocked(Remembering):
     clock = 0
 
-    def advance_clock(self, n_step):
+    def __advance_clock__(self, n_step):
         self.clock += n_step
 
 

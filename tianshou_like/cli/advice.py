@@ -55,10 +55,8 @@ def add_parsers(verb: Callable[..., argparse.ArgumentParser]) -> None:
 
 def check(env: str, **options: Any) -> int:
     """Print what is wrong with an env, and return 1 if anything is."""
-    from tianshou_like.cli import verbs
     from tianshou_like.envs.check import check_env
 
-    verbs.allow_local_imports()
     report = check_env(env, **options)
     print(report)
     return 0 if report.ok else 1
@@ -66,10 +64,8 @@ def check(env: str, **options: Any) -> int:
 
 def tune(settings: dict[str, Any], **options: Any) -> None:
     """Run what is left of a search, and print how its best settings did on fresh seeds."""
-    from tianshou_like.cli import verbs
     from tianshou_like.experiments import tuning
 
-    verbs.allow_local_imports()
     try:
         result = tuning.tune(**(options | settings))
     except (KeyboardInterrupt, SystemExit):

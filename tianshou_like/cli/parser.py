@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import os
 import sys
 import warnings
 from collections.abc import Callable, Container, Sequence
@@ -44,6 +45,8 @@ With a line such as env_kwargs.g = [5.0, 10.0] on the grid, each value makes ano
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status: 2 for bad input, 1 for a failed run."""
     argv = list(sys.argv[1:] if argv is None else argv)
+    if os.getcwd() not in sys.path:  # so that "module:Name" finds a module here, as under `python -m`
+        sys.path.append(os.getcwd())
     try:
         options = _parse(argv)
         from tianshou_like.cli import policies, studies, verbs

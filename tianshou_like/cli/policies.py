@@ -43,7 +43,6 @@ def score(
     runs = _find_runs(run)
     if video is not None and len(runs) > 1:
         raise UsageError(f"--video films one run, and there are {len(runs)}; give one, such as {runs[0]}")
-    verbs.allow_local_imports()
 
     results = []
     for path in runs:
@@ -76,7 +75,6 @@ def export(run: str, target: str, best: bool, mask: bool | None, float32: bool) 
     path, *others = _find_runs([run])
     if others:
         raise UsageError(f"{run} holds {len(others) + 1} runs; give one, such as {path}")
-    verbs.allow_local_imports()
     policy = load_run_policy(path, best=best)
     folder = _folder(path)
     if mask is None:

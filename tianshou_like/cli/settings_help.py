@@ -6,20 +6,20 @@ import re
 import textwrap
 from typing import Any
 
-from tianshou_like.cli.verbs import allow_local_imports
 from tianshou_like.experiments.recipe import stored
 from tianshou_like.experiments.settings import policy_class, policy_defaults
+from tianshou_like.learning.settings import declared
 
 _ARGUMENT = re.compile(r"^    (\w+): (.*(?:\n {8}.*)*)", re.MULTILINE)
 
 
 def describe_algorithm(algorithm: str) -> str:
-    """Each setting of the algorithm as a flag, with its default and what its docstrings say of it."""
-    allow_local_imports()
+    """Each setting of the algorithm as a flag, with its default and what its declaration or docstring says."""
     cls = policy_class(algorithm)
     meanings: dict[str, str] = {}
     for base in reversed(cls.__mro__):
         meanings |= dict(_ARGUMENT.findall(inspect.cleandoc(base.__doc__ or "").partition("Args:")[2]))
+    meanings |= {name: one.meaning for name, one in declared(cls).items() if one.meaning}
     lines = [f"The settings of {cls.__name__}, with the defaults that a preset may replace:"]
     for name, default in sorted(policy_defaults(cls).items()):
         lines.append(f"  {as_flag(name, default)}")

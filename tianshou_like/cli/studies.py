@@ -16,7 +16,6 @@ def train(config: str | None, settings: dict[str, Any], **arguments: Any) -> Non
     if config is not None:
         from tianshou_like.experiments.config import read_config
 
-        verbs.allow_local_imports()
         saved = read_config(config, arguments.get("algorithm"))
     # An argument that was left out is None, but for the seed: there None asks for a fresh one.
     given = {name: value for name, value in arguments.items() if value is not None or name == "seed"}
@@ -41,7 +40,6 @@ def sweep(
     """Run what is left of a sweep, and return 1 if a run failed."""
     from tianshou_like.experiments.sweep import sweep
 
-    verbs.allow_local_imports()
     if dry_run:
         _list_runs(file, out, remote=scheduler is not None)
         return 0

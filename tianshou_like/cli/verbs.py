@@ -6,6 +6,7 @@ import secrets
 import shlex
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ import tianshou_like as tl
 from tianshou_like.core.errors import UsageError
 
 if TYPE_CHECKING:
+    from tianshou_like.data import CachedReplayBuffer
     from tianshou_like.training import TrainResult
 
 
@@ -36,7 +38,6 @@ def train(
         # The token keeps apart the runs that a shell loop starts within one second.
         stem = f"{algorithm.lower()}-{env}-seed{options['seed']}-{time.strftime('%Y%m%d-%H%M%S')}"
         options["run_dir"] = os.path.join("runs", re.sub(r"[^\w.-]+", "_", f"{stem}-{secrets.token_hex(2)}"))
-    allow_local_imports()
     _report(options["run_dir"], lambda: tl.train(algorithm, env, **options))
 
 
@@ -44,7 +45,6 @@ def resume(run: str, settings: dict[str, Any], **flags: Any) -> None:
     """Carry a run on, with new values for the settings that are given."""
     if "run_dir" in settings:
         raise UsageError("--run-dir is not a flag of resume; write: tianshou-like resume RUN")
-    allow_local_imports()
     _report(run, lambda: tl.resume(run, **(flags | settings)))
 
 
@@ -54,7 +54,6 @@ def list_settings(algorithm: str, env: str, settings: dict[str, Any]) -> None:
     from tianshou_like.experiments.compose import build_policy
     from tianshou_like.experiments.settings import choose, policy_class
 
-    allow_local_imports()
     cls = policy_class(algorithm)
     choice = choose(cls, env, settings)
     listed = choice.settings | {"preset": choice.preset}
@@ -82,9 +81,22 @@ def buffer(action: str, source: str, target: str | None = None) -> None:
         return
     if action == "import":
         steps.save_hdf5(target)
+    elif checkpoint.exists():
+        _export_run(steps, source, target)
     else:
         tl.export_minari(steps, target)
     print(f"wrote {len(steps):,} steps to {target}")
+
+
+def _export_run(steps: "CachedReplayBuffer", run: str, target: str) -> None:
+    """Write a run's steps as a Minari dataset, which names the run's env if Minari can build that."""
+    from tianshou_like.experiments.env_spec import env_spec_of
+
+    try:
+        tl.export_minari(steps, target, env=env_spec_of(run))
+    except UsageError as error:
+        tl.export_minari(steps, target)  # raises again unless the env was at fault
+        warnings.warn(f"the dataset does not name its env: {error}", stacklevel=2)
 
 
 def refuse_existing(target: str | None) -> None:
@@ -106,12 +118,6 @@ def _report(run_dir: str, run: Callable[[], "TrainResult"]) -> None:
         last = result.evaluations[-1].return_mean
         print(f"return: last {last:.1f}, best {result.best.return_mean:.1f} at step {result.best.env_step:,}")
     print(f"run directory: {run_dir}")
-
-
-def allow_local_imports() -> None:
-    """Let "module:factory" find a module in the current folder, as it does under `python -m`."""
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
 
 
 VERBS: dict[str, Callable[..., None]] = {

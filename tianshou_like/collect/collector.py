@@ -136,7 +136,7 @@ class Collector:
             else:
                 self._collect_steps(count, random)
         finally:
-            if advance_clock := getattr(self.policy, "advance_clock", None):
+            if advance_clock := getattr(self.policy, "__advance_clock__", None):
                 advance_clock(self.env_steps - before)
         envs.owner = self._token
         if not ended:

@@ -39,7 +39,7 @@ class Action(NamedTuple):
 class Actor(Protocol):
     """Anything that a collector or `evaluate` can act with. It needs neither torch nor a base class.
 
-    If it has a method `advance_clock(n_step)`, a collector calls that after each `collect`.
+    If it has a method `__advance_clock__(n_step)`, a collector calls that after each `collect`.
 
     Attributes:
         observation_space: The space of one env.

@@ -60,7 +60,7 @@ def compose(
                 raise UsageError(
                     f"init_from must be the path of a policy file or a run, got {settings['init_from']!r:.80}"
                 )
-            policy.load_weights(settings["init_from"])
+            Policy.load_weights(policy, settings["init_from"])  # a subclass may have one of its own
         buffer = _buffer(policy, envs, seed, settings)
         asynchronous = check_flag("asynchronous", settings["asynchronous"])
         collector = (AsyncCollector if asynchronous else Collector)(

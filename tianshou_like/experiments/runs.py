@@ -17,6 +17,7 @@ from tianshou_like.experiments.recipe import write_recipe
 from tianshou_like.experiments.resuming import resume
 from tianshou_like.policy import Policy
 from tianshou_like.training import Trainer, TrainResult
+from tianshou_like.training.checks import describe_backend
 from tianshou_like.training.rundir import RunDir
 
 __all__ = ["rehearse", "resume", "train"]
@@ -33,7 +34,8 @@ def train(
 ) -> TrainResult:
     """Compose envs, a policy, a buffer, a collector and a trainer from a preset, and run them.
 
-    It begins with one line on standard error that names the preset and the backend.
+    It begins with one line on standard error that names the preset and the backend. If a compiled
+    method turns out to need torch, a second line says why.
 
     Args:
         algorithm: "a2c", "ddpg", "dqn", "ppo", "sac", "td3", a Policy subclass, or its import path.
@@ -101,7 +103,4 @@ def _starting_line(policy: Policy, choice: flat.Choice) -> str:
     preset = choice.preset
     if choice.family != preset:
         preset += f" ({choice.family} has no settings for {name})"
-    backend = (
-        policy.backend if policy.backend_reason is None else f"{policy.backend} ({policy.backend_reason})"
-    )
-    return f"training {name} with preset {preset}, backend {' '.join(backend.split())}"
+    return f"training {name} with preset {preset}, backend {describe_backend(policy)}"

@@ -184,7 +184,7 @@ class Policy(WithNetworks):
     def env_steps(self, env_steps: int) -> None:
         self._clock.set(env_steps, is_manual=True)
 
-    def advance_clock(self, n_step: int) -> None:
+    def __advance_clock__(self, n_step: int) -> None:
         """Count `n_step` more env steps that were collected for training. Collectors call it."""
         self._clock.advance(n_step)
 

@@ -31,6 +31,12 @@ def has_learned(policy: Policy) -> bool:
     return policy.env_steps > 0 and any(np.any(optimizer.steps) for optimizer in policy.optimizers.values())
 
 
+def describe_backend(policy: Policy) -> str:
+    """The backend in use, and for torch the reason, on one line."""
+    reason = Policy.backend_reason.__get__(policy)  # a subclass may have another use for the name
+    return policy.backend if reason is None else f"{policy.backend} ({' '.join(reason.split())})"
+
+
 def warn_of_spent_rates(policy: Policy, n_step: int) -> None:
     """Say if a learning rate will be 0 for some of the next `n_step` env steps."""
     for name in ("lr", "critic_lr"):

@@ -1,5 +1,6 @@
 """The one training loop. Its only clock is the number of env steps."""
 
+import sys
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
@@ -146,6 +147,7 @@ class Trainer(Planned):
         self._torch_draws = TorchDraws(derive_seed(policy.seed, "torch"))
         self._recorded_for_evaluation: Averages | None = None
         self._stopping = False
+        self._is_fused = False
 
     def run(self, total_steps: int) -> TrainResult:
         """Train until `total_steps` env steps in all, counting those of earlier calls and of a resumed run.
@@ -255,6 +257,7 @@ class Trainer(Planned):
             self._checkpoint()  # a restart would not find the data of a warm start again
         for callback in hooked(self.callbacks):
             callback.on_start(self)
+        self._is_fused = self.policy.backend == "fused"
         next_due = 0
         while state.env_steps < total_steps and not self._stopping and not signals:
             before = state.env_steps
@@ -264,7 +267,14 @@ class Trainer(Planned):
             elif state.env_steps >= next_due:
                 self._do_what_is_due(before, total_steps)
                 next_due = self._next_due()
+        self._show_progress()
+
+    def _show_progress(self) -> None:
+        """Move the bar, and say once if the policy has fallen back, as a method may at its first call."""
         self._outputs.show_steps()
+        if self._is_fused and self.policy.backend != "fused":
+            self._is_fused = False
+            ProgressBar.write(f"the backend is now {checks.describe_backend(self.policy)}", file=sys.stderr)
 
     def _next_due(self) -> int:
         """The first env step at which there is more to do than collecting and learning."""
@@ -281,7 +291,7 @@ class Trainer(Planned):
         if is_log_due and state.recorded is None:  # or else the row waits for what the callbacks record
             self._log()
         if now // _BAR_EVERY > before // _BAR_EVERY:
-            self._outputs.show_steps()
+            self._show_progress()
         for callback in self.callbacks:
             callback(self)
         if is_log_due:
@@ -304,7 +314,7 @@ class Trainer(Planned):
         collector = self.collector
         buffer = collector.buffer
         result = collector.collect(n_step=n_step, random=is_starting and state.random_start)
-        policy.set_clock(clock + result.n_step)
+        Policy.set_clock(policy, clock + result.n_step)  # a subclass may have another use for the name
         state.env_steps += result.n_step
         if result.n_episode:
             self._outputs.add_episodes(result)

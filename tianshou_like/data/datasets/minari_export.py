@@ -94,15 +94,16 @@ def export_minari(
         shutil.rmtree(temporary, ignore_errors=True)
 
 
-def _spec_json(env: Any, storage: Storage) -> str:
-    """How Minari names `env`, provided that the steps could have come from it."""
+def _spec_json(env: Any, storage: Storage, spec: EnvSpec | None = None) -> str:
+    """How Minari names `env`, or the `spec` that built it, provided that the steps could come from it."""
     if isinstance(env, str | EnvSpec):
         try:
             built = gym.make(env)
-        except (gym.error.Error, ImportError) as error:
+        except (gym.error.Error, ImportError, AttributeError, TypeError) as error:
             raise UsageError(f"cannot build the env {getattr(env, 'id', env)!r}: {error}") from error
         with built:
-            return _spec_json(built, storage)
+            # A built env's own spec lacks the arguments of any wrapper that does not record them.
+            return _spec_json(built, storage, env if isinstance(env, EnvSpec) else None)
     if not isinstance(env, gym.Env) or env.spec is None:
         raise UsageError(
             f"env must be a Gymnasium id, a spec, or an env from gymnasium.make; got {env!r:.80}"
@@ -112,7 +113,7 @@ def _spec_json(env: Any, storage: Storage) -> str:
     except UsageError as error:
         raise UsageError(f"the steps do not come from {env.spec.id}: {error}") from error
     try:
-        return env.spec.to_json()
+        return (spec or env.spec).to_json()
     except (TypeError, ValueError) as error:
         raise UsageError(f"Minari stores an env as JSON, which cannot hold {env.spec.id}: {error}") from error
 
