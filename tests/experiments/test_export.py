@@ -172,7 +172,7 @@ class Contrary(tl.DQNPolicy):
         (lambda: custom(lambda x: x if x.sum() > 0 else -x), {}, "differs from the policy"),
         (lambda: custom(torch.special.i0), {}, "cannot be exported to ONNX opset 17.*i0"),
         (lambda: Contrary(VECTOR, Discrete(2)), {}, "Contrary overrides act"),
-        (lambda: tl.Policy(VECTOR, Discrete(2)), {}, "not a Policy"),
+        (lambda: tl.Policy(VECTOR, Discrete(2)), {}, "must implement greedy"),
         (lambda: tl.SACPolicy(VECTOR, LOPSIDED), {"mask": True}, "masks need a Discrete"),
         (lambda: "runs/a", {}, "must be a Policy"),
     ],

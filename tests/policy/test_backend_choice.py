@@ -23,20 +23,9 @@ def test_auto_is_fused_for_the_default_networks(name):
     assert make(name, activation=nn.Tanh).backend == "fused"
 
 
-@algorithms
-@pytest.mark.parametrize("settings", [{"activation": "elu"}, {"norm": "layer"}, {"norm": "batch"}])
-def test_other_layers_mean_torch(name, settings):
-    policy = make(name, **settings)
-    assert policy.backend == "torch"
-    assert np.isfinite(list(policy.update(batch_for(policy)).metrics.values())).all()
-    with pytest.raises(tl.UsageError, match="layers other than"):
-        make(name, backend="fused", **settings)
-
-
 def test_a_custom_module_means_torch():
     assert make("ppo", actor=nn.Linear(5, 3)).backend == "torch"
-    with pytest.raises(tl.UsageError, match="actor is a custom module"):
-        make("ppo", actor=nn.Linear(5, 3), backend="fused")
+    assert "actor is a custom module" in make("ppo", actor=nn.Linear(5, 3)).backend_reason
 
 
 def test_an_overridden_loss_is_used():
@@ -49,14 +38,14 @@ def test_an_overridden_loss_is_used():
 
     patched = make("sac")
     patched.actor_loss = lambda obs, act, log_prob: 0 * log_prob.sum()
-    for policy in (Frozen(OBS, BOX), patched):
+    vouched = Frozen(OBS, BOX, backend="fused")
+    for policy in (Frozen(OBS, BOX), patched, vouched):
         before = weights(policy)["actor.layers.0.weight"]
         policy.update(batch_for(policy))
-        assert policy.backend == "torch"
+        assert policy.backend == ("fused" if policy is vouched else "torch")
         assert (weights(policy)["actor.layers.0.weight"] == before).all()
     assert Renamed(OBS, BOX).backend == "fused"
-    with pytest.raises(tl.UsageError, match="actor_loss is overridden"):
-        Frozen(OBS, BOX, backend="fused")
+    assert "actor_loss is overridden" in patched.backend_reason
 
 
 def assign(policy):
@@ -108,7 +97,7 @@ def test_freezing_a_layer_midway_is_honoured_and_keeps_the_moments(name):
             main_net(policy).layers[0].requires_grad_(seed < 2)
             frozen = main_net(policy).layers[0].weight.clone()
             policy.update(batch, repeat=1) if policy.on_policy else policy.update(batch)
-    assert fused.backend == "torch"
+    assert fused.backend == "fused"
     assert (main_net(plain).layers[0].weight == frozen).all()
     assert_same_weights(fused, plain, atol=3e-5)
 

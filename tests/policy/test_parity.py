@@ -6,6 +6,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 
 from tests.policy.helpers import assert_same_weights, batch_for, make, observations, weights
 from tianshou_like import Schedule
+from tianshou_like.nets.mlp import ACTIVATIONS, NORMS
 
 NESTED = Dict(a=Box(-1, 1, (2, 2)), b=Tuple([Discrete(3, start=-1), MultiBinary(2)]), c=MultiDiscrete([2, 3]))
 SHARED = [
@@ -22,6 +23,14 @@ SHARED = [
     {"max_grad_norm": None},
     {"gamma": 0.5, "lr": Schedule(2e-3, 0, 10)},
     {"obs": NESTED},
+]
+# The compiler knows no algorithm, so one on-policy and one off-policy algorithm show these.
+LAYERS = [
+    *({"activation": name} for name in ACTIVATIONS if name not in ("relu", "tanh")),
+    # The gradient of a bias ahead of batch norm is rounding error, which Adam's usual epsilon would magnify.
+    *({"norm": name, "optimizer_eps": 1e-3} for name in NORMS),
+    {"optimizer": "adamw", "weight_decay": 0.5},
+    {"optimizer": "adam", "betas": (0.5, 0.9), "weight_decay": 0.1},
 ]
 REPLAY = [{"weighted": True}, {"tau": 0.3}]
 CONTINUOUS = [*REPLAY, {"critic_lr": 3e-3}, {"act": Box(-1, 3, (1,))}]
@@ -49,9 +58,16 @@ OWN = {
     ],
     "ddpg": CONTINUOUS,
     "td3": [*CONTINUOUS, {"actor_every": 1}, {"target_noise": 1.5, "target_noise_clip": 1.2}],
-    "sac": [*CONTINUOUS, {"alpha": 0.3}, {"alpha": 0.0}, {"initial_alpha": 0.1, "target_entropy": 4.0}],
+    "sac": [
+        *CONTINUOUS,
+        *LAYERS,
+        {"alpha": 0.3},
+        {"alpha": 0.0},
+        {"initial_alpha": 0.1, "target_entropy": 4.0},
+    ],
     "ppo": [
         *ON_POLICY,
+        *LAYERS,
         {"clip_range": 0.02, "lr": 3e-3},
         {"clip_range": Schedule(0.05, 0.01, 10), "act": Discrete(3), "lr": 3e-3},
         {"value_clip": 0.01, "lr": 3e-3},
@@ -95,6 +111,7 @@ def test_gradients_equal_autograd(name, options):
 def assert_same_gradients(fused, torch, step):
     step(fused)
     step(torch)
+    assert fused.backend == "fused"
     got, wanted = fused.get_state()["optimizers"], torch.get_state()["optimizers"]
     largest = 0
     for optimizer in wanted:
@@ -120,6 +137,7 @@ def test_several_updates_end_at_the_same_weights(name, options):
         assert got.metrics == pytest.approx(wanted.metrics, rel=2e-4, abs=2e-5)
         if not torch.on_policy:
             np.testing.assert_allclose(got.priorities, wanted.priorities, atol=1e-4)
+    assert fused.backend == "fused"
     assert_same_weights(fused, torch, atol=3e-5)
     assert max(np.abs(weights(torch)[key] - start[key]).max() for key in start if "weight" in key) > 5e-4
 

@@ -156,7 +156,7 @@ def test_deterministic_targets_on_paper(backend, name, target):
     quiet = {"target_noise": 0} if name == "td3" else {}
     policy = make(name, LINE, Box(0, 10, (1,)), hidden_sizes=(), gamma=0.9, backend=backend, **quiet)
     set_linear(policy.actor_target, [[math.atanh(0.5)]], [0.0])
-    for critic, slope in zip(policy._critics, (8.0, 4.0)):
+    for critic, slope in zip(["critic"] if name == "ddpg" else ["critic1", "critic2"], (8.0, 4.0)):
         set_linear(getattr(policy, critic + "_target"), [[2.0, slope]], [0.0])
         set_linear(getattr(policy, critic), [[0.0, 1.0]], [0.0])  # Q is the action in [-1, 1]: 0 is -1
     assert policy.update(one_step([0.0], rew=1.0)).priorities[0] == pytest.approx(target + 1)
