@@ -20,7 +20,7 @@ PRINTS = {
     "async_collection": (r"202 steps, by env \[51 51 50 50\]\nAsyncCollector stored (202) steps", 202),
     "save_and_load_buffer": (r"1000 steps, equal: True\nobservations: \(1000, 3\)\n(100) updates", 100),
     "custom_env": (r"arrived in (\d+) of 100", 90),
-    "custom_network": (r"backend torch, the same action for (\d+) of 100", 100),
+    "custom_network": (r"backend fused, the same action for (\d+) of 100", 100),
     "taxi": (r"DQN \d+\.\d, PPO (\d+)", 1),
     "new_algorithm": (r"return (\d+) after", 200),
 }

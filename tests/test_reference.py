@@ -1,8 +1,8 @@
-"""The API reference, which `make docs` builds, has every public name."""
+"""The API reference, which `make docs` builds, has every public name, and the manual every setting."""
 
 import inspect
 
-from docs import reference
+from docs import reference, settings_tables
 
 
 def test_every_public_name_has_an_entry():
@@ -15,6 +15,12 @@ def test_every_public_name_has_an_entry():
         entry = entries[id(value)]
         assert f"::: {entry.definition}\n" in pages[f"api/{entry.package}.md"]
         assert f"[{entry.definition}]" in pages["api/index.md"]
+
+
+def test_the_tables_of_settings_are_current():
+    text = settings_tables.PAGE.read_text(encoding="utf-8")
+    assert text == settings_tables.current(text), "run: python docs/settings_tables.py"
+    assert "| `gamma` | `0.99` | The discount. |" in text
 
 
 def test_no_private_member_is_listed():
