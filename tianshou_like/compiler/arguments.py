@@ -11,37 +11,43 @@ from torch import Tensor
 from tianshou_like.core.recording import Unsupported
 
 _FLOATS = (float, np.floating)
-_SELECTORS = (int, str, np.integer, np.bool_, enum.Enum, type(None))
+_SELECTORS = (int, str, np.integer, np.bool_, enum.Enum)
+_SEQUENCES = (tuple, list)
 
 
-def flatten(items: Any, leaves: list[Any]) -> list[Hashable]:
-    """Append the arrays and floats within `items` to `leaves`, and return what selects their recording."""
-    key: list[Hashable] = []
+def flatten(items: Any, leaves: list[Any], key: list[Hashable]) -> None:
+    """Append the arrays and floats within `items` to `leaves`, and what selects their recording to `key`."""
     for item in items:
         kind = type(item)
         if kind is ndarray:
             leaves.append(item)
             key += item.shape, item.dtype
-        elif kind is float or isinstance(item, _FLOATS):
+        elif item is None:
+            key.append(None)
+        elif isinstance(item, _FLOATS):
             leaves.append(item)
             key.append(float)
+        elif isinstance(item, _SEQUENCES):
+            key += kind, len(item)
+            flatten(item, leaves, key)
         elif isinstance(item, _SELECTORS):
             key += kind, item
-        elif isinstance(item, tuple | list):
-            key += kind, len(item), *flatten(item, leaves)
         elif isinstance(item, dict):
-            key += kind, tuple(item), *flatten(item.values(), leaves)
-        elif not isinstance(item, Tensor):
-            raise Unsupported(f"it takes or returns a {kind.__name__}, which is no tensor or plain value")
+            key += kind, tuple(item)
+            flatten(item.values(), leaves, key)
+        elif isinstance(item, Tensor):
+            leaves.append(_as_array(item))
+            key += leaves[-1].shape, leaves[-1].dtype
         else:
-            try:
-                array = item.numpy()
-            except (RuntimeError, TypeError):
-                found = "needs a gradient" if item.requires_grad else f"is {item.dtype} on {item.device}"
-                raise Unsupported(f"an argument {found}") from None
-            leaves.append(array)
-            key += array.shape, array.dtype
-    return key
+            raise Unsupported(f"it takes or returns a {kind.__name__}, which is no tensor or plain value")
+
+
+def _as_array(tensor: Tensor) -> ndarray:
+    try:
+        return tensor.numpy()
+    except (RuntimeError, TypeError):
+        found = "needs a gradient" if tensor.requires_grad else f"is {tensor.dtype} on {tensor.device}"
+        raise Unsupported(f"an argument {found}") from None
 
 
 def convert(node: Any, kinds: Any, function: Callable[[Any], Any]) -> Any:
@@ -50,7 +56,7 @@ def convert(node: Any, kinds: Any, function: Callable[[Any], Any]) -> Any:
         return function(node)
     if isinstance(node, dict):
         return {name: convert(item, kinds, function) for name, item in node.items()}
-    if isinstance(node, tuple | list):
+    if isinstance(node, _SEQUENCES):
         items = [convert(item, kinds, function) for item in node]
         return type(node)._make(items) if hasattr(node, "_make") else type(node)(items)  # type: ignore[union-attr]
     return node

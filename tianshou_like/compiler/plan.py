@@ -108,7 +108,7 @@ def _allocate(
 ) -> tuple[dict[Buffer, int], int]:
     """The offset of each scratch buffer, and the bytes needed.
 
-    A buffer takes the place of the latest one of its size that is no longer used, which is still in the cache.
+    A buffer takes the place of the latest one of its size that fell out of use, which is still in the cache.
     """
     last_use = {buffer: indices[-1] for buffer, indices in _uses(code, results).items()}
     offsets: dict[Buffer, int] = {}

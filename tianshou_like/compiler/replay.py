@@ -12,7 +12,7 @@ from tianshou_like.compiler.plan import Plan
 from tianshou_like.compiler.trace import Result, Trace
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.tree import Array
-from tianshou_like.kernels.machine import run
+from tianshou_like.kernels import machine
 from tianshou_like.kernels.matmul import link
 
 
@@ -21,10 +21,11 @@ class Replay:
 
     Args:
         trace: What to run. Its instructions are taken over.
+        parameters: What its results may depend on.
         numpy: Return arrays, and floats for 0-d ones, in place of tensors.
     """
 
-    def __init__(self, trace: Trace, *, numpy: bool) -> None:
+    def __init__(self, trace: Trace, parameters: Sequence[Tensor], *, numpy: bool) -> None:
         link()
         recorder = trace.recorder
         written = {view.buffer for instruction in recorder.emit.code for view in instruction.outputs}
@@ -37,12 +38,17 @@ class Replay:
         self._draws, self._changed, self._modes = recorder.draws, changed, trace.modes
         self._lock = threading.Lock()
         readers = [
-            _reader(plan.array(view), dtype, numpy, needs_gradient and not recorder.optimizers)
+            _reader(
+                plan.array(view),
+                dtype,
+                numpy,
+                parameters if needs_gradient and not recorder.optimizers else (),
+            )
             for view, dtype, needs_gradient in trace.results
         ]
         self._read = _assembler(trace.outline, readers)
 
-    def __call__(self, leaves: Sequence[Any]) -> Any:
+    def run(self, leaves: Sequence[Any]) -> Any:
         """The method's result for these arrays and floats."""
         with self._lock:
             for place, leaf in zip(self._inputs, leaves):
@@ -51,7 +57,7 @@ class Replay:
                 place[...] = compute()
             for draw in self._draws:
                 draw()
-            if failed := run(self._plan.start, self._plan.end):
+            if failed := machine.run(self._plan.start, self._plan.end):
                 raise self._plan.error(failed)
             for index in self._changed:
                 if isinstance(leaves[index], np.ndarray):
@@ -77,13 +83,15 @@ def _assembler(outline: Any, readers: Sequence[Callable[[], Any]]) -> Callable[[
     return lambda: outline
 
 
-def _reader(array: Array, dtype: np.dtype[Any], numpy: bool, needs_gradient: bool) -> Callable[[], Any]:
+def _reader(
+    array: Array, dtype: np.dtype[Any], numpy: bool, parameters: Sequence[Tensor]
+) -> Callable[[], Any]:
     """A function that copies one result out of scratch memory."""
     copy = array.copy if array.dtype == dtype else lambda: array.astype(dtype, order="C")
     if numpy:
         return copy if array.ndim else array.item if array.dtype == dtype else lambda: copy().item()
-    if needs_gradient:
-        return lambda: _NoGraph.apply(torch.from_numpy(copy()).requires_grad_())
+    if parameters:
+        return lambda: _NoGraph.apply(torch.from_numpy(copy()), *parameters)
     return lambda: torch.from_numpy(copy())
 
 
@@ -91,7 +99,7 @@ class _NoGraph(torch.autograd.Function):
     """A replay keeps no graph. Without this, a loss built on its result would silently lack a gradient."""
 
     @staticmethod
-    def forward(ctx: Any, result: Tensor) -> Tensor:
+    def forward(ctx: Any, result: Tensor, *parameters: Tensor) -> Tensor:
         return result.clone()
 
     @staticmethod

@@ -15,12 +15,13 @@ _MISSING = object()
 
 
 class Snapshot:
-    """A module's attributes and all that they hold, to be put back after a call that should leave no trace."""
+    """A module's attributes and all that they hold, to be put back after a call."""
 
     def __init__(self, owner: nn.Module) -> None:
-        reach = Reach(owner, [*vars(owner), *owner._modules, *owner._parameters, *owner._buffers])
+        own = (vars(owner), owner._modules, owner._parameters, owner._buffers)
+        reach = Reach(owner, [name for table in own for name in table])
         self.modules = [owner, *reach.modules]
-        self._containers = [(container, container.copy()) for container in (vars(owner), *reach.containers)]
+        self._containers = [(container, container.copy()) for container in (*own, *reach.containers)]
         self._tensors = [(tensor, tensor.requires_grad) for tensor in reach.tensors]
         self._arrays = [(array, array.copy()) for array in reach.arrays]
         self._generators = [(one, _generator_state(one)) for one in (*reach.generators, np.random, random)]

@@ -61,7 +61,9 @@ class Trace:
         self.modes = {module: mode for module, mode in modes.items() if module.training != mode}
         self.results: list[tuple[View, np.dtype[Any], bool]] = []
         self.outline = convert(result, Tensor, self._note_result)
-        if flatten([self.outline], others := []) and any(isinstance(x, np.ndarray) for x in others):
+        others: list[Any] = []
+        flatten([self.outline], others, [])
+        if any(isinstance(other, np.ndarray) for other in others):
             raise Unsupported("it returns a NumPy array")
 
     def _note_result(self, tensor: Tensor) -> "Result":

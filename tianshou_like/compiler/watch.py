@@ -31,7 +31,7 @@ class Reach:
         owner: The module.
         names: Its attributes.
         others: Further objects.
-        structure_only: Follow only modules and tensors.
+        structure_only: Follow only modules and parameters.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class Reach:
         self.tensors: list[Tensor] = []
         self.arrays: list[np.ndarray] = []
         self.generators: list[Any] = []
-        self.containers: list[Any] = [owner._modules, owner._parameters, owner._buffers]
+        self.containers: list[Any] = [owner._modules, owner._parameters] if structure_only else []
         self._structure_only = structure_only
         self._seen = {id(owner)}
         stored = {**owner._modules, **owner._parameters, **owner._buffers, **vars(owner)}
@@ -77,10 +77,11 @@ class Reach:
 
     def _follow_module(self, module: nn.Module) -> None:
         self.modules.append(module)
-        self.containers += [module._modules, module._parameters, module._buffers]
-        held = [*module._modules.values(), *module._parameters.values(), *module._buffers.values()]
+        self.containers += [module._modules, module._parameters]
+        held = [*module._modules.values(), *module._parameters.values()]
         if not self._structure_only:
-            self.containers.append(vars(module))
+            self.containers += [module._buffers, vars(module)]
+            held += module._buffers.values()
             held += [value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE]
         for value in held:
             self._follow(value, _DEPTH)
@@ -95,7 +96,7 @@ class Watch:
         owner: The module.
         names: Its attributes.
         others: Further objects.
-        structure_only: Watch which modules, tensors, hooks and attributes there are, but no other values.
+        structure_only: Watch which modules, parameters, hooks and attributes there are, but no other values.
         gradients: Also watch which tensors take gradients.
     """
 
@@ -110,7 +111,10 @@ class Watch:
     ) -> None:
         self._names = list(names)
         reach = Reach(owner, self._names, others, structure_only=structure_only)
-        self._lookup = vars(owner).get
+        tables = (owner._modules, owner._parameters, owner._buffers)
+        self._tables = [
+            next((table for table in tables if name in table), vars(owner)) for name in self._names
+        ]
         self._class = type(owner)
         self._from_class = operator.attrgetter(
             "__name__", *(n for n in self._names if hasattr(self._class, n))
@@ -122,7 +126,7 @@ class Watch:
         ]
         self._containers = [*reach.containers, *filter(None, self._hooks)]
 
-        # Each is a function, what it is mapped over, and what that gave. Those with nothing to do are left out.
+        # Each is a function and what it is mapped over. Those with nothing to do are left out.
         probes: list[tuple[Any, list[Any]]] = [
             (Tensor.data_ptr, reach.tensors),
             (_requires_grad, reach.tensors if gradients else []),
@@ -160,7 +164,7 @@ class Watch:
 
     def _read_values(self) -> list[Any]:
         values = gc.get_referents(*self._containers)  # what all of them hold, in a single call
-        values += map(self._lookup, self._names)
+        values += map(dict.get, self._tables, self._names)
         values.append(self._from_class(self._class))
         return values
 

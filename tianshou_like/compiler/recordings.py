@@ -1,0 +1,252 @@
+"""An object's recordings: when one is made, used, checked again, or given up for torch."""
+
+import contextlib
+import functools
+import time
+import traceback
+import warnings
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tianshou_like.compiler.arguments import flatten, replace_leaves
+from tianshou_like.compiler.method import Method
+from tianshou_like.compiler.replay import Replay
+from tianshou_like.compiler.trace import Trace
+from tianshou_like.compiler.watch import Watch
+from tianshou_like.core.recording import Unsupported
+
+_MAX_ROWS = 256  # in a recording of a method that works row by row
+_MAX_KEYS = 64
+_MAX_VARIANTS = 3  # for one key, as an attribute may switch back and forth
+_CHURN = 24  # so many recordings in a row that each serve hardly a call
+_CHECK_EVERY = 125  # times as long as recording takes, so that checks take under 1% of a run
+
+
+class Compilable(nn.Module):
+    """A module that may have `compiled` methods. A subclass says where they may not be replayed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._recordings = Recordings()
+
+    def _obstacle(self) -> str | None:
+        """Why no method may be replayed just now, or None."""
+        raise NotImplementedError
+
+    def _vet(self, method: Method, name: str) -> None:
+        """Raise `Unsupported` if `method` may not be replayed once it has read the attribute `name`."""
+
+    def _note_fallback(self, reason: str) -> None:
+        """Hear that a call is about to run in torch. It may raise instead."""
+
+    def _to_tensor(self, array: np.ndarray) -> Tensor:
+        """An array argument as the method receives it in torch."""
+        raise NotImplementedError
+
+
+@dataclass(slots=True)
+class _Tally:
+    """Of one method, lately."""
+
+    recordings: int = 0
+    replays: int = 0
+
+
+@dataclass(slots=True)
+class _Recording:
+    watch: Watch
+    replay: Replay | None  # None where the call runs in torch
+    reason: str | None = None
+    fingerprint: int = 0
+    check_at: float = 0.0  # when to record again and compare
+    tally: _Tally = field(default_factory=_Tally)
+    intact_in: object = False  # the period without edits in which its watch was last asked
+
+
+class Recordings:
+    """One object's recordings. A copy of the object starts with none."""
+
+    __slots__ = ("_bad_arguments", "_by_key", "_given_up", "_period", "_tallies")  # so no Watch looks inside
+
+    def __init__(self) -> None:
+        self._by_key: dict[Hashable, list[_Recording]] = {}
+        self._tallies: dict[Method, _Tally] = defaultdict(_Tally)
+        self._given_up: dict[Method, str] = {}
+        self._bad_arguments: dict[Method, str] = {}
+        self._period: object = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+    def clear(self) -> None:
+        """Drop all recordings."""
+        self._by_key.clear()
+
+    @contextlib.contextmanager
+    def unedited(self) -> Iterator[None]:
+        """For a block that edits nothing without calling `note_edit`. Each watch is then asked only once."""
+        self._period = object()
+        try:
+            yield
+        finally:
+            self._period = None
+
+    def note_edit(self) -> None:
+        """Ask each watch again."""
+        self._period = self._period and object()
+
+    def reason(self) -> str | None:
+        """Why a method that has been called runs in torch, or None."""
+        kept = (recording for variants in self._by_key.values() for recording in variants)
+        failed = [recording.reason for recording in kept if recording.reason and recording.watch.intact()]
+        return next(iter([*self._given_up.values(), *self._bad_arguments.values(), *failed]), None)
+
+    def call(self, owner: Compilable, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call `method`, by a replay if there can be one."""
+        if not self._by_key and owner._obstacle():
+            return method.in_torch(owner, args, kwargs)
+        leaves: list[Any] = []
+        parts: list[Hashable] = [method, method.per_row or torch.is_grad_enabled()]
+        try:
+            flatten((*args, kwargs) if kwargs else args, leaves, parts)
+        except Unsupported as failure:
+            reason = f"{method.function.__name__}: {failure}"
+            owner._note_fallback(reason)
+            self._bad_arguments[method] = reason
+            return method.in_torch(owner, args, kwargs)
+        key, period = tuple(parts), self._period
+        for recording in self._by_key.get(key, ()):
+            is_usable = recording.replay and time.monotonic() < recording.check_at
+            if is_usable and (recording.intact_in is period or recording.watch.intact()):
+                recording.intact_in = period or False
+                recording.tally.replays += 1
+                return recording.replay.run(leaves)  # type: ignore[union-attr]
+        if method in self._given_up or owner._obstacle():
+            return method.in_torch(owner, args, kwargs)
+        if method.per_row and (rows := _rows(leaves)) != _padded(rows):
+            return self._call_in_blocks(owner, method, (args, kwargs), leaves)
+        return self._call_anew(owner, method, (args, kwargs), leaves, self._variants(key))
+
+    def _variants(self, key: Hashable) -> list[_Recording]:
+        if key not in self._by_key and len(self._by_key) == _MAX_KEYS:
+            del self._by_key[next(iter(self._by_key))]
+        return self._by_key.setdefault(key, [])
+
+    def _call_anew(
+        self, owner: Compilable, method: Method, arguments: Any, leaves: list[Any], variants: list[_Recording]
+    ) -> Any:
+        """No recording is ready. Make one, check the one that is due, or stay in torch."""
+        known = next((recording for recording in variants if recording.watch.intact()), None)
+        if known and not known.replay:
+            return method.in_torch(owner, *arguments)
+        try:
+            recording = self._record(owner, method, arguments, leaves, known)
+        except Exception as failure:
+            reason, is_unsupported = _explain(method, failure), isinstance(failure, Unsupported)
+        else:
+            if recording is not known:
+                variants[:] = [recording, *(other for other in variants if other is not known)][
+                    :_MAX_VARIANTS
+                ]
+                self._watch_for_churn(owner, method, recording)
+            return recording.replay.run(leaves)  # type: ignore[union-attr]
+        if is_unsupported:
+            owner._note_fallback(reason)
+        result = method.in_torch(owner, *arguments)  # a mistake of the method's own is raised here
+        owner._note_fallback(reason)
+        variants[:] = [_Recording(Watch(owner, owner._modules, structure_only=True), None, reason)]
+        return result
+
+    def _record(
+        self, owner: Compilable, method: Method, arguments: Any, leaves: list[Any], due: _Recording | None
+    ) -> _Recording:
+        """A new recording; or `due`, if that is what the method still computes."""
+
+        def call(tensors: list[Tensor]) -> Any:
+            return method.run(owner, *replace_leaves(arguments, tensors))
+
+        record = functools.partial(Trace, owner, call, leaves, functools.partial(owner._vet, method))
+        started = time.monotonic()
+        trace = record()
+        fingerprint = trace.fingerprint()
+        now = time.monotonic()
+        check_at = now + _CHECK_EVERY * (now - started) * max(1, self._count_in_use())
+        if due and due.fingerprint == fingerprint:
+            due.check_at = check_at
+            return due
+        if due:
+            warnings.warn(
+                f"{method.function.__qualname__} no longer computes what was recorded, so its latest replays "
+                "were stale: it reads something that has changed, such as a global. Make that an argument or "
+                "an attribute of the policy, or use backend='torch'",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+        if (due or trace.holds_arrays()) and record().fingerprint() != fingerprint:
+            raise Unsupported("it computes something else at each call, from values outside torch")
+        if method.per_row and trace.recorder.draws:
+            raise Unsupported("it draws random numbers, whose count depends on the rows")
+        watch = Watch(owner, trace.names, trace.recorder.optimizers, gradients=not method.per_row)
+        return _Recording(
+            watch, Replay(trace, list(owner.parameters()), numpy=method.numpy), None, fingerprint, check_at
+        )
+
+    def _count_in_use(self) -> int:
+        return sum(bool(variants) for variants in self._by_key.values())
+
+    def _watch_for_churn(self, owner: Compilable, method: Method, recording: _Recording) -> None:
+        """Recording at nearly every call is far slower than torch."""
+        tally = recording.tally = self._tallies[method]
+        tally.recordings += 1
+        if tally.recordings < _CHURN:
+            return
+        is_churning = tally.replays < _CHURN
+        tally.recordings = tally.replays = 0
+        if is_churning:
+            reason = (
+                f"{method.function.__name__} had to be recorded again at nearly every call, as a shape, an "
+                "int argument or an attribute keeps changing; pass a changing number as a float argument"
+            )
+            owner._note_fallback(reason)
+            warnings.warn(f"{reason}. It runs in torch from now on", RuntimeWarning, stacklevel=6)
+            self._given_up[method] = reason
+            self.clear()
+
+    def _call_in_blocks(self, owner: Compilable, method: Method, arguments: Any, leaves: list[Any]) -> Any:
+        """Call a method that works row by row on blocks of the usual sizes. Copies of a row pad the last."""
+        rows = _rows(leaves)
+        results: list[list[Any]] = []
+        for start in range(0, rows, _MAX_ROWS):
+            chosen = np.arange(start, start + _padded(rows - start))
+            block = [leaf.take(chosen, 0, mode="clip") if np.ndim(leaf) else leaf for leaf in leaves]
+            result = self.call(owner, method, *replace_leaves(arguments, block))
+            results.append([])
+            flatten([result], results[-1], [])
+        joined = [np.concatenate(parts)[:rows] for parts in zip(*results)]
+        return replace_leaves(result, joined if method.numpy else map(torch.from_numpy, joined))
+
+
+def _rows(leaves: list[Any]) -> int:
+    return next((len(leaf) for leaf in leaves if np.ndim(leaf)), 0)
+
+
+def _padded(rows: int) -> int:
+    """How many rows the recording for `rows` has."""
+    return rows if rows <= 16 else min(1 << (rows - 1).bit_length(), _MAX_ROWS)
+
+
+def _explain(method: Method, failure: Exception) -> str:
+    """What went wrong, and at which line of the method or of what it calls."""
+    libraries = (Path(torch.__file__).parent, Path(__file__).parent, Path(contextlib.__file__))
+    frames = traceback.extract_tb(failure.__traceback__)
+    own = [frame for frame in frames if not any(map(Path(frame.filename).is_relative_to, libraries))]
+    place = f" at {Path(own[-1].filename).name}:{own[-1].lineno} ({own[-1].line})" if own else ""
+    what = failure if isinstance(failure, Unsupported) else f"recording raised {failure!r:.200}"
+    return f"{method.function.__name__}{place}: {what}"
