@@ -4,6 +4,7 @@ import numpy as np
 
 from tianshou_like.core.jit import kernel
 from tianshou_like.kernels.encoding import SIZES, VARIANT, Pointer, address_of, floats
+from tianshou_like.kernels.simd import use_widest_vectors
 
 F = np.float32
 
@@ -27,6 +28,7 @@ def sum_columns(instruction: Pointer) -> None:
 def layer_norm(instruction: Pointer) -> None:
     """The operands are y, each row's mean and 1 / std; and x, the weight, the bias and epsilon."""
     n_row, width = instruction[SIZES], instruction[SIZES + 1]
+    use_widest_vectors()
     means, scales = floats(address_of(instruction, 1), 0), floats(address_of(instruction, 2), 0)
     weight, bias = floats(address_of(instruction, 4), 0), floats(address_of(instruction, 5), 0)
     eps = floats(address_of(instruction, 6), 0)[0]
@@ -54,6 +56,7 @@ def layer_norm_backward(instruction: Pointer) -> None:
     The weight's and the bias's gradients are computed only if the variant is set.
     """
     n_row, width = instruction[SIZES], instruction[SIZES + 1]
+    use_widest_vectors()
     d_weight, d_bias = floats(address_of(instruction, 1), 0), floats(address_of(instruction, 2), 0)
     means, scales = floats(address_of(instruction, 5), 0), floats(address_of(instruction, 6), 0)
     weight = floats(address_of(instruction, 7), 0)

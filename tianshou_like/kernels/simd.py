@@ -46,6 +46,16 @@ def splat(builder: Any, value: Any, lanes: int) -> Any:
 
 
 @intrinsic
+def use_widest_vectors(typing: Any) -> Any:
+    """Let LLVM vectorise the calling kernel's loops with AVX-512, which by itself it avoids on Intel."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')  # llvmlite has no name for it
+
+    return types.none(), generate
+
+
+@intrinsic
 def load(typing: Any, array: Any, offset: Any) -> Any:
     """The LANES values of `array` from `offset` on."""
 
