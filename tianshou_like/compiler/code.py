@@ -9,7 +9,7 @@ import numpy as np
 
 from tianshou_like.core.tree import Array
 
-F32, F64 = np.dtype("float32"), np.dtype("float64")
+F32, F64, I64 = np.dtype("float32"), np.dtype("float64"), np.dtype("int64")
 
 
 @dataclass(eq=False)
@@ -18,15 +18,17 @@ class Buffer:
 
     Args:
         size: Its number of elements.
-        dtype: How they are stored. In scratch memory a bool is a float32.
+        dtype: How they are stored.
         address: Where it lies, if it belongs to a tensor that outlives the call, or is a constant.
         keeper: What keeps that memory alive: the tensor's storage, or the constant's array.
+        is_bool: Whether it holds bools. In scratch memory they are stored as float32.
     """
 
     size: int
     dtype: np.dtype[Any]
     address: int | None = None
     keeper: Any = None
+    is_bool: bool = False
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,15 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tianshou_like.compiler.code import F32, F64, Instruction, View, constant, merge_axes, scratch
+from tianshou_like.compiler.code import F32, F64, I64, Buffer, Instruction, View, constant, merge_axes, scratch
 from tianshou_like.core.recording import Unsupported
 from tianshou_like.kernels import encoding as e
 from tianshou_like.kernels.formulas import CODES, FORMULAS
+from tianshou_like.kernels.lines import EXACT
 from tianshou_like.kernels.machine import FLIP_A, FLIP_B
 from tianshou_like.kernels.matmul import scratch_size
+
+Error = Callable[[float], Exception]
 
 
 class Emitter:
@@ -17,9 +20,16 @@ class Emitter:
 
     def __init__(self) -> None:
         self.code: list[Instruction] = []
+        self._known_exact: set[Buffer] = set()  # int64 buffers whose values need no further check
 
     def map(self, formula: str, out: View, *inputs: View | float, wide: bool = False) -> None:
         """out = formula(*inputs), broadcast. It is computed in float32, or with `wide` in float64."""
+        if formula == "copy" and out.buffer.is_bool and not _is_bool(inputs[0]):
+            formula, inputs, wide = "ne", (inputs[0], 0), True
+        if formula in ("mul", "pow") and out.buffer.dtype not in (F32, F64, I64):
+            product = scratch(out.shape, I64)  # where it is checked, before it wraps around
+            self.map(formula, product, *inputs)
+            formula, inputs = "copy", (product,)
         wide = wide or formula not in FORMULAS or out.buffer.dtype != F32
         given = [x if isinstance(x, View) else constant(x, F64 if wide else F32) for x in inputs]
         # The output's memory is walked in order.
@@ -50,17 +60,36 @@ class Emitter:
         *views: View,
         n_output: int = 1,
         variant: int = 0,
-        error: Callable[[float], Exception] | None = None,
+        error: Error | None = None,
     ) -> None:
-        """An instruction over the last axis of `views`, for each index of the other axes, which they share."""
+        """An instruction over the last axis of `views`, for each index of their other axes."""
+        out, inputs = views[0], views[n_output:]
+        for view in inputs[:1] if opcode in (e.GATHER, e.SCATTER) else inputs:  # but for their indices
+            self._require_exact(view)
+        self._append_lines(opcode, views, n_output, variant, error)
+        if n_output:
+            self._known_exact.discard(out.buffer)
+            self._require_exact(out)
+
+    def _require_exact(self, view: View) -> None:
+        """Have a replay fail rather than round an integer, as the kernels take each through float64."""
+        if view.buffer.dtype != I64 or view.buffer in self._known_exact:
+            return
+        if view.is_contiguous and view.size == view.buffer.size:
+            self._known_exact.add(view.buffer)
+            view = flat(view)
+        self._append_lines(e.REQUIRE, [view], 0, EXACT, _inexact)
+
+    def _append_lines(
+        self, opcode: int, views: Sequence[View], n_output: int, variant: int, error: Error | None
+    ) -> None:
         if not views[0].size:
             return
         merged = merge_axes(views, len(views[0].shape) - 1)
         *outer, _ = merged[0].shape
         if len(outer) > 3:
             for index in range(outer[0]):
-                parts = (view.at(index) for view in merged)
-                self.lines(opcode, *parts, n_output=n_output, variant=variant, error=error)
+                self._append_lines(opcode, [view.at(index) for view in merged], n_output, variant, error)
             return
         sizes = (1,) * (3 - len(outer)) + tuple(outer)
         self.code.append(Instruction(opcode, merged[:n_output], merged[n_output:], variant, sizes, error))
@@ -109,6 +138,14 @@ class Emitter:
 def flat(view: View) -> View:
     """The memory of a view without gaps, as one line."""
     return view.reshape(math.prod(view.shape))
+
+
+def _inexact(_: float) -> Exception:
+    return OverflowError("an integer in a compiled method is undefined or beyond 2**53; use backend='torch'")
+
+
+def _is_bool(x: View | float) -> bool:
+    return x.buffer.is_bool if isinstance(x, View) else x in (0, 1)
 
 
 def _suits_vectors(view: View) -> bool:

@@ -3,30 +3,46 @@
 A rule gets the emitter, the views of the operation's results, and its arguments with views for tensors.
 """
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from tianshou_like.compiler.code import F32, F64, Instruction, View, constant, scratch
 from tianshou_like.compiler.emitter import Emitter, flat
 from tianshou_like.core.recording import Unsupported
 from tianshou_like.kernels import encoding as e
+from tianshou_like.kernels.formulas import FORMULAS, SCALAR_FORMULAS
 
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_or")
 ELEMENTWISE = {
     name: name
     for name in (
         *("neg", "abs", "sign", "floor", "ceil", "trunc", "round", "sqrt", "exp", "expm1", "log", "log1p"),
         *("erf", "sin", "cos", "add", "sub", "mul", "div", "pow", "fmod", "remainder", "lerp", "where"),
-        *("maximum", "minimum", "eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_or", "relu"),
+        *("maximum", "minimum", *COMPARISONS, "relu"),
         *("threshold_backward", "tanh", "tanh_backward", "sigmoid", "sigmoid_backward", "softplus"),
         *("gelu", "gelu_backward", "silu", "silu_backward", "mish", "mish_backward"),
     )
 } | {"sgn": "sign", "clamp_min": "maximum", "clamp_max": "minimum"}
 """The formula of each operation whose leading arguments are that formula's inputs."""
+_ARITY = {name: len(inspect.signature(f).parameters) for name, f in (FORMULAS | SCALAR_FORMULAS).items()}
 
 Rule = Callable[..., None]
 RULES: dict[str, Rule] = {}
+
+
+def elementwise(emit: Emitter, name: str, out: View, arguments: list[Any], dtype: np.dtype[Any]) -> None:
+    """The rule for all of ELEMENTWISE. `dtype` is the one that torch converts the inputs to."""
+    formula = "logical_or" if name == "add" and out.buffer.is_bool else ELEMENTWISE[name]
+    inputs = [
+        x if isinstance(x, View) else constant(np.array(x).astype(dtype), F32 if dtype == F32 else F64)
+        for x in arguments[: _ARITY[formula]]
+    ]
+    emit.map(formula, out, *inputs, wide=dtype != F32)
 
 
 def _lowers(*names: str, **options: Any) -> Callable[[Rule], Rule]:
@@ -98,7 +114,24 @@ def _bmm(emit: Emitter, out: View, a: View, b: View) -> None:
 def _reduce(emit: Emitter, out: View, x: View, axes: Any = None, *_: Any, opcode: int, sign: int = 0) -> None:
     rank = len(x.shape)
     chosen = sorted(axis % rank for axis in axes) if rank and isinstance(axes, list) and axes else range(rank)
-    emit.reduce(opcode, out, x, chosen, sign)
+    emit.reduce(opcode, out, _terms(emit, x, out), chosen, sign)
+    _saturate(emit, out)
+
+
+def _terms(emit: Emitter, x: View, out: View) -> View:
+    """`x` as it is summed into `out`: for whole numbers or bools, each term is converted first."""
+    if x.buffer.is_bool or (out.buffer.dtype.kind == "f" and not out.buffer.is_bool):
+        return x
+    terms = scratch(x.shape, out.buffer.dtype)
+    terms.buffer.is_bool = out.buffer.is_bool
+    emit.map("copy", terms, x)
+    return terms
+
+
+def _saturate(emit: Emitter, total: View) -> None:
+    """A sum of bools, as a bool, is at most 1."""
+    if total.buffer.is_bool:
+        emit.map("ne", total, total, 0)
 
 
 @_lowers("argmax", sign=1)
@@ -109,7 +142,8 @@ def _arg_best(emit: Emitter, out: View, x: View, axis: int, _: bool, *, sign: in
 
 @_lowers("cumsum")
 def _cumsum(emit: Emitter, out: View, x: View, axis: int, _: Any) -> None:
-    emit.lines(e.CUMSUM, out.with_last(axis), x.with_last(axis))
+    emit.lines(e.CUMSUM, out.with_last(axis), _terms(emit, x, out).with_last(axis))
+    _saturate(emit, out)
 
 
 @_lowers("sort")
@@ -136,10 +170,12 @@ def _scatter(
         raise Unsupported("scatter with reduce=")
     if out != x:
         emit.map("copy", out, x)
-    values = values if isinstance(values, View) else constant(values, F64).expand(index.shape)
+    if not isinstance(values, View):
+        values = constant(bool(values) if out.buffer.is_bool else values, F64).expand(index.shape)
     index = index.with_last(axis)
     views = (_beside(out, axis, index), _beside(values, axis, index), index)
     emit.lines(e.SCATTER, *views, variant=adds, error=_out_of_range)
+    _saturate(emit, out)
 
 
 def _beside(view: View, axis: int, index: View) -> View:
@@ -170,7 +206,7 @@ def _flip(emit: Emitter, out: View, x: View, axes: Sequence[int]) -> None:
 
 
 @_lowers("_assert_async")
-def _require(emit: Emitter, _: None, condition: View, message: str) -> None:
+def _require(emit: Emitter, _: None, condition: View, message: str = "an assertion failed") -> None:
     emit.lines(e.REQUIRE, condition.with_last(0), n_output=0, error=lambda _: ValueError(message))
 
 

@@ -1,38 +1,33 @@
-"""Watches one call of torch code, and notes its instructions. All use of torch's unstable hooks is here.
+"""Watches one call of torch code, and notes its instructions.
 
-The call really runs, but for its writes to tensors that outlive it, and it leaves the generators as they were.
+The call really runs, but for its writes to tensors that outlive it. The generators are put back afterwards.
 """
 
 import contextvars
 import functools
-import inspect
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from tianshou_like.compiler.code import F32, F64, Buffer, Instruction, View, constant
-from tianshou_like.compiler.decompositions import DECOMPOSITIONS, FROM_TORCH
+from tianshou_like.compiler.code import F64, Buffer, Instruction, View, constant
+from tianshou_like.compiler.decompositions import DECOMPOSED, decompose
+from tianshou_like.compiler.draws import Generators, first_draw, is_plain_draw
 from tianshou_like.compiler.emitter import Emitter, flat
-from tianshou_like.compiler.lowering import ELEMENTWISE, RULES
+from tianshou_like.compiler.hooks import FunctionHook, Operation, OperationHook, identity
+from tianshou_like.compiler.lowering import COMPARISONS, ELEMENTWISE, RULES, elementwise
+from tianshou_like.compiler.memory import Memory, scratch_dtype
 from tianshou_like.compiler.rewrites import rewrite
 from tianshou_like.core.recording import RECORDING, Unsupported
 from tianshou_like.kernels import encoding, optim
-from tianshou_like.kernels.formulas import FORMULAS, SCALAR_FORMULAS
+from tianshou_like.kernels.lines import EXACT_BELOW
 from tianshou_like.nets.optim import Optimizer, divergence
 
-_DTYPES = {getattr(torch, dtype.name): dtype for dtype in encoding.DTYPES}
-_ARITY = {name: len(inspect.signature(f).parameters) for name, f in (FORMULAS | SCALAR_FORMULAS).items()}
-_FROM_SHAPES_ALONE = {"arange", "linspace", "eye"}
-_DRAWS = {"rand", "randn", "randint", "randperm", "normal", "uniform", "bernoulli", "exponential", "random"}
-_DRAWS |= {"rand_like", "randn_like", "randint_like"}
-_LOWERED = {*RULES, *ELEMENTWISE, *_DRAWS, *_FROM_SHAPES_ALONE}
+_FROM_NUMBERS_ALONE = {"arange", "linspace", "eye"}
+_COVERED = {*DECOMPOSED, *RULES, *ELEMENTWISE, *_FROM_NUMBERS_ALONE}
+_INTO_PYTHON = {"_local_scalar_dense", "equal", "allclose"}
 
 
 class Recorder:
@@ -45,65 +40,49 @@ class Recorder:
         self.numbers: list[tuple[View, Callable[[], float]]] = []
         self.optimizers: list[Optimizer] = []
         self.borrowed: list[Buffer] = []  # NumPy's memory, of arrays that may have been made in the call
-        self.lifted_arrays = False
-        self.failure: Unsupported | None = None
-        self._buffers: weakref.WeakKeyDictionary[Any, Buffer] = weakref.WeakKeyDictionary()
+        self.lifted_arrays = False  # whether it took in an array or a generator, which may be new as well
+        self._memory = Memory()
+        self._arguments: set[Buffer] = set()
+        self._generators = Generators()
+        self._operations = OperationHook(self._operation)
+        self._failure: Unsupported | None = None
         self._is_muted = False
-        self._dispatch = _Dispatch(self)
 
     @contextmanager
     def active(self) -> Iterator[None]:
         """Record the torch code in the block."""
         token = RECORDING.set(self)
         try:
-            with _Functions(self), self._dispatch:
+            with FunctionHook(self._function), self._operations:
                 yield
+            self._generators.check()
         finally:
             RECORDING.reset(token)
-        if self.failure:  # the code may have caught it
-            raise self.failure
+            self._generators.rewind()
+        if self._failure:  # the code has caught it
+            raise self._failure
 
-    @contextmanager
-    def _muted(self) -> Iterator[None]:
-        """Run the block's torch code unrecorded."""
-        before, self._is_muted = self._is_muted, True
-        try:
-            yield
-        except Unsupported as failure:
-            self.failure = failure
-            raise
-        finally:
-            self._is_muted = before
-
-    def new(self, tensor: Tensor) -> View:
-        """Give the memory of `tensor`, which the call made or was given, a place in scratch memory."""
-        storage = tensor.untyped_storage()
-        dtype = F32 if tensor.dtype == torch.bool else _dtype(tensor)
-        self._buffers[storage] = Buffer(storage.nbytes() // tensor.itemsize, dtype)
-        return self.view(tensor)
+    def new(self, argument: Tensor) -> View:
+        """Give an argument of the call a place in scratch memory."""
+        view = self._memory.new(argument)
+        self._arguments.add(view.buffer)
+        return view
 
     def view(self, tensor: Tensor) -> View:
-        """Where a replay finds `tensor`. One that the call did not make is used where it lies."""
-        storage, dtype = tensor.untyped_storage(), _dtype(tensor)
-        buffer = self._buffers.get(storage)
-        if buffer is None:
-            buffer = Buffer(storage.nbytes() // tensor.itemsize, dtype, storage.data_ptr(), storage)
-            self._buffers[storage] = buffer
-        if buffer.dtype != dtype and tensor.dtype != torch.bool:
-            raise Unsupported("a view of a tensor's memory as another dtype")
-        return View(buffer, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
+        """Where a replay finds `tensor`."""
+        return self._memory.view(tensor)
 
     def number(self, compute: Callable[[], float]) -> Tensor:
         """A 0-d tensor that holds what `compute` returns, afresh at each replay."""
-        with self._muted():
+        with self._handling(muted=True):
             # In an empty context nothing is being recorded, so what `compute` reads is not watched.
             tensor = torch.tensor(contextvars.Context().run(compute), dtype=torch.float32)
-            self.numbers.append((self.new(tensor), compute))
+            self.numbers.append((self._memory.new(tensor), compute))
         return tensor
 
     def step(self, optimizer: Optimizer, grads: dict[str, Tensor], loss: Any, lr: Any, unless: Any) -> Tensor:
         """Record an optimiser's step, and return the gradient's norm as a 0-d tensor."""
-        with self._muted():
+        with self._handling(muted=True):
             self.optimizers.append(optimizer)
             moved = [optimizer.parameters[name] for name in grads]
             moved += [optimizer.moments[name][which] for which in (0, 1) for name in grads]
@@ -111,9 +90,9 @@ class Recorder:
                 raise Unsupported(f"a parameter of the {optimizer.name} optimiser is not contiguous float32")
             norm = torch.zeros((), dtype=torch.float32)
             steps = torch.from_numpy(contextvars.Context().run(lambda: optimizer.steps))
-            outputs = [self.new(norm), self.view(steps), *map(self.view, moved)]
+            outputs = [self._memory.new(norm), self.view(steps), *map(self.view, moved)]
             options = (optimizer.eps, optimizer.max_grad_norm, *optimizer.betas, optimizer.weight_decay)
-            given = [self._operand(x) for x in (loss, lr, unless, *grads.values())]
+            given = self._memory.views([loss, lr, unless, *grads.values()])
             inputs = [self.emit.contiguous(x) if isinstance(x, View) else constant(x) for x in given]
             inputs.insert(3, constant(options, F64))
             outputs, inputs = list(map(flat, outputs)), list(map(flat, inputs))
@@ -121,156 +100,155 @@ class Recorder:
             self.emit.code.append(Instruction(encoding.STEP, outputs, inputs, kind, (len(grads),), error))
         return norm
 
-    def function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Run a function of torch's Python API."""
+    @contextmanager
+    def _handling(self, *, muted: bool) -> Iterator[None]:
+        """Remember a refusal in the block. If `muted`, its torch code runs unrecorded."""
+        before, self._is_muted = self._is_muted, muted
+        try:
+            yield
+        except Unsupported as failure:
+            self._failure = failure
+            raise
+        finally:
+            self._is_muted = before
+
+    def _function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._is_muted:
             return function(*args, **kwargs)
-        try:
+        with self._handling(muted=False):
             return rewrite(function, args, kwargs)
-        except Unsupported as failure:
-            self.failure = failure
-            raise
 
-    def operation(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Run an ATen operation, and note what it does."""
+    def _operation(self, operation: Operation) -> Any:
+        """Run an ATen operation and note what it does. Torch code here is recorded only where it says so."""
         if self._is_muted:
-            return op(*args, **kwargs)
-        name = op.overloadpacket.__name__.removesuffix("_")
-        arguments = _in_order(op, args, kwargs)
-        if op.is_view or name in ("_unsafe_view", "result_type") or torch.Tag.inplace_view in op.tags:
-            with self._muted():
-                return self._lift(args[0]) if name == "lift_fresh" else op(*args, **kwargs)
-        in_place = op.overloadpacket.__name__.endswith("_")
-        if "out" not in kwargs:
-            with self._dispatch:
-                result = self._decompose(op, name, args, kwargs, in_place)
-            if result is not NotImplemented:
-                return result
-        with self._muted():
-            if "out" in kwargs or name not in _LOWERED:
-                escapes = name in ("_local_scalar_dense", "is_nonzero", "equal")
-                raise Unsupported(
-                    "a tensor's value is needed in Python" if escapes else f"the operation {op}"
-                )
-            if name in _DRAWS:
-                return self._draw(op, args, kwargs, in_place)
-            outlives_call = in_place and self.view(args[0]).buffer.address is not None
-            result = op(args[0].clone(), *args[1:], **kwargs) if outlives_call else op(*args, **kwargs)
-            return self._lower(name, args[0] if in_place else result, arguments, in_place)
+            return operation.run()
+        with self._handling(muted=False):
+            if operation.is_composite:
+                with self._operations:
+                    return operation.run_in_parts()
+            if operation.name == "lift_fresh":
+                return self._lift(operation.args[0])
+            if operation.is_view:
+                return self._take_view(operation)
+            self._vet(operation)
+            if is_plain_draw(operation):
+                return self._draw(operation)
+            return self._compute(operation)
 
-    def _decompose(self, op: Any, name: str, args: Any, kwargs: Any, in_place: bool) -> Any:
-        arguments = _in_order(op, args, kwargs)
-        if name.startswith("_foreach_") and hasattr(torch.ops.aten, single := op.overloadpacket.__name__[9:]):
-            names = [argument.name for argument in op._schema.arguments if argument.kwarg_only]
-            rows = zip(*(x if isinstance(x, list) else [x] * len(arguments[0]) for x in arguments))
-            split = len(arguments) - len(names)
-            results = [
-                getattr(torch.ops.aten, single)(*row[:split], **dict(zip(names, row[split:]))) for row in rows
-            ]
-            return None if in_place else results
-        if name not in DECOMPOSITIONS and name not in _LOWERED and name not in FROM_TORCH:
-            return op.decompose(
-                *args, **kwargs
-            )  # one that torch defines by others, called by a decomposition
-        if name in FROM_TORCH and not in_place:
-            return inspect.unwrap(torch._decomp.decomposition_table[op])(*arguments)
-        result = DECOMPOSITIONS[name](*arguments) if name in DECOMPOSITIONS else NotImplemented
-        return arguments[0].copy_(result) if in_place and result is not NotImplemented else result
+    def _vet(self, operation: Operation) -> None:
+        if operation.name in _INTO_PYTHON:
+            raise Unsupported("a tensor's value is needed in Python")
+        if operation.has_out or not (operation.name in _COVERED or is_plain_draw(operation)):
+            raise Unsupported(f"the operation {operation.op}")
+        _refuse_large_integers([x for x in operation.tensors if self.view(x).buffer in self._arguments])
+        if operation.in_place:
+            target, *sources = operation.tensors
+            if self.view(target).buffer in self.borrowed:
+                raise Unsupported("a write into a NumPy array")
+            if any(self._memory.overlap(target, source) for source in sources):
+                raise Unsupported(f"{operation.op} writes over what it reads, which torch leaves undefined")
 
-    def _lower(self, name: str, result: Any, arguments: list[Any], in_place: bool) -> Any:
-        inputs = self._operand(arguments)
-        if isinstance(result, tuple):
-            RULES[name](self.emit, [None if x is None else self.new(x) for x in result], *inputs)
-            return result
-        out = None if result is None else self.view(result) if in_place else self.new(result)
-        if out is None:
-            RULES[name](self.emit, None, *inputs)
-            return None
-        if out.buffer in self.borrowed:
-            raise Unsupported("a write into a NumPy array")
-        is_bool = result.dtype == torch.bool
-        values = [x for x in arguments if isinstance(x, Tensor | int | float)]
-        if name in _FROM_SHAPES_ALONE:
-            self.emit.map("copy", out, constant(result.numpy(), out.buffer.dtype))
-        elif name in ELEMENTWISE:
-            count = _ARITY[ELEMENTWISE[name]]
-            exact = torch.result_type(*values[:2]) if is_bool and count == 2 else result.dtype
-            self.emit.map(
-                ELEMENTWISE[name], out, *inputs[:count], wide=exact not in (torch.float32, torch.bool)
-            )
-            if is_bool and name in ("add", "sub"):
-                self.emit.map("ne", out, out, 0)
-        else:
-            RULES[name](self.emit, out, *inputs)
-            if is_bool and name in ("_to_copy", "copy", "fill", "full", "full_like", "sum", "scatter_add"):
-                self.emit.map("ne", out, out, 0)
-        return result
-
-    def _operand(self, argument: Any) -> Any:
-        if isinstance(argument, list | tuple):
-            return [self._operand(item) for item in argument]
-        return self.view(argument) if isinstance(argument, Tensor) else argument
+    def _take_view(self, operation: Operation) -> Any:
+        if operation.in_place:
+            buffer = self.view(operation.args[0]).buffer
+            if operation.name.startswith(("resize", "set")) or buffer.address or buffer in self._arguments:
+                raise Unsupported(f"{operation.op} changes a tensor's shape or memory in place")
+        return operation.run()
 
     def _lift(self, tensor: Tensor) -> Tensor:
         """A tensor from `torch.tensor`, which each replay starts afresh, or one over a NumPy array."""
         if tensor.untyped_storage().resizable():
             self.lifted_arrays |= tensor.numel() > 1
-            out = self.new(tensor)
-            self.emit.map("copy", out, constant(tensor.numpy(), out.buffer.dtype))
+            self._fill(self._memory.new(tensor), tensor)
         else:
             self.borrowed.append(self.view(tensor).buffer)
         return tensor
 
-    def _draw(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], in_place: bool) -> Tensor:
-        """Torch itself draws before each replay, so that both backends get the same numbers."""
-        own = [torch.empty_like(args[0]) if isinstance(args[0], Tensor) else args[0], *args[1:]]
-        if any(isinstance(x, Tensor) for x in own[1:]):
-            raise Unsupported(f"the operation {op} with a tensor for an argument")
-        generator = kwargs.get("generator") or torch.default_generator
-        state = generator.get_state()
-        drawn = op(*own, **kwargs)
-        generator.set_state(state)
-        self.draws.append(lambda: op(*own, **kwargs) if in_place else drawn.copy_(op(*own, **kwargs)))
+    def _fill(self, out: View, values: Tensor) -> None:
+        _refuse_large_integers([values])
+        self.emit.map("copy", out, constant(values.numpy(), out.buffer.dtype))
+
+    def _draw(self, operation: Operation) -> Tensor:
+        with self._generators.drawing(operation.generator):
+            drawn, draw_again = first_draw(operation)
+        _refuse_large_integers([drawn])
         source = self.view(drawn)
-        self.drawn[source.buffer] = f"{op} {[x for x in own if not isinstance(x, Tensor)]}"
-        result = args[0] if in_place else drawn.clone()
-        self.emit.map("copy", self.view(result) if in_place else self.new(result), source)
-        if in_place and self.view(result).buffer.address is None:
-            result.copy_(drawn)
-        return result
+        self.draws.append(draw_again)
+        numbers = [x for x in operation.arguments if not isinstance(x, Tensor | torch.Generator)]
+        self.drawn[source.buffer] = f"{operation.op} {numbers} {identity(operation.generator)}"
+        self.lifted_arrays |= operation.generator is not torch.default_generator
+        with self._operations:
+            return operation.args[0].copy_(drawn) if operation.in_place else drawn.clone()
+
+    def _compute(self, operation: Operation) -> Any:
+        """Torch's own result comes first, for its errors, and for the layout that a replay must give it."""
+        expected = operation.try_out()
+        results = list(expected) if isinstance(expected, tuple) else [expected]
+        if "empty" not in operation.name:
+            _refuse_large_integers(results)
+        if all(x is not None and not x.numel() for x in results):
+            self._place(operation, results)
+        elif (found := self._decompose(operation, expected)) is not NotImplemented:
+            return found
+        else:
+            self._lower(operation, self._place(operation, results), expected)
+        if not operation.in_place:
+            return expected
+        target = operation.args[0]
+        return target if self._memory.outlives_call(target) else target.copy_(expected)
+
+    def _place(self, operation: Operation, results: list[Any]) -> list[Any]:
+        if operation.in_place:
+            return [self.view(operation.args[0])]
+        return [None if x is None else self._memory.new(x) for x in results]
+
+    def _decompose(self, operation: Operation, expected: Any) -> Any:
+        with self._operations:
+            found = decompose(operation.name, operation.arguments, expected)
+            if found is NotImplemented:
+                return found
+            if operation.in_place:
+                return operation.args[0].copy_(found)
+            if isinstance(expected, tuple):
+                return tuple(self._conform(operation, *pair) for pair in zip(found, expected))
+            return self._conform(operation, found, expected)
+
+    def _conform(self, operation: Operation, found: Tensor, expected: Tensor | None) -> Tensor | None:
+        """`found` as torch would return it: in new memory, with the dtype and strides of `expected`."""
+        if expected is None:
+            return None
+        if not expected.numel():
+            return torch.empty_like(expected)
+        if found.shape != expected.shape:
+            raise Unsupported(f"the operation {operation.op} with these arguments")
+        view = self.view(found)
+        is_new = all(self.view(x).buffer is not view.buffer for x in operation.tensors)
+        if is_new and found.dtype == expected.dtype and _strides(found) == _strides(expected):
+            return found.as_strided(expected.shape, expected.stride())
+        return torch.empty_strided(expected.shape, expected.stride(), dtype=expected.dtype).copy_(found)
+
+    def _lower(self, operation: Operation, outs: list[Any], expected: Any) -> None:
+        name, arguments = operation.name, self._memory.views(operation.arguments)
+        _refuse_large_integers(arguments)
+        if name in ELEMENTWISE:
+            dtype = torch.result_type(*operation.args[:2]) if name in COMPARISONS else expected.dtype
+            elementwise(self.emit, name, outs[0], arguments, scratch_dtype(dtype))
+        elif name in RULES:
+            RULES[name](self.emit, outs if isinstance(expected, tuple) else outs[0], *arguments)
+        elif name in _FROM_NUMBERS_ALONE and not operation.tensors:
+            self._fill(outs[0], expected)
+        else:
+            raise Unsupported(f"the operation {operation.op} with these arguments")
 
 
-class _Dispatch(TorchDispatchMode):
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self.recorder = recorder
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or else the first call imports Dynamo, which takes seconds
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunction():
-            return self.recorder.operation(op, args, kwargs or {})
+def _strides(tensor: Tensor) -> list[int]:
+    """Its offset, and the strides that matter."""
+    return [int(tensor.storage_offset()), *(step for n, step in zip(tensor.shape, tensor.stride()) if n > 1)]
 
 
-class _Functions(TorchFunctionMode):
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__()
-        self.recorder = recorder
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.recorder.function(function, args, kwargs or {})
-
-
-def _in_order(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """All arguments of `op`, with the defaults filled in."""
-    rest = op._schema.arguments[len(args) :]
-    return [*args, *(kwargs.get(argument.name, argument.default_value) for argument in rest)]
-
-
-def _dtype(tensor: Tensor) -> np.dtype[Any]:
-    dtype = _DTYPES.get(torch.uint8 if tensor.dtype == torch.bool else tensor.dtype)
-    if dtype is None or not tensor.is_cpu or tensor.layout != torch.strided:
-        raise Unsupported(f"a tensor of {tensor.dtype} on {tensor.device}")
-    return dtype
+def _refuse_large_integers(values: list[Any]) -> None:
+    for value in values:
+        if isinstance(value, Tensor) and value.dtype == torch.int64 and value.numel():
+            value = max(-int(value.min()), int(value.max()))
+        if isinstance(value, int) and abs(value) >= EXACT_BELOW:
+            raise Unsupported("an integer beyond 2**53, which the kernels would round")

@@ -10,6 +10,9 @@ from tianshou_like.kernels.encoding import Line, Pointer, floats, line_of, read,
 # NumPy scalars, because numba compiles a function again for each Python literal that is passed to it.
 FIRST, SECOND, THIRD, FOURTH = np.arange(4)
 
+TRUE, EXACT = range(2)  # what REQUIRE asks of each value
+EXACT_BELOW = 2**53  # integers pass through float64, which holds all up to here
+
 
 @kernel
 def run_lines(instruction: Pointer) -> bool:
@@ -35,7 +38,7 @@ def run_lines(instruction: Pointer) -> bool:
                         total += read(a, t)
                         write(out, t, total)
                 elif opcode == e.REQUIRE:
-                    if read(a, FIRST) == 0:
+                    if not _all_hold(a, variant):
                         return False
                 else:
                     b = line_of(instruction, THIRD, i, j, k)
@@ -47,6 +50,15 @@ def run_lines(instruction: Pointer) -> bool:
                         _argsort(out, a[e.ADDRESS], b, variant)
                     elif not _move_by_index(out, a, b, opcode == e.GATHER, variant != 0):
                         return False
+    return True
+
+
+@kernel
+def _all_hold(line: Line, requirement: int) -> bool:
+    for t in range(line[e.LENGTH]):
+        value = read(line, t)
+        if not (value != 0 if requirement == TRUE else abs(value) < EXACT_BELOW):
+            return False
     return True
 
 
