@@ -18,6 +18,10 @@ class Program(tl.Policy):
         self.function = function
         self.module = copy.deepcopy(module)
 
+    def train(self, mode=True):
+        """The module stays in the mode that it came in."""
+        return self
+
     @tl.compiled
     def run(self, *arguments):
         return self.function(*arguments) if self.module is None else self.function(self.module, *arguments)
@@ -75,7 +79,9 @@ def make(spec, rng, *, special=False):
     i (signed int64), j (the same as int32), y (uint8), n (indices below 3), b (bool), and s (a Python float).
     With `special`, half of all floats are NaN, infinite or zero.
     """
-    return [_argument(word[0], [int(n) for n in word[1:].split("x") if n], rng, special) for word in spec.split()]
+    return [
+        _argument(word[0], [int(n) for n in word[1:].split("x") if n], rng, special) for word in spec.split()
+    ]
 
 
 def _argument(kind, shape, rng, special):

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributions import Bernoulli, Categorical, Independent, Normal, kl_divergence
 from torch.nn import functional as F
 
-from tests.compiler.programs import assert_replays, make, with_gradients
+from tests.compiler.programs import Program, assert_replays, make, with_gradients
 from tianshou_like.nets.mlp import ACTIVATIONS
 
 # A row is its arguments, as `make` reads them, and a function. These also get NaN and infinities.
@@ -40,7 +40,10 @@ TOTAL = {
     "masked_fill": ("f5x3 b3", lambda x, m: (x.masked_fill(m, -1e9), x.masked_fill(~m, -math.inf))),
     "finiteness": ("f5x19", lambda x: (x.isnan(), x.isinf(), x.isfinite(), x.nan_to_num(), x.bool())),
     "xlogy": ("t5x19 p19", lambda a, b: (torch.xlogy(a, b), torch.xlogy(a, 2.0), torch.logaddexp(a, b))),
-    "float64": ("d5x3", lambda x: (x.exp(), x.tanh(), x.abs().log(), x * 0.1, x.softmax(1), x.var(), F.elu(x))),
+    "float64": (
+        "d5x3",
+        lambda x: (x.exp(), x.tanh(), x.abs().log(), x * 0.1, x.softmax(1), x.var(), F.elu(x)),
+    ),
     "mixed floats": ("d5x3 f3", lambda a, b: (a + b, a.add(b, alpha=0.1), a > b, b * a[0, 0], a.float())),
     "softplus": ("f5x19", lambda x: (F.softplus(9 * x), F.softplus(x, 2, 3), F.logsigmoid(9 * x))),
     "elu's kin": ("f5x19", lambda x: (F.elu(x, 0.5), F.selu(x), F.celu(x, 2.0), F.elu(x + 0, inplace=True))),
@@ -58,7 +61,10 @@ TOTAL = {
     "logsumexp": ("f9x4x3", lambda x: (x.logsumexp(-1), x.logsumexp((0, 1), True), (50 * x).logsumexp(2))),
     "sort": ("t4x37", lambda x: (*x.sort(stable=True), *x.sort(dim=0, descending=True, stable=True))),
     "topk's values": ("f4x9", lambda x: (x.topk(3).values, x.topk(2, 0, largest=False).values, x.msort())),
-    "squared error": ("f5x3 f5x3", lambda a, b: [F.mse_loss(a, b, reduction=r) for r in ("none", "mean", "sum")]),
+    "squared error": (
+        "f5x3 f5x3",
+        lambda a, b: [F.mse_loss(a, b, reduction=r) for r in ("none", "mean", "sum")],
+    ),
     "l1 loss": ("t5x3 t5x3", lambda a, b: (F.l1_loss(a, b), F.smooth_l1_loss(a, b, reduction="none"))),
     "huber": ("f5x3 f5x3", lambda a, b: (F.huber_loss(a, b, "none", 2.0), F.smooth_l1_loss(a, b, beta=0.5))),
     "product": ("f9x2", lambda x: x @ torch.linspace(1, 2, 8).view(2, 4)),
@@ -119,10 +125,16 @@ def without_autograd(x, w):
 FINITE = {
     "gelu": ("f5x19", lambda x: (ACTIVATIONS["gelu"]()(x), F.gelu(x, approximate="tanh"))),
     "int arithmetic": ("i5x9 i9", lambda a, b: (a + b, a - 3 * b, a * b, -a, a.abs(), a**2, a / 2, a.sign())),
-    "int division": ("i5x9 n9", lambda a, n: (a // (n + 1), a % -4, a.fmod(4), a.div(4, rounding_mode="trunc"))),
+    "int division": (
+        "i5x9 n9",
+        lambda a, n: (a // (n + 1), a % -4, a.fmod(4), a.div(4, rounding_mode="trunc")),
+    ),
     "ints and floats": ("i5x9 f9", lambda a, x: (a * x, a + 0.5, a > x, a.exp(), a.clamp(-0.5, 2), x.long())),
     "int reductions": ("i5x9", lambda a: (a.sum(), a.max(), a.argmin(1), a.cumsum(1), a.logsumexp(0))),
-    "ints past float32": ("i9 b9", lambda a, m: ((big := a + 2**40) > 2**40, big.masked_fill(m, 1.0), big // 3)),
+    "ints past float32": (
+        "i9 b9",
+        lambda a, m: ((big := a + 2**40) > 2**40, big.masked_fill(m, 1.0), big // 3),
+    ),
     "narrow ints": ("j9 y9", lambda a, b: (a * 2**29, a + b, b + b, b * b, -b, b / 255, b.sum(), b.any())),
     "bools": ("b5x9 b9", lambda a, b: (a & b, a | b, a ^ b, ~a, a + b, a * b, a == b, a.float(), a & True)),
     "bool reductions": ("b5x2", lambda a: (a.any(), a.all(1), a.any(0, True), a.sum(1), a.cumsum(0))),
@@ -131,8 +143,14 @@ FINITE = {
     "moments": ("f4x5", lambda x: (*torch.std_mean(x, 1, keepdim=True), *torch.var_mean(x))),
     "products": ("f5x3 f3x4 f3", lambda a, b, v: (a @ b, b.T @ a.T, a @ v, v @ b, v @ v, v.outer(v))),
     "linear": ("f5x3 f4x3 f4", lambda x, w, b: (F.linear(x, w, b), F.linear(x, w), F.linear(x[0], w, b))),
-    "linear on 3-D": ("f2x5x3 f4x3 f4", lambda x, w, b: (F.linear(x, w, b), F.linear(x.transpose(0, 1), w, b))),
-    "linear and relu": ("f5x3 f4x3 f4", lambda x, w, b: (F.linear(x, w, b).relu_(), (y := x @ w.T).relu(), y)),
+    "linear on 3-D": (
+        "f2x5x3 f4x3 f4",
+        lambda x, w, b: (F.linear(x, w, b), F.linear(x.transpose(0, 1), w, b)),
+    ),
+    "linear and relu": (
+        "f5x3 f4x3 f4",
+        lambda x, w, b: (F.linear(x, w, b).relu_(), (y := x @ w.T).relu(), y),
+    ),
     "batched products": ("f2x5x3 f2x3x4 f2x1x4", lambda a, b, c: (a @ b, c.baddbmm(a, b), a @ b[0])),
     "einsum": ("f5x3 f2x3x4", lambda a, b: torch.einsum("bi,eio->ebo", a, b)),
     "addmm": ("f5x4 f5x3 f3x4", lambda c, a, b: (c.addmm(a, b, beta=2, alpha=3), c.clone().addmm_(a, b))),
@@ -151,26 +169,41 @@ FINITE = {
     "repeat": ("f2x3", lambda x: (x.repeat(2, 1, 3), x.repeat_interleave(2, 0), x[:, None].expand(2, 4, 3))),
     "reshape": ("f2x3x4", lambda x: (x.permute(2, 0, 1).reshape(4, 6), x.flatten(1), x.mT.contiguous())),
     "many axes": ("f2x3x2x3x2x3", lambda x: (x + x.permute(4, 3, 2, 5, 0, 1), x.sum((0, 2, 4)))),
-    "made from numbers": ("f3", lambda x: (x + torch.arange(3), torch.eye(3) @ x, torch.tensor([1, 2]).add_(1))),
+    "made from numbers": (
+        "f3",
+        lambda x: (x + torch.arange(3), torch.eye(3) @ x, torch.tensor([1, 2]).add_(1)),
+    ),
     "nothing": ("f0x3 f3x2", lambda x, w: (x.sum(0), x.mean(), x @ w, x.softmax(0), x.any(), x.logsumexp(0))),
     "one number": ("f1", lambda x: (x[0].sum(), x[0].softmax(0), x[0].argmax(), *x[0].max(0), *x[0].sort())),
     "writes to views": ("f4x3 f3", assign),
-    "cross-entropy": ("f5x3 n5", lambda x, y: (F.cross_entropy(x, y), F.cross_entropy(x, y, reduction="none"))),
+    "cross-entropy": (
+        "f5x3 n5",
+        lambda x, y: (F.cross_entropy(x, y), F.cross_entropy(x, y, reduction="none")),
+    ),
     "weighted classes": ("f9x3 n9 p3", lambda x, y, w: F.cross_entropy(x, y, w.detach(), ignore_index=1)),
     "soft classes": ("f5x3 f5x3", lambda x, y: F.cross_entropy(x, y.softmax(1), label_smoothing=0.1)),
     "classes on 3-D": ("f5x3x2 n5x2", lambda x, y: F.cross_entropy(x, y, label_smoothing=0.1)),
     "kl": ("f5x3 u5x3", lambda x, p: F.kl_div(x.log_softmax(1), p, reduction="batchmean")),
     "kl of logs": ("f5x3 f5x3", lambda x, y: F.kl_div(x, y, reduction="sum", log_target=True)),
-    "binary": ("f5x3 u5x3", lambda x, y: (F.binary_cross_entropy_with_logits(x, y), F.cosine_similarity(x, y))),
+    "binary": (
+        "f5x3 u5x3",
+        lambda x, y: (F.binary_cross_entropy_with_logits(x, y), F.cosine_similarity(x, y)),
+    ),
     "binary on chances": ("u5x3 u5x3", F.binary_cross_entropy),
     "masked logits": ("f5x3", lambda x: x.masked_fill(torch.arange(3) == 1, -math.inf).softmax(1)),
     "dropout": ("f5x19", lambda x: (F.dropout(x, 0.3), F.dropout(x.T, 0.5), F.dropout(x, 0.3, False))),
-    "draws": ("f5x19", lambda x: (torch.randn(3), torch.rand(2, 9), torch.randn_like(x), torch.rand_like(x.T))),
+    "draws": (
+        "f5x19",
+        lambda x: (torch.randn(3), torch.rand(2, 9), torch.randn_like(x), torch.rand_like(x.T)),
+    ),
     "drawn ints": ("f3", lambda x: (torch.randint(5, (9,)), torch.randint(2, 9, (3,)), x[torch.randperm(3)])),
     "draws into views": ("f9x8", lambda x: (x.detach()[:, ::2].normal_(1, 2), x.detach().T.uniform_(-1, 1))),
     "unused draw": ("f3", lambda x: (torch.randn(20), torch.rand(3))[1]),
     "draws after a transpose": ("f5x7", lambda x: [torch.randn_like(y) for y in (x.T.softmax(0), x.T**2)]),
-    "normal": ("f5x7 p7", lambda m, s: (torch.normal(m, s), torch.normal(m.T, 2.0), torch.normal(0, 1, (3,)))),
+    "normal": (
+        "f5x7 p7",
+        lambda m, s: (torch.normal(m, s), torch.normal(m.T, 2.0), torch.normal(0, 1, (3,))),
+    ),
     "bernoulli": ("u5x7", lambda p: (p.bernoulli(), p.T.bernoulli(), p.detach().T.clone().bernoulli_(p.T))),
     "multinomial": ("u5x7", lambda p: (p.multinomial(1), p[0].multinomial(1, True), p.multinomial(3))),
     "gumbel": ("f5x3", lambda x: F.gumbel_softmax(x, hard=True)),
@@ -231,6 +264,7 @@ def test_layers_and_their_statistics(name, training):
         tensor.copy_(torch.linspace(0.5, 2, tensor.numel()).view(tensor.shape))
     function = with_gradients(lambda module, x: module(x))
     assert_replays(function, calls(spec), layer.train(training), atol=1e-5)
+    assert Program(function, layer).module.training == training
 
 
 def test_writes_to_arguments_reach_the_caller():
@@ -254,7 +288,10 @@ def test_writes_to_buffers_are_seen_by_later_lines_and_calls():
 
     module = nn.Module()
     module.total, module.calls = nn.Buffer(torch.zeros(5)), nn.Buffer(torch.tensor(1))
-    module.flags, module.peak = nn.Buffer(torch.zeros(5, dtype=torch.bool)), nn.Buffer(torch.zeros(()).double())
+    module.flags, module.peak = (
+        nn.Buffer(torch.zeros(5, dtype=torch.bool)),
+        nn.Buffer(torch.zeros(()).double()),
+    )
     assert_replays(count, calls("f5"), module)
 
 

@@ -88,11 +88,11 @@ REFUSED_AS_A_WHOLE = {
 }
 
 
-def reason_for(function, module=None):
+def reason_for(function):
     """The reason for running `function` in torch, once that has given torch's results."""
     rng = np.random.default_rng(0)
     calls = [make("f4x3", rng) for _ in range(3)]
-    policy, plain = Program(function, module), Program(function, module, backend="torch")
+    policy, plain = Program(function), Program(function, backend="torch")
     torch.testing.assert_close(outcomes(policy, calls), outcomes(plain, calls), rtol=0, atol=0)
     assert policy.backend == "torch"
     return policy.backend_reason
@@ -114,17 +114,21 @@ def test_a_generator_of_the_policy_draws_as_in_torch():
     policies = [Program(None, backend=backend) for backend in ("fused", "torch")]
     for policy in policies:
         policy.generator = generator = torch.Generator().manual_seed(1)
-        policy.function = lambda x, generator=generator: torch.normal(x, 1.0, generator=generator) + torch.rand(3)
+        policy.function = lambda x, generator=generator: (
+            torch.normal(x, 1.0, generator=generator) + torch.rand(3)
+        )
     torch.testing.assert_close(*(outcomes(policy, [[torch.ones(3)]] * 3) for policy in policies))
     assert policies[0].generator.get_state().equal(policies[1].generator.get_state())
     assert policies[0].backend == "fused"
 
 
 def test_a_refused_recording_leaves_buffers_and_generators_alone():
-    def function(module, x):
-        return module(x + torch.randn(3)).median()
-
-    assert "aten.median" in reason_for(function, nn.BatchNorm1d(3))
+    policy = Program(lambda norm, x: norm(x + torch.randn(4, 3)).median(), nn.BatchNorm1d(3), backend="fused")
+    before = torch.get_rng_state()
+    with pytest.raises(tl.UsageError, match=r"cannot serve.*aten\.median"):
+        policy.run(torch.ones(3))
+    torch.testing.assert_close(policy.module.state_dict(), nn.BatchNorm1d(3).state_dict())
+    assert torch.get_rng_state().equal(before)
 
 
 @pytest.mark.parametrize(
@@ -158,5 +162,3 @@ def test_a_replay_raises_for_values_that_it_cannot_serve(function, good, bad, er
 def test_what_torch_refuses_is_not_replayed():
     with pytest.raises(RuntimeError, match="can't be cast"):
         Program(lambda i: i.add_(0.5, alpha=3)).run(torch.arange(3))
-    with pytest.raises(tl.UsageError, match=r"cannot serve.*aten\.median"):
-        Program(torch.median, backend="fused").run(torch.ones(3))

@@ -20,7 +20,7 @@ X = np.concatenate([SIZES, -SIZES, np.linspace(-3, 3, 20_001), [np.inf, -np.inf,
 # Further inputs are moderate, as a product of two extremes overflows float32 on the way.
 Y, Z = np.random.default_rng(0).uniform(0.25, 2, (2, len(X))).astype(F32)
 
-# A row is the inputs, the reference, and the relative and absolute error allowed, in units of float32's epsilon.
+# A row is the inputs, the reference, and the relative and absolute error allowed, in units of EPS.
 EXACT = ("neg", "abs", "sign", "floor", "ceil", "trunc", "round", "relu")
 TESTS = ("maximum", "minimum", "eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_or")
 CASES = {
@@ -82,4 +82,6 @@ def test_accuracy_with_nan_and_infinities_kept(formula):
 
 @pytest.mark.parametrize("length", [1, 7, 8, 9, 15, 16, 17, 33])
 def test_a_value_does_not_depend_on_its_place_in_a_vector(length):
-    np.testing.assert_array_equal(evaluate("tanh", [Y[5 : 5 + length]], F32), evaluate("tanh", [Y], F32)[5:][:length])
+    np.testing.assert_array_equal(
+        evaluate("tanh", [Y[5 : 5 + length]], F32), evaluate("tanh", [Y], F32)[5:][:length]
+    )

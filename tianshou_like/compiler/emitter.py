@@ -4,7 +4,17 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tianshou_like.compiler.code import F32, F64, I64, Buffer, Instruction, View, constant, merge_axes, scratch
+from tianshou_like.compiler.code import (
+    F32,
+    F64,
+    I64,
+    Buffer,
+    Instruction,
+    View,
+    constant,
+    merge_axes,
+    scratch,
+)
 from tianshou_like.core.recording import Unsupported
 from tianshou_like.kernels import encoding as e
 from tianshou_like.kernels.formulas import CODES, FORMULAS

@@ -47,7 +47,9 @@ class Operation:
     @property
     def is_view(self) -> bool:
         """Whether it only describes memory anew."""
-        return self.op.is_view or self.name in _VIEWS_IN_ALL_BUT_NAME or torch.Tag.inplace_view in self.op.tags
+        return (
+            self.op.is_view or self.name in _VIEWS_IN_ALL_BUT_NAME or torch.Tag.inplace_view in self.op.tags
+        )
 
     @property
     def has_out(self) -> bool:

@@ -214,10 +214,10 @@ def _require(emit: Emitter, _: None, condition: View, message: str = "an asserti
 def _layer_norm(
     emit: Emitter, outs: Sequence[View], x: View, shape: Sequence[int], weight: Any, bias: Any, eps: float
 ) -> None:
-    width = _width(x, shape)
+    n_row, width = _rows_and_width(x, shape)
     given = (x, weight or constant([1] * width), bias or constant([0] * width), constant([eps]))
     inputs = [flat(emit.contiguous(view)) for view in given]
-    emit.code.append(Instruction(e.LAYER_NORM, list(map(flat, outs)), inputs, sizes=(x.size // width, width)))
+    emit.code.append(Instruction(e.LAYER_NORM, list(map(flat, outs)), inputs, sizes=(n_row, width)))
 
 
 @_lowers("native_layer_norm_backward")
@@ -225,14 +225,13 @@ def _layer_norm_backward(
     emit: Emitter, outs: Sequence[View | None], grad: View, x: View, shape: Sequence[int], *others: Any
 ) -> None:
     mean, scale, weight = others[:3]
-    width = _width(x, shape)
+    n_row, width = _rows_and_width(x, shape)
     outputs = [flat(out or scratch([size])) for out, size in zip(outs, (x.size, width, width))]
     inputs = [flat(emit.contiguous(view)) for view in (grad, x, mean, scale, weight or constant([1] * width))]
-    sizes = (x.size // width, width)
-    emit.code.append(Instruction(e.LAYER_NORM_BACKWARD, outputs, inputs, any(outs[1:]), sizes))
+    emit.code.append(Instruction(e.LAYER_NORM_BACKWARD, outputs, inputs, any(outs[1:]), (n_row, width)))
 
 
-def _width(x: View, shape: Sequence[int]) -> int:
+def _rows_and_width(x: View, shape: Sequence[int]) -> tuple[int, int]:
     if x.buffer.dtype != F32:
         raise Unsupported("a layer norm that is not in float32")
-    return math.prod(shape)
+    return math.prod(x.shape[: -len(shape)]), math.prod(shape)

@@ -46,7 +46,9 @@ def rewrite(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def _into(function: Any, args: Sequence[Any], /, out: Tensor, **kwargs: Any) -> Tensor:
     result = rewrite(function, args, kwargs)
     if (result.shape, result.stride(), result.dtype) != (out.shape, out.stride(), out.dtype):
-        raise Unsupported(f"{function.__name__} has an out= of another shape, layout or dtype than its result")
+        raise Unsupported(
+            f"{function.__name__} has an out= of another shape, layout or dtype than its result"
+        )
     return out.copy_(result)
 
 
@@ -84,7 +86,9 @@ def _clamp(function: Any, input: Tensor, min: Any = None, max: Any = None, **kwa
     if not (isinstance(min, Tensor) or isinstance(max, Tensor)):
         return None
     bounds = [
-        torch.tensor(bound, dtype=torch.result_type(input, bound)) if isinstance(bound, int | float) else bound
+        torch.tensor(bound, dtype=torch.result_type(input, bound))
+        if isinstance(bound, int | float)
+        else bound
         for bound in (min, max)
     ]
     return function(input, *bounds, **kwargs)

@@ -86,7 +86,7 @@ def _repeat(x: Tensor, counts: Sequence[int]) -> Tensor:
 
 def _topk(x: Tensor, k: int, axis: int, largest: bool, _: bool) -> tuple[Tensor, ...]:
     """Among equal values the first are taken. Torch leaves that choice open."""
-    return tuple(part.narrow(axis, 0, k) for part in x.sort(dim=axis, descending=largest))
+    return tuple(part.narrow(axis, 0, k) if x.ndim else part for part in x.sort(axis, largest))
 
 
 def _above_diagonal(x: Tensor) -> Tensor:

@@ -37,7 +37,7 @@ def _extreme(of_all: Callable[..., Tensor], find: Callable[..., Tensor]) -> Call
     def decompose(x: Tensor, axis: int | None = None, keepdim: bool = False) -> Any:
         if axis is None:
             return of_all(x)
-        index = find(x, axis, True)
+        index = find(x.float() if x.dtype == torch.bool else x, axis, True)
         pair = x.gather(axis, index), index
         return pair if keepdim else tuple(part.squeeze(axis) for part in pair)
 
