@@ -3,23 +3,32 @@ from gymnasium.spaces import Box, Discrete
 
 import tianshou_like as tl
 from tianshou_like.core.spaces import assemble, leaves
+from tianshou_like.policy.registry import ALGORITHMS
 
 OBS = Box(-np.inf, np.inf, (5,), np.float32)
 BOX = Box(np.array([-2, 0, 10], np.float32), np.array([2, 1, 30], np.float32))
 BACKENDS = ["fused", "torch"]
-CLASSES = {
-    "dqn": tl.DQNPolicy,
-    "ddpg": tl.DDPGPolicy,
-    "td3": tl.TD3Policy,
-    "sac": tl.SACPolicy,
-    "ppo": tl.PPOPolicy,
-    "a2c": tl.A2CPolicy,
-}
+CLASSES = ALGORITHMS  # the contract tests run over all that are registered
 
 
 def make(name, obs=OBS, act=None, **settings):
-    act = (Discrete(4) if name == "dqn" else BOX) if act is None else act
-    return CLASSES[name](obs, act, **{"hidden_sizes": (24, 16), "seed": 3, **settings})
+    """A small policy of a registered algorithm or of a class, on a Box if it takes one."""
+    cls = CLASSES.get(name, name)
+    if act is None:
+        act = BOX if issubclass(cls, tl.ContinuousPolicy | tl.OnPolicy) else Discrete(4)
+    return cls(obs, act, **{"hidden_sizes": (24, 16), "seed": 3, **settings})
+
+
+def main_net(policy):
+    return policy.q_net if hasattr(policy, "q_net") else policy.actor
+
+
+def learn(policy, seeds=(0, 1)):
+    """An update for each seed. Returns the policy."""
+    for seed in seeds:
+        batch = batch_for(policy, seed=seed)
+        policy.update(batch, **({"batch_size": 20, "repeat": 1} if policy.on_policy else {}))
+    return policy
 
 
 def observations(space, n, rng):

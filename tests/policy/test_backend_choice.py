@@ -8,13 +8,19 @@ import torch
 from torch import nn
 
 import tianshou_like as tl
-from tests.policy.helpers import BACKENDS, BOX, CLASSES, OBS, assert_same_weights, batch_for, make, weights
+from tests.policy.helpers import (
+    BACKENDS,
+    BOX,
+    CLASSES,
+    OBS,
+    assert_same_weights,
+    batch_for,
+    main_net,
+    make,
+    weights,
+)
 
 algorithms = pytest.mark.parametrize("name", CLASSES)
-
-
-def main_net(policy):
-    return policy.q_net if isinstance(policy, tl.DQNPolicy) else policy.actor
 
 
 @algorithms

@@ -2,13 +2,21 @@
 
 from tianshou_like.compiler import compiled
 from tianshou_like.learning.actions import BoxActions, Choices
-from tianshou_like.learning.agent import Agent
+from tianshou_like.learning.agent import Agent, legal_actions
 from tianshou_like.learning.base import Policy, Update
+from tianshou_like.learning.common import CommonSettings
 from tianshou_like.learning.continuous import ContinuousPolicy, learning_rates
-from tianshou_like.learning.exploration import noise_columns, noisy_action
+from tianshou_like.learning.exploration import (
+    best_legal,
+    epsilon_greedy,
+    gaussian_noise,
+    noise_columns,
+    noisy_action,
+)
 from tianshou_like.learning.losses import (
     clipped_value_loss,
     huber_td_loss,
+    quantile_huber_loss,
     squared_td_loss,
     standardized,
     temperature_loss,
@@ -26,6 +34,7 @@ __all__ = [
     "Agent",
     "BoxActions",
     "Choices",
+    "CommonSettings",
     "ContinuousPolicy",
     "Critics",
     "Minibatch",
@@ -37,17 +46,22 @@ __all__ = [
     "Update",
     "add_temperature",
     "as_number",
+    "best_legal",
     "box_distribution",
     "choice_distribution",
     "clipped_value_loss",
     "compiled",
+    "epsilon_greedy",
     "gae",
+    "gaussian_noise",
     "huber_td_loss",
     "learning_rates",
+    "legal_actions",
     "move_target",
     "network_inputs",
     "noise_columns",
     "noisy_action",
+    "quantile_huber_loss",
     "setting",
     "squared_td_loss",
     "standardized",

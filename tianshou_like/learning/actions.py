@@ -47,7 +47,11 @@ class BoxActions:
 
     def from_env(self, act: Array) -> Array:
         """Actions as float32 rows in [-1, 1]."""
-        return ((np.reshape(act, (len(act), self.size)) - self._centre) * self._inverse).astype(np.float32)
+        try:
+            rows = np.reshape(act, (len(act), self.size))
+        except ValueError:
+            raise UsageError(f"act needs {self.size} numbers a row, got the shape {np.shape(act)}") from None
+        return ((rows - self._centre) * self._inverse).astype(np.float32)
 
     def check_mask(self, mask: Array | None, rows: int) -> None:
         """Refuse any mask."""

@@ -22,6 +22,7 @@ class TwoBackends(Compilable):
 
     device: torch.device
     _backend: str  # the one that was asked for
+    _is_built = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -66,6 +67,19 @@ class TwoBackends(Compilable):
         self._reason = next(self._reasons(), None)
         self._structure = Watch(self, [*self._modules, *self._parameters], structure_only=True)
 
+    def _switch_backend(self, backend: str) -> None:
+        """Ask for another backend. If it cannot serve, nothing changes."""
+        before, self._backend = self._backend, backend
+        self._structure = None
+        self._recordings.clear()
+        try:
+            if self._is_built:
+                self._obstacle()
+        except UsageError:
+            self._backend = before
+            self._structure = None
+            raise
+
     def _note_device(self) -> None:
         if (first := next(self.parameters(), None)) is not None:
             vars(self)["device"] = first.device
@@ -75,9 +89,8 @@ class TwoBackends(Compilable):
         optimizer, parameters = self.optimizers[name], self._parameters_of(attributes)
         Optimizer.follow(optimizer, self._follow_networks)
         moments = (pair[0] for pair in optimizer.moments.values())
-        if _layouts(parameters.values()) != _layouts(moments) or _ids(parameters) != _ids(
-            optimizer.parameters
-        ):
+        are_same = _ids(parameters) == _ids(optimizer.parameters)
+        if not (are_same and _layouts(parameters.values()) == _layouts(moments)):
             optimizer.attach(parameters)
 
     def _unseen_code(self) -> Iterator[str]:
@@ -124,24 +137,22 @@ class TwoBackends(Compilable):
 
     def _check_optimized(self) -> None:
         """Refuse an optimiser that would silently leave something untrained."""
-        parts = dict(self.named_modules(remove_duplicate=False)) | dict(
-            self.named_parameters(remove_duplicate=False)
-        )
+        named = (*self.named_modules(remove_duplicate=False), *self.named_parameters(remove_duplicate=False))
+        parts = [name for name, _ in named if name]
         for name, attributes in self._optimized.items():
             for attribute in attributes:
                 if attribute not in parts and getattr(self, str(attribute), parts) is not None:
-                    raise unknown(
-                        f"module or parameter for the {name} optimiser", attribute, filter(None, parts)
-                    )
+                    raise unknown(f"module or parameter for the {name} optimiser", attribute, parts)
             if not self._parameters_of(attributes):
                 raise UsageError(f"the {name} optimiser has no parameters; name the attributes that it moves")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, nn.Module) and "_built_types" in vars(self):
-            if self._modules.get(name, value) is not value:
+            is_new = name not in self._modules
+            if not is_new and self._modules[name] is not value:
                 self._custom.append(name)
                 self._replaced.add(name)
-            elif self._structure is None:
+            elif is_new and not self._is_built:
                 self._built_types.update(map(type, value.modules()))
         super().__setattr__(name, value)
 

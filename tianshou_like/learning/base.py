@@ -28,8 +28,11 @@ from tianshou_like.learning.networks import WithNetworks, observe
 from tianshou_like.learning.settings import TrainingDefaults, setting
 from tianshou_like.nets.optim import DEFAULT_EPS, Optimizer, to_array
 
-_OPTIMIZER_OPTIONS = {"optimizer_eps": "eps"} | {
-    name: name for name in ("max_grad_norm", "betas", "weight_decay")
+_OPTIMIZER_OPTIONS = {  # by the setting that holds each
+    "optimizer_eps": "eps",
+    "max_grad_norm": "max_grad_norm",
+    "betas": "betas",
+    "weight_decay": "weight_decay",
 }
 
 
@@ -113,15 +116,16 @@ class Policy(WithNetworks):
         if self.frame_stack > 1:  # here, so that it serves every algorithm and costs the others nothing
             stacking = vars(self)["act"] = StackingAct(self, self.frame_stack)
             self.state_columns = {**self.state_columns, **stacking.columns}
-        if vars(self).get("_normalize_obs"):
+        if vars(self).get("_normalize_obs_setting"):
             vars(self)["update"] = _ObservingUpdate(self)
         if type(self) is not Policy:  # which has no networks to rest
             self.eval()
         super()._finish_building()
 
     def _apply_setting(self, name: str, value: Any) -> None:
-        for optimizer in self.optimizers.values() if name in _OPTIMIZER_OPTIONS else ():
-            Optimizer.configure(optimizer, **{_OPTIMIZER_OPTIONS[name]: value})
+        if name in _OPTIMIZER_OPTIONS:
+            for optimizer in self.optimizers.values():
+                Optimizer.configure(optimizer, **{_OPTIMIZER_OPTIONS[name]: value})
         super()._apply_setting(name, value)
 
     # What an algorithm implements
@@ -150,7 +154,7 @@ class Policy(WithNetworks):
         raise NotImplementedError(f"{type(self).__name__} must implement update")
 
     def greedy(self, obs: Tree) -> Tensor:
-        """What `act` does without `rng`, in torch alone, for ONNX. It belongs in the class that defines `act`.
+        """What `act` does without `rng`, in torch alone, for ONNX. Define it in the same class as `act`.
 
         It takes the networks' inputs. For a Box it returns the action in [-1, 1], and otherwise a score for
         each value of each choice, of which the highest legal one is taken.
@@ -166,7 +170,10 @@ class Policy(WithNetworks):
             name: Its key in `optimizers`, and what errors call it.
             *attributes: The names of the policy's modules or parameters that it moves.
         """
-        options = {option: getattr(self, f"_{key}") for key, option in _OPTIMIZER_OPTIONS.items()}
+        options = {
+            option: getattr(self, self.__settings__[key].key(key))
+            for key, option in _OPTIMIZER_OPTIONS.items()
+        }
         parameters = self._parameters_of(attributes)
         self._optimized[name] = attributes
         self.optimizers[name] = Optimizer(name, parameters, kind=self._optimizer, **options)
@@ -182,7 +189,7 @@ class Policy(WithNetworks):
 
     @env_steps.setter
     def env_steps(self, env_steps: int) -> None:
-        self._clock.set(env_steps, is_manual=True)
+        self._clock.take_over(env_steps)
 
     def __advance_clock__(self, n_step: int) -> None:
         """Count `n_step` more env steps that were collected for training. Collectors call it."""
@@ -190,7 +197,8 @@ class Policy(WithNetworks):
 
     def set_clock(self, env_steps: int) -> None:
         """Put the clock at `env_steps`, and let collecting advance it from there."""
-        self._clock.set(env_steps, is_manual=False)
+        self._clock.set(env_steps)
+        self._clock.is_manual = False
 
     def now(self, value: float | Schedule) -> float:
         """What `value`, a number or a schedule, is worth at this env step."""
@@ -213,7 +221,7 @@ class Policy(WithNetworks):
         return self.agent().predict(obs, deterministic=deterministic, mask=mask)
 
     def predict_batch(self, obs: Tree, *, deterministic: bool = True, mask: Array | None = None) -> Array:
-        """The env's actions for a batch of raw observations. The arguments are those of `predict`, in rows."""
+        """The env's actions for a batch of raw observations. The arguments are `predict`'s, in rows."""
         if self.recurrent or self.frame_stack > 1:
             warn_of_memory("predict_batch")
         obs = obs if isinstance(obs, dict | tuple) else np.asarray(obs)
@@ -221,7 +229,7 @@ class Policy(WithNetworks):
         return checked_act(self, obs, state, mask, None if deterministic else self._predict_rng).act
 
     def predict_value(self, obs: Tree) -> Array:
-        """The expected return from each of a batch of raw observations, in units of the rewards learned from.
+        """The expected return from each of a batch of raw observations, in units of the rewards.
 
         With `frame_stack`, this and the next two methods take stacks, as the buffer gives them.
         """
@@ -278,7 +286,7 @@ class Policy(WithNetworks):
         for name, optimizer in self.optimizers.items():
             optimizer.set_state(state["optimizers"][name])
         self.rng.bit_generator.state = state["rng"]
-        self._clock.set(state["env_steps"], is_manual=self._clock.is_manual)
+        self._clock.set(state["env_steps"])
 
 
 class _ObservingUpdate:

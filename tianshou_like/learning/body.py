@@ -38,19 +38,11 @@ class Body(nn.Module):
         width: The number of features in a row, after any encoder.
         recurrent: "lstm", "gru" or None.
         size: The units of each core.
-        compiled: Whether the cores may use the compiled kernels.
         seed: Seeds the cores' weights.
     """
 
     def __init__(
-        self,
-        encoders: Sequence[nn.Module],
-        width: int,
-        recurrent: str | None,
-        size: int,
-        *,
-        compiled: bool,
-        seed: int,
+        self, encoders: Sequence[nn.Module], width: int, recurrent: str | None, size: int, *, seed: int
     ) -> None:
         super().__init__()
         first = encoders[0] if encoders else None
@@ -61,8 +53,7 @@ class Body(nn.Module):
         self.columns = {}
         if recurrent:
             self.actor_core, self.critic_core = (
-                Recurrent(recurrent, width, size, compiled=compiled, seed=derive_seed(seed, name))
-                for name in STATES
+                Recurrent(recurrent, width, size, seed=derive_seed(seed, name)) for name in STATES
             )
             self.columns = dict.fromkeys(STATES, Column((self.actor_core.state_size,)))
 

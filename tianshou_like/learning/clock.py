@@ -1,6 +1,6 @@
 """The count of env steps that every schedule of a policy reads."""
 
-from typing import Self
+import numbers
 
 from tianshou_like.core.errors import check_count
 
@@ -21,25 +21,39 @@ class Clock:
             self.env_steps += n_step
             self.collected += n_step
 
-    def set(self, env_steps: int, *, is_manual: bool) -> None:
+    def set(self, env_steps: int) -> None:
         """Put it at `env_steps`."""
         self.env_steps = check_count("env_steps", env_steps, 0)
         self.collected = 0
-        self.is_manual = is_manual
+
+    def take_over(self, env_steps: int) -> None:
+        """Put it at `env_steps`, and leave it to the user's code from now on.
+
+        A loop with `policy.env_steps += result.n_step` counts for itself, so what collecting had added to
+        the reading is taken out again.
+        """
+        self.set(env_steps - env_steps.collected if isinstance(env_steps, _Sum) else env_steps)
+        self.is_manual = True
 
     def read(self) -> int:
         """The count, as a user's code sees it."""
-        if not self.collected:
-            return self.env_steps
-        reading = _Reading(self.env_steps)
-        reading.collected = self.collected
-        return reading
+        return _Reading(self.env_steps, self.collected) if self.collected else self.env_steps
 
 
 class _Reading(int):
-    """So that a loop with `policy.env_steps += result.n_step` does not count its first steps twice."""
+    """A count that knows how much of it collecting has added."""
 
-    collected = 0
+    collected: int
 
-    def __iadd__(self, steps: int) -> Self:  # type: ignore[override]
-        return self - self.collected + steps  # type: ignore[return-value]
+    def __new__(cls, count: int, collected: int = 0) -> "_Reading":
+        reading = super().__new__(cls, count)
+        reading.collected = collected
+        return reading
+
+    def __add__(self, steps: int) -> int:
+        total = int(self) + steps
+        return _Sum(total, self.collected) if isinstance(total, numbers.Integral) else total
+
+
+class _Sum(_Reading):
+    """A reading plus some steps."""

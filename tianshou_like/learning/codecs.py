@@ -93,19 +93,15 @@ class ObservationCodec:
 
     def batch_of_one(self, obs: Tree) -> Tree:
         """One observation with a batch axis in front."""
-        if (
-            isinstance(obs, tuple)
-            and len(obs) == 2
-            and isinstance(obs[1], dict)
-            and not self._has_dict_second
-        ):
+        is_pair_with_dict = isinstance(obs, tuple) and len(obs) == 2 and isinstance(obs[1], dict)
+        if is_pair_with_dict and not self._has_dict_second:
             raise UsageError("got (obs, info), as env.reset() returns them; give the observation alone")
         arrays = [np.asarray(leaf.pick(obs)) for leaf in self._frames]
         for leaf, array in zip(self._frames, arrays):
             if array.ndim == len(leaf.shape) + 1 and array.shape[1:] == leaf.shape:
                 raise UsageError(
-                    f"{leaf.name('obs')} has shape {array.shape}, but predict takes one observation, of shape "
-                    f"{leaf.shape}; for several use predict_batch"
+                    f"{leaf.name('obs')} has shape {array.shape}, but predict takes one observation, "
+                    f"of shape {leaf.shape}; for several use predict_batch"
                 )
         return assemble(self.space, [array[None] for array in arrays])
 

@@ -9,27 +9,34 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tianshou_like.core.errors import UsageError, unknown
-from tianshou_like.core.imports import path_of
 from tianshou_like.learning.backend import TwoBackends
-from tianshou_like.learning.settings import CUSTOM, Setting, collect_settings, declared, is_data, keywords
+from tianshou_like.learning.settings import CUSTOM, Setting, as_data, collect_settings, is_data, keywords
+
+_ABSENT = object()
+
+
+class _Signature:
+    """Lets `inspect.signature` and `help` show a class's settings in place of its `**settings`."""
+
+    def __get__(self, instance: object, cls: type[Any]) -> inspect.Signature | None:
+        if instance is not None:
+            return None
+        _, *parameters = inspect.signature(cls.__init__).parameters.values()
+        named = {p.name: p for p in parameters if p.kind is not p.VAR_KEYWORD}
+        inherited = [p.replace(kind=p.KEYWORD_ONLY) for name, p in keywords(cls).items() if name not in named]
+        return inspect.Signature([*named.values(), *inherited])
 
 
 class Configurable(TwoBackends):
     """A module whose constructor takes the settings that its class declares."""
 
     __settings__: ClassVar[dict[str, Setting]] = {}
+    __signature__ = _Signature()
 
     def __init__(self, **settings: Any) -> None:
         super().__init__()
         self._passed = settings  # what reached this constructor
-        self._arguments: dict[str, Any] = {}  # what the outermost one was given, or took by default
-        self._given: list[str] = []
-        self._is_built = False
-        self._taken = {  # the names that a subclass uses for something of its own
-            name
-            for name, one in self.__settings__.items()
-            if (one.hidden or one.yields) and name not in settings and _has_keyword(type(self), name)
-        }
+        self._given: dict[str, Any] = {}  # what the outermost one was given
         for name in settings.keys() - self.__settings__.keys():
             raise unknown(f"{type(self).__name__} setting", name, self.__settings__)
         for name, one in self.__settings__.items():
@@ -37,16 +44,23 @@ class Configurable(TwoBackends):
             if value is not None or not one.settles_none:
                 value = one.check(name, value)
             # A value in the class's body, as in `reward_clip = 1.0`, serves where there is no other.
-            if not one.is_network and not (value is None and _key(name, one) in dir(type(self))):
-                vars(self)[_key(name, one)] = value
+            is_in_class = value is None and is_data(getattr(type(self), one.key(name), _ABSENT))
+            if not (one.is_network or is_in_class):
+                vars(self)[one.key(name)] = value
+        # The settings whose names a subclass does not use for keywords or attributes of its own.
+        self._in_force = {
+            name: one
+            for name, one in self.__settings__.items()
+            if name in settings or one.key(name) == name or not _has_keyword(type(self), name)
+        }
 
     __init__.takes_settings = True  # type: ignore[attr-defined]
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        inherited = {name: one for base in reversed(cls.__bases__) for name, one in declared(base).items()}
-        cls.__settings__ = collect_settings(cls, inherited)
-        if "__init__" in vars(cls):
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        inherited = cls.__settings__
+        cls.__settings__ = collect_settings(cls)
+        if "__init__" in vars(cls) or not hasattr(cls.__init__, "finishes"):  # or else it is a mixin's
             cls.__init__ = _finishing(cls.__init__)  # type: ignore[method-assign]
         if cls.__settings__ != inherited:
             cls.__doc__ = _with_settings(cls)
@@ -54,68 +68,76 @@ class Configurable(TwoBackends):
     @property
     def settings(self) -> dict[str, Any]:
         """Every constructor keyword as it now stands. One that is no plain data reads "<custom>"."""
-        current = {}
-        for name, given in self._arguments.items():
-            one = None if name in self._taken else self.__settings__.get(name)
-            if one and one.is_network:
-                value = self._passed.get(name)
-                is_replaced = name in self._custom and (value is None or name in self._replaced)
-                value = CUSTOM if is_replaced else value
+        return {name: as_data(value) for name, value in self._current().items()}
+
+    def _current(self) -> dict[str, Any]:
+        values = {}
+        for name, parameter in keywords(type(self)).items():
+            one = self._in_force.get(name)
+            if one is None:
+                values[name] = vars(self).get(name, self._given.get(name, parameter.default))
+            elif one.is_network:
+                values[name] = CUSTOM if name in self._replaced else self._passed.get(name)
             else:
-                value = vars(self).get(_key(name, one) if one else name, given)
-            current[name] = _as_data(value)
-        shown = {"device": str(self.device)}
-        return current | {name: value for name, value in shown.items() if name in current}
+                values[name] = getattr(self, one.key(name))
+        if "device" in values:
+            values["device"] = str(self.device)
+        return values
+
+    def _rebuilding_arguments(self) -> dict[str, Any]:
+        """The keywords with which the class's constructor builds this policy again."""
+        arguments = {}
+        for name, current in self._current().items():
+            given = self._given.get(name, _ABSENT)
+            if name in self._in_force and self._passed.get(name, _ABSENT) is given:
+                arguments[name] = current
+            elif given is not _ABSENT:  # a subclass's constructor stands between, and will do the same again
+                arguments[name] = given
+            elif name not in self._in_force and is_data(default := keywords(type(self))[name].default):
+                arguments[name] = default
+        return arguments
 
     def _finish_building(self) -> None:
         """Called once the outermost constructor has returned."""
+        own = dir(self)
+        self._in_force = {name: s for name, s in self._in_force.items() if not (s.yields and name in own)}
         self._is_built = True
 
     def _apply_setting(self, name: str, value: Any) -> None:
         """Check an assigned setting against the others, and hand it to the parts that hold a copy."""
 
     def __setattr__(self, name: str, value: Any) -> None:
-        one = self.__settings__.get(name)
-        if one is None or one.is_network or name in vars(self).get("_taken", (name,)):
-            super().__setattr__(name, value)
-        elif self._is_built and (is_data(_as_plain(value)) or not one.hidden):
+        one = vars(self).get("_in_force", {}).get(name)
+        if one is None or one.is_network:
+            is_new_value = False
+        elif one.hidden:  # it is not in `self.optimizer = self.add_optimizer(...)`
+            is_new_value = is_data(value) or isinstance(value, np.generic)
+        else:  # a constructor settles its own attributes
+            is_new_value = self._is_built
+        if is_new_value:
             self._assign(name, one, value)
-        elif not self._is_built and not (one.hidden or one.yields):
-            super().__setattr__(name, value)
-        elif not one.yields and is_data(value):
-            self._assign(name, one, value)
-        else:  # such as self.optimizer = self.add_optimizer(...)
-            if one.yields:
-                self._taken.add(name)
+        else:
             super().__setattr__(name, value)
 
     def _assign(self, name: str, one: Setting, value: Any) -> None:
-        key = _key(name, one)
         value = one.check(name, value)
-        if (
-            one.fixed
-            and (self._is_built or self.optimizers)
-            and _as_data(value) != _as_data(getattr(self, key))
-        ):
-            raise UsageError(
-                f"{name} cannot be changed once the policy is built; give it to {type(self).__name__}(...)"
-                + (", or call policy.to(device)" if name == "device" else "")
-            )
-        if not (one.fixed and self._is_built):
+        if not (one.fixed and (self._is_built or self.optimizers)):
             self._apply_setting(name, value)
-            vars(self)[key] = value
+            vars(self)[one.key(name)] = value
+        elif str(value) != str(getattr(self, one.key(name))):  # as text, so that a device equals its name
+            advice = (
+                "call policy.to(device)" if name == "device" else f"give it to {type(self).__name__}(...)"
+            )
+            raise UsageError(f"{name} cannot be changed once the policy is built; {advice}")
 
     def __getattr__(self, name: str) -> Any:
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if name in self.__settings__ and vars(self).get("_is_built") and f"_{name}" in vars(self):
-                return getattr(self, f"_{name}")
-            raise
-
-
-def _key(name: str, one: Setting) -> str:
-    return f"_{name}" if one.hidden or one.yields else name
+            one = self._in_force.get(name) if self._is_built else None
+            if one is None or one.key(name) == name:
+                raise
+            return getattr(self, one.key(name))
 
 
 def _has_keyword(cls: type, name: str) -> bool:
@@ -123,20 +145,10 @@ def _has_keyword(cls: type, name: str) -> bool:
     return any(name in inspect.signature(constructor).parameters for constructor in constructors)
 
 
-def _as_plain(value: Any) -> Any:
-    return value.item() if isinstance(value, np.generic) else value
-
-
-def _as_data(value: Any) -> Any:
-    """`value` as a file holds it. An importable class or function is named by its path."""
-    value = _as_plain(value)
-    return value if is_data(value) else path_of(value) or CUSTOM
-
-
-def _with_settings(cls: type) -> str:
+def _with_settings(cls: type[Configurable]) -> str:
     """The class's docstring, and under it what each setting means."""
     lines = [inspect.cleandoc(vars(cls).get("__doc__") or ""), "", "Keyword Args:"]
-    for name, one in declared(cls).items():
+    for name, one in cls.__settings__.items():
         text = f"{name}: {one.meaning} Default: `{one.default!r}`."
         lines.append(textwrap.fill(text, 106, initial_indent=" " * 4, subsequent_indent=" " * 8))
     return "\n".join(lines)
@@ -155,8 +167,8 @@ def _finishing(init: Callable[..., None]) -> Callable[..., None]:
                 raise unknown(f"{type(self).__name__} setting", name, known)
         init(self, *args, **kwargs)
         given = signature.bind(self, *args, **kwargs).arguments | kwargs
-        self._arguments = {name: given.get(name, parameter.default) for name, parameter in known.items()}
-        self._given = [name for name in known if name in given]
+        self._given = {name: value for name, value in given.items() if name in known}
         self._finish_building()
 
+    construct.finishes = True  # type: ignore[attr-defined]
     return construct

@@ -1,7 +1,7 @@
 """What off-policy actor-critic algorithms on a Box share: scaled actions, and critics Q(s, a)."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import Space
@@ -11,17 +11,14 @@ from torch import Tensor
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.tree import Array, Tree
-from tianshou_like.learning import replay
 from tianshou_like.learning.actions import MAX_WIDTH, BoxActions
 from tianshou_like.learning.base import Policy
+from tianshou_like.learning.common import CommonSettings
 from tianshou_like.learning.losses import squared_td_loss
 from tianshou_like.learning.parts import Critics
 from tianshou_like.learning.settings import TrainingDefaults, setting
 from tianshou_like.nets.modules import acting
 from tianshou_like.nets.optim import to_array
-
-CRITIC = setting(None, "A module from observations and actions in [-1, 1] to one value; None for an MLP.")
-TWIN = setting(None, "Its separately built twin.")
 
 
 class ContinuousPolicy(Policy):
@@ -32,15 +29,15 @@ class ContinuousPolicy(Policy):
         action_space: That of one env.
     """
 
-    hidden_sizes: Sequence[int] = setting((256, 256), search=replay.WIDTHS)
+    hidden_sizes: Sequence[int] = CommonSettings.hidden_sizes.changed(default=(256, 256))
     critic_lr: float | Schedule | None = setting(
         None, "The critics' learning rate; None for `lr`.", at_least=0
     )
-    n_step: int = replay.N_STEP
-    tau: float = replay.TAU.changed(search={"low": 2e-3, "high": 0.05, "log": True})
+    n_step: int = CommonSettings.n_step
+    tau: float = CommonSettings.tau.changed(search={"low": 2e-3, "high": 0.05, "log": True})
 
     defaults = TrainingDefaults(update_per_step=1.0, batch_size=256, start_steps=1000)
-    trainer_search = replay.BATCH_SIZES
+    trainer_search: ClassVar[Mapping[str, Any]] = {"batch_size": [64, 128, 256]}
 
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)

@@ -1,30 +1,33 @@
-"""Exploring with a deterministic actor: Gaussian or Ornstein-Uhlenbeck noise on its action."""
+"""Ways to explore: epsilon-greedy, and Gaussian or Ornstein-Uhlenbeck noise on an actor's action."""
 
 import math
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from tianshou_like.core.acting import Action, Column
 from tianshou_like.core.tree import Array, Tree
-from tianshou_like.learning.settings import setting
 
-ACTOR = setting(
-    None, "A module from observations to one unsquashed number an action dimension; None for an MLP."
-)
-NOISE = setting(
-    "gaussian",
-    '"gaussian", or "ou" for Ornstein-Uhlenbeck noise, which each env carries through its episode.',
-    choices=("gaussian", "ou"),
-    fixed=True,
-)
-NOISE_STD = setting(
-    0.1,
-    """The noise's standard deviation (for "ou", once it has settled), where the action range is [-1, 1].""",
-    at_least=0,
-    search={"low": 0.05, "high": 0.5, "log": True},
-)
-NOISE_THETA = setting(0.15, 'The share by which "ou" noise decays at each step.', above=0, at_most=1)
+
+def gaussian_noise(rng: np.random.Generator | None, shape: tuple[int, ...]) -> Array:
+    """Standard normal float32 numbers; without `rng`, as for the greedy action, zeros."""
+    return np.zeros(shape, np.float32) if rng is None else rng.standard_normal(shape, np.float32)
+
+
+def best_legal(q: Tensor, mask: Tensor | None) -> Tensor:
+    """The index of each row's highest value among those that `mask` allows, of shape (rows, 1)."""
+    return (q if mask is None else torch.where(mask, q, -math.inf)).argmax(1, keepdim=True)
+
+
+def epsilon_greedy(q: Tensor, mask: Tensor | None, uniform: Tensor, epsilon: float) -> Tensor:
+    """Each row's best legal index; or a random legal one, where its draw `uniform` is below `epsilon`."""
+    n_action = q.shape[1]
+    # Below epsilon the draw is still uniform, so it also ranks the random action among the legal ones.
+    rank = (uniform / epsilon).clamp(max=1 - 1e-7) * (n_action if mask is None else mask.sum(1))
+    random = rank.long() if mask is None else (mask.cumsum(1) <= rank[:, None]).sum(1) % n_action
+    return torch.where(uniform < epsilon, random, best_legal(q, mask)[:, 0])
 
 
 def noise_columns(noise: str, action_size: int) -> dict[str, Column]:
@@ -41,7 +44,7 @@ def noisy_action(
 ) -> Action:
     """tanh(actor(obs)) as the env's action; with `rng`, plus noise.
 
-    `policy` has an `actor`, `BoxActions` as `actions`, and the settings `noise`, `noise_std` and `noise_theta`.
+    `policy` has an `actor`, `BoxActions` as `actions`, and the three noise settings of `CommonSettings`.
     """
     unit = np.tanh(policy.infer("actor", policy.features(obs)))
     policy.actions.check_mask(mask, len(unit))

@@ -6,11 +6,12 @@ from typing import Any
 from tianshou_like.core import hdf5
 from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.core.files import PathLike, blaming
+from tianshou_like.core.imports import is_path
 from tianshou_like.core.spaces import space_to_json
 from tianshou_like.core.state import State, read_state, write_state
-from tianshou_like.learning.likeness import check_likeness, likeness
+from tianshou_like.learning.likeness import check_likeness, check_ties, likeness, ties
 from tianshou_like.learning.networks import WithNetworks
-from tianshou_like.learning.settings import CUSTOM, declared
+from tianshou_like.learning.settings import CUSTOM, as_data, declared
 
 FORMAT_VERSION = 1
 LAST, BEST = "policy.h5", "best_policy.h5"
@@ -29,15 +30,26 @@ def is_registered(cls: type) -> bool:
 
 def describe(policy: WithNetworks) -> State:
     """All that a policy file holds."""
-    cls = type(policy)
+    cls, settings = type(policy), policy.settings
+    arguments = policy._rebuilding_arguments()
+    stored = {name: as_data(value) for name, value in arguments.items()}
+    built_from = {*policy._custom, "activation", "norm"}
+    code = [
+        name
+        for name, value in stored.items()
+        if value == CUSTOM or (is_path(value) and (name in built_from or callable(arguments[name])))
+    ]
     return {
         "class": cls.__name__ if is_registered(cls) else f"{cls.__module__}.{cls.__qualname__}",
         "observation_space": space_to_json(policy.observation_space),
         "action_space": space_to_json(policy.action_space),
-        "settings": policy.settings,
-        "given": list(policy._given),
+        "settings": settings,
+        "keywords": list(stored),  # those that build it again
+        "arguments": {name: value for name, value in stored.items() if value != settings[name]},
+        "code": code,
         "custom": sorted(set(policy._custom)),
         "networks": likeness(policy),
+        "ties": ties(policy),
         "state": policy.get_state(),
     }
 
@@ -74,7 +86,7 @@ def load_into(policy: WithNetworks, path: PathLike, *, weights_only: bool = Fals
             if weights_only:
                 saved["state"] = before | {"weights": saved["state"]["weights"]}
             restore(policy, saved)
-            _check_settings(policy, saved["settings"], own_keywords=not weights_only)
+            check_settings(policy, saved["settings"], own_keywords=not weights_only)
     except BaseException:
         policy.set_state(before)
         raise
@@ -89,23 +101,27 @@ def restore(policy: WithNetworks, saved: State) -> None:
             )
     if saved["class"].rpartition(".")[2] not in [cls.__name__ for cls in type(policy).__mro__]:
         raise UsageError(f"the saved policy is a {saved['class']}, not a {type(policy).__name__}")
+    check_ties(policy, saved.get("ties"))
     policy.set_state(saved["state"])
     check_likeness(policy, saved.get("networks", {}))
 
 
-def _check_settings(policy: WithNetworks, saved: dict[str, Any], *, own_keywords: bool) -> None:
+def check_settings(policy: WithNetworks, saved: dict[str, Any], *, own_keywords: bool) -> None:
     """Refuse a setting under which the same weights may act otherwise, as any that is not declared may."""
     known = declared(type(policy))
     for name, value in policy.settings.items():
         matters = known[name].must_match if name in known else own_keywords
         was = saved.get(name, value)
         is_code = name in policy._custom or CUSTOM in (value, was)
-        if matters and not is_code and _comparable(was) != _comparable(value):
+        if matters and not is_code and not is_same(was, value):
             raise UsageError(
-                f"the saved policy has {name}={was!r}, and this one {value!r}; build it with the same, or use "
-                "load_policy(path, cls=...), which takes the settings from the file"
+                f"the saved policy has {name}={was!r}, and this one {value!r}; build it with the same, "
+                "or use load_policy(path, cls=...), which takes the settings from the file"
             )
 
 
-def _comparable(value: Any) -> Any:
-    return [_comparable(item) for item in value] if isinstance(value, list | tuple) else value
+def is_same(first: Any, second: Any) -> bool:
+    """Whether two settings are equal, where a list may stand for a tuple."""
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(is_same, first, second))
+    return bool(first == second)

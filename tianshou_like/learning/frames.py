@@ -58,9 +58,10 @@ class StackingAct:
         for key, leaf in self._leaves.items():
             frame = np.asarray(leaf.pick(obs))
             if frame.ndim == 0 or frame.shape[1:] != leaf.shape:
+                hint = "give single frames, which the policy stacks itself"
                 raise UsageError(
                     f"{leaf.name('obs')} has shape {frame.shape[1:]}, but its space has {leaf.shape}; "
-                    "give single frames, which the policy stacks itself"
+                    + ("it needs a batch axis in front" if frame.shape == leaf.shape else hint)
                 )
             stack = stacks[key] = frame[:, None].repeat(self._count, 1)
             if state:

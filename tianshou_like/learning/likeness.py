@@ -14,6 +14,7 @@ from tianshou_like.learning.networks import WithNetworks
 from tianshou_like.nets.modules import is_stock, seeded
 from tianshou_like.nets.optim import to_array
 
+_ADVICE = "build the policy with the same edits, and call its load(path)"
 _NO_EFFECT_ON_ACTING = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.AlphaDropout, nn.Identity)
 
 
@@ -31,7 +32,6 @@ def likeness(policy: WithNetworks) -> State:
 
 def check_likeness(policy: WithNetworks, saved: State) -> None:
     """Refuse a policy whose networks, with the saved weights in them, are not those that were saved."""
-    advice = "build the policy with the same edits, and call its load(path)"
     for name, net in policy.named_children():
         ours = _layers(net)
         theirs = saved.get(name, {}).get("layers", ours)
@@ -39,14 +39,29 @@ def check_likeness(policy: WithNetworks, saved: State) -> None:
             if ours.get(layer) != theirs.get(layer):
                 raise UsageError(
                     f"{name}.{layer} is {theirs.get(layer, 'absent')} in the saved policy and "
-                    f"{ours.get(layer, 'absent')} here; give it the same activation and norm, or {advice}"
+                    f"{ours.get(layer, 'absent')} here; give it the same activation and norm, or {_ADVICE}"
                 )
         wanted = saved.get(name, {}).get("outputs")
         if wanted is not None:
             got = _probe(policy, net)
             tolerance = (1e-3 if policy.device.type == "cpu" else 3e-2) * np.abs(wanted).max() + 1e-5
             if got is None or not np.allclose(got, wanted, rtol=0, atol=tolerance):
-                raise UsageError(f"a hook or a forward of its own altered the saved {name}; {advice}")
+                raise UsageError(f"a hook or a forward of its own altered the saved {name}; {_ADVICE}")
+
+
+def ties(policy: WithNetworks) -> dict[str, str]:
+    """Each further name of a parameter that networks share, with its first."""
+    first_names = {id(parameter): name for name, parameter in policy.named_parameters()}
+    named = policy.named_parameters(remove_duplicate=False)
+    return {name: first_names[id(p)] for name, p in named if first_names[id(p)] != name}
+
+
+def check_ties(policy: WithNetworks, saved: dict[str, str] | None) -> None:
+    """Refuse a policy that shares other parameters than the saved one, if its file says which."""
+    ours = ties(policy)
+    for name, first in [] if saved is None else sorted(ours.items() ^ saved.items()):
+        where = "this policy" if ours.get(name) == first else "the saved policy"
+        raise UsageError(f"{name} and {first} are one parameter in {where} only; {_ADVICE}")
 
 
 def _layers(net: nn.Module) -> dict[str, str]:
@@ -66,7 +81,7 @@ def _describe(layer: nn.Module) -> str:
 
 
 def _probe(policy: WithNetworks, net: nn.Module) -> Any:
-    """The outputs of `net` for fixed observations, and for a critic fixed actions; None if it takes neither."""
+    """The outputs of `net` for fixed observations, (a critic: and actions); None if it takes no such."""
     features = policy.codec.zeros(4)
     for array in [*features.images, features.flat] if isinstance(features, ImageFeatures) else [features]:
         waves = np.sin(np.arange(array.size)).reshape(array.shape)

@@ -28,8 +28,24 @@ def huber_td_loss(q: Tensor, td_target: Tensor, weight: Tensor, delta: float | N
     return (weight * functional.huber_loss(q, td_target, reduction="none", delta=delta)).mean()
 
 
+def quantile_huber_loss(quantiles: Tensor, td_target: Tensor, weight: Tensor) -> Tensor:
+    """The mean of |tau - 1(u < 0)| huber(u) over all pairs u = y - quantile (Dabney et al. 2018).
+
+    Args:
+        quantiles: Of shape (..., rows, N), for the fractions tau = (i + 0.5) / N.
+        td_target: Samples y of the return, of shape (rows, M).
+        weight: Each row's importance weight.
+    """
+    _check_rows(quantiles=quantiles[..., 0], td_target=td_target[..., 0], weight=weight)
+    count = quantiles.shape[-1]
+    tau = (torch.arange(count, dtype=quantiles.dtype, device=quantiles.device)[:, None] + 0.5) / count
+    estimate, sample = torch.broadcast_tensors(quantiles[..., None], td_target[:, None])
+    huber = functional.huber_loss(estimate, sample, reduction="none")
+    return (weight * (torch.where(sample < estimate, 1 - tau, tau) * huber).flatten(-2).mean(-1)).mean()
+
+
 def temperature_loss(log_alpha: Tensor, entropy: float | Tensor, target_entropy: float) -> Tensor:
-    """Lowers alpha while the entropy is above its target (Haarnoja et al. 2018, equation 18, in log alpha)."""
+    """Lowers alpha while the entropy is above its target (Haarnoja et al. 2018, equation 18)."""
     entropy = entropy.detach() if isinstance(entropy, Tensor) else entropy
     return log_alpha.sum() * (entropy - target_entropy)
 
@@ -42,11 +58,10 @@ def clipped_value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: f
 
 
 def standardized(advantage: Tensor) -> Tensor:
-    """`advantage` with mean 0 and standard deviation 1. Equal values give 0, and a single one is left as it is."""
+    """`advantage` with mean 0 and standard deviation 1. Equal values give 0, and a single one stays."""
     if len(advantage) < 2:
         return advantage
-    shifted = (
-        advantage - advantage[0]
-    )  # exactly 0 for equal values, as their rounded mean might not leave them
+    # Equal values give exactly 0 here. Their rounded mean might differ from them.
+    shifted = advantage - advantage[0]
     centred = shifted - shifted.mean()
     return centred / ((centred.square().sum() / (len(advantage) - 1)).sqrt() + 1e-8)

@@ -36,8 +36,8 @@ class WithNetworks(Configurable):
 
     hidden_sizes: Sequence[int] = setting(
         None,
-        "The width of each hidden layer of the default networks, after any CNN or encoder. None for (64, 64), "
-        "or for no such layer if the observations are images alone.",
+        "The width of each hidden layer of the default networks, after any CNN or encoder. None for "
+        "(64, 64), or for no such layer if the observations are images alone.",
         fixed=True,
     )
     activation: Layer = setting("relu", "Their activation, as for `MLP`.", **_SHAPES)
@@ -63,13 +63,15 @@ class WithNetworks(Configurable):
     )
     frame_stack: int = setting(
         1,
-        "How many of an episode's latest observations the networks see, on a new first axis. The buffer needs "
-        "the same.",
+        "How many of an episode's latest observations the networks see, on a new first axis. The buffer "
+        "needs the same.",
         at_least=1,
         at_most=MAX_FRAMES,
         **_SHAPES,
     )
-    seed: int = setting(None, "Seeds the weights and all later draws; None for a fresh one.", fixed=True)
+    seed: int = setting(
+        None, "Seeds the weights and all later draws; None for a fresh one.", at_least=0, fixed=True
+    )
     device: torch.device = setting(
         "cpu", 'Where the networks live; "auto" for CUDA if there is one.', fixed=True
     )
@@ -94,33 +96,30 @@ class WithNetworks(Configurable):
         self.norm = layer_name(self.norm)
         if self.hidden_sizes is None:
             self.hidden_sizes = () if self.codec.images and not self.codec.size else (64, 64)
-        if self._share_encoder and self._encoder is None and not self.codec.images:
+        if self._share_encoder_setting and self._encoder_setting is None and not self.codec.images:
             raise UsageError("share_encoder needs an encoder, or images for the default CNN")
-        self._encoders: list[nn.Module] = []
+        self._built_encoders: list[nn.Module] = []
         if self._normalizes():
             self.obs_moments = RunningMoments(self.codec.continuous)
 
     def _normalizes(self) -> bool:
-        return self._normalize_obs
+        return self._normalize_obs_setting
 
     def _finish_building(self) -> None:
-        if (self._encoder is not None or self._share_encoder) and not self._encoders:
+        if (self._encoder_setting is not None or self._share_encoder_setting) and not self._built_encoders:
             raise UsageError(
                 f"{type(self).__name__} builds no network with `network`, so it takes no encoder"
             )
-        given = (*self._arguments.items(), *self._passed.items())
-        self._custom += [
-            name for name, value in given if isinstance(value, nn.Module) and name not in self._custom
-        ]
+        given = (*self._given.items(), *self._passed.items())
+        self._custom += [name for name, value in given if isinstance(value, nn.Module)]
         super()._finish_building()
         self.to(self.device)
         self._structure = None
         self._obstacle()
 
     def _apply_setting(self, name: str, value: Any) -> None:
-        if name == "backend":
-            self._structure = None
-            self._recordings.clear()
+        if name == "backend" and value != self._backend:
+            self._switch_backend(value)
 
     def network(
         self,
@@ -145,10 +144,10 @@ class WithNetworks(Configurable):
         """
         seed = derive_seed(self.seed, "weights", name)
         orthogonal = options.get("orthogonal_gain") is not None
-        has_encoder = self._encoder is not None or self._share_encoder
-        encoder, width = (
-            self._new_encoder(name, orthogonal) if has_encoder else (None, self.codec.encoded_size)
-        )
+        has_encoder = self._encoder_setting is not None or self._share_encoder_setting
+        encoder, width = None, self.codec.encoded_size
+        if has_encoder:
+            encoder, width = self._new_encoder(name, orthogonal)
         if custom is None:
             head: nn.Module = self._mlp(width + extra_inputs, out_size, **{"seed": seed, **options})
         else:
@@ -157,7 +156,7 @@ class WithNetworks(Configurable):
             self._custom.append(name)
         net = head
         if encoder is not None:
-            net = Encoded(encoder, head, trains_encoder=trains_encoder or not self._share_encoder)
+            net = Encoded(encoder, head, trains_encoder=trains_encoder or not self._share_encoder_setting)
         elif custom is None and self.codec.images:
             net = CNN(self.codec.images, head=head, orthogonal=orthogonal, seed=derive_seed(seed))
         if custom is not None:
@@ -178,29 +177,25 @@ class WithNetworks(Configurable):
             layer = options[name] = imported(name, options[name])
             target = layer.target if isinstance(layer, Imported) else layer
             is_passed_in = callable(target) and layer_name(self._passed.get(name)) == getattr(self, name)
-            if (
-                is_passed_in
-                and not (isinstance(target, type) and is_stock(target))
-                and name not in self._custom
-            ):
+            if is_passed_in and not (isinstance(target, type) and is_stock(target)):
                 self._custom.append(name)
         return MLP(in_size, out_size=out_size, **options)
 
     def _new_encoder(self, name: str, orthogonal: bool) -> tuple[nn.Module, int]:
         """An encoder for the network `name`, or the one that all share; and the width of its features."""
         seed = derive_seed(self.seed, "weights", name, "encoder")
-        if self._share_encoder and self._encoders:
-            encoder = self._encoders[0]
-        elif self._encoder is None:
+        if self._share_encoder_setting and self._built_encoders:
+            encoder = self._built_encoders[0]
+        elif self._encoder_setting is None:
             encoder = CNN(self.codec.images, orthogonal=orthogonal, seed=seed)
-        elif isinstance(self._encoder, nn.Module) and self._encoders:
+        elif isinstance(self._encoder_setting, nn.Module) and self._built_encoders:
             raise UsageError(
                 "encoder must be a factory of modules, such as a class; one module needs share_encoder"
             )
         else:
-            encoder = build_module("encoder", self._encoder, seed, self.codec.space)
+            encoder = build_module("encoder", self._encoder_setting, seed, self.codec.space)
             self._custom.append("encoder")
-        self._encoders.append(encoder)
+        self._built_encoders.append(encoder)
         got = self._output_shape(encoder, 0)
         if isinstance(got, str) or len(got) < 2 or got[0] != 2:
             raise UsageError(

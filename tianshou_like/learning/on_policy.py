@@ -32,6 +32,7 @@ from tianshou_like.nets.cnn import CNN
 from tianshou_like.nets.distributions import categorical, gaussian
 from tianshou_like.nets.modules import acting
 from tianshou_like.nets.normalize import ReturnMoments, RunningMoments
+from tianshou_like.nets.recurrent import Recurrent
 
 
 class OnPolicy(Policy):
@@ -44,8 +45,8 @@ class OnPolicy(Policy):
 
     actor: nn.Module = setting(
         None,
-        "A module from observations to a mean for each dimension of a Box (where the range is [-1, 1]), or to "
-        "a logit for each value of each choice (two a bit for MultiBinary); None for an MLP.",
+        "A module from observations to a mean for each dimension of a Box (where the range is [-1, 1]), or "
+        "to a logit for each value of each choice (two a bit for MultiBinary); None for an MLP.",
     )
     critic: nn.Module = setting(
         None, "A module from observations to one value, which may share layers with `actor`."
@@ -63,8 +64,8 @@ class OnPolicy(Policy):
     recurrent_size: int = setting(64, "The units of each core.", at_least=1, fixed=True)
     seq_len: int | None = setting(
         None,
-        "The most steps that a gradient goes back through; None for whole episodes within a rollout. The state "
-        "itself is carried through the whole episode either way.",
+        "The most steps that a gradient goes back through; None for whole episodes within a rollout. The "
+        "state itself is carried through the whole episode either way.",
         at_least=1,
     )
     gae_lambda: float = setting(
@@ -96,6 +97,7 @@ class OnPolicy(Policy):
     max_grad_norm = setting(0.5)
 
     on_policy = True
+    _sampler: ChoiceSampler
 
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
@@ -106,47 +108,41 @@ class OnPolicy(Policy):
         self.actions = action_codec(action_space)
         self.extra_columns = {"sample": Column((self.actions.size,)), "log_prob": Column()}
         if isinstance(self.actions, BoxActions):
-            n_output = self.actions.size
-            self.log_std = nn.Parameter(torch.full((n_output,), self._initial_log_std))
-        else:
-            n_output = int(self.actions.bounds[-1])
-            # Outside the tree of modules, as it is no network.
-            vars(self)["_sampler"] = ChoiceSampler(
-                self.actions.counts.tolist(), replays=self._backend != "torch"
-            )
+            self.log_std = nn.Parameter(torch.full((self.actions.size,), self._initial_log_std))
+        else:  # outside the tree of modules, as it is no network
+            vars(self)["_sampler"] = ChoiceSampler(self.actions.counts.tolist())
+        self.__build_networks(settings.get("actor"), settings.get("critic"))
+        self.__set_helpers(self._backend)
+        spread = ["log_std"] if isinstance(self.actions, BoxActions) else []
+        self.add_optimizer("actor-critic", "body", "actor", "critic", *spread)
 
-        gains = (0.01, 1.0) if self._orthogonal_init else (None, None)
+    def __build_networks(self, actor: Any, critic: Any) -> None:
+        """The actor and the critic: whole networks, or MLPs on a body if they share a part or remember."""
+        n_output = self.actions.size if isinstance(self.actions, BoxActions) else int(self.actions.bounds[-1])
         critic_sizes = self.hidden_sizes if self.critic_hidden_sizes is None else self.critic_hidden_sizes
-        actor, critic = settings.get("actor"), settings.get("critic")
+        for_actor: dict[str, Any] = {"orthogonal_gain": 0.01 if self._orthogonal_init else None}
+        for_critic = {"orthogonal_gain": 1.0 if self._orthogonal_init else None, "hidden_sizes": critic_sizes}
         are_default = actor is None and critic is None
         if self.recurrent and not are_default:
             raise UsageError(
                 "recurrent builds its own networks, so it takes no custom actor or critic; give an encoder"
             )
-        shares_cnn = bool(self.codec.images) and self._encoder is None and self._share_encoder is None
-        if self.recurrent or (are_default and (shares_cnn or self._share_encoder)):
-            body = self.body = self._build_body(shares_cnn)
-            heads = {"actor": (self.hidden_sizes, n_output), "critic": (critic_sizes, 1)}
-            for (name, (sizes, out_size)), gain in zip(heads.items(), gains):
-                seed = derive_seed(self.seed, "weights", name)
-                setattr(
-                    self,
-                    name,
-                    self._mlp(body.out_size, out_size, hidden_sizes=sizes, orthogonal_gain=gain, seed=seed),
-                )
-            # Acting runs the body anyway, so the value comes almost free, and saves a pass over the rollout.
-            self.extra_columns = {**self.extra_columns, "value": Column(), **body.columns}
-            self.state_columns = body.columns
-        else:
-            self.body: Body | None = None  # type: ignore[no-redef]
-            self.actor = self.network("actor", actor, n_output, orthogonal_gain=gains[0])
-            self.critic = self.network(
-                "critic", critic, 1, orthogonal_gain=gains[1], hidden_sizes=critic_sizes
-            )
-        spread = ["log_std"] if isinstance(self.actions, BoxActions) else []
-        self.add_optimizer("actor-critic", "body", "actor", "critic", *spread)
+        shares = self._share_encoder_setting
+        shares_cnn = bool(self.codec.images) and self._encoder_setting is None and shares is None
+        if not (self.recurrent or (are_default and (shares_cnn or shares))):
+            self.body: Body | None = None
+            self.actor = self.network("actor", actor, n_output, **for_actor)
+            self.critic = self.network("critic", critic, 1, **for_critic)
+            return
+        body = self.body = self.__build_body(shares_cnn)
+        actor_seed, critic_seed = (derive_seed(self.seed, "weights", name) for name in ("actor", "critic"))
+        self.actor = self._mlp(body.out_size, n_output, seed=actor_seed, **for_actor)
+        self.critic = self._mlp(body.out_size, 1, seed=critic_seed, **for_critic)
+        # Acting runs the body anyway, so the value comes almost free, and saves a pass over the rollout.
+        self.extra_columns = {**self.extra_columns, "value": Column(), **body.columns}
+        self.state_columns = body.columns
 
-    def _build_body(self, shares_cnn: bool) -> Body:
+    def __build_body(self, shares_cnn: bool) -> Body:
         seed = derive_seed(self.seed, "weights", "body")
         encoders: list[nn.Module] = []
         width = self.codec.encoded_size
@@ -154,13 +150,19 @@ class OnPolicy(Policy):
             encoders.append(
                 CNN(self.codec.images, orthogonal=self._orthogonal_init, seed=derive_seed(seed, "cnn"))
             )
-        elif self._encoder is not None or self.codec.images:
-            for name in ("actor",) if self._share_encoder else ("actor", "critic"):
+        elif self._encoder_setting is not None or self.codec.images:
+            for name in ("actor",) if self._share_encoder_setting else ("actor", "critic"):
                 encoder, width = self._new_encoder(name, self._orthogonal_init)
                 encoders.append(encoder)
-        return Body(
-            encoders, width, self.recurrent, self.recurrent_size, compiled=self._backend != "torch", seed=seed
-        )
+        return Body(encoders, width, self.recurrent, self.recurrent_size, seed=seed)
+
+    def __set_helpers(self, backend: str) -> None:
+        """The sampler and the cores use kernels even where the networks cannot, unless torch is asked for."""
+        if isinstance(self.actions, Choices):
+            self._sampler.replays = backend != "torch"
+        for core in self.modules():
+            if isinstance(core, Recurrent):
+                core.compiled = backend != "torch"
 
     def _normalizes(self) -> bool:
         return self.normalize_obs
@@ -169,6 +171,8 @@ class OnPolicy(Policy):
         if name == "seq_len" and value is not None and self.recurrent is None:
             raise UsageError("seq_len needs recurrent='lstm' or 'gru'")
         super()._apply_setting(name, value)
+        if name == "backend":
+            self.__set_helpers(value)
 
     def act(
         self,
@@ -260,17 +264,16 @@ class OnPolicy(Policy):
         if self.recurrent:
             warn_of_memory("predict_value")
         features = self.features(obs)
-        value = (
-            self.__outputs(features, None, True)[2]["value"]
-            if self.body
-            else self.infer("critic", features)[:, 0]
-        )
+        if self.body is None:
+            value = self.infer("critic", features)[:, 0]
+        else:
+            value = self.__outputs(features, None, with_extras=True)[2]["value"]
         return value * np.float32(self.return_moments.std[0] if self.normalize_returns else 1)
 
     def predict_distribution(
         self, obs: Tree, *, mask: Array | None = None
     ) -> torch.distributions.Distribution:
-        """The actor's distribution over the env's actions. A sample outside a Box is clipped when it is taken."""
+        """The actor's distribution over the env's actions. Acting clips a sample outside a Box."""
         if self.recurrent:
             warn_of_memory("predict_distribution")
         out = torch.from_numpy(self.__outputs(self.features(obs), None, False)[0])

@@ -1,7 +1,6 @@
 """Parts of off-policy algorithms: target networks, an ensemble of critics, and a learned temperature."""
 
 import math
-import operator
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -17,7 +16,7 @@ from tianshou_like.nets.modules import frozen_copy
 
 
 def move_target(target: nn.Module, source: nn.Module, tau: float) -> None:
-    """Polyak averaging: move each parameter of `target` by `tau` towards that of `source`. Buffers are copied."""
+    """Move each parameter of `target` by `tau` towards that of `source` (Polyak), and copy the buffers."""
     with torch.no_grad():
         for name, old in target.named_parameters():
             old.lerp_(_counterpart(source, name, old), tau)
@@ -26,11 +25,16 @@ def move_target(target: nn.Module, source: nn.Module, tau: float) -> None:
 
 
 def _counterpart(source: nn.Module, name: str, old: Tensor) -> Tensor:
-    """By attribute, which for a pruned or parametrised layer is the weight that it computes with."""
+    """The tensor that `source` computes with, also where its layer is pruned or parametrised."""
+    path, _, attribute = name.rpartition(".")
     try:
-        new = operator.attrgetter(name)(source)
+        layer = source.get_submodule(path)
     except AttributeError:
-        new = None
+        layer = None
+    new = getattr(layer, attribute, None)
+    if new is not None and not isinstance(new, nn.Parameter) and hasattr(layer, f"{attribute}_mask"):
+        # Pruning refreshes the attribute only at the next forward pass.
+        new = getattr(layer, f"{attribute}_orig", new) * getattr(layer, f"{attribute}_mask")
     if new is None or new.shape != old.shape:
         raise UsageError(
             f"a network no longer has its target's {name} of shape {tuple(old.shape)}; edit both alike"

@@ -10,12 +10,6 @@ from tianshou_like.core.tree import Array
 from tianshou_like.data import Batch
 from tianshou_like.learning.base import Policy
 from tianshou_like.learning.networks import network_inputs
-from tianshou_like.learning.settings import setting
-
-N_STEP = setting(1, "How many rewards a target sums before it bootstraps.", at_least=1, search=[1, 3, 5])
-TAU = setting(0.005, "How far a target network moves towards its network each time.", above=0, at_most=1)
-WIDTHS = [[64, 64], [128, 128], [256, 256]]
-BATCH_SIZES = {"batch_size": [64, 128, 256]}
 
 
 class Replay(NamedTuple):

@@ -160,21 +160,21 @@ class Rollout:
             elif not is_first:
                 x = torch.cat([encode(obs), x])
             values = to_array(policy.critic(x).float())[:, 0]
-        return np.array(self._batch.value, np.float32) if is_first else values[: len(obs)], values[
-            -len(obs_next) :
-        ]
+        value = np.array(self._batch.value, np.float32) if is_first else values[: len(obs)]
+        return value, values[-len(obs_next) :]
 
 
 def _check_own_steps(policy: OnPolicy, batch: Batch) -> None:
     """Refuse a batch that lacks the extras which the policy's `act` returns, or the order of steps."""
-    if not (
-        all(name in batch for name in policy.extra_columns)
-        and len(batch)
-        and np.isfinite(batch.log_prob).all()
-    ):
+    has_extras = all(name in batch for name in policy.extra_columns)
+    if not (has_extras and len(batch) and np.isfinite(batch.log_prob).all()):
         raise UsageError(
             f"{type(policy).__name__} learns only from steps that it chose itself, and this batch has none "
             "or holds random or foreign ones; clear the buffer and collect again"
         )
     if "last" not in batch:
         raise UsageError("an on-policy update needs steps in order, as buffer.transitions() gives them")
+    shapes = {name: np.shape(getattr(batch, name)) for name in ("rew", "terminated", "last", "sample")}
+    rows = len(batch.log_prob)
+    if any(shape[:1] != (rows,) for shape in shapes.values()) or len(shapes["rew"]) != 1:
+        raise UsageError(f"each field needs one row for each of {rows} steps, got the shapes {shapes}")

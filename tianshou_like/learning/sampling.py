@@ -1,4 +1,4 @@
-"""Drawing actions from an actor's outputs, and the same distributions as torch's objects, in the env's units."""
+"""Drawing actions from an actor's outputs, and the same distributions as torch's, in the env's units."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -26,13 +26,12 @@ class ChoiceSampler(Compilable):
 
     Args:
         counts: The number of values of each choice.
-        replays: Whether it may be replayed.
     """
 
-    def __init__(self, counts: Sequence[int], *, replays: bool) -> None:
+    def __init__(self, counts: Sequence[int]) -> None:
         super().__init__()
         self.counts = tuple(counts)
-        self.replays = replays
+        self.replays = True
 
     @compiled(numpy=True, per_row=True)
     def sample(self, logits: Tensor, mask: Tensor | None, uniform: Tensor) -> Any:
@@ -70,7 +69,7 @@ def box_distribution(actions: BoxActions, mean: Tensor, log_std: Tensor, *, squa
 
 
 def choice_distribution(choices: Choices, logits: Tensor, mask: Tensor | None) -> Any:
-    """Independent choices as a distribution over the env's actions."""
+    """Independent choices as a distribution over the env's actions, of those that `mask` allows."""
     spans = log_softmaxes(logits, choices.counts.tolist(), mask)
     shape, widest = choices.space.shape or (), int(choices.counts.max())
     padded = [torch.nn.functional.pad(span, (0, widest - span.shape[1]), value=-1e30) for span in spans]

@@ -3,16 +3,18 @@
 import dataclasses
 import inspect
 import math
+import sys
 import types
 import typing
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from torch import nn
 
-from tianshou_like.core.errors import check_choice, check_count, check_flag, check_number
-from tianshou_like.core.imports import is_path
+from tianshou_like.core.errors import UsageError, check_choice, check_count, check_flag, check_number, unknown
+from tianshou_like.core.imports import is_path, path_of
 from tianshou_like.core.schedule import Schedule, check_schedule
 from tianshou_like.nets.mlp import check_sizes
 
@@ -54,6 +56,12 @@ class Setting:
         """Whether it is a module, which the policy holds under the same name."""
         return nn.Module in self.kinds
 
+    def key(self, name: str) -> str:
+        """The attribute that holds the value."""
+        if self.yields:
+            return f"_{name}_setting"  # a subclass that uses the name may well use `_name` too
+        return f"_{name}" if self.hidden else name
+
     def check(self, name: str, value: Any) -> Any:
         """`value` in its usual type, if it is valid."""
         kinds = self.kinds
@@ -66,21 +74,23 @@ class Setting:
             label = f'{name}, unless "{self.choices[0]}",' if self.choices else name
             return check_number(label, value, low, self.at_most, above=self.above is not None)
         if int in kinds:
-            count = check_count(name, value, int(low) if low > -math.inf else 0)
+            count = check_count(name, value, int(max(low, -sys.maxsize)))
             check_number(name, count, low, self.at_most, above=self.above is not None)
             return count
         if bool in kinds:
             return check_flag(name, value)
+        if kinds == (str,) and not isinstance(value, str):
+            raise UsageError(f"{name} must be a string, got {value!r:.80}")
         if Sequence[int] in kinds:
             return check_sizes(name, value)
         return check_choice(name, value, self.choices) if self.choices else value
 
 
 def setting(default: Any, meaning: str | None = None, **options: Any) -> Any:
-    """Declare a setting in the body of a policy's class: `tau: float = setting(0.005, "How far...", above=0)`.
+    """Declare a setting in a policy's class: `tau: float = setting(0.005, "How far...", above=0)`.
 
     It becomes a keyword of the constructor and of `train`, a flag, and an attribute that is checked whenever
-    it is assigned. Its annotation says what it takes: bool, int, float, `float | Schedule` or
+    it is assigned. Its annotation says what it takes: bool, int, float, str, `float | Schedule` or
     `Sequence[int]`, each perhaps `| None`. A subclass gives a setting another default by declaring it again,
     and inherits what it leaves out.
 
@@ -92,11 +102,13 @@ def setting(default: Any, meaning: str | None = None, **options: Any) -> Any:
             True}`, or a function from the run's total steps to either. `fixed=True` refuses an assignment
             once the policy is built. `must_match=True` says that it changes how given weights act, so
             that `load` refuses a file with another value. `hidden=True` keeps the value in `_name`, for a
-            name that has another use. `yields=True` does too, and leaves the name to any subclass that
-            assigns it in its constructor.
+            name that has another use, such as `double`. `yields=True` leaves the name to any subclass that
+            already uses it for something else.
     """
     given = {"default": default, **options} | ({} if meaning is None else {"meaning": meaning})
-    Setting(**given)  # refuses an unknown option
+    valid = [field.name for field in dataclasses.fields(Setting)]
+    for option in options.keys() - set(valid):
+        raise unknown("option of a setting", option, valid)
     return _Declaration(given)
 
 
@@ -109,21 +121,34 @@ class _Declaration:
         return setting(**self.given | options)
 
 
-def collect_settings(cls: type, inherited: Mapping[str, Setting]) -> dict[str, Setting]:
+def collect_settings(cls: type) -> dict[str, Setting]:
     """The settings of a new class. Its declarations leave the class, as each instance holds the values."""
+    inherited: dict[str, Setting] = {}
+    for base in reversed(cls.__mro__[1:]):
+        own = vars(base).get("__own_settings__")
+        inherited = _overlaid(_declared_in(base, inherited) if own is None else own, inherited)  # or a mixin
+    cls.__own_settings__ = own = _declared_in(cls, inherited)  # type: ignore[attr-defined]
+    for name in own:
+        delattr(cls, name)
+    return _overlaid(own, inherited)
+
+
+def _overlaid(own: dict[str, Setting], inherited: dict[str, Setting]) -> dict[str, Setting]:
+    """`own` comes first, and wins."""
+    return own | {name: one for name, one in inherited.items() if name not in own}
+
+
+def _declared_in(cls: type, inherited: Mapping[str, Setting]) -> dict[str, Setting]:
     declarations = {name: value for name, value in vars(cls).items() if isinstance(value, _Declaration)}
     annotations = inspect.get_annotations(cls, eval_str=True) if declarations else {}
     own = {}
     for name, declaration in declarations.items():
-        delattr(cls, name)
         default = declaration.given["default"]
-        earlier = inherited.get(
-            name, Setting(default=default, kinds=() if default is None else (type(default),))
-        )
+        earlier = inherited.get(name) or Setting(default=default, kinds=(type(default),))
         kinds = _members(annotations[name]) if name in annotations else earlier.kinds
         settles_none = earlier.settles_none or default is None
         own[name] = dataclasses.replace(earlier, kinds=kinds, settles_none=settles_none, **declaration.given)
-    return {**own, **inherited, **own}
+    return own
 
 
 def _members(annotation: Any) -> tuple[Any, ...]:
@@ -166,6 +191,12 @@ def search_space(cls: type, total_steps: int) -> dict[str, Any]:
     entries = {name: one.search for name, one in declared(cls).items() if one.search and name in known}
     entries = {name: entry(total_steps) if callable(entry) else entry for name, entry in entries.items()}
     return entries | dict(getattr(cls, "trainer_search", {}))
+
+
+def as_data(value: Any) -> Any:
+    """`value` as a file holds it. An importable class or function is named by its path."""
+    value = value.item() if isinstance(value, np.generic) else value
+    return value if is_data(value) else path_of(value) or CUSTOM
 
 
 def is_data(value: Any) -> bool:

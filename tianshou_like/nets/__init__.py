@@ -1,7 +1,7 @@
 """Torch building blocks: networks, distributions and optimisers."""
 
 from tianshou_like.nets.cnn import CNN
-from tianshou_like.nets.distributions import categorical, gaussian, squashed_gaussian
+from tianshou_like.nets.distributions import categorical, gaussian, mean_and_log_std, squashed_gaussian
 from tianshou_like.nets.encoded import Encoded
 from tianshou_like.nets.mlp import MLP
 from tianshou_like.nets.modules import acting, frozen_copy, training_mode
@@ -16,6 +16,7 @@ __all__ = [
     "categorical",
     "frozen_copy",
     "gaussian",
+    "mean_and_log_std",
     "squashed_gaussian",
     "training_mode",
 ]

@@ -132,9 +132,18 @@ class _Tower(nn.Module):
         x = self.conv3(self.conv2(x).relu_()).relu_()
         return self.linear(x.permute(0, 2, 3, 1).flatten(1)).relu_()
 
+    def _is_first_as_built(self) -> bool:
+        conv = self.conv1
+        if type(conv) is not nn.Conv2d or conv.groups != 1 or conv.padding_mode != "zeros":
+            return False
+        built = [(size, size) for size in (*self.image.layers[0][1:], 1)]
+        return [conv.kernel_size, conv.stride, conv.padding, conv.dilation] == built
+
     def _first(self, x: Tensor) -> Tensor:
         """conv1. For bytes, the few weights are divided by 255 in place of the many pixels."""
         conv = self.conv1
+        if x.dtype == torch.uint8 and not self._is_first_as_built():
+            x = x / 255
         if x.dtype != torch.uint8:
             return conv(x.contiguous(memory_format=torch.channels_last))
         weight = conv.weight / 255

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+LOG_STD_MIN, LOG_STD_MAX = -20.0, 2.0
 
 
 def gaussian(mean: Tensor, log_std: Tensor, sample: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,6 +37,12 @@ def log_softmaxes(logits: Tensor, counts: Sequence[int], mask: Tensor | None = N
         logits = torch.where(mask, logits, -1e30)  # finite, so that p log p is 0 and not NaN
     spans = [logits] if len(counts) == 1 else logits.split(list(counts), 1)
     return [span.log_softmax(1) for span in spans]
+
+
+def mean_and_log_std(outputs: Tensor) -> tuple[Tensor, Tensor]:
+    """The two halves of an actor's outputs, with the second held within [-20, 2]."""
+    mean, log_std = outputs.chunk(2, 1)
+    return mean, log_std.clamp(LOG_STD_MIN, LOG_STD_MAX)
 
 
 def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

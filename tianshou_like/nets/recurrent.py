@@ -26,7 +26,7 @@ class Recurrent(nn.Module):
         seed: Seeds the weights. Torch's global generator is left as it was.
     """
 
-    def __init__(self, kind: str, in_size: int, size: int, *, compiled: bool, seed: int) -> None:
+    def __init__(self, kind: str, in_size: int, size: int, *, compiled: bool = True, seed: int) -> None:
         super().__init__()
         self.kind = check_choice("recurrent", kind, KINDS)
         self.size = size

@@ -12,12 +12,11 @@ from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.tree import Array, Tree
 from tianshou_like.data import Batch
 from tianshou_like.learning import (
+    CommonSettings,
     ContinuousPolicy,
     Replay,
     Update,
     compiled,
-    continuous,
-    exploration,
     learning_rates,
     move_target,
     noise_columns,
@@ -36,11 +35,11 @@ class DDPGPolicy(ContinuousPolicy):
         action_space: That of one env.
     """
 
-    actor: nn.Module = exploration.ACTOR
-    critic: nn.Module = continuous.CRITIC
-    noise: str = exploration.NOISE
-    noise_std: float | Schedule = exploration.NOISE_STD
-    noise_theta: float = exploration.NOISE_THETA
+    actor: nn.Module = CommonSettings.actor
+    critic: nn.Module = CommonSettings.critic
+    noise: str = CommonSettings.noise
+    noise_std: float | Schedule = CommonSettings.noise_std
+    noise_theta: float = CommonSettings.noise_theta
     lr = setting(1e-3)
 
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:

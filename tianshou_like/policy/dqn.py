@@ -1,7 +1,7 @@
-"""DQN (Mnih et al. 2015), with double Q-learning (van Hasselt et al. 2016) and dueling (Wang et al. 2016)."""
+"""DQN (Mnih et al. 2015), with double Q-learning (van Hasselt et al. 2016), dueling (Wang et al. 2016)."""
 
-import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -16,19 +16,21 @@ from tianshou_like.core.tree import Array, Tree
 from tianshou_like.data import Batch
 from tianshou_like.learning import (
     Choices,
+    CommonSettings,
     Policy,
     Replay,
     TrainingDefaults,
     Update,
+    best_legal,
     compiled,
+    epsilon_greedy,
     huber_td_loss,
+    legal_actions,
     move_target,
     network_inputs,
     setting,
     to_replay,
 )
-from tianshou_like.learning.agent import legal_actions
-from tianshou_like.learning.replay import BATCH_SIZES, N_STEP, TAU, WIDTHS
 from tianshou_like.nets import acting, frozen_copy, training_mode
 
 
@@ -65,8 +67,8 @@ class DQNPolicy(Policy):
     huber_delta: float | None = setting(
         1.0, "Beyond this TD error the loss is linear; None for never.", above=0
     )
-    n_step: int = N_STEP
-    tau: float = TAU.changed(default=1.0)
+    n_step: int = CommonSettings.n_step
+    tau: float = CommonSettings.tau.changed(default=1.0)
     target_every: int = setting(
         None,
         "The updates between the target's moves; None for 250 with `tau` at 1, and otherwise 1.",
@@ -74,10 +76,10 @@ class DQNPolicy(Policy):
         search={"low": 30, "high": 3000, "log": True},
     )
     lr = setting(1e-3)
-    hidden_sizes = setting(None, search=WIDTHS)
+    hidden_sizes = CommonSettings.hidden_sizes
 
     defaults = TrainingDefaults(step_per_collect=4, update_per_step=0.25, batch_size=64, start_steps=1000)
-    trainer_search = BATCH_SIZES
+    trainer_search: ClassVar[Mapping[str, Any]] = {"batch_size": [64, 128, 256]}
 
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
@@ -106,19 +108,14 @@ class DQNPolicy(Policy):
         features = self.features(obs)
         mask = self.choices.check_mask(mask, len(features))
         uniform = np.ones(len(features)) if rng is None else rng.random(len(features))
-        act = self.__act(
-            network_inputs(self, features, keep_bytes=True), mask, uniform, self.now(self.epsilon)
-        )
+        inputs = network_inputs(self, features, keep_bytes=True)
+        act = self.__act(inputs, mask, uniform, self.now(self.epsilon))
         return Action(act.astype(self.action_space.dtype, copy=False))
 
     @compiled(numpy=True, per_row=True)
     def __act(self, obs: Tree, mask: Tensor | None, uniform: Tensor, epsilon: float) -> Tensor:
         with acting(self.q_net):
-            best = _best_legal(self.q_values(self.q_net, obs), mask)[:, 0]
-        # Below epsilon the draw is still uniform, so it also ranks the random action among the legal ones.
-        rank = (uniform / epsilon).clamp(max=1 - 1e-7) * (self._n_action if mask is None else mask.sum(1))
-        random = rank.long() if mask is None else (mask.cumsum(1) <= rank[:, None]).sum(1) % self._n_action
-        return self._start + torch.where(uniform < epsilon, random, best)
+            return self._start + epsilon_greedy(self.q_values(self.q_net, obs), mask, uniform, epsilon)
 
     def greedy(self, obs: Tree) -> Tensor:
         """Q(s, .)."""
@@ -133,7 +130,7 @@ class DQNPolicy(Policy):
         """y = r + discount * Q_target(s', a') for each row of `replay`, with the best a' in `mask_next`."""
         next_q = self.q_values(self.q_net_target, replay.obs_next)
         chooser = self.q_values(self.q_net, replay.obs_next) if self._double else next_q
-        return replay.rew + replay.discount * next_q.gather(1, _best_legal(chooser, mask_next))[:, 0]
+        return replay.rew + replay.discount * next_q.gather(1, best_legal(chooser, mask_next))[:, 0]
 
     def loss(self, q: Tensor, target: Tensor, weight: Tensor) -> Tensor:
         """The mean over rows of the importance `weight` times the Huber loss of `q` less `target`."""
@@ -174,7 +171,3 @@ class DQNPolicy(Policy):
         """The highest Q(s, .), among the actions that an observation's `action_mask` allows."""
         q, legal = DQNPolicy.predict_q(self, obs), legal_actions(self.choices, obs, None)
         return (q if legal is None else np.where(legal, q, -np.inf)).max(1)
-
-
-def _best_legal(q: Tensor, mask: Tensor | None) -> Tensor:
-    return (q if mask is None else torch.where(mask, q, -math.inf)).argmax(1, keepdim=True)

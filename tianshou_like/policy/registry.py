@@ -53,4 +53,4 @@ def load_policy(
     saved = files.read(path)
     with blaming(path):
         cls = cls or next((known for known in ALGORITHMS.values() if known.__name__ == saved["class"]), None)
-        return rebuild(saved, cls, settings | {"device": device, "backend": backend})
+        return rebuild(saved, cls, settings, device, backend)

@@ -6,11 +6,13 @@ import numpy as np
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from tianshou_like.core.acting import Action
 from tianshou_like.core.tree import Array, Tree
 from tianshou_like.data import Batch
 from tianshou_like.learning import (
+    CommonSettings,
     ContinuousPolicy,
     Replay,
     Update,
@@ -18,16 +20,14 @@ from tianshou_like.learning import (
     as_number,
     box_distribution,
     compiled,
-    continuous,
+    gaussian_noise,
     learning_rates,
     network_inputs,
     setting,
     temperature_loss,
     to_replay,
 )
-from tianshou_like.nets import acting, squashed_gaussian, training_mode
-
-LOG_STD_MIN, LOG_STD_MAX = -20.0, 2.0
+from tianshou_like.nets import acting, mean_and_log_std, squashed_gaussian, training_mode
 
 
 class SACPolicy(ContinuousPolicy):
@@ -41,8 +41,8 @@ class SACPolicy(ContinuousPolicy):
     actor: nn.Module = setting(
         None, "A module from observations to the means and then the log standard deviations; None for an MLP."
     )
-    critic1: nn.Module = continuous.CRITIC
-    critic2: nn.Module = continuous.TWIN
+    critic1: nn.Module = CommonSettings.critic
+    critic2: nn.Module = CommonSettings.twin
     alpha: float | str = setting(
         "auto",
         'The temperature, which weighs entropy against reward; "auto" learns it.',
@@ -81,8 +81,7 @@ class SACPolicy(ContinuousPolicy):
         """The squashed mean; with `rng`, a sample."""
         features = self.features(obs)
         self.actions.check_mask(mask, len(features))
-        shape = (len(features), self.actions.size)
-        noise = np.zeros(shape, np.float32) if rng is None else rng.standard_normal(shape, np.float32)
+        noise = gaussian_noise(rng, (len(features), self.actions.size))
         return Action(self.actions.to_env(self.__act(network_inputs(self, features, keep_bytes=True), noise)))
 
     @compiled(numpy=True, per_row=True)
@@ -96,8 +95,7 @@ class SACPolicy(ContinuousPolicy):
 
     def sample_actions(self, obs: Tree, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Actions in [-1, 1] for `obs` and standard normal `noise`, and their log-probabilities."""
-        mean, log_std = self.actor(obs).chunk(2, 1)
-        return squashed_gaussian(mean, log_std.clamp(LOG_STD_MIN, LOG_STD_MAX), noise)
+        return squashed_gaussian(*mean_and_log_std(self.actor(obs)), noise)
 
     def target_value(self, obs: Tree, noise: Tensor) -> Tensor:
         """The soft value of `obs`: min Q_target(s, a) - alpha log pi(a | s), with a drawn by `noise`."""
@@ -150,10 +148,8 @@ class SACPolicy(ContinuousPolicy):
         metrics = {"critic_loss": critic_loss, "q": q.mean(), "actor_loss": actor_loss, "entropy": entropy}
         return metrics, (q - td_target).abs().mean(0)
 
-    def predict_distribution(
-        self, obs: Tree, *, mask: Array | None = None
-    ) -> torch.distributions.Distribution:
+    def predict_distribution(self, obs: Tree, *, mask: Array | None = None) -> Distribution:
         """The squashed Gaussian over the env's actions, for a batch of raw observations."""
-        mean, log_std = torch.from_numpy(self.infer("actor", self.features(obs))).chunk(2, 1)
+        mean, log_std = mean_and_log_std(torch.from_numpy(self.infer("actor", self.features(obs))))
         self.actions.check_mask(mask, len(mean))
-        return box_distribution(self.actions, mean, log_std.clamp(LOG_STD_MIN, LOG_STD_MAX), squashed=True)
+        return box_distribution(self.actions, mean, log_std, squashed=True)

@@ -12,12 +12,11 @@ from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.tree import Array, Tree
 from tianshou_like.data import Batch
 from tianshou_like.learning import (
+    CommonSettings,
     ContinuousPolicy,
     Replay,
     Update,
     compiled,
-    continuous,
-    exploration,
     learning_rates,
     move_target,
     noise_columns,
@@ -36,12 +35,12 @@ class TD3Policy(ContinuousPolicy):
         action_space: That of one env.
     """
 
-    actor: nn.Module = exploration.ACTOR
-    critic1: nn.Module = continuous.CRITIC
-    critic2: nn.Module = continuous.TWIN
-    noise: str = exploration.NOISE
-    noise_std: float | Schedule = exploration.NOISE_STD
-    noise_theta: float = exploration.NOISE_THETA
+    actor: nn.Module = CommonSettings.actor
+    critic1: nn.Module = CommonSettings.critic
+    critic2: nn.Module = CommonSettings.twin
+    noise: str = CommonSettings.noise
+    noise_std: float | Schedule = CommonSettings.noise_std
+    noise_theta: float = CommonSettings.noise_theta
     target_noise: float = setting(
         0.2, "The standard deviation of the noise on the target's action.", at_least=0
     )

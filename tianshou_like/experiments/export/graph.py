@@ -69,7 +69,7 @@ class Graph(nn.Module):
                 state[f"state.{input_name(leaf)}"] = Port(
                     (policy.frame_stack - 1, *leaf.shape), _working(leaf)
                 )
-        if policy.recurrent:
+        if isinstance(policy, OnPolicy) and policy.recurrent:
             state["state.memory"] = Port(policy.state_columns["actor_state"].shape, np.dtype("float32"))
         self.inputs |= state
         self.outputs = {"action": Port(space.shape, np.dtype(space.dtype))}
@@ -109,9 +109,8 @@ class Graph(nn.Module):
                 choices = Choices(leaf.space)
                 source = np.repeat(np.arange(choices.size), choices.counts)
                 wanted = np.arange(len(source)) - choices.bounds[source] + choices.starts[source]
-                x = (
-                    x.reshape(-1, choices.size).index_select(1, torch.tensor(source)) == torch.tensor(wanted)
-                ).float()
+                repeated = x.reshape(-1, choices.size).index_select(1, torch.tensor(source))
+                x = (repeated == torch.tensor(wanted)).float()
                 shape = source.shape
             else:
                 x = (x / 255 if codec.is_scaled(leaf) else x).reshape(-1, *shape)

@@ -31,10 +31,10 @@ def export_onnx(policy: Policy, path: PathLike, *, mask: bool = False, float32_i
     """Write a model that gives the policy's deterministic actions, once onnxruntime has shown that it does.
 
     Args:
-        policy: A built-in algorithm, or your own with a `greedy` method; with any networks. It is not changed.
+        policy: A built-in algorithm, or your own with a `greedy` method. It is not changed.
         path: An .onnx file. It appears whole or not at all, and replaces any that is there.
         mask: Add an input "mask" for the legal actions. An observation's `action_mask` is used without it.
-        float32_inputs: Take float64 observations, such as MuJoCo's, as float32, for runtimes without float64.
+        float32_inputs: Take float64 observations, such as MuJoCo's, as float32. Some runtimes need that.
     """
     if not isinstance(policy, Policy):
         raise UsageError(f"policy must be a Policy, such as tl.load_policy returns; got {policy!r:.80}")
@@ -42,7 +42,7 @@ def export_onnx(policy: Policy, path: PathLike, *, mask: bool = False, float32_i
         raise UsageError(f"the name of a model must end in .onnx, got {str(path)!r}")
     require("onnx", "onnx")
     require("onnxruntime", "onnx")
-    own = copy.deepcopy(policy).to("cpu", torch.float32).eval()
+    own = _copy(policy).to("cpu", torch.float32).eval()
     own.backend = "torch"
     graph = Graph(
         own, mask=check_flag("mask", mask), float32_inputs=check_flag("float32_inputs", float32_inputs)
@@ -59,6 +59,13 @@ def export_onnx(policy: Policy, path: PathLike, *, mask: bool = False, float32_i
         )
     with replacing(path) as temporary:
         temporary.write_bytes(model)
+
+
+def _copy(policy: Policy) -> Policy:
+    """A deep copy. Pruned layers hold weights computed with gradients, which torch refuses to copy."""
+    held = (value for module in policy.modules() for value in vars(module).values())
+    computed = {id(x): x.detach().clone() for x in held if isinstance(x, Tensor) and not x.is_leaf}
+    return copy.deepcopy(policy, computed)
 
 
 def _checked_model(graph: Graph, policy: Policy, *, any_batch: bool) -> bytes:
