@@ -295,6 +295,33 @@ def test_writes_to_buffers_are_seen_by_later_lines_and_calls():
     assert_replays(count, calls("f5"), module)
 
 
+def test_a_float_is_not_changed_through_another_name():
+    def discounted(rewards, gamma):
+        total, discount, rest = gamma, gamma, 1 - gamma
+        for reward in rewards:
+            total += discount * reward
+            discount *= gamma
+        others = [rest] * 6
+        others[0] -= gamma
+        others[1] /= gamma
+        others[2] **= gamma
+        others[3] %= gamma
+        others[4] //= gamma
+        copy = torch.as_tensor(gamma)
+        copy.mul_(2)
+        return [total * x for x in (gamma, copy, *others)]
+
+    assert_replays(discounted, calls("f4x3 s"))
+
+
+def test_floats_keep_their_precision_and_leave_dtypes_alone():
+    def scaled(x, wide, whole, beta):
+        return x / (1 - beta), x[0] * beta, whole * -beta, (wide * beta - wide) / (1 - beta), wide < beta
+
+    wide = torch.tensor([1 - 2e-9, 0.5], dtype=torch.float64)
+    assert_replays(scaled, [[torch.ones(2), wide, torch.arange(2), 1 - gap] for gap in (1e-6, 3e-9, 1e-9)])
+
+
 def each_pair(move):
     return lambda targets, sources, tau: [move(*pair, tau) for pair in zip(targets, sources)]
 

@@ -16,10 +16,10 @@ from tianshou_like.compiler.code import F64, Buffer, Instruction, View, constant
 from tianshou_like.compiler.decompositions import DECOMPOSED, decompose
 from tianshou_like.compiler.draws import Generators, first_draw, is_plain_draw
 from tianshou_like.compiler.emitter import Emitter, flat
+from tianshou_like.compiler.floats import Floats
 from tianshou_like.compiler.hooks import FunctionHook, Operation, OperationHook, identity
 from tianshou_like.compiler.lowering import COMPARISONS, ELEMENTWISE, RULES, elementwise
 from tianshou_like.compiler.memory import Memory, scratch_dtype
-from tianshou_like.compiler.rewrites import rewrite
 from tianshou_like.core.recording import RECORDING, Unsupported
 from tianshou_like.kernels import encoding, optim
 from tianshou_like.kernels.lines import EXACT_BELOW
@@ -43,6 +43,7 @@ class Recorder:
         self.lifted_arrays = False  # whether it took in an array or a generator, which may be new as well
         self._memory = Memory()
         self._arguments: set[Buffer] = set()
+        self._floats = Floats()
         self._generators = Generators()
         self._operations = OperationHook(self._operation)
         self._failure: Unsupported | None = None
@@ -62,10 +63,12 @@ class Recorder:
         if self._failure:  # the code has caught it
             raise self._failure
 
-    def new(self, argument: Tensor) -> View:
+    def new(self, argument: Tensor, *, is_float: bool) -> View:
         """Give an argument of the call a place in scratch memory."""
         view = self._memory.new(argument)
         self._arguments.add(view.buffer)
+        if is_float:
+            self._floats.add(argument)
         return view
 
     def view(self, tensor: Tensor) -> View:
@@ -76,7 +79,8 @@ class Recorder:
         """A 0-d tensor that holds what `compute` returns, afresh at each replay."""
         with self._handling(muted=True):
             # In an empty context nothing is being recorded, so what `compute` reads is not watched.
-            tensor = torch.tensor(contextvars.Context().run(compute), dtype=torch.float32)
+            tensor = torch.tensor(contextvars.Context().run(compute), dtype=torch.float64)
+            self._floats.add(tensor)
             self.numbers.append((self._memory.new(tensor), compute))
         return tensor
 
@@ -89,6 +93,7 @@ class Recorder:
             if not all(tensor.dtype == torch.float32 and tensor.is_contiguous() for tensor in moved):
                 raise Unsupported(f"a parameter of the {optimizer.name} optimiser is not contiguous float32")
             norm = torch.zeros((), dtype=torch.float32)
+            self._floats.add(norm)
             steps = torch.from_numpy(contextvars.Context().run(lambda: optimizer.steps))
             outputs = [self._memory.new(norm), self.view(steps), *map(self.view, moved)]
             options = (optimizer.eps, optimizer.max_grad_norm, *optimizer.betas, optimizer.weight_decay)
@@ -116,7 +121,7 @@ class Recorder:
         if self._is_muted:
             return function(*args, **kwargs)
         with self._handling(muted=False):
-            return rewrite(function, args, kwargs)
+            return self._floats.call(function, args, kwargs)
 
     def _operation(self, operation: Operation) -> Any:
         """Run an ATen operation and note what it does. Torch code here is recorded only where it says so."""

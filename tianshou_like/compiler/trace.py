@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tianshou_like.compiler.arguments import convert, flatten
-from tianshou_like.compiler.code import F32, Buffer, View, scratch
+from tianshou_like.compiler.code import F64, Buffer, View, scratch
 from tianshou_like.compiler.snapshot import Snapshot
 from tianshou_like.core.recording import RECORDING, Unsupported
 
@@ -42,9 +42,12 @@ class Trace:
 
         self.recorder = recorder = Recorder()
         self.names: dict[str, None] = {}  # the attributes that were read
-        arrays = [leaf.copy() if isinstance(leaf, np.ndarray) else np.array(leaf, F32) for leaf in leaves]
+        arrays = [leaf.copy() if isinstance(leaf, np.ndarray) else np.array(leaf, F64) for leaf in leaves]
         tensors = list(map(torch.from_numpy, arrays))
-        self.inputs = [recorder.new(tensor) for tensor in tensors]
+        self.inputs = [
+            recorder.new(tensor, is_float=not isinstance(leaf, np.ndarray))
+            for tensor, leaf in zip(tensors, leaves)
+        ]
         before = Snapshot(owner)
         try:
             with _ONE_AT_A_TIME, self._noting_reads(owner, vet), recorder.active():
