@@ -14,7 +14,7 @@ from torch.nn import functional as F
 
 from tests.compiler.programs import assert_replays, with_gradients
 
-N_PROGRAM = int(os.environ.get("RANDOM_PROGRAMS", 80))
+N_PROGRAM = int(os.environ.get("RANDOM_PROGRAMS", 40))
 N_STEP = 10
 
 

@@ -122,6 +122,21 @@ def test_a_generator_of_the_policy_draws_as_in_torch():
     assert policies[0].backend == "fused"
 
 
+def test_seeding_a_generator_of_the_policy_means_torch():
+    policy = Program(lambda x: torch.rand(3, generator=policy.generator.manual_seed(1)))
+    policy.generator = torch.Generator()
+    assert policy.run(0.5).equal(policy.run(0.5))
+    assert "seeds a generator" in policy.backend_reason
+
+
+def test_a_write_to_one_of_two_overlapping_arguments_is_refused():
+    policy, x = Program(lambda a, b: a.add_(1) + b, backend="fused"), torch.zeros(2, 2)
+    assert policy.run(x[:, 0], x[:, 1]).tolist() == [1, 1]
+    with pytest.raises(tl.UsageError, match="overlaps another"):
+        policy.run(x[:, 0], x[0])
+    assert x.tolist() == [[1, 0], [1, 0]]
+
+
 def test_a_refused_recording_leaves_buffers_and_generators_alone():
     policy = Program(lambda norm, x: norm(x + torch.randn(4, 3)).median(), nn.BatchNorm1d(3), backend="fused")
     before = torch.get_rng_state()

@@ -50,6 +50,9 @@ class Replay:
 
     def run(self, leaves: Sequence[Any]) -> Any:
         """The method's result for these arrays and floats."""
+        for index in self._changed:
+            if sum(np.shares_memory(leaves[index], leaf) for leaf in leaves) > 1:
+                raise UsageError("a compiled method writes to an argument that overlaps another; pass a copy")
         with self._lock:
             for place, leaf in zip(self._inputs, leaves):
                 place[...] = leaf
@@ -60,8 +63,7 @@ class Replay:
             if failed := machine.run(self._plan.start, self._plan.end):
                 raise self._plan.error(failed)
             for index in self._changed:
-                if isinstance(leaves[index], np.ndarray):
-                    leaves[index][...] = self._inputs[index]
+                leaves[index][...] = self._inputs[index]
             for module in self._modes:
                 module.training = self._modes[module]
             return self._read()

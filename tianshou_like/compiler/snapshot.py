@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from tianshou_like.compiler.arguments import convert
 from tianshou_like.compiler.watch import Reach
@@ -44,7 +44,7 @@ class Snapshot:
                 yield from changed
 
     def rewind(self) -> bool:
-        """Put back the generators of NumPy and of Python, and return whether any had moved."""
+        """Put back the generators that the recorder does not, and return whether any had moved."""
         moved = [
             (one, state) for one, state in self._generators if not _is_same(_generator_state(one), state)
         ]
@@ -77,4 +77,6 @@ def _generator_state(generator: Any) -> Any:
 
 
 def _is_same(state: Any, other: Any) -> bool:
+    if isinstance(state, Tensor):
+        return state.equal(other)
     return convert(state, np.ndarray, np.ndarray.tobytes) == convert(other, np.ndarray, np.ndarray.tobytes)

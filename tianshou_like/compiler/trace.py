@@ -59,7 +59,7 @@ class Trace:
         if assigned:
             raise Unsupported(f"it changes {assigned[0]} in Python, which a replay would not")
         if has_drawn:
-            raise Unsupported("it draws from a generator outside torch; pass the numbers in as an argument")
+            raise Unsupported("it seeds a generator, or uses a generator outside torch; pass the numbers in")
         # The one effect in Python that a replay repeats.
         self.modes = {module: mode for module, mode in modes.items() if module.training != mode}
         self.results: list[tuple[View, np.dtype[Any], bool]] = []

@@ -9,6 +9,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
@@ -63,7 +64,7 @@ class Reach:
             self.tensors.append(value)
         elif isinstance(value, nn.Module):
             self._follow_module(value)
-        elif isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
+        elif isinstance(value, np.random.Generator | np.random.RandomState | random.Random | torch.Generator):
             self.generators.append(value)
         elif isinstance(value, np.ndarray):
             self.arrays.append(value)
