@@ -54,11 +54,11 @@ def convert(node: Any, kinds: Any, function: Callable[[Any], Any]) -> Any:
     """`node` with `function` applied to all within it that is one of `kinds`, in the order of `flatten`."""
     if isinstance(node, kinds):
         return function(node)
-    if isinstance(node, dict):
-        return {name: convert(item, kinds, function) for name, item in node.items()}
     if isinstance(node, _SEQUENCES):
         items = [convert(item, kinds, function) for item in node]
-        return type(node)._make(items) if hasattr(node, "_make") else type(node)(items)  # type: ignore[union-attr]
+        return getattr(node, "_make", type(node))(items)
+    if isinstance(node, dict):
+        return {name: convert(item, kinds, function) for name, item in node.items()}
     return node
 
 

@@ -36,7 +36,8 @@ class Method:
 
     def in_torch(self, owner: Any, args: Any, kwargs: Any) -> Any:
         """Call it with tensors for arrays, and return what a replay would."""
-        result = self.run(owner, *convert((args, kwargs), np.ndarray, owner._to_tensor))
+        args = [convert(argument, np.ndarray, owner._to_tensor) for argument in args]
+        result = self.run(owner, args, kwargs and convert(kwargs, np.ndarray, owner._to_tensor))
         return convert(result, Tensor, _to_numpy) if self.numpy else result
 
 
@@ -84,4 +85,4 @@ def compiled_methods(cls: type) -> dict[Method, type]:
 
 
 def _to_numpy(tensor: Tensor) -> Any:
-    return np.array(tensor.numpy(force=True), order="C") if tensor.ndim else tensor.item()
+    return tensor.numpy(force=True).copy() if tensor.ndim else tensor.item()

@@ -67,20 +67,19 @@ class _Recording:
     fingerprint: int = 0
     check_at: float = 0.0  # when to record again and compare
     tally: _Tally = field(default_factory=_Tally)
-    intact_in: object = False  # the period without edits in which its watch was last asked
 
 
 class Recordings:
     """One object's recordings. A copy of the object starts with none."""
 
-    __slots__ = ("_bad_arguments", "_by_key", "_given_up", "_period", "_tallies")  # so no Watch looks inside
+    __slots__ = ("_bad_arguments", "_by_key", "_given_up", "_intact", "_tallies")  # so no Watch looks inside
 
     def __init__(self) -> None:
         self._by_key: dict[Hashable, list[_Recording]] = {}
         self._tallies: dict[Method, _Tally] = defaultdict(_Tally)
         self._given_up: dict[Method, str] = {}
         self._bad_arguments: dict[Method, str] = {}
-        self._period: object = None
+        self._intact: set[Watch] | None = None  # those that need not be asked again, within `unedited`
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
@@ -92,15 +91,26 @@ class Recordings:
     @contextlib.contextmanager
     def unedited(self) -> Iterator[None]:
         """For a block that edits nothing without calling `note_edit`. Each watch is then asked only once."""
-        self._period = object()
+        self._intact = set()
         try:
             yield
         finally:
-            self._period = None
+            self._intact = None
 
     def note_edit(self) -> None:
         """Ask each watch again."""
-        self._period = self._period and object()
+        if self._intact:
+            self._intact.clear()
+
+    def holds(self, watch: Watch) -> bool:
+        """Whether `watch` is intact."""
+        known = self._intact
+        if known and watch in known:
+            return True
+        is_intact = watch.intact()
+        if is_intact and known is not None:
+            known.add(watch)
+        return is_intact
 
     def reason(self) -> str | None:
         """Why a method that has been called runs in torch, or None."""
@@ -121,13 +131,11 @@ class Recordings:
             owner._note_fallback(reason)
             self._bad_arguments[method] = reason
             return method.in_torch(owner, args, kwargs)
-        key, period = tuple(parts), self._period
+        key = tuple(parts)
         for recording in self._by_key.get(key, ()):
-            is_usable = recording.replay and time.monotonic() < recording.check_at
-            if is_usable and (recording.intact_in is period or recording.watch.intact()):
-                recording.intact_in = period or False
+            if recording.replay and time.monotonic() < recording.check_at and self.holds(recording.watch):
                 recording.tally.replays += 1
-                return recording.replay.run(leaves)  # type: ignore[union-attr]
+                return recording.replay.run(leaves)
         if method in self._given_up or owner._obstacle():
             return method.in_torch(owner, args, kwargs)
         if method.per_row and (rows := _rows(leaves)) != _padded(rows):

@@ -33,7 +33,7 @@ ZERO, NO_FLOOR = np.int64(0), F(-np.inf)
 WIDE = 4 * LANES  # a sparse row has only its own sums to keep the CPU busy, so its panel is wider
 DEPTH = 5632 // WIDE // 8 * 8  # and at most this deep, to stay within 22 kB
 MAX_DENSITY = 0.45 if LANES == 32 else 0.6  # above this share of non-zeros, skipping the zeros no longer pays
-FEW_ROWS, FEW_COLUMNS = 2, LANES // 4  # for so few, plain dot products are faster than a panel
+FEW_ROWS, FEW_COLUMNS = 2, 4  # for so few, plain dot products are faster than a panel
 _MATRIX, _VECTOR = types.float32[:, ::1], types.float32[::1]
 _SIGNATURE = types.none(
     _MATRIX, types.boolean, _MATRIX, types.boolean, _VECTOR, types.float32, _MATRIX, _VECTOR

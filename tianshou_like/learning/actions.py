@@ -77,9 +77,12 @@ class Choices:
         self.counts, self.starts = counts.astype(np.int64), starts.astype(np.int64)
         self.bounds = np.concatenate([[0], np.cumsum(self.counts)])  # where each choice's logits lie
         self._shape = (-1, *(space.shape or ()))
+        self._are_values = isinstance(space, Discrete) and not space.start  # whether indices need no change
 
     def to_env(self, indices: Array) -> Array:
         """Rows of indices as values of the space."""
+        if self._are_values and indices.ndim == 1 and indices.dtype == self.space.dtype:
+            return indices
         return (indices + self.starts).astype(self.space.dtype).reshape(self._shape)
 
     def from_env(self, values: Array, name: str = "act") -> Array:

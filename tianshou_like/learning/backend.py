@@ -1,7 +1,9 @@
 """Whether a policy's compiled methods are replayed, decided again whenever its networks change."""
 
 import functools
+import inspect
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 import numpy as np
@@ -53,7 +55,7 @@ class TwoBackends(Compilable):
         return self._reason
 
     def _follow_networks(self) -> None:
-        if RECORDING.get() is None and not (self._structure and self._structure.intact()):
+        if RECORDING.get() is None and not (self._structure and self._recordings.holds(self._structure)):
             self._settle()
 
     def _settle(self) -> None:
@@ -125,9 +127,14 @@ class TwoBackends(Compilable):
         if isinstance(array, np.ndarray) and not array.flags.writeable:
             array = array.copy()
         tensor = torch.as_tensor(array)
-        if tensor.dtype == torch.float32 or (tensor.dtype == torch.float64 and not _has_float64(self.device)):
-            return tensor.to(self.device, self._dtype)
-        return tensor.to(self.device)
+        dtype = tensor.dtype
+        if dtype == torch.float32 or (dtype == torch.float64 and not _has_float64(self.device)):
+            dtype = self._dtype
+        return (
+            tensor
+            if dtype == tensor.dtype and self.device == tensor.device
+            else tensor.to(self.device, dtype)
+        )
 
     def _parameters_of(self, attributes: Sequence[str]) -> dict[str, nn.Parameter]:
         prefixes = tuple(f"{attribute}." for attribute in attributes)
@@ -147,6 +154,8 @@ class TwoBackends(Compilable):
                 raise UsageError(f"the {name} optimiser has no parameters; name the attributes that it moves")
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_built:
+            self._recordings.note_edit()
         if isinstance(value, nn.Module) and "_built_types" in vars(self):
             is_new = name not in self._modules
             if not is_new and self._modules[name] is not value:
@@ -163,6 +172,14 @@ class TwoBackends(Compilable):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_structure": None}  # a copy watches its own networks
+
+
+def left_alone(policy: TwoBackends) -> AbstractContextManager[None]:
+    """For a block that only acts and updates. Recordings are checked once, if the class says that is enough."""
+    policy._follow_networks()
+    is_promised = vars(type(policy)).get("edits_itself") is False and not policy._unseen
+    is_patched = any(inspect.isroutine(value) for value in vars(policy).values())
+    return policy._recordings.unedited() if is_promised and not is_patched else nullcontext()
 
 
 def check_device(device: str | torch.device) -> torch.device:

@@ -96,6 +96,8 @@ class Policy(WithNetworks):
     defaults: ClassVar[TrainingDefaults] = TrainingDefaults()
     trainer_search: ClassVar[Mapping[str, Any]] = {}
     """The values of the trainer's settings that `tune` tries."""
+    edits_itself: ClassVar[bool] = True
+    """False in a class's own body promises that its methods change no module, list or array from Python."""
     extra_columns: Mapping[str, Column] = {}
     """The extras that `act` returns while exploring, which the buffer stores."""
     state_columns: Mapping[str, Column] = {}

@@ -21,13 +21,14 @@ def best_legal(q: Tensor, mask: Tensor | None) -> Tensor:
     return (q if mask is None else torch.where(mask, q, -math.inf)).argmax(1, keepdim=True)
 
 
-def epsilon_greedy(q: Tensor, mask: Tensor | None, uniform: Tensor, epsilon: float) -> Tensor:
-    """Each row's best legal index; or a random legal one, where its draw `uniform` is below `epsilon`."""
-    n_action = q.shape[1]
-    # Below epsilon the draw is still uniform, so it also ranks the random action among the legal ones.
-    rank = (uniform / epsilon).clamp(max=1 - 1e-7) * (n_action if mask is None else mask.sum(1))
-    random = rank.long() if mask is None else (mask.cumsum(1) <= rank[:, None]).sum(1) % n_action
-    return torch.where(uniform < epsilon, random, best_legal(q, mask)[:, 0])
+def epsilon_greedy(
+    best: Array, n_action: int, mask: Array | None, epsilon: float, rng: np.random.Generator
+) -> None:
+    """Replace each of the indices `best`, with the chance `epsilon`, by any legal one."""
+    for row, draw in enumerate(rng.random(len(best)).tolist()):
+        if draw < epsilon:  # the draw is then still uniform, so it also picks the action
+            legal = range(n_action) if mask is None else np.flatnonzero(mask[row]).tolist() or [0]
+            best[row] = legal[min(int(draw / epsilon * len(legal)), len(legal) - 1)]
 
 
 def noise_columns(noise: str, action_size: int) -> dict[str, Column]:

@@ -183,9 +183,13 @@ class OnPolicy(Policy):
         rng: np.random.Generator | None = None,
     ) -> Action:
         """The most likely action; with `rng`, a sample, kept with its log-probability in the extras."""
-        actions = self.actions
-        out, state, extras = self.__outputs(self.features(obs), state, rng is not None)
-        mask = actions.check_mask(mask, len(out))
+        actions, features = self.actions, self.features(obs)
+        mask = actions.check_mask(mask, len(features))
+        if rng is not None and isinstance(actions, BoxActions) and self.__is_actor_alone():
+            noise = rng.standard_normal((len(features), actions.size), np.float32)
+            sample, log_prob = self.__explore_box(network_inputs(self, features), noise)
+            return Action(actions.to_env(sample), None, {"sample": sample, "log_prob": log_prob})
+        out, state, extras = self.__outputs(features, state, rng is not None)
         if rng is None:
             if isinstance(actions, Choices):
                 spans = np.split(
@@ -200,6 +204,18 @@ class OnPolicy(Policy):
         else:
             sample, log_prob = sample_gaussian(out, self.log_std.numpy(force=True), rng)
         return Action(actions.to_env(sample), state, {"sample": sample, "log_prob": log_prob, **extras})
+
+    def __is_actor_alone(self) -> bool:
+        """Whether exploring can be one replay. After a simulator's step, each further call runs from cold."""
+        is_usual = type(self).infer is Policy.infer and "infer" not in vars(self)
+        return is_usual and self._reason is None and "value" not in self.extra_columns  # as with a body
+
+    @compiled(numpy=True, per_row=True)
+    def __explore_box(self, obs: Tree, noise: Tensor) -> Any:
+        with acting(self.actor):
+            mean = self.actor(obs).reshape(noise.shape)
+        sample = mean + self.log_std.exp() * noise
+        return sample, gaussian(mean, self.log_std, sample)[0]
 
     def __outputs(
         self, features: Features, state: Any, with_extras: bool

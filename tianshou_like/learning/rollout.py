@@ -117,9 +117,10 @@ class Rollout:
         else:
             order, bounds = policy.rng.permutation(n), [index * n // count for index in range(count + 1)]
         columns = [column[order] for column in (self._sample, self._old_log_prob, *self._estimates)]
+        shuffled = None if policy.codec.images else self._obs[order]  # images are too large to copy at once
         for start, stop in pairwise(bounds):
             rows = order[start:stop]
-            features = self._obs[rows]
+            features = self._obs[rows] if shuffled is None else shuffled[start:stop]
             yield Minibatch(
                 network_inputs(policy, features, keep_bytes=True),
                 memory and memory.take(rows),

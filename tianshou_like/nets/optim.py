@@ -1,5 +1,6 @@
 """Optimisers whose state is plain tensors by name, so that both backends share it."""
 
+import array
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 
 from tianshou_like.core.errors import DivergenceError, UsageError, check_choice, check_number
-from tianshou_like.core.recording import RECORDING
+from tianshou_like.core.recording import RECORDING, Unsupported
 from tianshou_like.core.state import State
 from tianshou_like.core.tree import Array
 
@@ -54,7 +55,7 @@ class Optimizer:
         self.name = name
         vars(self)["kind"] = check_choice("optimizer", kind, DEFAULT_EPS)
         self._assigned: dict[str, Any] = {}  # the options that were assigned here, and so are in no setting
-        self._steps = torch.zeros(1, dtype=torch.int64, device="cpu")
+        self._steps = array.array("q", [0])  # not NumPy's, whose contents a recording would watch
         self._refresh: Callable[[], object] | None = None
         self.moments: dict[str, tuple[Tensor, Tensor]] = {}
         Optimizer.configure(
@@ -65,7 +66,9 @@ class Optimizer:
     @property
     def steps(self) -> Array:
         """The number of steps taken, as an array of one."""
-        return self._steps.numpy()
+        if RECORDING.get():
+            raise Unsupported("an optimiser's count of steps is read; do that outside the compiled method")
+        return np.frombuffer(self._steps, np.int64)
 
     @steps.setter
     def steps(self, steps: Any) -> None:

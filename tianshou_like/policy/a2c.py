@@ -33,6 +33,7 @@ class A2CPolicy(OnPolicy):
     optimizer_eps = setting(1e-5)
     normalize_advantages = setting(False, search=[False, True])
 
+    edits_itself = False
     defaults = TrainingDefaults(step_per_collect=256)
     trainer_search: ClassVar[Mapping[str, Any]] = {"step_per_collect": [32, 64, 128, 256, 512]}
 

@@ -42,6 +42,8 @@ class DDPGPolicy(ContinuousPolicy):
     noise_theta: float = CommonSettings.noise_theta
     lr = setting(1e-3)
 
+    edits_itself = False
+
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
         self.state_columns = noise_columns(self.noise, self.actions.size)

@@ -78,6 +78,7 @@ class DQNPolicy(Policy):
     lr = setting(1e-3)
     hidden_sizes = CommonSettings.hidden_sizes
 
+    edits_itself = False
     defaults = TrainingDefaults(step_per_collect=4, update_per_step=0.25, batch_size=64, start_steps=1000)
     trainer_search: ClassVar[Mapping[str, Any]] = {"batch_size": [64, 128, 256]}
 
@@ -91,7 +92,7 @@ class DQNPolicy(Policy):
         if self.target_every is None:
             self.target_every = 250 if self.tau == 1 else 1
         self.choices = Choices(action_space)
-        self._start, self._n_action = int(action_space.start), int(action_space.n)
+        self._n_action = int(action_space.n)
         self.q_net = self.network("q_net", settings.get("q_net"), self._n_action + self.dueling)
         self.q_net_target = frozen_copy(self.q_net)
         self.add_optimizer("Q", "q_net")
@@ -107,15 +108,15 @@ class DQNPolicy(Policy):
         """The legal action of highest value; with `rng`, any legal one with chance epsilon."""
         features = self.features(obs)
         mask = self.choices.check_mask(mask, len(features))
-        uniform = np.ones(len(features)) if rng is None else rng.random(len(features))
-        inputs = network_inputs(self, features, keep_bytes=True)
-        act = self.__act(inputs, mask, uniform, self.now(self.epsilon))
-        return Action(act.astype(self.action_space.dtype, copy=False))
+        index = self.__best(network_inputs(self, features, keep_bytes=True), mask)
+        if rng is not None:
+            epsilon_greedy(index, self._n_action, mask, self.now(self.epsilon), rng)
+        return Action(self.choices.to_env(index))
 
     @compiled(numpy=True, per_row=True)
-    def __act(self, obs: Tree, mask: Tensor | None, uniform: Tensor, epsilon: float) -> Tensor:
+    def __best(self, obs: Tree, mask: Tensor | None) -> Tensor:
         with acting(self.q_net):
-            return self._start + epsilon_greedy(self.q_values(self.q_net, obs), mask, uniform, epsilon)
+            return best_legal(self.q_values(self.q_net, obs), mask)[:, 0]
 
     def greedy(self, obs: Tree) -> Tensor:
         """Q(s, .)."""

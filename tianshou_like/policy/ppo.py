@@ -51,6 +51,7 @@ class PPOPolicy(OnPolicy):
     )
     normalize_advantages = setting(True)
 
+    edits_itself = False
     defaults = TrainingDefaults(step_per_collect=2048, batch_size=64, repeat=10)
     trainer_search: ClassVar[Mapping[str, Any]] = {
         "step_per_collect": [256, 512, 1024, 2048, 4096],

@@ -55,6 +55,8 @@ class SACPolicy(ContinuousPolicy):
     target_entropy: float = setting(None, "The entropy that it aims at; None for minus the action's size.")
     lr = setting(1e-3, "The learning rate of the actor and the temperature.")
 
+    edits_itself = False
+
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
         if self.target_entropy is None:

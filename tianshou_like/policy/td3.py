@@ -49,6 +49,8 @@ class TD3Policy(ContinuousPolicy):
         2, "The critic updates for each update of the actor and the targets.", at_least=1
     )
 
+    edits_itself = False
+
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
         self.state_columns = noise_columns(self.noise, self.actions.size)

@@ -15,6 +15,7 @@ from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.seeding import derive_seed
 from tianshou_like.core.state import State
 from tianshou_like.envs import EnvPool
+from tianshou_like.learning.backend import left_alone
 from tianshou_like.policy import Policy
 from tianshou_like.training import checks, history
 from tianshou_like.training.building import build_callbacks, build_loggers
@@ -166,6 +167,7 @@ class Trainer(Planned):
             stack.enter_context(logging_to(self.loggers, settings, run_dir, self.env_steps))
             stack.enter_context(thread_limit(self.plan.threads or default_threads(self.policy)))
             stack.enter_context(torch.enable_grad())  # an interrupt can leave a no_grad block unfinished
+            stack.enter_context(nullcontext() if self.callbacks or self.loggers else left_alone(self.policy))
             stack.enter_context(self._torch_draws.in_use(self.policy.device))
             with ProgressBar(self.env_steps, total_steps, shown=self.progress) as bar:
                 self._outputs = Outputs(self.run_state, self._recorder, self.loggers, bar)
