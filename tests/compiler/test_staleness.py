@@ -13,6 +13,7 @@ from torch import nn
 
 import tianshou_like as tl
 from tianshou_like.compiler import recordings
+from tianshou_like.learning.backend import left_alone
 
 SCALE = 1.0
 
@@ -306,3 +307,36 @@ def test_threads_that_share_a_policy_each_get_their_own_result():
         thread.join()
     assert wrong == []
     assert policy.backend == "fused"
+
+
+def test_a_trainer_notices_the_edits_of_a_subclass_which_inherits_no_promise():
+    class Swapping(tl.DQNPolicy):
+        def update(self, batch):
+            if self.optimizers["Q"].steps[0] == 3:
+                self.q_net.layers[1] = nn.Tanh()
+            return super().update(batch)
+
+    def trained(backend):
+        settings = {"start_steps": 0, "step_per_collect": 4, "hidden_sizes": (8,), "update_per_step": 0.25}
+        quiet = {"eval_every": None, "progress": False}
+        return tl.train(Swapping, "CartPole-v1", total_steps=40, backend=backend, **settings, **quiet).policy
+
+    fused, plain = trained("auto"), trained("torch")
+    assert fused.backend == "fused"
+    torch.testing.assert_close(fused.state_dict(), plain.state_dict(), rtol=0, atol=2e-5)
+
+
+def test_an_assignment_is_noticed_even_where_nothing_is_meant_to_be_edited():
+    class Promising(Fit):
+        edits_itself = False
+
+        @tl.compiled
+        def learn(self, x):
+            return super().learn(x)
+
+    fused, plain = Promising(), Promising(backend="torch")
+    with left_alone(fused):
+        for name, value in (("factor", 1.0), ("factor", 4.0), ("max_grad_norm", 0.01)):
+            setattr(fused, name, value)
+            setattr(plain, name, value)
+            assert_same_learning(fused, plain)
