@@ -1,7 +1,7 @@
 """The arguments and results of a compiled method: arrays and floats, in tuples, lists and dicts."""
 
 import enum
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ _SELECTORS = (int, str, np.integer, np.bool_, enum.Enum)
 _SEQUENCES = (tuple, list)
 
 
-def flatten(items: Any, leaves: list[Any], key: list[Hashable]) -> None:
+def flatten(items: Any, leaves: list[Any], key: list[Any]) -> None:
     """Append the arrays and floats within `items` to `leaves`, and what selects their recording to `key`."""
     for item in items:
         kind = type(item)

@@ -32,9 +32,9 @@ class Snapshot:
             if tensor.requires_grad != requires_grad:
                 tensor.requires_grad_(requires_grad)
                 yield "requires_grad"
-        for array, before in self._arrays:
-            if array.tobytes() != before.tobytes():
-                array[...] = before
+        for array, values in self._arrays:
+            if array.tobytes() != values.tobytes():
+                array[...] = values
                 yield "an array"
         for container, before in self._containers:
             if changed := _changes(container, before):

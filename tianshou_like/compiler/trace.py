@@ -88,7 +88,7 @@ class Trace:
                 vet(name)
             return usual(instance, name)
 
-        cls.__getattribute__ = noting  # type: ignore[method-assign, assignment]
+        cls.__getattribute__ = noting  # type: ignore[method-assign]
         try:
             yield
         finally:

@@ -79,7 +79,7 @@ class Reach:
     def _follow_module(self, module: nn.Module) -> None:
         self.modules.append(module)
         self.containers += [module._modules, module._parameters]
-        held = [*module._modules.values(), *module._parameters.values()]
+        held: list[Any] = [*module._modules.values(), *module._parameters.values()]
         if not self._structure_only:
             self.containers += [module._buffers, vars(module)]
             held += module._buffers.values()
@@ -113,7 +113,7 @@ class Watch:
         self._names = list(names)
         reach = Reach(owner, self._names, others, structure_only=structure_only)
         tables = (owner._modules, owner._parameters, owner._buffers)
-        self._tables = [
+        self._tables: list[Any] = [
             next((table for table in tables if name in table), vars(owner)) for name in self._names
         ]
         self._class = type(owner)
