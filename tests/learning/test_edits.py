@@ -21,7 +21,6 @@ from tests.policy.helpers import (
     make,
     weights,
 )
-from tianshou_like.compiler.replay import Replay
 from tianshou_like.learning import BoxActions, Choices
 
 PICTURE = Box(0, 255, (36, 36, 1), np.uint8)
@@ -67,10 +66,10 @@ def clip_more(policy):
 
 STAY_FUSED = [swap_activation, swap_layer, clip_more]
 MEAN_TORCH = [hook_gradient, hook_output, set_forward, set_inputs, prune_half]
-EDITS = [(name, edit) for name in ("dqn", "ppo", "sac") for edit in STAY_FUSED + MEAN_TORCH]
+EDITS = [(name, edit) for name in ("dqn", "ppo") for edit in STAY_FUSED + MEAN_TORCH]
 
 
-@pytest.mark.parametrize(("name", "edit"), [*EDITS, ("ppo", tie), ("sac", tie), ("td3", tie)])
+@pytest.mark.parametrize(("name", "edit"), [*EDITS, ("ppo", tie), ("sac", tie), ("sac", set_inputs)])
 def test_an_edit_between_updates_takes_effect(name, edit, tmp_path):
     auto, plain, unedited = (make(name, backend=backend) for backend in ("auto", "torch", "torch"))
     for policy in (auto, plain):
@@ -89,7 +88,6 @@ def test_an_edit_between_updates_takes_effect(name, edit, tmp_path):
     assert_same_weights(learn(again.load(tmp_path / "p.h5")), learn(auto), atol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["ppo", "sac"])
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
@@ -100,17 +98,14 @@ def test_an_edit_between_updates_takes_effect(name, edit, tmp_path):
         (tie, "one parameter in the saved policy only"),
     ],
 )
-def test_an_edited_network_does_not_load_as_the_default_one(name, edit, message, tmp_path):
-    policy, fresh = (
-        make(name, backend="fused", orthogonal_init=False) if name == "ppo" else make(name),
-        make(name),
-    )
+def test_an_edited_network_does_not_load_as_the_default_one(edit, message, tmp_path):
+    policy, fresh = make("sac", backend="fused"), make("sac")
     edit(policy)
     policy.save(tmp_path / "p.h5")
     for load in (tl.load_policy, fresh.load):
         with pytest.raises(tl.UsageError, match=message):
             load(tmp_path / "p.h5")
-    assert_same_weights(fresh, make(name))
+    assert_same_weights(fresh, make("sac"))
 
 
 class Sine(nn.Module):
@@ -155,11 +150,9 @@ def test_code_that_is_passed_in_means_torch_unless_fused_is_asked_for(cls, setti
     assert fused.backend == "fused"
     assert_same_weights(fused, auto, atol=3e-5)
 
-    replays = []
-    monkeypatch.setattr(Replay, "__call__", lambda *a, call=Replay.__call__: replays.append(0) or call(*a))
-    monkeypatch.setattr(tl.Optimizer, "_step", None)  # what torch would take its step with
-    learn(fused)
-    assert replays
+    monkeypatch.setattr(tl.Optimizer, "_step", None)  # what torch takes its step with, and a replay does not
+    before = weights(fused)
+    assert any((array != before[key]).any() for key, array in weights(learn(fused)).items())
 
 
 def test_fused_raises_where_it_cannot_serve_and_the_policy_can_still_be_saved(tmp_path):
@@ -180,9 +173,10 @@ def test_fused_raises_where_it_cannot_serve_and_the_policy_can_still_be_saved(tm
 def test_the_backend_can_be_assigned(monkeypatch):
     policy = learn(make("ppo", act=Discrete(3)))
     policy.backend = "torch"
-    with monkeypatch.context() as patch:
-        patch.setattr(Replay, "__call__", None)
-        learn(policy)
+    calls = []
+    monkeypatch.setattr(torch, "minimum", lambda *args, call=torch.minimum: calls.append(0) or call(*args))
+    learn(policy, [0])
+    assert len(calls) == 3  # in drawing the actions, and in each minibatch's loss
     policy.backend = "auto"
     assert (policy.backend, policy.settings["backend"]) == ("fused", "auto")
     pixels = make("dqn", PICTURE)

@@ -23,7 +23,7 @@ class Encoder(nn.Module):
         self.linear = nn.Linear(space.shape[0], width)
 
     def forward(self, obs):
-        return self.linear(10 * obs).sin()  # steep, so that greedy actions vary
+        return self.linear(obs).sin()
 
 
 def trained_encoders(policy):
@@ -34,9 +34,11 @@ def trained_encoders(policy):
 @pytest.mark.parametrize(("name", "settings"), KINDS + RECURRENT)
 def test_an_encoder_is_trained_saved_and_exported(name, settings, share, tmp_path):
     path = {"path": f"{__name__}:Encoder", "kwargs": {"width": 7}}
-    settings = settings | {"share_encoder": share}
+    settings = settings | {"share_encoder": share, "hidden_sizes": ()}
     by_factory = make(name, encoder=Encoder, **settings)
-    by_path = make(name, encoder=path, backend="auto" if "recurrent" in settings else "fused", **settings)
+    by_path = make(
+        name, encoder=path, backend="fused" if share and "recurrent" not in settings else "auto", **settings
+    )
     encoders = trained_encoders(by_factory)
     networks = [n for n, _ in by_factory.named_children() if n.startswith(("actor", "critic", "q_net"))]
     assert len(encoders) == (1 if share else sum(not n.endswith("_target") for n in networks))

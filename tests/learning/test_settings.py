@@ -6,14 +6,17 @@ import sys
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Discrete
 from torch import nn
 
 import tianshou_like as tl
-from tests.policy.helpers import BACKENDS, CLASSES, assert_same_weights, batch_for, learn, make
+from tests.policy.helpers import BACKENDS, CLASSES, OBS, assert_same_weights, batch_for, learn, make
 from tests.training.helpers import tiny
 from tianshou_like.cli import main
 from tianshou_like.learning import files
 from tianshou_like.learning.settings import adjustable, declared, search_space
+
+RELEASED_KEYS = ("class", "observation_space", "action_space", "settings", "custom", "state")
 
 
 @pytest.fixture
@@ -113,6 +116,28 @@ def test_a_subclass_is_built_again_as_it_was(given, path):
     assert_same_weights(learn(loaded), learn(policy))
 
 
+class OwnParts(tl.DQNPolicy):
+    def __init__(self, observation_space, action_space, *, seed=None, **settings):
+        super().__init__(observation_space, action_space, seed=seed, backend="torch", **settings)
+        self.q_net, self.q_net_target = nn.Linear(5, 4), nn.Linear(5, 4).requires_grad_(False)
+        self.optimizer = None
+        self.optimizer = self.optimizers["Q"]
+
+
+def test_what_a_subclass_builds_or_draws_itself_is_not_asked_for(path):
+    policy = learn(OwnParts(OBS, Discrete(4)))
+    policy.save(path)
+    loaded = tl.load_policy(path, cls=OwnParts)
+    assert (loaded.seed, loaded.optimizer) == (policy.seed, loaded.optimizers["Q"])
+    assert_same_weights(learn(loaded), learn(policy))
+
+    policy = make("dqn")
+    policy.q_net = nn.Linear(5, 4)
+    policy.save(path)
+    with pytest.raises(tl.UsageError, match="has a custom q_net"):
+        tl.load_policy(path)
+
+
 def test_a_subclass_is_built_from_a_file_that_lists_only_its_settings(path):
     class Double(tl.DQNPolicy):
         def __init__(self, observation_space, action_space, **settings):
@@ -123,9 +148,6 @@ def test_a_subclass_is_built_from_a_file_that_lists_only_its_settings(path):
     saved["settings"]["double"] = False  # the release recorded the default
     files.write(saved, path)
     assert_same_weights(learn(tl.load_policy(path, cls=Double)), learn(policy))
-
-
-RELEASED_KEYS = ("class", "observation_space", "action_space", "settings", "custom", "state")
 
 
 @pytest.mark.parametrize(
@@ -211,7 +233,11 @@ def test_a_users_settings_serve_as_the_built_in_ones_do(path, capsys):
     plain.update(tl.Batch(**vars(batch) | {"rew": batch.rew + 2}))
     assert_same_weights(policy, plain)
     policy.betas = "still its own"
-    assert (policy.settings["betas"], policy.settings["encoder"]) == ("still its own", None)
+    assert (policy.betas, policy.settings["betas"], policy.settings["encoder"]) == (
+        "still its own",
+        None,
+        None,
+    )
 
     flags = ["--bonus", "3", "--total-steps", "8", "--hidden-sizes", "4", "--eval-episodes", "1"]
     assert not main(["train", f"{__name__}:Optimist", "CartPole-v1", "--run-dir", str(path.parent), *flags])

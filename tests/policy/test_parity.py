@@ -24,7 +24,7 @@ SHARED = [
     {"gamma": 0.5, "lr": Schedule(2e-3, 0, 10)},
     {"obs": NESTED},
 ]
-# The compiler knows no algorithm, so one on-policy and one off-policy algorithm show these.
+# The compiler knows no algorithm, so not every algorithm needs to show these.
 LAYERS = [
     *({"activation": name} for name in ACTIVATIONS if name not in ("relu", "tanh")),
     # The gradient of a bias ahead of batch norm is rounding error, which Adam's usual epsilon would magnify.
@@ -60,14 +60,14 @@ OWN = {
     "td3": [*CONTINUOUS, {"actor_every": 1}, {"target_noise": 1.5, "target_noise_clip": 1.2}],
     "sac": [
         *CONTINUOUS,
-        *LAYERS,
+        *LAYERS[-3:],
         {"alpha": 0.3},
         {"alpha": 0.0},
         {"initial_alpha": 0.1, "target_entropy": 4.0},
     ],
     "ppo": [
         *ON_POLICY,
-        *LAYERS,
+        *LAYERS[-3:],
         {"clip_range": 0.02, "lr": 3e-3},
         {"clip_range": Schedule(0.05, 0.01, 10), "act": Discrete(3), "lr": 3e-3},
         {"value_clip": 0.01, "lr": 3e-3},

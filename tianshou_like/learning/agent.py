@@ -65,11 +65,11 @@ def choices_of(policy: Actor) -> Choices | None:
 
 
 def legal_actions(choices: Choices | None, obs: Tree, mask: Array | None) -> Array | None:
-    """The checked `mask`, or else that within the observations, or None."""
+    """The checked `mask`, or else the `action_mask` within a batch of observations, or None."""
     if choices is None:
         return None if mask is None else np.asarray(mask, bool)
     if mask is None and isinstance(obs, dict):
         mask = obs.get("action_mask")
-    rows = len(tree_leaves(obs)[0])
-    has_row_for_each_choice = mask is not None and np.ndim(mask) > 2
-    return choices.check_mask(np.reshape(mask, (len(mask), -1)) if has_row_for_each_choice else mask, rows)
+    if mask is not None and np.ndim(mask) > 2:  # a row for each choice
+        mask = np.reshape(mask, (len(mask), -1))
+    return choices.check_mask(mask, len(tree_leaves(obs)[0]))

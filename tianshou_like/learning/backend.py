@@ -31,7 +31,7 @@ class TwoBackends(Compilable):
         self.optimizers: dict[str, Optimizer] = {}
         self._optimized: dict[str, tuple[str, ...]] = {}  # the attributes that each optimiser moves
         self._custom: list[str] = []  # the settings and networks whose code was passed in
-        self._replaced: set[str] = set()
+        self._replaced: dict[str, bool] = {}  # each network that was, and whether after the constructor
         self._built_types: set[type] = set()  # of the modules that the constructor built
         self._dtype = torch.get_default_dtype()
         self._structure: Watch | None = None
@@ -107,8 +107,10 @@ class TwoBackends(Compilable):
         if len(compiled_methods(type(self))) == 1:  # that behind `infer`, which every policy has
             yield f"{type(self).__name__} has no compiled method"
         for name, tensor in self.named_parameters():
-            if not tensor.is_cpu or tensor.dtype != torch.float32:
-                yield f"{name} is not float32 on the CPU"
+            if not tensor.is_cpu:
+                yield f"{name} is on {tensor.device}, and the kernels run on the CPU"
+            if tensor.dtype != torch.float32:
+                yield f"{name} is {tensor.dtype}, and the kernels take float32"
         if any(isinstance(part, _NOT_COMPILED) for part in self.modules()):
             yield "it has a CNN or a recurrent core"
         if self._unseen and self._backend == "auto":
@@ -160,7 +162,7 @@ class TwoBackends(Compilable):
             is_new = name not in self._modules
             if not is_new and self._modules[name] is not value:
                 self._custom.append(name)
-                self._replaced.add(name)
+                self._replaced[name] = self._is_built
             elif is_new and not self._is_built:
                 self._built_types.update(map(type, value.modules()))
         super().__setattr__(name, value)

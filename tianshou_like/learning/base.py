@@ -205,7 +205,8 @@ class Policy(WithNetworks):
     def now(self, value: float | Schedule) -> float:
         """What `value`, a number or a schedule, is worth at this env step."""
         if recording := RECORDING.get():
-            return value if isinstance(value, Tensor) else recording.number(lambda: Policy.now(self, value))
+            given: Any = value  # a float argument of the method is a tensor by now
+            return given if isinstance(given, Tensor) else recording.number(lambda: Policy.now(self, value))
         return value_at(value, self._clock.env_steps)
 
     # What users call

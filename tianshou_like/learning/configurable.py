@@ -86,21 +86,22 @@ class Configurable(TwoBackends):
 
     def _rebuilding_arguments(self) -> dict[str, Any]:
         """The keywords with which the class's constructor builds this policy again."""
-        arguments = {}
+        arguments, known = {}, keywords(type(self))
         for name, current in self._current().items():
-            given = self._given.get(name, _ABSENT)
-            if name in self._in_force and self._passed.get(name, _ABSENT) is given:
+            given = self._given.get(name, known[name].default if _has_keyword(type(self), name) else _ABSENT)
+            is_passed_on = name in self._in_force and self._passed.get(name, _ABSENT) is given
+            if name in self._replaced:
+                if self._replaced[name] or name in self._given:
+                    arguments[name] = CUSTOM
+            elif is_passed_on:
                 arguments[name] = current
-            elif given is not _ABSENT:  # a subclass's constructor stands between, and will do the same again
+            elif name in self._given or is_data(given):  # a subclass's constructor will do the same again
                 arguments[name] = given
-            elif name not in self._in_force and is_data(default := keywords(type(self))[name].default):
-                arguments[name] = default
         return arguments
 
     def _finish_building(self) -> None:
         """Called once the outermost constructor has returned."""
-        own = dir(self)
-        self._in_force = {name: s for name, s in self._in_force.items() if not (s.yields and name in own)}
+        self._in_force = {n: one for n, one in self._in_force.items() if not (one.hidden and n in vars(self))}
         self._is_built = True
 
     def _apply_setting(self, name: str, value: Any) -> None:
@@ -108,16 +109,21 @@ class Configurable(TwoBackends):
 
     def __setattr__(self, name: str, value: Any) -> None:
         one = vars(self).get("_in_force", {}).get(name)
-        if one is None or one.is_network:
-            is_new_value = False
-        elif one.hidden:  # it is not in `self.optimizer = self.add_optimizer(...)`
-            is_new_value = is_data(value) or isinstance(value, np.generic)
-        else:  # a constructor settles its own attributes
-            is_new_value = self._is_built
-        if is_new_value:
+        if one is not None and self._means_the_setting(name, one, value):
             self._assign(name, one, value)
         else:
             super().__setattr__(name, value)
+
+    def _means_the_setting(self, name: str, one: Setting, value: Any) -> bool:
+        """Whether assigning `value` asks for a new value of the setting, and not for a plain attribute."""
+        if one.is_network:
+            return False
+        if one.hidden:  # it does not in `self.optimizer = None` or `self.optimizer = self.add_optimizer(...)`
+            is_plain = is_data(value) or isinstance(value, np.generic)
+            return is_plain and (value is not None or type(None) in one.kinds)
+        if one.yields and name in dir(self):
+            return False
+        return self._is_built  # until then, constructors settle the values
 
     def _assign(self, name: str, one: Setting, value: Any) -> None:
         value = one.check(name, value)

@@ -86,7 +86,7 @@ def load_into(policy: WithNetworks, path: PathLike, *, weights_only: bool = Fals
             if weights_only:
                 saved["state"] = before | {"weights": saved["state"]["weights"]}
             restore(policy, saved)
-            check_settings(policy, saved["settings"], own_keywords=not weights_only)
+            _check_settings(policy, saved["settings"], own_keywords=not weights_only)
     except BaseException:
         policy.set_state(before)
         raise
@@ -106,7 +106,7 @@ def restore(policy: WithNetworks, saved: State) -> None:
     check_likeness(policy, saved.get("networks", {}))
 
 
-def check_settings(policy: WithNetworks, saved: dict[str, Any], *, own_keywords: bool) -> None:
+def _check_settings(policy: WithNetworks, saved: dict[str, Any], *, own_keywords: bool) -> None:
     """Refuse a setting under which the same weights may act otherwise, as any that is not declared may."""
     known = declared(type(policy))
     for name, value in policy.settings.items():

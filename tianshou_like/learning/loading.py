@@ -21,23 +21,24 @@ def rebuild(
     missing = [name for name in code if name not in given]
     if cls is None or missing:
         raise _asking_for_code(saved["class"] if cls is None else None, missing)
-    known = keywords(cls)
-    stored = _stored_arguments(saved, known)
+    stored = _stored_arguments(saved, cls)
     if files.is_registered(cls) and not code:
         check_claims(saved, saved["settings"] | stored)
-    placing = {"device": check_device(device), "backend": backend}
-    overriding = given | {name: value for name, value in placing.items() if name in known}
-    spaces = [space_from_json(saved[name]) for name in ("observation_space", "action_space")]
+    device = check_device(device)
+    placing = {"device": device, "backend": backend}
+    takes = saved.get("keywords", keywords(cls))  # a subclass may place itself
+    overriding = given | {name: value for name, value in placing.items() if name in takes}
+    spaces = space_from_json(saved["observation_space"]), space_from_json(saved["action_space"])
     with not_importing([value for name, value in stored.items() if name not in overriding]):
         policy = cls(*spaces, **stored | overriding)
-    policy.to(placing["device"])
-    policy.backend = backend
+    policy.to(device)
+    if backend != "auto":
+        policy.backend = backend
     for name, value in policy.settings.items():
         was = saved["settings"].get(name, value)
-        if name not in overriding and was != CUSTOM and not files.is_same(was, value):
+        if name not in given | placing and was != CUSTOM and not files.is_same(was, value):
             setattr(policy, name, was)  # it was assigned after the policy was built
     files.restore(policy, saved)
-    files.check_settings(policy, saved["settings"], own_keywords=False)
     return policy
 
 
@@ -60,11 +61,11 @@ def _asking_for_code(class_name: str | None, missing: list[str]) -> UsageError:
     )
 
 
-def _stored_arguments(saved: State, known: dict[str, Any]) -> dict[str, Any]:
+def _stored_arguments(saved: State, cls: type[Policy]) -> dict[str, Any]:
     """What the file gives the constructor."""
     settings = saved["settings"]
     if "keywords" in saved:
         return {name: saved["arguments"].get(name, settings[name]) for name in saved["keywords"]}
     # An earlier file does not say which settings a subclass passes on itself. It lists their defaults.
-    defaults = {name: parameter.default for name, parameter in known.items()}
+    defaults = {name: parameter.default for name, parameter in keywords(cls).items()}
     return {name: value for name, value in settings.items() if value != defaults.get(name, CUSTOM)}

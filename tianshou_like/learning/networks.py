@@ -75,7 +75,7 @@ class WithNetworks(Configurable):
     device: torch.device = setting(
         "cpu", 'Where the networks live; "auto" for CUDA if there is one.', fixed=True
     )
-    backend: str = setting(  # type: ignore[assignment]
+    backend: str = setting(
         "auto",
         '"torch"; "fused", which also compiles code that you pass in, and raises where it cannot; or "auto".',
         choices=("auto", "fused", "torch"),

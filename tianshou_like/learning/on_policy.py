@@ -109,8 +109,6 @@ class OnPolicy(Policy):
         self.extra_columns = {"sample": Column((self.actions.size,)), "log_prob": Column()}
         if isinstance(self.actions, BoxActions):
             self.log_std = nn.Parameter(torch.full((self.actions.size,), self._initial_log_std))
-        else:  # outside the tree of modules, as it is no network
-            vars(self)["_sampler"] = ChoiceSampler(self.actions.counts.tolist())
         self.__build_networks(settings.get("actor"), settings.get("critic"))
         self.__set_helpers(self._backend)
         spread = ["log_std"] if isinstance(self.actions, BoxActions) else []
@@ -120,8 +118,9 @@ class OnPolicy(Policy):
         """The actor and the critic: whole networks, or MLPs on a body if they share a part or remember."""
         n_output = self.actions.size if isinstance(self.actions, BoxActions) else int(self.actions.bounds[-1])
         critic_sizes = self.hidden_sizes if self.critic_hidden_sizes is None else self.critic_hidden_sizes
-        for_actor: dict[str, Any] = {"orthogonal_gain": 0.01 if self._orthogonal_init else None}
-        for_critic = {"orthogonal_gain": 1.0 if self._orthogonal_init else None, "hidden_sizes": critic_sizes}
+        actor_gain, critic_gain = (0.01, 1.0) if self._orthogonal_init else (None, None)
+        for_actor: dict[str, Any] = {"orthogonal_gain": actor_gain}
+        for_critic: dict[str, Any] = {"orthogonal_gain": critic_gain, "hidden_sizes": critic_sizes}
         are_default = actor is None and critic is None
         if self.recurrent and not are_default:
             raise UsageError(
@@ -158,8 +157,8 @@ class OnPolicy(Policy):
 
     def __set_helpers(self, backend: str) -> None:
         """The sampler and the cores use kernels even where the networks cannot, unless torch is asked for."""
-        if isinstance(self.actions, Choices):
-            self._sampler.replays = backend != "torch"
+        if isinstance(self.actions, Choices):  # outside the tree of modules, as it is no network
+            vars(self)["_sampler"] = ChoiceSampler(self.actions.counts.tolist(), replays=backend != "torch")
         for core in self.modules():
             if isinstance(core, Recurrent):
                 core.compiled = backend != "torch"

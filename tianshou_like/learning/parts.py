@@ -20,8 +20,8 @@ def move_target(target: nn.Module, source: nn.Module, tau: float) -> None:
     with torch.no_grad():
         for name, old in target.named_parameters():
             old.lerp_(_counterpart(source, name, old), tau)
-        for name, old in target.named_buffers():
-            old.copy_(_counterpart(source, name, old))
+        for name, buffer in target.named_buffers():
+            buffer.copy_(_counterpart(source, name, buffer))
 
 
 def _counterpart(source: nn.Module, name: str, old: Tensor) -> Tensor:

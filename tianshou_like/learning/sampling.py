@@ -26,12 +26,13 @@ class ChoiceSampler(Compilable):
 
     Args:
         counts: The number of values of each choice.
+        replays: Whether it may be replayed.
     """
 
-    def __init__(self, counts: Sequence[int]) -> None:
+    def __init__(self, counts: Sequence[int], *, replays: bool) -> None:
         super().__init__()
         self.counts = tuple(counts)
-        self.replays = True
+        self.replays = replays
 
     @compiled(numpy=True, per_row=True)
     def sample(self, logits: Tensor, mask: Tensor | None, uniform: Tensor) -> Any:
