@@ -145,7 +145,7 @@ def is_tame(steps, inputs):
         found = with_gradients(functools.partial(execute, steps))(*inputs)
     except (RuntimeError, IndexError, ValueError, TypeError, ZeroDivisionError):
         return False
-    return all(x.numel() < 2000 and x.ndim < 7 and (x.double().abs() < 200).all() for x in found)
+    return all(x.numel() < 5000 and x.ndim < 7 and (x.double().abs() < 200).all() for x in found)
 
 
 def random_program(seed):
