@@ -64,8 +64,13 @@ def clip_more(policy):
         optimizer.max_grad_norm = 1e-7
 
 
+def wrap_minimize(policy):
+    optimizer = next(iter(policy.optimizers.values()))
+    optimizer.minimize = lambda loss, lr, **options: tl.Optimizer.minimize(optimizer, loss, 3 * lr, **options)
+
+
 STAY_FUSED = [swap_activation, swap_layer, clip_more]
-MEAN_TORCH = [hook_gradient, hook_output, set_forward, set_inputs, prune_half]
+MEAN_TORCH = [hook_gradient, hook_output, set_forward, set_inputs, prune_half, wrap_minimize]
 EDITS = [(name, edit) for name in ("dqn", "ppo") for edit in STAY_FUSED + MEAN_TORCH]
 
 

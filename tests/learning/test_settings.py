@@ -1,6 +1,7 @@
 """Settings: declared once, assigned later, saved, and given again when loading."""
 
 import inspect
+import pickle
 import sys
 
 import numpy as np
@@ -76,6 +77,13 @@ def test_every_setting_is_shown_and_takes_its_own_value(name):
         if not declared(cls)[setting].is_network:
             setattr(policy, setting, value)
     assert_same_weights(learn(policy), learn(make(name)))
+
+
+def test_a_pickled_policy_keeps_its_settings():
+    policy = learn(make("sac", normalize_obs=True, betas=(0.5, 0.6)))
+    twin = pickle.loads(pickle.dumps(policy))
+    assert (twin.settings, twin.betas) == (policy.settings, (0.5, 0.6))
+    assert_same_weights(learn(twin), learn(policy))
 
 
 def test_an_option_assigned_to_one_optimiser_is_saved(path):

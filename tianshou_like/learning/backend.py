@@ -118,8 +118,13 @@ class TwoBackends(Compilable):
 
     def _vet(self, method: Method, name: str) -> None:
         author = compiled_methods(type(self)).get(method, type(self))
-        if self._backend == "auto" and (reason := redefinition(self, author, name)):
+        if self._backend != "auto":
+            return
+        if reason := redefinition(self, author, name):
             raise Unsupported(reason)
+        for key, optimizer in vars(self)["optimizers"].items():  # not as an attribute, which would be vetted
+            if type(optimizer).minimize is not Optimizer.minimize or "minimize" in vars(optimizer):
+                raise Unsupported(f"minimize of the {key} optimiser is overridden")
 
     def _note_fallback(self, reason: str) -> None:
         if self._backend == "fused":
@@ -177,7 +182,7 @@ class TwoBackends(Compilable):
 
 
 def left_alone(policy: TwoBackends) -> AbstractContextManager[None]:
-    """For a block that only acts and updates. Recordings are checked once, if the class says that is enough."""
+    """For a block that only acts and updates. Recordings are checked once, if the class allows that."""
     policy._follow_networks()
     is_promised = vars(type(policy)).get("edits_itself") is False and not policy._unseen
     is_patched = any(inspect.isroutine(value) for value in vars(policy).values())

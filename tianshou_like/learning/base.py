@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import numpy as np
 import torch
@@ -205,8 +205,9 @@ class Policy(WithNetworks):
     def now(self, value: float | Schedule) -> float:
         """What `value`, a number or a schedule, is worth at this env step."""
         if recording := RECORDING.get():
-            given: Any = value  # a float argument of the method is a tensor by now
-            return given if isinstance(given, Tensor) else recording.number(lambda: Policy.now(self, value))
+            if isinstance(value, Tensor):  # a float argument of the method that is being recorded
+                return cast(float, value)
+            return recording.number(lambda: Policy.now(self, value))
         return value_at(value, self._clock.env_steps)
 
     # What users call

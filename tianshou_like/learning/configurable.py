@@ -49,7 +49,7 @@ class Configurable(TwoBackends):
                 vars(self)[one.key(name)] = value
         # The settings whose names a subclass does not use for keywords or attributes of its own.
         self._in_force = {
-            name: one
+            name
             for name, one in self.__settings__.items()
             if name in settings or one.key(name) == name or not _has_keyword(type(self), name)
         }
@@ -73,10 +73,9 @@ class Configurable(TwoBackends):
     def _current(self) -> dict[str, Any]:
         values = {}
         for name, parameter in keywords(type(self)).items():
-            one = self._in_force.get(name)
-            if one is None:
+            if name not in self._in_force:
                 values[name] = vars(self).get(name, self._given.get(name, parameter.default))
-            elif one.is_network:
+            elif (one := self.__settings__[name]).is_network:
                 values[name] = CUSTOM if name in self._replaced else self._passed.get(name)
             else:
                 values[name] = getattr(self, one.key(name))
@@ -101,21 +100,23 @@ class Configurable(TwoBackends):
 
     def _finish_building(self) -> None:
         """Called once the outermost constructor has returned."""
-        self._in_force = {n: one for n, one in self._in_force.items() if not (one.hidden and n in vars(self))}
+        self._in_force -= {
+            name for name, one in self.__settings__.items() if one.hidden and name in vars(self)
+        }
         self._is_built = True
 
     def _apply_setting(self, name: str, value: Any) -> None:
         """Check an assigned setting against the others, and hand it to the parts that hold a copy."""
 
     def __setattr__(self, name: str, value: Any) -> None:
-        one = vars(self).get("_in_force", {}).get(name)
-        if one is not None and self._means_the_setting(name, one, value):
-            self._assign(name, one, value)
+        if name in vars(self).get("_in_force", ()) and self._means_the_setting(name, value):
+            self._assign(name, value)
         else:
             super().__setattr__(name, value)
 
-    def _means_the_setting(self, name: str, one: Setting, value: Any) -> bool:
+    def _means_the_setting(self, name: str, value: Any) -> bool:
         """Whether assigning `value` asks for a new value of the setting, and not for a plain attribute."""
+        one = self.__settings__[name]
         if one.is_network:
             return False
         if one.hidden:  # it does not in `self.optimizer = None` or `self.optimizer = self.add_optimizer(...)`
@@ -125,7 +126,8 @@ class Configurable(TwoBackends):
             return False
         return self._is_built  # until then, constructors settle the values
 
-    def _assign(self, name: str, one: Setting, value: Any) -> None:
+    def _assign(self, name: str, value: Any) -> None:
+        one = self.__settings__[name]
         value = one.check(name, value)
         if not (one.fixed and (self._is_built or self.optimizers)):
             self._apply_setting(name, value)
@@ -141,10 +143,9 @@ class Configurable(TwoBackends):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            one = self._in_force.get(name) if self._is_built else None
-            if one is None or one.key(name) == name:
-                raise
-            return getattr(self, one.key(name))
+            if self._is_built and name in self._in_force and self.__settings__[name].key(name) != name:
+                return getattr(self, self.__settings__[name].key(name))
+            raise
 
 
 def _has_keyword(cls: type, name: str) -> bool:
