@@ -48,8 +48,8 @@ def _settings():
 
 
 def _row(name, owners, is_for_all):
-    marks = " ⏱" * any(Schedule in one.kinds for one in owners.values())
-    marks += " †" * any(one.fixed for one in owners.values())
+    marks = "&nbsp;↘" * any(Schedule in one.kinds for one in owners.values())
+    marks += "&nbsp;†" * any(one.fixed for one in owners.values())
     defaults = _by_value({algorithm: _code(one.default) for algorithm, one in owners.items()})
     meaning = _by_value({algorithm: one.meaning for algorithm, one in owners.items()}, joint=" ")
     only = "" if is_for_all else f" Only {', '.join(owners).upper()}."

@@ -14,7 +14,7 @@ _ARGUMENT = re.compile(r"^    (\w+): (.*(?:\n {8}.*)*)", re.MULTILINE)
 
 
 def describe_algorithm(algorithm: str) -> str:
-    """Each setting of the algorithm as a flag, with its default and what its declaration or docstring says."""
+    """Each setting of the algorithm as a flag, with its default and its meaning."""
     cls = policy_class(algorithm)
     meanings: dict[str, str] = {}
     for base in reversed(cls.__mro__):
