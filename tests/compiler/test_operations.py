@@ -206,6 +206,11 @@ FINITE = {
     ),
     "bernoulli": ("u5x7", lambda p: (p.bernoulli(), p.T.bernoulli(), p.detach().T.clone().bernoulli_(p.T))),
     "multinomial": ("u5x7", lambda p: (p.multinomial(1), p[0].multinomial(1, True), p.multinomial(3))),
+    "several of a Categorical": ("f5x3", lambda x: Categorical(logits=x).sample((9,))),
+    "full": (
+        "f3 s",
+        lambda x, s: (torch.full((2,), s), x.new_full((2,), s), torch.full_like(x, fill_value=2)),
+    ),
     "gumbel": ("f5x3", lambda x: F.gumbel_softmax(x, hard=True)),
     "Normal": ("f5x4 f4", squashed),
     "Categorical": ("f5x3 n5", categorical),

@@ -34,12 +34,18 @@ class Memory:
         storage, is_bool = tensor.untyped_storage(), tensor.dtype == torch.bool
         dtype = _stored_dtype(tensor.dtype)
         if storage not in self._buffers:
+            self._refuse_alias(storage.data_ptr())
             size = storage.nbytes() // tensor.itemsize
             self._buffers[storage] = Buffer(size, dtype, storage.data_ptr(), storage, is_bool)
         buffer = self._buffers[storage]
         if buffer.is_bool != is_bool or not (is_bool or buffer.dtype == dtype):
             raise Unsupported("a view of a tensor's memory as another dtype")
         return View(buffer, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
+
+    def _refuse_alias(self, address: int) -> None:
+        for storage, buffer in self._buffers.items():
+            if buffer.address is None and 0 <= address - storage.data_ptr() < storage.nbytes():
+                raise Unsupported("a tensor's memory is passed around torch")
 
     def views(self, argument: Any) -> Any:
         """`argument` with views in place of its tensors."""

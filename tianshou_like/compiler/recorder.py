@@ -88,7 +88,7 @@ class Recorder:
         """Record an optimiser's step, and return the gradient's norm as a 0-d tensor."""
         with self._handling(muted=True):
             self.optimizers.append(optimizer)
-            moved = [optimizer.parameters[name] for name in grads]
+            moved: list[Tensor] = [optimizer.parameters[name] for name in grads]
             moved += [optimizer.moments[name][which] for which in (0, 1) for name in grads]
             if not all(tensor.dtype == torch.float32 and tensor.is_contiguous() for tensor in moved):
                 raise Unsupported(f"a parameter of the {optimizer.name} optimiser is not contiguous float32")

@@ -94,10 +94,13 @@ def _clamp(function: Any, input: Tensor, min: Any = None, max: Any = None, **kwa
     return function(input, *bounds, **kwargs)
 
 
-@_spells("full_like", "new_full")
+@_spells("full", "full_like", "new_full")
 def _full(function: Any, *args: Any, **kwargs: Any) -> Any:
-    *others, value = args
-    return function(*others, 0, **kwargs).fill_(value) if others and isinstance(value, Tensor) else None
+    if len(args) < 2 or not isinstance(args[-1], Tensor):
+        return None
+    if function is torch.full:
+        kwargs.setdefault("dtype", args[-1].dtype)
+    return function(*args[:-1], 0, **kwargs).fill_(args[-1])
 
 
 def _for_each(method: Any, function: Any, tensors: Sequence[Tensor], *others: Any, **kwargs: Any) -> Any:
@@ -112,7 +115,7 @@ for _name in ("add", "add_", "sub", "sub_", "mul", "mul_", "div", "div_", "lerp"
 # These read the values of tensors without an ATen operation.
 
 
-@_spells("tensor", "as_tensor", "asarray", "new_tensor")
+@_spells("tensor", "as_tensor", "asarray", "new_tensor", "new")
 def _from_data(function: Any, *args: Any, **kwargs: Any) -> None:
     if any(map(_lists_tensors, (*args, *kwargs.values()))):
         raise Unsupported(f"{function.__name__} reads a list of tensors into Python; use torch.stack")

@@ -45,8 +45,9 @@ def _flat_index(x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
     # The indexed axes give way to those of the indices: in place if they are adjacent, or else in front.
     before = min(given) if max(given) - min(given) < len(given) else 0
     spans = [torch.arange(x.shape[axis]) * steps[axis] for axis in range(x.ndim) if axis not in given]
-    places, *parts = *spans[:before], chosen, *spans[before:]
-    for part in parts:
+    parts = [*spans[:before], chosen, *spans[before:]]
+    places = parts[0]
+    for part in parts[1:]:
         places = places.reshape(places.shape + (1,) * part.ndim) + part
     return places
 

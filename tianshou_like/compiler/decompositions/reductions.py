@@ -1,13 +1,13 @@
 """Operations that combine many elements: statistics, softmax, batch norm, products and losses."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-Axes = Sequence[int] | None
+Axes = list[int] | None
 _NONE, _MEAN = 0, 1  # how ATen numbers a loss's reduction
 
 
@@ -20,7 +20,9 @@ def _count(x: Tensor, axes: Axes) -> int:
 
 
 def _mean(x: Tensor, *options: Any) -> Tensor:
-    axes, keepdim, dtype = options if len(options) == 3 else (None, False, *options)
+    if len(options) == 1:  # the mean of all takes only a dtype
+        options = (None, False, *options)
+    axes, keepdim, dtype = options
     return x.sum(axes, keepdim, dtype=dtype) / _count(x, axes)
 
 
@@ -65,7 +67,7 @@ def _softmax(x: Tensor, axis: int, _: bool) -> Tensor:
     return weights / weights.sum(axis, True)
 
 
-def _logsumexp(x: Tensor, axes: Sequence[int], keepdim: bool) -> Tensor:
+def _logsumexp(x: Tensor, axes: list[int], keepdim: bool) -> Tensor:
     if not x.numel():
         return x.sum(axes, keepdim).log()
     x = x if x.is_floating_point() else x.float()
