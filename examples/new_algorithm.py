@@ -19,6 +19,8 @@ class Reinforce(tl.Policy):
 
     def act(self, obs, *, state=None, mask=None, rng=None):
         logits = self.infer("actor", self.features(obs))
+        if mask is not None:
+            raise tl.UsageError("this REINFORCE takes no action masks")
         if rng is not None:  # exploring: the Gumbel-max trick samples the softmax
             logits = logits + rng.gumbel(size=logits.shape)
         return tl.Action(logits.argmax(1))

@@ -22,7 +22,8 @@ PRINTS = {
     "custom_env": (r"arrived in (\d+) of 100", 90),
     "custom_network": (r"backend fused, the same action for (\d+) of 100", 100),
     "taxi": (r"DQN \d+\.\d, PPO (\d+)", 1),
-    "new_algorithm": (r"return (\d+) after", 200),
+    "new_algorithm": (r"return (\d+) after \d+ env steps\nbackend fused", 200),
+    "tqc": (r"return (-\d+), backend fused", -400),  # random actions earn about -1,200
 }
 
 

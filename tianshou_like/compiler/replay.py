@@ -33,9 +33,11 @@ class Replay:
         inputs = [*trace.inputs, *(view for view, _ in recorder.numbers)]
         results = [*(view for view, _, _ in trace.results), *(trace.inputs[index] for index in changed)]
         self._plan = plan = Plan(recorder.emit.code, inputs, results)
-        self._inputs = [plan.array(view) for view in trace.inputs]
-        self._numbers = [(plan.array(view), compute) for view, compute in recorder.numbers]
-        self._draws, self._changed, self._modes = recorder.draws, changed, trace.modes
+        self._inputs = [_writable(plan.array(view)) for view in trace.inputs]
+        self._numbers = [(_writable(plan.array(view)), compute) for view, compute in recorder.numbers]
+        self._draws = recorder.draws
+        self._changed = changed
+        self._modes = trace.modes
         self._lock = threading.Lock()
         readers = [
             _reader(
@@ -69,6 +71,11 @@ class Replay:
             return self._read()
 
 
+def _writable(array: Array) -> Any:
+    """`array`, or for a single float64 its memory, which takes a float faster."""
+    return array.data if array.shape == () and array.dtype == np.float64 else array
+
+
 def _assembler(outline: Any, readers: Sequence[Callable[[], Any]]) -> Callable[[], Any]:
     """A function that builds the method's result, faster than a walk over `outline` would."""
     if isinstance(outline, Result):
@@ -91,7 +98,11 @@ def _reader(
     """A function that copies one result out of scratch memory."""
     copy = array.copy if array.dtype == dtype else lambda: array.astype(dtype, order="C")
     if numpy:
-        return copy if array.ndim else array.item if array.dtype == dtype else lambda: copy().item()
+        if array.ndim:
+            return copy
+        return (
+            array.item if array.dtype == dtype else lambda: bool(array.item())
+        )  # only a bool lies as another
     if parameters:
         return lambda: _NoGraph.apply(torch.from_numpy(copy()), *parameters)
     return lambda: torch.from_numpy(copy())
