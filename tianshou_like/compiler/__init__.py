@@ -5,8 +5,6 @@ those into instructions, `plan` tidies them and gives them memory, and `replay` 
 them for the decorator in `method`, and `watch` notices when one has gone stale.
 """
 
-from tianshou_like.compiler.method import Method, compiled, compiled_methods
-from tianshou_like.compiler.recordings import Compilable
-from tianshou_like.compiler.watch import Watch, hook_tables
+from tianshou_like.compiler.method import compiled
 
-__all__ = ["Compilable", "Method", "Watch", "compiled", "compiled_methods", "hook_tables"]
+__all__ = ["compiled"]

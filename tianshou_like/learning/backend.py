@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tianshou_like.compiler import Compilable, Method, Watch, compiled_methods
+from tianshou_like.compiler.method import Method, compiled_methods
+from tianshou_like.compiler.recordings import Compilable
+from tianshou_like.compiler.watch import Watch
 from tianshou_like.core.errors import UsageError, unknown
 from tianshou_like.core.recording import RECORDING, Unsupported
 from tianshou_like.learning.unseen import redefinition, unseen_in_methods, unseen_in_networks

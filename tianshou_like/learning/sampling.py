@@ -8,7 +8,8 @@ import torch
 from gymnasium.spaces import MultiBinary
 from torch import Tensor, distributions
 
-from tianshou_like.compiler import Compilable, compiled
+from tianshou_like.compiler import compiled
+from tianshou_like.compiler.recordings import Compilable
 from tianshou_like.core.tree import Array
 from tianshou_like.learning.actions import BoxActions, Choices
 from tianshou_like.nets.distributions import HALF_LOG_2PI, log_softmaxes

@@ -9,7 +9,8 @@ from types import CodeType
 
 from torch import nn
 
-from tianshou_like.compiler import compiled_methods, hook_tables
+from tianshou_like.compiler.method import compiled_methods
+from tianshou_like.compiler.watch import hook_tables
 from tianshou_like.nets.modules import is_stock
 
 _FEED_THE_NETWORKS = ("network", "inputs")
