@@ -226,15 +226,16 @@ class OnPolicy(Policy):
         out, value, state = self.__through_body(
             network_inputs(self, features, keep_bytes=True), memory, with_extras
         )
-        extras = {name: getattr(memory, name) for name in body.columns} | {"value": value}
-        return out, state, extras if with_extras else {}
+        if not with_extras:
+            return out, state, {}
+        return out, state, {name: getattr(memory, name) for name in body.columns} | {"value": value[:, 0]}
 
     @compiled(numpy=True, per_row=True)
     def __through_body(self, obs: Tree, memory: Memory | None, with_value: bool) -> Any:
         assert self.body is not None
         with acting(self):
             for_actor, for_critic, state = self.body(obs, memory)
-            value = self.critic(for_critic)[:, 0].float() if with_value else None
+            value = self.critic(for_critic).float() if with_value else None
             return self.actor(for_actor).float(), value, state
 
     def greedy(self, obs: Tree) -> Tensor:

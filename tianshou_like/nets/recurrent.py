@@ -50,19 +50,22 @@ class Recurrent(nn.Module):
             first: Which rows begin a sequence. Row 0 does.
             state: The state before each row, which is read only where `first` is set.
         """
-        if first.shape != (len(x),) or state.shape != (len(x), self.state_size) or not first[0]:
+        rows = x.shape[0]
+        if first.shape != (rows,) or state.shape != (rows, self.state_size) or not first[0]:
             raise UsageError(
-                f"{len(x)} rows need as many flags, the first set, and states of {self.state_size}"
+                f"{rows} rows need as many flags, the first set, and states of {self.state_size}"
             )
         if not (self.compiled and x.is_cpu and x.dtype == torch.float32 and self._is_unedited()):
             return self._padded(x, first, state)
         w_in, w_hidden, b_in, b_hidden = self.rnn._parameters.values()
         gates = functional.linear(x, w_in, b_in)  # type: ignore[arg-type]
         if torch.is_grad_enabled():
-            after = _Unroll.apply(gates, w_hidden, b_hidden, first, state)
-        else:
-            after = torch.from_numpy(_unroll(gates.numpy(), w_hidden, b_hidden, first, state)[-1])
-        return after[:, : self.size], after.numpy(force=True) if first.all() else None
+            unrolled = _Unroll.apply(gates, w_hidden, b_hidden, first, state)
+            out, after = unrolled[:, : self.size], unrolled.numpy(force=True)
+        else:  # NumPy slices faster than torch
+            after = _unroll(gates.numpy(), w_hidden, b_hidden, first, state)[-1]
+            out = torch.from_numpy(after[:, : self.size])
+        return out, after if first.all() else None
 
     def _is_unedited(self) -> bool:
         """Whether calling `rnn` would compute what the kernels do."""
