@@ -1,6 +1,7 @@
 """No recording goes stale: after each kind of change, a replay still computes what torch does."""
 
 import copy
+import itertools
 import threading
 import time
 import types
@@ -202,13 +203,14 @@ def test_recording_again_leaves_no_trace(monkeypatch):
 
 def test_a_changed_global_is_found_and_said(monkeypatch):
     fused, plain = Fit(lr=0), Fit(lr=0, backend="torch")
+    ticks = itertools.count()
+    monkeypatch.setattr(time, "monotonic", lambda: next(ticks) / 1000)  # a call or a recording takes 1 ms
     fused.learn(rows(0))
     monkeypatch.setitem(globals(), "SCALE", 5.0)
-    later = time.monotonic() + 1e4
-    monkeypatch.setattr(time, "monotonic", lambda: later)
     with pytest.warns(RuntimeWarning, match=r"Fit.learn no longer computes what was recorded.*global"):
-        loss = fused.learn(rows(0))
-    torch.testing.assert_close(loss, plain.learn(rows(0)))
+        losses = [fused.learn(rows(0)) for _ in range(200)]
+    torch.testing.assert_close(losses[-1], plain.learn(rows(0)))
+    assert losses[100] == losses[0]  # a check at every hundredth call would take 1% of the time
 
 
 def test_an_attribute_that_changes_at_every_call_means_torch_with_a_warning():

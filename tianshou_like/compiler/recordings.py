@@ -27,6 +27,7 @@ _MAX_KEYS = 64
 _MAX_VARIANTS = 3  # for one key, as an attribute may switch back and forth
 _CHURN = 24  # so many recordings in a row that each serve hardly a call
 _CHECK_EVERY = 125  # times as long as recording takes, so that checks take under 1% of a run
+_LONGEST_USE = 0.005  # seconds; of a longer pause between two calls, the rest counts as no part of the run
 
 
 class Compilable(nn.Module):
@@ -65,7 +66,8 @@ class _Recording:
     replay: Replay | None  # None where the call runs in torch
     reason: str | None = None
     fingerprint: int = 0
-    check_at: float = 0.0  # when to record again and compare
+    until_check: float = 0.0  # the seconds of use left before it is recorded again and compared
+    last_used: float = 0.0
     tally: _Tally = field(default_factory=_Tally)
 
 
@@ -133,7 +135,11 @@ class Recordings:
             return method.in_torch(owner, args, kwargs)
         key = tuple(parts)
         for recording in self._by_key.get(key, ()):
-            if recording.replay and time.monotonic() < recording.check_at and self.holds(recording.watch):
+            if recording.replay and recording.until_check > 0 and self.holds(recording.watch):
+                now = time.monotonic()
+                pause = now - recording.last_used
+                recording.until_check -= pause if pause < _LONGEST_USE else _LONGEST_USE
+                recording.last_used = now
                 recording.tally.replays += 1
                 return recording.replay.run(leaves)
         if method in self._given_up or owner._obstacle():
@@ -184,10 +190,9 @@ class Recordings:
         started = time.monotonic()
         trace = record()
         fingerprint = trace.fingerprint()
-        now = time.monotonic()
-        check_at = now + _CHECK_EVERY * (now - started) * max(1, self._count_in_use())
+        until_check = _CHECK_EVERY * (time.monotonic() - started) * max(1, self._count_in_use())
         if due and due.fingerprint == fingerprint:
-            due.check_at = check_at
+            due.until_check = until_check
             return due
         if due:
             warnings.warn(
@@ -203,7 +208,7 @@ class Recordings:
             raise Unsupported("it draws random numbers, whose count depends on the rows")
         watch = Watch(owner, trace.names, trace.recorder.optimizers, gradients=not method.per_row)
         return _Recording(
-            watch, Replay(trace, list(owner.parameters()), numpy=method.numpy), None, fingerprint, check_at
+            watch, Replay(trace, list(owner.parameters()), numpy=method.numpy), None, fingerprint, until_check
         )
 
     def _count_in_use(self) -> int:

@@ -139,11 +139,8 @@ class TwoBackends(Compilable):
         dtype = tensor.dtype
         if dtype == torch.float32 or (dtype == torch.float64 and not _has_float64(self.device)):
             dtype = self._dtype
-        return (
-            tensor
-            if dtype == tensor.dtype and self.device == tensor.device
-            else tensor.to(self.device, dtype)
-        )
+        is_in_place = dtype == tensor.dtype and self.device == tensor.device
+        return tensor if is_in_place else tensor.to(self.device, dtype)
 
     def _parameters_of(self, attributes: Sequence[str]) -> dict[str, nn.Parameter]:
         prefixes = tuple(f"{attribute}." for attribute in attributes)
