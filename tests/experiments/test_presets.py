@@ -12,7 +12,7 @@ from tests.experiments.user_code import Scaled, five
 from tests.toy_envs import Counter
 from tests.training.helpers import at_step, train
 from tests.training.test_trainer import Spy
-from tianshou_like.experiments.runs import rehearse
+from tianshou_like.experiments.runs import announcing, rehearse
 from tianshou_like.experiments.settings import defaults, resolve
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -81,9 +81,15 @@ def test_a_wrapped_env_of_another_family_is_pointed_out(family, name, workers):
 
 
 def test_train_begins_with_the_preset_and_the_backend(capsys):
-    train("dqn", total_steps=4)
+    train("dqn", total_steps=4, progress=False)
+    assert capsys.readouterr() == ("", "")
+    train("dqn", total_steps=4, progress=True)
+    assert capsys.readouterr().err.startswith("training dqn with preset classic, backend fused\n")
+    with announcing():
+        train("dqn", total_steps=4)
     assert capsys.readouterr() == ("", "training dqn with preset classic, backend fused\n")
-    policy = train("dqn", total_steps=4, preset="mujoco", backend="torch").policy
+    with announcing():
+        policy = train("dqn", total_steps=4, preset="mujoco", backend="torch").policy
     line = "training dqn with preset plain (mujoco has no settings for dqn), backend torch"
     assert capsys.readouterr().err == f"{line} ({policy.backend_reason})\n"
 

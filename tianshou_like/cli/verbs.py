@@ -38,7 +38,10 @@ def train(
         # The token keeps apart the runs that a shell loop starts within one second.
         stem = f"{algorithm.lower()}-{env}-seed{options['seed']}-{time.strftime('%Y%m%d-%H%M%S')}"
         options["run_dir"] = os.path.join("runs", re.sub(r"[^\w.-]+", "_", f"{stem}-{secrets.token_hex(2)}"))
-    _report(options["run_dir"], lambda: tl.train(algorithm, env, **options))
+    from tianshou_like.experiments.runs import announcing
+
+    with announcing():
+        _report(options["run_dir"], lambda: tl.train(algorithm, env, **options))
 
 
 def resume(run: str, settings: dict[str, Any], **flags: Any) -> None:

@@ -4,6 +4,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,18 @@ from tianshou_like.training.checks import describe_backend
 from tianshou_like.training.rundir import RunDir
 
 __all__ = ["rehearse", "resume", "train"]
+
+_ANNOUNCING = ContextVar("announcing", default=False)
+
+
+@contextmanager
+def announcing() -> Iterator[None]:
+    """Let `train` name its preset and backend even with `progress=False`, which otherwise keeps it quiet."""
+    token = _ANNOUNCING.set(True)
+    try:
+        yield
+    finally:
+        _ANNOUNCING.reset(token)
 
 
 def train(
@@ -56,7 +69,8 @@ def train(
     if run_dir is not None:
         RunDir(run_dir).require_unused()
     with _new_run(algorithm, env, resolve_seed(seed), settings, run_dir) as (trainer, choice):
-        print(_starting_line(trainer.policy, choice), file=sys.stderr)
+        if trainer.progress or _ANNOUNCING.get():
+            print(_starting_line(trainer.policy, choice), file=sys.stderr)
         return trainer.run(choice.settings["total_steps"])
 
 
