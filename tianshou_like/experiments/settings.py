@@ -5,7 +5,7 @@ import functools
 import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from importlib import resources
+from pathlib import Path
 from typing import Any
 
 from tianshou_like.core.errors import UsageError, check_choice, check_count, unknown
@@ -138,7 +138,7 @@ def choose(cls: type[Policy], env: object, given: Mapping[str, Any]) -> Choice:
     algorithm = algorithm_name(cls)
     preset = copy.deepcopy(_presets().get(family, {}).get(algorithm, {}))
     if family == "classic" and given.get("recurrent"):
-        preset |= copy.deepcopy(_presets()["recurrent"].get(algorithm, {}))
+        preset |= copy.deepcopy(_presets().get("recurrent", {}).get(algorithm, {}))
     if asked.get("init_from") is not None:
         preset["start_steps"] = 0
     settings = defaults(cls) | preset | dict(given)
@@ -169,4 +169,13 @@ def evaluation_kwargs(env: Any, settings: Mapping[str, Any]) -> Any:
 
 @functools.cache
 def _presets() -> dict[str, Any]:
-    return tomllib.loads(resources.files(__package__).joinpath("presets.toml").read_text())
+    """The settings of each family, by algorithm. A key left out takes its constructor's default.
+
+    With `recurrent` set, the family "recurrent" is laid over "classic". A schedule that runs down to 0
+    stretches to a `total_steps` beyond its horizon.
+    """
+    presets: dict[str, Any] = {}
+    for file in Path(__file__).with_name("presets").glob("*.toml"):
+        for family, settings in tomllib.loads(file.read_text(encoding="utf-8")).items():
+            presets.setdefault(family, {})[file.stem] = settings
+    return presets
