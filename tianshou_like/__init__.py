@@ -6,6 +6,7 @@ Names load on first use, so that `--help` and worker processes do not pay for im
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tianshou_like.core.catalog import CLASS_NAMES
 from tianshou_like.core.version import __version__ as __version__
 
 _EXPORTS = {
@@ -23,7 +24,7 @@ _EXPORTS = {
         *("compiled", "gae", "setting"),
     ],
     "nets": ["MLP", "Optimizer"],
-    "policy": ["A2CPolicy", "DDPGPolicy", "DQNPolicy", "PPOPolicy", "SACPolicy", "TD3Policy", "load_policy"],
+    "policy": [*CLASS_NAMES, "load_policy"],
     "training": ["Callback", "EvalRecord", "Logger", "MLflowLogger", "TrainResult", "Trainer", "WandbLogger"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}

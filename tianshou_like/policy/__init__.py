@@ -1,28 +1,23 @@
 """The policy base class, and one file for each algorithm."""
 
-from tianshou_like.learning.agent import Agent
-from tianshou_like.learning.base import Policy, Update
-from tianshou_like.learning.returns import gae
-from tianshou_like.learning.settings import TrainingDefaults
-from tianshou_like.policy.a2c import A2CPolicy
-from tianshou_like.policy.ddpg import DDPGPolicy
-from tianshou_like.policy.dqn import DQNPolicy
-from tianshou_like.policy.ppo import PPOPolicy
-from tianshou_like.policy.registry import load_policy
-from tianshou_like.policy.sac import SACPolicy
-from tianshou_like.policy.td3 import TD3Policy
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "A2CPolicy",
-    "Agent",
-    "DDPGPolicy",
-    "DQNPolicy",
-    "PPOPolicy",
-    "Policy",
-    "SACPolicy",
-    "TD3Policy",
-    "TrainingDefaults",
-    "Update",
-    "gae",
-    "load_policy",
-]
+from tianshou_like.core.catalog import CLASS_NAMES
+from tianshou_like.learning.agent import Agent as Agent
+from tianshou_like.learning.base import Policy as Policy
+from tianshou_like.learning.base import Update as Update
+from tianshou_like.learning.returns import gae as gae
+from tianshou_like.learning.settings import TrainingDefaults as TrainingDefaults
+from tianshou_like.policy.registry import ALGORITHMS
+from tianshou_like.policy.registry import load_policy as load_policy
+
+if TYPE_CHECKING:  # for editors, which cannot follow the catalog
+    from tianshou_like.policy.a2c import A2CPolicy as A2CPolicy
+    from tianshou_like.policy.ddpg import DDPGPolicy as DDPGPolicy
+    from tianshou_like.policy.dqn import DQNPolicy as DQNPolicy
+    from tianshou_like.policy.ppo import PPOPolicy as PPOPolicy
+    from tianshou_like.policy.sac import SACPolicy as SACPolicy
+    from tianshou_like.policy.td3 import TD3Policy as TD3Policy
+else:
+    globals().update(zip(CLASS_NAMES, ALGORITHMS.values()))
+    __all__ = sorted([*CLASS_NAMES, "Agent", "Policy", "TrainingDefaults", "Update", "gae", "load_policy"])

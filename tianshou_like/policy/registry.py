@@ -1,31 +1,20 @@
 """The built-in algorithms by name, and building one from a file."""
 
+import pkgutil
 from typing import Any
 
 import torch
 
+from tianshou_like.core.catalog import ALGORITHM_PATHS
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.files import PathLike, blaming
 from tianshou_like.learning import files
 from tianshou_like.learning.base import Policy
 from tianshou_like.learning.loading import rebuild
-from tianshou_like.policy.a2c import A2CPolicy
-from tianshou_like.policy.ddpg import DDPGPolicy
-from tianshou_like.policy.dqn import DQNPolicy
-from tianshou_like.policy.ppo import PPOPolicy
-from tianshou_like.policy.sac import SACPolicy
-from tianshou_like.policy.td3 import TD3Policy
 
 ALGORITHMS: dict[str, type[Policy]] = {
-    "a2c": A2CPolicy,
-    "ddpg": DDPGPolicy,
-    "dqn": DQNPolicy,
-    "ppo": PPOPolicy,
-    "sac": SACPolicy,
-    "td3": TD3Policy,
+    name: pkgutil.resolve_name(path) for name, path in ALGORITHM_PATHS.items()
 }
-
-
 files.register(*ALGORITHMS.values())
 
 

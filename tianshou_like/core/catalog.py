@@ -1,0 +1,14 @@
+"""The built-in algorithms. A line here registers one: for `train`, the command line, files and `tl.Name`.
+
+They are import paths, as a user's would be, so that listing them does not import torch.
+"""
+
+ALGORITHM_PATHS = {
+    "a2c": "tianshou_like.policy.a2c:A2CPolicy",
+    "ddpg": "tianshou_like.policy.ddpg:DDPGPolicy",
+    "dqn": "tianshou_like.policy.dqn:DQNPolicy",
+    "ppo": "tianshou_like.policy.ppo:PPOPolicy",
+    "sac": "tianshou_like.policy.sac:SACPolicy",
+    "td3": "tianshou_like.policy.td3:TD3Policy",
+}
+CLASS_NAMES = [path.partition(":")[2] for path in ALGORITHM_PATHS.values()]
