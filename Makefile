@@ -6,7 +6,7 @@ BIN = $(VENV)/bin
 # These two pin OpenBLAS to an older, slower kernel where they are set.
 FULL_SPEED = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 
-.PHONY: setup demo test test-quick test-oldest lint docs peers bench
+.PHONY: setup demo test test-quick test-oldest lint docs peers bench agreement
 
 setup: $(VENV)/.installed
 
@@ -31,6 +31,9 @@ peers: $(PEERS)/.installed
 # The parts that time other libraries call `make peers` themselves.
 bench: setup
 	$(FULL_SPEED) $(BIN)/python benchmark/speed.py $(ARGS)
+
+agreement: $(PEERS)/.installed
+	$(PEERS)/bin/python benchmark/agreement.py $(ARGS)
 
 test: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal
