@@ -14,7 +14,7 @@ _EXPORTS = {
     "core.acting": ["Action", "Actor", "Column"],
     "core.errors": ["DivergenceError", "EnvError", "FileFormatError", "UsageError"],
     "core.schedule": ["Schedule"],
-    "data": ["Batch", "CachedReplayBuffer", "export_minari", "import_dataset"],
+    "data": ["Batch", "CachedReplayBuffer", "Hindsight", "Sampler", "export_minari", "import_dataset"],
     "envs": ["EnvPool", "check_env", "make_envs"],
     "experiments": ["export_onnx", "resume", "train", "tune"],
     "experiments.report.output": ["Report", "report"],

@@ -1,8 +1,10 @@
-"""Batches, the replay buffer, its file format, and other libraries' datasets. No torch."""
+"""Batches, the replay buffer, its samplers and its file format, and other libraries' datasets. No torch."""
 
 from tianshou_like.data.batch import Batch
 from tianshou_like.data.buffer import CachedReplayBuffer
 from tianshou_like.data.datasets import export_minari, import_dataset
+from tianshou_like.data.hindsight import Hindsight
+from tianshou_like.data.sampler import BufferView, Sampler
 from tianshou_like.data.summary import describe
 
-__all__ = ["Batch", "CachedReplayBuffer", "describe", "export_minari", "import_dataset"]
+__all__ = ["Batch", "BufferView", "CachedReplayBuffer", "Hindsight", "Sampler", "describe", "export_minari", "import_dataset"]

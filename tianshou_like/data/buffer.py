@@ -1,5 +1,6 @@
 """The replay buffer, for on-policy and off-policy work alike."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from itertools import pairwise
 from typing import Any, Self
@@ -13,20 +14,24 @@ from tianshou_like.core import hdf5
 from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import UsageError, check_count, check_number, unknown
 from tianshou_like.core.files import PathLike
+from tianshou_like.core.state import read_state, write_state
 from tianshou_like.data import buffer_file, relabel, replay, transfer
 from tianshou_like.data.batch import Batch
 from tianshou_like.data.layout import Layout, check_columns, check_info_keys
 from tianshou_like.data.options import SPACES, STORAGE_OPTIONS, FixedColumns, Options, check_seed
+from tianshou_like.data.sampler import BufferView, Sampler, check_sample
 from tianshou_like.data.storage import Storage
 
 __all__ = ["CachedReplayBuffer"]
+
+_SAMPLER = "sampler_state"  # the group in a file
 
 
 class CachedReplayBuffer(Options):
     """Steps in one main ring and a cache for each env. A step is visible as soon as it is added.
 
-    Each argument is also an attribute. `seed`, `prioritized` and `alpha` may be assigned at any time, and
-    the others until the buffer has its spaces.
+    Each argument is also an attribute. `seed`, `prioritized`, `alpha` and `sampler` may be assigned at any
+    time, and the others until the buffer has its spaces.
 
     Attributes:
         env_spec_json: The env that the steps come from, as its `spec.to_json()`, or None. It is saved with
@@ -49,7 +54,12 @@ class CachedReplayBuffer(Options):
         store_obs_next: If False, each observation is stored once. Results are the same either way.
         frame_stack: How many frames make up an observation that is read back, up to 1,024. More than 1
             implies `store_obs_next=False`.
+        sampler: What `sample` leaves its work to, such as a `Hindsight`. A file holds no code, so assign
+            it again after `load_hdf5`.
     """
+
+    sampler: Sampler | None = None
+    __sampler: Sampler | None = None  # a subclass may have another use for the name `sampler`
 
     def __init__(
         self,
@@ -67,6 +77,7 @@ class CachedReplayBuffer(Options):
         alpha: float = 0.6,
         store_obs_next: bool = True,
         frame_stack: int = 1,
+        sampler: Sampler | None = None,
     ) -> None:
         vars(self).update(_storage=None, observation_space=None, action_space=None, frame_stack=1)
         self.size = size
@@ -81,10 +92,20 @@ class CachedReplayBuffer(Options):
         self.alpha = alpha
         self.store_obs_next = store_obs_next
         self.frame_stack = frame_stack
+        if sampler is not None:
+            self.sampler = _check_sampler(sampler)
         if observation_space is not None and action_space is not None:
             self.bind(observation_space, action_space)
         elif observation_space is not None or action_space is not None:
             raise UsageError("give both observation_space and action_space, or leave both to a collector")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "sampler" and (isinstance(value, Sampler | None) or type(self) is CachedReplayBuffer):
+            sampler = None if value is None else _check_sampler(value)
+            if sampler is not None and self.observation_space is not None and self.action_space is not None:
+                sampler.check_spaces(self.observation_space, self.action_space)
+            self.__sampler = sampler
+        super().__setattr__(name, value)
 
     def __len__(self) -> int:
         return 0 if self._storage is None else len(self._storage)
@@ -117,6 +138,8 @@ class CachedReplayBuffer(Options):
         info_keys = check_info_keys(self.info_keys)
         layout = Layout(observation_space, action_space, self.obs_dtype, merged, info_keys)
         spaces = {"observation_space": observation_space, "action_space": action_space}
+        if self.__sampler is not None:
+            self.__sampler.check_spaces(observation_space, action_space)
         storage = self._storage
         if storage is not None and storage.spaces_inferred:
             transfer.check_contents(storage, observation_space, action_space)
@@ -188,6 +211,8 @@ class CachedReplayBuffer(Options):
     ) -> Batch:
         """Draw rows with replacement. A prioritised buffer adds `weight`, `row_index` and `row_serial`.
 
+        With a `sampler`, the result is that one's.
+
         Args:
             batch_size: How many rows.
             n_step: The most steps to sum rewards over. An episode's end, a cut or a lost life stops a sum.
@@ -206,8 +231,14 @@ class CachedReplayBuffer(Options):
         storage = self._storage
         if not storage:
             raise UsageError("cannot sample from an empty buffer; collect or add steps first")
-        uniform = self._rng.random(batch_size)
-        return replay.sample(storage, uniform, n_step, gamma, beta if self.prioritized else None, clip)
+        exponent = beta if self.prioritized else None
+        if self.__sampler is not None:
+            view = BufferView(storage, self._rng, n_step, gamma, exponent, clip)
+            return check_sample(self.__sampler.sample(view, batch_size), self.__sampler, view)
+        rows, extras = replay.draw(storage, self._rng.random(batch_size), exponent)
+        batch = replay.read(storage, rows, n_step, gamma, clip)
+        batch.__dict__.update(extras)
+        return batch
 
     def update_priorities(self, batch: Batch, td_errors: npt.ArrayLike) -> None:
         """Set the priorities of sampled rows. A row that was since moved or overwritten is skipped.
@@ -261,6 +292,7 @@ class CachedReplayBuffer(Options):
             **options: As for the constructor; by default this one's, except for `cache_size`. `columns`
                 and `info_keys` are added to those stored, and `frame_stack` cannot change.
         """
+        sampler = options.pop("sampler", self.__sampler)
         settings: dict[str, Any] = self._settings() | {"cache_size": None}
         for name in options:
             if name not in settings:
@@ -272,6 +304,8 @@ class CachedReplayBuffer(Options):
         settings["info_keys"] = self.info_keys | check_info_keys(options.get("info_keys"))
         other = type(self)(**settings)
         other.env_spec_json = self.env_spec_json
+        if sampler is not None:
+            other.sampler = _check_sampler(sampler)
         if self._storage is not None and other._storage is not None:
             other._storage.spaces_inferred = self._storage.spaces_inferred and "action_space" not in options
         if self._storage:
@@ -304,6 +338,9 @@ class CachedReplayBuffer(Options):
         settings = self._settings() | (dict.fromkeys(SPACES) if self._storage is None else {})
         header = buffer_file.Header(settings, self._rng.bit_generator.state, self.env_spec_json)
         buffer_file.write(group, header, self._storage, compression)
+        if self.__sampler is not None:
+            saved = {"class": type(self.__sampler).__name__, "state": self.__sampler.get_state()}
+            write_state(group.create_group(_SAMPLER), saved)
 
     @classmethod
     def read_from(cls, group: h5py.Group) -> Self:
@@ -319,8 +356,13 @@ class CachedReplayBuffer(Options):
         return buffer
 
     def restore_from(self, group: h5py.Group) -> None:
-        """Become the buffer in `group`. If this one has spaces, the saved one must suit its collector."""
-        saved = self.read_from(group)
+        """Become the buffer in `group`. If this one has spaces, the saved one must suit its collector.
+
+        It keeps its sampler, which takes the state of the saved one.
+        """
+        # A subclass that reads nothing of its own keeps its attributes, which a new instance would reset.
+        reads_more = getattr(self.read_from, "__func__", None) is not _READ_FROM
+        saved = self.read_from(group) if reads_more else CachedReplayBuffer.read_from(group)
         if self.observation_space is not None and self.action_space is not None:
             for name in ("num_envs", "frame_stack", "info_keys"):
                 if getattr(saved, name) != getattr(self, name):
@@ -330,12 +372,38 @@ class CachedReplayBuffer(Options):
             if not all(x is not None and x.spaces_inferred for x in (saved._storage, self._storage)):
                 saved.bind(self.observation_space, self.action_space, columns=self.columns)
         saved.env_spec_json = saved.env_spec_json or self.env_spec_json
+        sampler = self.__sampler
+        _restore_sampler(sampler, group)
+        if sampler is not None:
+            saved.sampler = sampler
         vars(self).update(vars(saved))
+
+
+_READ_FROM = vars(CachedReplayBuffer)["read_from"].__func__
 
 
 def storage_of(buffer: CachedReplayBuffer) -> Storage | None:
     """The arrays of `buffer`, for this package's other modules. A Storage trusts its arguments."""
     return buffer._storage
+
+
+def _check_sampler(sampler: Any) -> Sampler:
+    if not isinstance(sampler, Sampler):
+        raise UsageError(f"sampler must be None or an instance of tl.Sampler, got {sampler!r:.80}")
+    return sampler
+
+
+def _restore_sampler(sampler: Sampler | None, group: h5py.Group) -> None:
+    if _SAMPLER not in group:
+        return
+    with buffer_file.reading(group):
+        saved = read_state(hdf5.member(group, _SAMPLER))
+        name, state = saved["class"], saved["state"]
+    if sampler is not None and type(sampler).__name__ == name:
+        sampler.set_state(state)
+    else:
+        now = "none" if sampler is None else f"a {type(sampler).__name__}"
+        warnings.warn(f"the saved buffer had a {name} as its sampler, and this one has {now}", stacklevel=3)
 
 
 def _check_fraction(name: str, value: Any) -> float:

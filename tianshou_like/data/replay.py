@@ -7,45 +7,90 @@ import numpy.typing as npt
 
 from tianshou_like.core.errors import DivergenceError, UsageError
 from tianshou_like.core.tree import Array
-from tianshou_like.data import sampling
+from tianshou_like.data import sampling, walking
 from tianshou_like.data.batch import Batch
 from tianshou_like.data.storage import Storage
 
-__all__ = ["sample", "update_priorities"]
+__all__ = ["draw", "read", "read_relabelled", "update_priorities"]
+
+_NO_FLAGS = np.zeros(0, bool)
 
 
-def sample(
-    storage: Storage, uniform: Array, n_step: int, gamma: float | None, beta: float | None, clip: float | None
-) -> Batch:
-    """A row for each number in `uniform`, drawn by priority if there is a `beta`. `storage` is not empty."""
-    ring, batch_size = storage.ring, len(uniform)
-    rows = np.empty(batch_size, np.int64)
-    extras = {}
+def draw(storage: Storage, uniform: Array, beta: float | None) -> tuple[Array, dict[str, Array]]:
+    """A row for each number in `uniform`, drawn by priority if there is a `beta`, and the extras for that.
+
+    `storage` is not empty.
+    """
+    ring = storage.ring
+    rows = np.empty(len(uniform), np.int64)
     if beta is None:
         sampling.draw_uniformly(ring.state, ring.envs, uniform, rows)
-    else:
-        weight = np.empty(batch_size, np.float32)
-        sampling.draw_by_priority(ring.tree, uniform, beta, rows, weight)
-        extras = {"weight": weight, "row_index": rows, "row_serial": ring.serial.take(rows)}
-    last_rows = rows
-    if gamma is not None:
-        last_rows = rows.copy()
-        sums = extras["rew"] = np.empty(batch_size, np.float32)
-        discounts = extras["discount"] = np.empty(batch_size, np.float32)
-        rew, terminated = storage.named["rew"], storage.named["terminated"]
-        life_lost = storage.named.get("life_lost", terminated)
-        if n_step > storage.capacity:  # no sum is longer, and the kernel counts in 64 bits
-            n_step = storage.capacity
-        limit = math.inf if clip is None else clip
-        sampling.sum_rewards(
-            ring.links, rew, terminated, life_lost, last_rows, n_step, gamma, limit, sums, discounts
-        )
-    elif clip is not None:
-        extras["rew"] = storage.named["rew"].take(rows).clip(-clip, clip)
+        return rows, {}
+    weight = np.empty(len(rows), np.float32)
+    sampling.draw_by_priority(ring.tree, uniform, beta, rows, weight)
+    return rows, {"weight": weight, "row_index": rows, "row_serial": ring.serial.take(rows)}
+
+
+def read(storage: Storage, rows: Array, n_step: int, gamma: float | None, clip: float | None) -> Batch:
+    """`rows` as a sample."""
+    batch = Batch()
+    if gamma is None:
+        batch.__dict__ = storage.gather(rows, rows)
+        if clip is not None:
+            batch.rew = batch.rew.clip(-clip, clip)
+        return batch
+    last_rows = rows.copy()
+    sums = np.empty(len(rows), np.float32)
+    discounts = np.empty(len(rows), np.float32)
+    _sum_rewards(storage, last_rows, n_step, gamma, clip, sums, discounts)
+    batch.__dict__ = storage.gather(rows, last_rows)
+    batch.rew = sums
+    batch.discount = discounts
+    return batch
+
+
+def read_relabelled(
+    storage: Storage,
+    rows: Array,
+    n_step: int,
+    gamma: float | None,
+    clip: float | None,
+    rew: Array,
+    terminated: Array,
+) -> Batch:
+    """Like `read`, with a line of `rew` and `terminated` for the steps that each of the first rows sums."""
+    count = len(rew)
+    factor = 1.0 if gamma is None else gamma
+    last_rows = rows.copy()
+    sums = np.empty(len(rows), np.float32)
+    discounts = np.empty(len(rows), np.float32)
+    ends = np.empty(count, bool)
+    life_lost = storage.named.get("life_lost", _NO_FLAGS)
+    limit = math.inf if clip is None else clip
+    walking.sum_given_rewards(
+        storage.ring.links, rew, terminated, life_lost, last_rows, factor, limit, sums, discounts, ends
+    )
+    _sum_rewards(storage, last_rows[count:], n_step, factor, clip, sums[count:], discounts[count:])
     batch = Batch()
     batch.__dict__ = storage.gather(rows, last_rows)
-    batch.__dict__.update(extras)
+    batch.rew = sums
+    batch.terminated[:count] = ends
+    if gamma is not None:
+        batch.discount = discounts
     return batch
+
+
+def _sum_rewards(
+    storage: Storage, rows: Array, n_step: int, gamma: float, clip: float | None, sums: Array, discounts: Array
+) -> None:
+    rew, terminated = storage.named["rew"], storage.named["terminated"]
+    life_lost = storage.named.get("life_lost", terminated)
+    if n_step > storage.capacity:  # no sum is longer, and the kernel counts in 64 bits
+        n_step = storage.capacity
+    limit = math.inf if clip is None else clip
+    sampling.sum_rewards(
+        storage.ring.links, rew, terminated, life_lost, rows, n_step, gamma, limit, sums, discounts
+    )
 
 
 def update_priorities(storage: Storage, batch: Batch, td_errors: npt.ArrayLike, alpha: float) -> None:

@@ -4,7 +4,8 @@ Ctrl-C can arrive between any two lines of Python, but not inside a kernel. So a
 of a kernel, or is prepared on the side and takes effect in one assignment.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -198,6 +199,17 @@ class Storage:
         """Whether each of `rows` has no successor."""
         return self.ring.links[rows, r.NEXT] == r.NONE
 
+    @cached_property
+    def span_index(self) -> tuple[Array, Array]:
+        """The `spans` and `indexed` that `walking.move_rows` keeps. Only a sampler pays for their memory."""
+        return np.zeros((self.size, 2), np.int32), np.zeros(1, np.int64)
+
+    def take(self, column: int, rows: Array) -> Array:
+        """Copy out one field of `rows`. Of a frame stack, that is the newest frame."""
+        if column not in self.side:
+            return self.arrays[column].take(rows, 0)
+        return self._frames_of([column], self._next_frames(rows))[0]
+
     def gather(self, rows: Array, last_rows: Array) -> dict[str, Tree]:
         """Copy out the fields of `rows`, with what follows a step taken from `last_rows`."""
         if not self.frame_leaves and len(rows) * self.row_bytes <= _SMALL_BATCH_BYTES:
@@ -209,13 +221,17 @@ class Storage:
         ]
         if not self.frame_leaves:
             return self.layout.nest(values)
-        links = self.ring.links.take(last_rows, 0)
-        following = np.where(links[:, r.FINAL] == r.NONE, links[:, r.NEXT], links[:, r.FINAL])
+        following = self._next_frames(last_rows)
         if self.frame_stack > 1:
             following = np.column_stack([self.trace(last_rows, self.frame_stack - 1), following])
             rows = self.trace(rows, self.frame_stack)
         values[r.OBS : r.OBS] = self.frames(rows) + self.frames(following)
         return self.layout.nest(values)
+
+    def _next_frames(self, rows: Array) -> Array:
+        """References to the next observations of `rows`, where each frame is stored once."""
+        links = self.ring.links.take(rows, 0)
+        return np.where(links[..., r.FINAL] == r.NONE, links[..., r.NEXT], links[..., r.FINAL])
 
     def _gather_small(self, rows: Array, last_rows: Array) -> list[Array]:
         """One allocation and one kernel call for all fields: here a call costs as much as the copying."""
@@ -239,10 +255,13 @@ class Storage:
 
     def frames(self, references: Array) -> list[Array]:
         """Copy out frames: an array for each leaf of the observation."""
+        return self._frames_of(self.side, references)
+
+    def _frames_of(self, columns: Iterable[int], references: Array) -> list[Array]:
         aside = np.nonzero(references < 0)
         slots = -2 - references[aside]
         leaves = []
-        for column in self.side:
+        for column in columns:
             frames = self.arrays[column - self.frame_leaves].take(references, 0, mode="clip")
             if len(slots):
                 frames[aside] = self.arrays[column].take(slots, 0)
