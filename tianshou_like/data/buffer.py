@@ -222,6 +222,13 @@ class CachedReplayBuffer(Options):
             raise UsageError("update_priorities takes the Batch that sample returned")
         replay.update_priorities(self._storage, batch, td_errors, self.alpha)
 
+    def reset_top_priority(self) -> None:
+        """Give new steps the highest priority now stored, or else 1, instead of the highest ever set."""
+        if not self.prioritized or self._storage is None:
+            raise UsageError("reset_top_priority needs a buffer with prioritized=True that holds steps")
+        tree = self._storage.ring.tree
+        tree[0] = tree[len(tree) // 2 :].max(initial=1.0)
+
     def relabel_rewards(
         self, rewards: Callable[[Batch], npt.ArrayLike] | npt.ArrayLike, *, batch_size: int = 1024
     ) -> None:

@@ -34,8 +34,6 @@ OTHER_DEFAULTS: dict[str, Any] = {
     "cache_size": None,
     "info_keys": None,
     "life_lost": False,
-    "prioritized": False,
-    "priority_alpha": 0.6,
     "warm_start": None,
 }
 OPTIONAL_DEFAULTS: dict[str, Any] = dict.fromkeys(
@@ -102,7 +100,10 @@ def policy_defaults(cls: type[Policy]) -> dict[str, Any]:
 def defaults(cls: type[Policy]) -> dict[str, Any]:
     """Every setting of a run with its default."""
     shared = OTHER_DEFAULTS | OPTIONAL_DEFAULTS | ENV_DEFAULTS | POOL_DEFAULTS | TRAINER_DEFAULTS
-    return shared | vars(cls.defaults) | policy_defaults(cls)
+    training = vars(cls.defaults) | {
+        "priority_beta": None
+    }  # the trainer's to fill in, if there are priorities
+    return shared | training | policy_defaults(cls)
 
 
 def without_policys_own(cls: type[Policy], settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,8 @@ from tianshou_like.learning.exploration import (
     noise_columns,
     noisy_action,
 )
+from tianshou_like.learning.hooks import ReplayHooks
+from tianshou_like.learning.judge import Judge
 from tianshou_like.learning.losses import (
     clipped_value_loss,
     huber_td_loss,
@@ -21,7 +23,7 @@ from tianshou_like.learning.losses import (
     standardized,
     temperature_loss,
 )
-from tianshou_like.learning.networks import network_inputs
+from tianshou_like.learning.networks import build_mlp, network_inputs
 from tianshou_like.learning.on_policy import OnPolicy
 from tianshou_like.learning.parts import Critics, add_temperature, as_number, move_target
 from tianshou_like.learning.replay import Replay, to_replay
@@ -37,10 +39,12 @@ __all__ = [
     "CommonSettings",
     "ContinuousPolicy",
     "Critics",
+    "Judge",
     "Minibatch",
     "OnPolicy",
     "Policy",
     "Replay",
+    "ReplayHooks",
     "Rollout",
     "TrainingDefaults",
     "Update",
@@ -48,6 +52,7 @@ __all__ = [
     "as_number",
     "best_legal",
     "box_distribution",
+    "build_mlp",
     "choice_distribution",
     "clipped_value_loss",
     "compiled",

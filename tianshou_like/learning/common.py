@@ -16,6 +16,8 @@ class CommonSettings:
         noise: The kind of noise of `noisy_action`.
         noise_std: Its size.
         noise_theta: Its decay.
+        target_noise: The noise that smooths a target's action.
+        target_noise_clip: Its limit.
     """
 
     hidden_sizes = setting(None, search=[[64, 64], [128, 128], [256, 256]])
@@ -39,3 +41,5 @@ class CommonSettings:
         search={"low": 0.05, "high": 0.5, "log": True},
     )
     noise_theta = setting(0.15, 'The share by which "ou" noise decays at each step.', above=0, at_most=1)
+    target_noise = setting(0.2, "The standard deviation of the noise on the target's action.", at_least=0)
+    target_noise_clip = setting(0.5, "The largest size of that noise.", at_least=0)

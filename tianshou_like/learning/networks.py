@@ -249,6 +249,19 @@ class WithNetworks(Configurable):
         return out[:, None] if out.ndim == 1 else out.flatten(1)
 
 
+def build_mlp(policy: WithNetworks, name: str, in_size: int, out_size: int, **options: Any) -> MLP:
+    """An MLP with the policy's layers, for inputs other than observations, which `policy.network` takes.
+
+    Args:
+        policy: The policy.
+        name: It keys the seed, so no two networks start alike.
+        in_size: The number of inputs.
+        out_size: The number of outputs.
+        **options: Arguments of `MLP` that differ from the policy's.
+    """
+    return policy._mlp(in_size, out_size, **{"seed": derive_seed(policy.seed, "weights", name), **options})
+
+
 def network_inputs(policy: WithNetworks, features: Features, *, keep_bytes: bool = False) -> Tree:
     """`policy.inputs(features)` as an argument for a compiled method, which takes arrays faster than tensors.
 

@@ -1,7 +1,7 @@
 """Parts of off-policy algorithms: target networks, an ensemble of critics, and a learned temperature."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -57,6 +57,7 @@ class Critics:
         action_size: The numbers in an action.
         out_size: The outputs of each, such as its quantiles.
         targets: Whether each has a target network, named with "_target" added.
+        build: A function from a critic's name to its module, for critics that are no plain networks.
         **options: Arguments of `MLP` that differ from the policy's.
     """
 
@@ -68,6 +69,7 @@ class Critics:
         *,
         out_size: int = 1,
         targets: bool = True,
+        build: Callable[[str], nn.Module] | None = None,
         **options: Any,
     ) -> None:
         given = {f"critic{i + 1}": None for i in range(critics)} if isinstance(critics, int) else critics
@@ -79,7 +81,10 @@ class Critics:
         self._policy = policy
         self._shape = (-1,) if out_size == 1 else (-1, out_size)
         for name, module in given.items():
-            critic = policy.network(name, module, out_size, extra_inputs=action_size, **options)
+            if build is None:
+                critic = policy.network(name, module, out_size, extra_inputs=action_size, **options)
+            else:
+                critic = build(name)
             setattr(policy, name, critic)
             if targets:
                 setattr(policy, f"{name}_target", frozen_copy(critic))
@@ -89,9 +94,12 @@ class Critics:
         """The critics, or their targets."""
         return [getattr(self._policy, f"{name}_target" if target else name) for name in self.names]
 
-    def __call__(self, obs: Tree, act: Tensor, *, target: bool = False) -> Tensor:
-        """Q(s, a) of each critic or target, of shape (critics, rows), or (critics, rows, out_size)."""
-        return torch.stack([net(obs, act).reshape(self._shape) for net in self.networks(target=target)])
+    def __call__(self, obs: Tree, *inputs: Tensor, target: bool = False) -> Tensor:
+        """Q(s, a) of each critic or target, of shape (critics, rows), or (critics, rows, out_size).
+
+        `inputs` are the actions, and whatever else critics from `build` take.
+        """
+        return torch.stack([net(obs, *inputs).reshape(self._shape) for net in self.networks(target=target)])
 
     def move_targets(self, tau: float) -> None:
         """Move each target towards its critic."""

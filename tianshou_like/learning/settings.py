@@ -24,13 +24,19 @@ CUSTOM = "<custom>"
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingDefaults:
-    """What a Trainer does with a policy unless told otherwise. `Trainer` describes each field."""
+    """What a Trainer does with a policy unless told otherwise. `Trainer` describes each field.
+
+    `prioritized` and `priority_alpha` are for the buffer that `train` builds.
+    """
 
     step_per_collect: int | None = None
     update_per_step: float | None = None
     batch_size: int | None = None
     repeat: int | None = None
     start_steps: int = 0
+    prioritized: bool = False
+    priority_alpha: float = 0.6
+    priority_beta: float | Schedule | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,16 +2,20 @@
 
 from tianshou_like.nets.cnn import CNN
 from tianshou_like.nets.distributions import categorical, gaussian, mean_and_log_std, squashed_gaussian
+from tianshou_like.nets.embeddings import Embeddings, WithEmbeddings
 from tianshou_like.nets.encoded import Encoded
-from tianshou_like.nets.mlp import MLP
+from tianshou_like.nets.mlp import ACTIVATIONS, MLP
 from tianshou_like.nets.modules import acting, frozen_copy, training_mode
 from tianshou_like.nets.optim import Optimizer
 
 __all__ = [
+    "ACTIVATIONS",
     "CNN",
     "MLP",
+    "Embeddings",
     "Encoded",
     "Optimizer",
+    "WithEmbeddings",
     "acting",
     "categorical",
     "frozen_copy",

@@ -41,10 +41,8 @@ class TD3Policy(ContinuousPolicy):
     noise: str = CommonSettings.noise
     noise_std: float | Schedule = CommonSettings.noise_std
     noise_theta: float = CommonSettings.noise_theta
-    target_noise: float = setting(
-        0.2, "The standard deviation of the noise on the target's action.", at_least=0
-    )
-    target_noise_clip: float = setting(0.5, "The largest size of that noise.", at_least=0)
+    target_noise: float = CommonSettings.target_noise
+    target_noise_clip: float = CommonSettings.target_noise_clip
     actor_every: int = setting(
         2, "The critic updates for each update of the actor and the targets.", at_least=1
     )

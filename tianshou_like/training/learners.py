@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from tianshou_like.collect import CollectResult
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.schedule import value_at
 from tianshou_like.data import Batch, CachedReplayBuffer
+from tianshou_like.learning import ReplayHooks
 from tianshou_like.policy import Policy, Update
 from tianshou_like.training.plan import Plan, update_ratio
 from tianshou_like.training.state import TrainerState
@@ -14,6 +16,17 @@ def learn_from_rollout(policy: Policy, rollout: Batch, plan: Plan, state: Traine
     """Update once on the whole of `rollout`."""
     options: dict[str, Any] = plan.rollout_options()
     _count(policy.update(rollout, **options), state)
+
+
+def steps_to_learn(policy: Policy, result: CollectResult, state: TrainerState) -> int:
+    """The env steps whose updates are due after a collect. A policy with hooks may hold them back."""
+    if not isinstance(policy, ReplayHooks):
+        return result.n_step
+    if result.n_episode:
+        policy.on_episodes(result.returns, result.lengths)
+    n_step = state.held_steps + result.n_step
+    state.held_steps = n_step if policy.holds_updates(n_step) else 0
+    return n_step - state.held_steps
 
 
 def learn_from_replay(
@@ -35,6 +48,8 @@ def learn_from_replay(
             if update.priorities is None:
                 raise UsageError(f"{type(policy).__name__} returns no priorities for a prioritised buffer")
             buffer.update_priorities(batch, update.priorities)
+        if isinstance(policy, ReplayHooks):
+            policy.on_update(buffer)
         _count(update, state)
 
 

@@ -65,7 +65,11 @@ def make_plan(policy: Policy, collector: Collector, test_envs: EnvPool | None, *
     if given["priority_beta"] is not None and not buffer.prioritized:
         raise UsageError("priority_beta needs a prioritised buffer; set prioritized=True")
 
-    values = given | {key: default for key, default in vars(policy.defaults).items() if given[key] is None}
+    values = {
+        key: getattr(policy.defaults, key, None) if value is None else value for key, value in given.items()
+    }
+    if not buffer.prioritized:
+        values["priority_beta"] = None
     if test_envs is None:
         values["eval_every"] = None
     if policy.on_policy:

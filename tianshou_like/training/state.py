@@ -24,6 +24,7 @@ class TrainerState:
         episodes: The training episodes that have ended.
         update_remainder: The fraction of an update that carries over, as a numerator over `remainder_unit`.
         remainder_unit: The denominator of `update_per_step`.
+        held_steps: The env steps whose updates the policy has held back.
         random_start: Whether the steps before learning are random. If not, the policy takes them.
         default_beta: The schedule of `priority_beta`, where none was given.
         logged_step: The env step of the last row of progress.csv.
@@ -44,6 +45,7 @@ class TrainerState:
     episodes: int = 0
     update_remainder: int = 0
     remainder_unit: int = 1
+    held_steps: int = 0
     random_start: bool = True
     default_beta: float | Schedule | None = None
     logged_step: int = 0
@@ -73,6 +75,7 @@ class TrainerState:
             "env_steps": self.env_steps,
             "updates": self.updates,
             "owed": self.update_remainder,
+            "held_steps": self.held_steps,
             "eval_seed": self.eval_seed,
             "episodes": self.episodes,
             "random_start": self.random_start,
@@ -102,6 +105,7 @@ class TrainerState:
             episodes=saved["episodes"],
             update_remainder=saved["owed"],
             remainder_unit=remainder_unit,
+            held_steps=int(saved.get("held_steps", 0)),
             random_start=bool(saved.get("random_start", True)),
             default_beta=saved["beta"],
             logged_step=int(saved["logged"][0]),

@@ -20,7 +20,7 @@ from tianshou_like.policy import Policy
 from tianshou_like.training import checks, history
 from tianshou_like.training.building import build_callbacks, build_loggers
 from tianshou_like.training.callbacks import display_name, get_states, hooked, set_states
-from tianshou_like.training.learners import learn_from_replay, learn_from_rollout
+from tianshou_like.training.learners import learn_from_replay, learn_from_rollout, steps_to_learn
 from tianshou_like.training.loggers import Logger, logging_to
 from tianshou_like.training.outputs import Outputs
 from tianshou_like.training.planned import Planned, check_may_change
@@ -330,7 +330,7 @@ class Trainer(Planned):
             learn_from_rollout(policy, rollout, self.plan, state)
             buffer.clear()
         elif not is_starting:
-            learn_from_replay(policy, buffer, result.n_step, self.plan, state)
+            learn_from_replay(policy, buffer, steps_to_learn(policy, result, state), self.plan, state)
 
     def _finish(self) -> None:
         self._evaluate()
