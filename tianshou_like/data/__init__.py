@@ -7,4 +7,13 @@ from tianshou_like.data.hindsight import Hindsight
 from tianshou_like.data.sampler import BufferView, Sampler
 from tianshou_like.data.summary import describe
 
-__all__ = ["Batch", "BufferView", "CachedReplayBuffer", "Hindsight", "Sampler", "describe", "export_minari", "import_dataset"]
+__all__ = [
+    "Batch",
+    "BufferView",
+    "CachedReplayBuffer",
+    "Hindsight",
+    "Sampler",
+    "describe",
+    "export_minari",
+    "import_dataset",
+]

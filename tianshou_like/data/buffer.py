@@ -394,6 +394,11 @@ def storage_of(buffer: CachedReplayBuffer) -> Storage | None:
     return buffer._storage
 
 
+def sampler_of(buffer: CachedReplayBuffer) -> Sampler | None:
+    """The sampler that `buffer` uses, also if a subclass has another use for the name."""
+    return vars(buffer).get("_CachedReplayBuffer__sampler")
+
+
 def _check_sampler(sampler: Any) -> Sampler:
     if not isinstance(sampler, Sampler):
         raise UsageError(f"sampler must be None or an instance of tl.Sampler, got {sampler!r:.80}")

@@ -54,7 +54,7 @@ class Hindsight(Sampler):
         check_goals(observation_space)
 
     def sample(self, view: BufferView, batch_size: int) -> Batch:
-        """Rows drawn as usual, the first of them with new goals and with the rewards and endings for those."""
+        """Rows drawn as usual, the first of them with new goals, and the rewards and endings for those."""
         rows = view.draw(batch_size)
         count = int(self.share * batch_size + view.rng.random())  # rounded at random, to be right on average
         if not count:
@@ -72,7 +72,7 @@ class Hindsight(Sampler):
         return batch
 
     def goal_rows(self, view: BufferView, rows: Array) -> Array:
-        """For each of `rows`, the row whose next observation supplies the goal. Override it for a new strategy."""
+        """The row that achieves the new goal of each of `rows`. Override it for another strategy."""
         if check_choice("hindsight strategy", self.strategy, STRATEGIES) == "final":
             return view.shift(rows, len(view))
         if self.strategy == "episode":
@@ -81,7 +81,7 @@ class Hindsight(Sampler):
         return view.shift(rows, steps.astype(np.int64))
 
     def _outcomes(self, view: BufferView, rows: Array, goals: Array) -> tuple[Array, Array]:
-        """The reward of each step, and whether it would have terminated, had its goal been that in `goals`."""
+        """The reward of each step, and whether it terminates, under its goal in `goals`."""
         achieved = view.take(rows, "obs_next", ACHIEVED)
         info = view.take(rows, "info") if "info" in view else {}
         rew = self._compute_reward(achieved, goals, info)
@@ -147,7 +147,9 @@ def check_goals(space: Space[Any]) -> None:
         raise UsageError(f"hindsight needs Dict observations with {ACHIEVED!r} and {DESIRED!r}, got {space}")
     achieved, desired = space[ACHIEVED], space[DESIRED]
     if achieved.dtype is None or desired.dtype is None or achieved.shape != desired.shape:
-        raise UsageError(f"hindsight needs each goal to be one array of one shape, got {achieved} and {desired}")
+        raise UsageError(
+            f"hindsight needs each goal to be one array of one shape, got {achieved} and {desired}"
+        )
     if not (desired.dtype.kind == "f" or np.can_cast(achieved.dtype, desired.dtype)):
         raise UsageError(
             f"the {DESIRED} is {desired.dtype}, which cannot hold every {ACHIEVED} of {achieved.dtype}; "

@@ -81,7 +81,13 @@ def read_relabelled(
 
 
 def _sum_rewards(
-    storage: Storage, rows: Array, n_step: int, gamma: float, clip: float | None, sums: Array, discounts: Array
+    storage: Storage,
+    rows: Array,
+    n_step: int,
+    gamma: float,
+    clip: float | None,
+    sums: Array,
+    discounts: Array,
 ) -> None:
     rew, terminated = storage.named["rew"], storage.named["terminated"]
     life_lost = storage.named.get("life_lost", terminated)

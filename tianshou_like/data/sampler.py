@@ -85,11 +85,11 @@ class BufferView:
         return -self._move(rows, -self._storage.capacity)[1]
 
     def shift(self, rows: npt.ArrayLike, steps: npt.ArrayLike) -> Array:
-        """The rows that many `steps` later, or earlier if negative, but not beyond what is stored of an episode."""
+        """The rows that many `steps` later, or earlier if negative, within what is stored of each episode."""
         return self._move(rows, _integers("steps", steps))[0]
 
     def windows(self, rows: npt.ArrayLike) -> Array:
-        """A line for each of `rows`, with the rows that its n-step sum spans. A short one repeats its last."""
+        """A line for each of `rows`, with the rows of its n-step sum. A short line repeats its last."""
         rows, width = self._checked(rows), self.n_step
         if width == 1:
             return rows.reshape(-1, 1)
@@ -116,7 +116,11 @@ class BufferView:
         return tree_map(lambda column: storage.take(column, rows), node)
 
     def read(
-        self, rows: npt.ArrayLike, *, rew: npt.ArrayLike | None = None, terminated: npt.ArrayLike | None = None
+        self,
+        rows: npt.ArrayLike,
+        *,
+        rew: npt.ArrayLike | None = None,
+        terminated: npt.ArrayLike | None = None,
     ) -> Batch:
         """`rows` as a sample, with n-step sums, frame stacks and importance weights. It is yours to edit.
 
