@@ -1,0 +1,186 @@
+"""`train` with hindsight, and with a buffer or a sampler of the user's own."""
+
+import gymnasium as gym
+import pytest
+import torch
+
+import tianshou_like as tl
+from tests.experiments.goal_code import Bonus, Counting, Line
+from tianshou_like.cli import main
+from tianshou_like.policy.registry import ALGORITHMS
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+CODE = "tests.experiments.goal_code"
+SMALL = {
+    "preset": "plain",
+    "total_steps": 40,
+    "start_steps": 20,
+    "batch_size": 8,
+    "hidden_sizes": [8],
+    "backend": "torch",
+    "eval_every": None,
+    "progress": False,
+}
+
+
+def train(algorithm="dqn", env=Line, callbacks=(), **settings):
+    """The run's buffer."""
+    seen = []
+    tl.train(algorithm, env, callbacks=[*callbacks, seen.append], **SMALL | settings)
+    return seen[0].collector.buffer
+
+
+def assert_relabelled(buffer, *, prize=1.0, count=80):
+    batch = buffer.sample(100)
+    achieved, desired = (
+        batch.obs_next[key].reshape(100, -1)[:, -1] for key in ("achieved_goal", "desired_goal")
+    )
+    assert (desired != 50).sum() == count
+    assert batch.terminated.tolist() == (achieved == desired).tolist()
+    assert batch.rew.tolist() == (prize * batch.terminated).tolist()
+    assert batch.terminated.any() == bool(count)
+
+
+@pytest.mark.parametrize("algorithm", [name for name, cls in ALGORITHMS.items() if not cls.on_policy])
+def test_every_replay_algorithm_learns_from_new_goals(algorithm, monkeypatch):
+    cls, batches = ALGORITHMS[algorithm], []
+    update = cls.update
+    monkeypatch.setattr(cls, "update", lambda self, batch: batches.append(batch) or update(self, batch))
+    try:
+        cls(Line.observation_space, Line().action_space, hidden_sizes=[8], backend="torch")
+        continuous = False
+    except tl.UsageError:
+        continuous = True
+    assert_relabelled(train(algorithm, hindsight=True, env_kwargs={"continuous": continuous}))
+    assert any(batch.rew.any() for batch in batches)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"num_envs": 3, "workers": 2, "asynchronous": True},
+        {"env": [Line, Line], "workers": 1},
+        {"frame_stack": 2, "n_step": 3, "prioritized": True, "buffer_size": 16, "hindsight": "episode"},
+    ],
+)
+def test_hindsight_asks_an_env_built_like_the_runs(settings):
+    assert_relabelled(train(**{"hindsight": True, "env_kwargs": {"prize": 3.0}} | settings), prize=3)
+
+
+def test_hindsight_asks_a_vector_envs_first_env():
+    assert_relabelled(train(env=gym.vector.SyncVectorEnv([Line, Line]), hindsight=True))
+
+
+def test_a_wrappers_compute_reward_comes_before_the_envs():
+    class Fivefold(gym.Wrapper):
+        def compute_reward(self, *args):
+            return 5 * self.env.compute_reward(*args)
+
+    assert_relabelled(train(hindsight=True, wrappers=[Fivefold]), prize=5)
+
+
+def curriculum(trainer):
+    if trainer.env_steps == 24:
+        trainer.collector.envs.set_attr("prize", 3.0)
+    if trainer.env_steps in (28, 36):
+        trainer.collector.envs.call("double_prize")
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_rewards_follow_a_curriculum(workers):
+    assert_relabelled(train(hindsight=True, workers=workers, replay=True, callbacks=[curriculum]), prize=12)
+
+
+def test_a_change_that_cannot_be_followed_is_pointed_out():
+    with pytest.warns(UserWarning, match="hindsight.*lacks these changes.*double_prize"):
+        train(hindsight=True, workers=1, callbacks=[curriculum])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"hindsight": True, "n_step": 2, "prioritized": True, "priority_beta": 0.5, "workers": 1},
+        {"sampler": {"path": f"{CODE}:Counting", "kwargs": {"unit": 0.5}}, "buffer": Bonus},
+        {"sampler": Counting, "buffer": {"path": f"{CODE}:Bonus", "kwargs": {"bonus": -7.0}}},
+    ],
+)
+def test_a_resumed_run_has_the_weights_of_an_unbroken_one(settings, tmp_path):
+    settings = SMALL | {"replay": True, "num_envs": 2, "buffer_size": 20, "cache_size": 3} | settings
+    whole = tl.train("dqn", Line, **settings | {"total_steps": 60}).policy
+    tl.train("dqn", Line, run_dir=tmp_path, **settings)
+    resumed = tl.resume(tmp_path, total_steps=60).policy
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def test_objects_are_used_as_they_are_and_resume_asks_for_them(tmp_path):
+    buffer, sampler = Bonus(30, bonus=2.0), Counting()
+    tl.train("dqn", Line, buffer=buffer, sampler=sampler, replay=True, run_dir=tmp_path, **SMALL)
+    assert sampler.calls == 5
+    assert set(buffer.sample(4).rew) == {2 + 6}
+    with pytest.raises(tl.UsageError, match="pass buffer= and sampler="):
+        tl.resume(tmp_path, total_steps=60)
+    buffer = Bonus(30, bonus=2.0)
+    tl.resume(tmp_path, total_steps=60, buffer=buffer, sampler=Counting())
+    assert set(buffer.sample(4).rew) == {2 + 11}
+
+
+def test_a_buffers_class_gets_the_runs_settings_and_its_warm_start():
+    buffer = train(buffer=f"{CODE}:Bonus", buffer_size=500, prioritized=True, warm_start=train())
+    assert (type(buffer), buffer.size, buffer.prioritized, len(buffer)) == (Bonus, 500, True, 80)
+
+
+def test_a_later_run_does_not_inherit_hindsight():
+    buffer = train(buffer=tl.CachedReplayBuffer(200), hindsight=True)
+    assert_relabelled(train(warm_start=buffer), count=0)
+    assert_relabelled(train(buffer=buffer, hindsight=True, hindsight_share=0.5), count=50)
+    assert_relabelled(train(buffer=buffer), count=0)
+
+
+def test_the_command_line_takes_hindsight(tmp_path):
+    flags = "--hindsight final --total-steps 30 --start-steps 20 --eval-every none --backend torch"
+    assert main(["train", "dqn", f"{CODE}:Line", *flags.split(), "--run-dir", str(tmp_path), "--replay"]) == 0
+    seen = []
+    tl.resume(tmp_path, total_steps=40, callbacks=[seen.append], progress=False)
+    assert seen[0].collector.buffer.sampler.strategy == "final"
+
+
+class NoRewards(gym.Env):
+    observation_space, action_space = Line.observation_space, Line().action_space
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"hindsight": True, "env": "CartPole-v1"}, "Dict observations with 'achieved_goal'"),
+        ({"hindsight": True, "env": NoRewards}, "compute_reward.*NoRewards lacks"),
+        ({"hindsight": True, "algorithm": "ppo", "start_steps": None}, "hindsight does not apply to PPO"),
+        ({"hindsight": "last"}, "one of future, final, episode"),
+        ({"hindsight_share": 0.5}, "needs hindsight=True"),
+        ({"hindsight": True, "sampler": Counting}, "only one of the two"),
+        (
+            {"hindsight": True, "buffer": tl.CachedReplayBuffer(9, sampler=Counting())},
+            "already has a Counting",
+        ),
+        ({"sampler": "recent"}, r"sampler must be a tl\.Sampler"),
+        ({"sampler": f"{CODE}:Line"}, r"should build a tl\.Sampler, but gave"),
+        ({"buffer": Counting}, "cannot be called with the keywords"),
+        ({"buffer": {"path": f"{CODE}:Bonus", "kwargs": {"size": 5}}}, "give the setting buffer_size"),
+        ({"buffer": tl.CachedReplayBuffer(9), "prioritized": True}, "prioritized=True does not apply"),
+        (
+            {"buffer": tl.CachedReplayBuffer(9), "warm_start": tl.CachedReplayBuffer(9)},
+            "leave warm_start out",
+        ),
+        (
+            {
+                "buffer": tl.CachedReplayBuffer(4096, sampler=Counting()),
+                "algorithm": "ppo",
+                "start_steps": None,
+            },
+            "no use for a sampler",
+        ),
+    ],
+)
+def test_what_cannot_work_is_refused(settings, message):
+    with pytest.raises(tl.UsageError, match=message):
+        train(**settings)
