@@ -15,7 +15,7 @@ RELEASE = "c5a4ad4"  # 0.1.0
 MLP_WORKS = ("sac", "td3", "ppo", "dqn")
 WORKS = (*MLP_WORKS, "lstm", "pong")
 WITH_PEERS = ("one-core", "all-cores", "beyond-mlps", "collecting", "buffer")
-PARTS = (*WITH_PEERS, "threads", "start-up", "released", "compiler")
+PARTS = (*WITH_PEERS, "threads", "start-up", "released", "compiler", "hindsight")
 IN_THE_PEERS_VENV = ("collecting", "buffer")  # they import envpool or Tianshou beside this library
 
 
@@ -48,6 +48,10 @@ def measure(part: str, args: argparse.Namespace) -> str:
         from timing.updates import compiled_updates
 
         return compiled_updates(args.repeat)
+    if part == "hindsight":
+        from timing.hindsight import hindsight_samples
+
+        return hindsight_samples(args.repeat)
     if part in ("one-core", "all-cores"):
         cores = training.CORES[:1] if part == "one-core" else training.CORES
         return training.against_peers(args.peers, mlp_works, args.repeat, cores)
