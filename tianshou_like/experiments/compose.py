@@ -18,6 +18,7 @@ from tianshou_like.core.schedule import Schedule, is_schedule_table
 from tianshou_like.core.seeding import derive_seed
 from tianshou_like.data import CachedReplayBuffer, import_dataset
 from tianshou_like.envs import EnvPool, make_envs
+from tianshou_like.experiments import replay
 from tianshou_like.experiments import settings as flat
 from tianshou_like.learning.settings import keywords
 from tianshou_like.nets.mlp import check_sizes
@@ -61,7 +62,8 @@ def compose(
                     f"init_from must be the path of a policy file or a run, got {settings['init_from']!r:.80}"
                 )
             Policy.load_weights(policy, settings["init_from"])  # a subclass may have one of its own
-        buffer = _buffer(policy, envs, seed, settings)
+        buffer = replay.own_buffer(_buffer(policy, envs, seed, settings), envs, settings)
+        replay.set_sampler(buffer, policy, env, envs, settings, stack)
         asynchronous = check_flag("asynchronous", settings["asynchronous"])
         collector = (AsyncCollector if asynchronous else Collector)(
             policy, envs, buffer, seed=derive_seed(seed, "collector")

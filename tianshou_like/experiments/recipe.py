@@ -155,6 +155,8 @@ def stored(name: str, value: Any) -> Any:
         value = plugins.lasting(value)
     elif name == "wrappers" and isinstance(value, list | tuple):
         value = [plugins.named(wrapper) for wrapper in value]
+    elif name in ("buffer", "sampler") and callable(value):
+        value = plugins.named(value)
     elif name in ("env", "test_env") and isinstance(value, list | tuple):
         value = [path_of(source) or source for source in value]
     elif name in ("env", "test_env"):

@@ -59,6 +59,7 @@ def train(
         **settings: Keywords of the policy, of `Trainer` and of `make_envs`, where `wrappers`, `callbacks`
             and `loggers` may hold import paths; `preset`, which is "classic", "mujoco", "atari" or "plain";
             the buffer's `buffer_size`, `cache_size`, `info_keys`, `prioritized` and `priority_alpha`;
+            `buffer` and `sampler`, to use your own; `hindsight` and `hindsight_share`, for goal envs;
             `life_lost`, to stop bootstrapping where `info["life_lost"]` is set; `warm_start`, a buffer or
             the path of a dataset to begin with; `init_from`, a saved policy to fine-tune; `asynchronous`,
             for an `AsyncCollector`; `test_env` and `test_env_kwargs`, to evaluate on something other than

@@ -11,6 +11,7 @@ from typing import Any
 from tianshou_like.core.errors import UsageError, check_choice, check_count, unknown
 from tianshou_like.core.imports import import_path, is_path
 from tianshou_like.core.schedule import is_schedule_table
+from tianshou_like.experiments import replay
 from tianshou_like.experiments.families import family_of
 from tianshou_like.learning.settings import keywords
 from tianshou_like.policy import Policy
@@ -37,7 +38,7 @@ OTHER_DEFAULTS: dict[str, Any] = {
     "warm_start": None,
 }
 OPTIONAL_DEFAULTS: dict[str, Any] = dict.fromkeys(
-    ("preset", "wrappers", "test_env_kwargs", "eval_num_envs", "init_from")
+    ("preset", "wrappers", "test_env_kwargs", "eval_num_envs", "init_from", *replay.SETTINGS)
 )
 TRAINER_DEFAULTS = {
     name: parameter.default
@@ -142,7 +143,7 @@ def choose(cls: type[Policy], env: object, given: Mapping[str, Any]) -> Choice:
         preset |= copy.deepcopy(_presets().get("recurrent", {}).get(algorithm, {}))
     if asked.get("init_from") is not None:
         preset["start_steps"] = 0
-    settings = defaults(cls) | preset | dict(given)
+    settings = defaults(cls) | preset | dict(given) | replay.settled_by_buffer(asked)
     stretching = [
         name
         for name, value in preset.items()

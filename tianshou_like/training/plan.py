@@ -10,6 +10,7 @@ from tianshou_like.collect import Collector
 from tianshou_like.collect.info import check_log_info
 from tianshou_like.core.errors import UsageError, check_count, check_number
 from tianshou_like.core.schedule import Schedule, check_schedule
+from tianshou_like.data.buffer import sampler_of
 from tianshou_like.envs import EnvPool
 from tianshou_like.policy import Policy
 
@@ -134,6 +135,8 @@ def _check_rollout(n_step: int, collector: Collector) -> None:
             f"these envs can only step all together, so step_per_collect ({n_step}) must be a multiple of "
             f"{collector.rollout_multiple}"
         )
+    if sampler_of(collector.buffer) is not None:
+        raise UsageError("an on-policy algorithm uses every step once, so it has no use for a sampler")
     if collector.buffer.prioritized:
         raise UsageError(
             "an on-policy algorithm uses every step once, so it has no use for a prioritised buffer"
