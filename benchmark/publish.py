@@ -1,6 +1,7 @@
 """Regenerate the figures and tables of docs/benchmark.md from the curves in results/ and published.toml."""
 
 import argparse
+import csv
 import io
 import json
 import re
@@ -12,13 +13,15 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.core.files import replacing, write_text
 from tianshou_like.experiments.report import figures
 from tianshou_like.experiments.report.cells import Cell, Score
-from tianshou_like.experiments.report.loading import Run, read_curve
+from tianshou_like.experiments.report.loading import Run
 from tianshou_like.experiments.report.tables import Table, duration
 from tianshou_like.experiments.text import count, read_text
 
@@ -29,10 +32,20 @@ PROTOCOL = tomllib.loads(read_text(HERE / "sweeps/protocol.toml"))
 ATARI = "atari"  # the folder of results/ that is no part of the MuJoCo protocol
 CHANGED = ("Ant-v4", "Humanoid-v4")  # since the version that the published figures are from
 _FACTS = {
-    **{"algorithm": str, "env": str, "seed": int, "total_steps": int, "commit": str, "cpu": str},
+    **{"algorithm": str, "env": str, "seed": int, "commit": str, "cpu": str},
     **{"cpu_seconds": float, "wall_seconds": float, "versions": dict, "settings": dict},
 }
 _NOT_CHOSEN = ("total_steps", "target_entropy")  # these follow from the cell and from the env
+
+
+class Clock(NamedTuple):
+    """What a result's first column counts: its name on an axis, and the fact that gives the run's length."""
+
+    label: str
+    budget: str
+
+
+CLOCKS = {"env_step": Clock("Env steps", "total_steps"), "update": Clock("Updates", "total_updates")}
 
 
 @dataclass(frozen=True)
@@ -96,13 +109,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def read_entries(results: Path) -> list[Entry]:
-    """Every MuJoCo result file, grouped and in the protocol's order. None is left out."""
+    """Every result of the protocol, grouped and in its order. The algorithms' own pages show the others."""
     groups: dict[tuple[int, int, int], dict[int, tuple[Run, dict[str, Any]]]] = defaultdict(dict)
     first: dict[tuple[str, str], tuple[Any, Path]] = {}
     for path in sorted(set(results.rglob("*.csv")) - set(results.glob(f"{ATARI}/*/*.csv"))):
         run, facts = read_result(path)
-        if facts["algorithm"] not in PROTOCOL["algorithms"] or run.env not in PROTOCOL["envs"]:
-            raise UsageError(f"{path}: {facts['algorithm']} on {run.env} is no part of the protocol")
+        is_online = facts["clock"] == "env_step"
+        if not (is_online and facts["algorithm"] in PROTOCOL["algorithms"] and run.env in PROTOCOL["envs"]):
+            continue
         for name, value in run.decisive_settings().items():
             other, where = first.setdefault((run.variant, name), (value, path))
             if other != value and name not in _NOT_CHOSEN:
@@ -122,23 +136,47 @@ def read_entries(results: Path) -> list[Entry]:
 
 
 def read_result(path: Path) -> tuple[Run, dict[str, Any]]:
-    """A file of run_mujoco.py's: its curve, and the facts above it."""
+    """A file of run_mujoco.py's: its curve, and the facts above it.
+
+    Two facts are added: "clock" is the name of its first column, and "total" the run's length by that clock.
+    """
+    text = read_text(path)
     try:
-        facts = {name: json.loads(text) for name, text in re.findall(r"(?m)^# (\w+): (.*)$", read_text(path))}
+        facts = {name: json.loads(value) for name, value in re.findall(r"(?m)^# (\w+): (.*)$", text)}
     except json.JSONDecodeError as error:
         raise FileFormatError(f"{path} has a damaged header: {error.doc!r:.60} is not JSON") from None
-    for name, kind in _FACTS.items():
+    clock, steps, returns = _curve(path, text)
+    budget = CLOCKS[clock].budget
+    for name, kind in (_FACTS | {budget: int}).items():
         if not isinstance(facts.get(name), kind):
             raise FileFormatError(
                 f"{path} lacks a valid line '# {name}: ...'; run_mujoco.py writes these files"
             )
-    steps, returns = read_curve(path, "return_mean")
+    facts |= {"clock": clock, "total": facts[budget]}
     target = facts["settings"].get("target_return")
-    if not len(steps) or (steps[-1] != facts["total_steps"] and (target is None or returns[-1] < target)):
-        raise FileFormatError(f"{path} is cut off: it has no evaluation at step {facts['total_steps']:,}")
+    if not len(steps) or (steps[-1] != facts["total"] and (target is None or returns[-1] < target)):
+        raise FileFormatError(f"{path} is cut off: it has no evaluation at {clock} {facts['total']:,}")
     return Run(
         path, facts["env"], facts["algorithm"].upper(), facts["seed"], facts["settings"], steps, returns
     ), facts
+
+
+def _curve(path: Path, text: str) -> tuple[str, np.ndarray, np.ndarray]:
+    """The name of the first column, that column, and the mean returns."""
+    table = csv.DictReader(line for line in text.splitlines() if not line.startswith("#"))
+    clock = (table.fieldnames or [""])[0]
+    if clock not in CLOCKS:
+        raise FileFormatError(f"{path} must have {' or '.join(CLOCKS)} as its first column, not {clock!r}")
+    try:
+        points = np.array([(row[clock], row["return_mean"]) for row in table], float).reshape(-1, 2)
+    except (KeyError, ValueError) as error:
+        raise FileFormatError(
+            f"{path} needs a number for {clock} and return_mean in each row: {error}"
+        ) from None
+    steps, returns = points.T
+    if not np.isfinite(points).all() or (np.diff(steps) <= 0).any():
+        raise FileFormatError(f"{path} needs finite numbers, in ascending order of {clock}")
+    return clock, steps, returns
 
 
 def published(algorithm: str, env: str, steps: int) -> dict[str, Any]:
