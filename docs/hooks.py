@@ -13,11 +13,18 @@ LANGUAGES = {".py": "python", ".toml": "toml"}
 
 
 def on_config(config):
-    """List the pages in the order of the README's table, and after them any that it leaves out."""
+    """List the pages in the order of the tables that link to them, and then any that those leave out."""
     table = _read(ROOT / "README.md").partition("## Documentation")[2]
     pages = [*re.findall(r"\]\(docs/([\w-]+\.md)", table), *sorted(p.name for p in ROOT.glob("docs/*.md"))]
     manual = list(dict.fromkeys(pages))
-    config.nav = [{"Overview": "index.md"}, {"Manual": manual}, {"API reference": list(reference.pages())}]
+    choices = re.findall(r"\]\((algorithms/\w+\.md)", _read(ROOT / "docs/algorithms.md"))
+    algorithms = list(dict.fromkeys([*choices, *map(_uri, sorted(ROOT.glob("docs/algorithms/*.md")))]))
+    config.nav = [
+        {"Overview": "index.md"},
+        {"Manual": manual},
+        {"Algorithms": algorithms},
+        {"API reference": list(reference.pages())},
+    ]
 
 
 def on_files(files, config):
@@ -31,10 +38,15 @@ def on_files(files, config):
 def on_page_markdown(markdown, page, **others):
     """Point the links that were written for the repository at the site's pages."""
     uri = page.file.src_uri
-    if "/" in uri:  # generated, and so linked for the site already
+    source = ROOT / "README.md" if uri == "index.md" else ROOT / "docs" / uri
+    if not source.exists():  # generated, and so linked for the site already
         return markdown
-    folder = ROOT if uri == "index.md" else ROOT / "docs"
-    return LINK.sub(lambda link: f"]({_uri((folder / link[1]).resolve())}", markdown)
+
+    def relinked(link):
+        target = _uri((source.parent / link[1]).resolve())
+        return f"]({posixpath.relpath(target, posixpath.dirname(uri) or '.')}"
+
+    return LINK.sub(relinked, markdown)
 
 
 def _uri(path):
@@ -47,7 +59,7 @@ def _uri(path):
 
 
 def _linked_sources():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
     linked = {(page.parent / target).resolve() for page in pages for target in LINK.findall(_read(page))}
     return {path for path in linked if path.exists() and _uri(path).startswith("source/")}
 

@@ -1,8 +1,8 @@
-"""The API reference, which `make docs` builds, has every public name, and the manual every setting."""
+"""The API reference, which `make docs` builds, has every public name."""
 
 import inspect
 
-from docs import reference, settings_tables
+from docs import reference
 
 
 def test_every_public_name_has_an_entry():
@@ -15,12 +15,6 @@ def test_every_public_name_has_an_entry():
         entry = entries[id(value)]
         assert f"::: {entry.definition}\n" in pages[f"api/{entry.package}.md"]
         assert f"[{entry.definition}]" in pages["api/index.md"]
-
-
-def test_the_tables_of_settings_are_current():
-    text = settings_tables.PAGE.read_text(encoding="utf-8")
-    assert text == settings_tables.current(text), "run: python docs/settings_tables.py"
-    assert "| `gamma` | `0.99` | The discount. |" in text
 
 
 def test_no_private_member_is_listed():

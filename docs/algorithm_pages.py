@@ -1,0 +1,182 @@
+"""Fill in the algorithms' pages from their declarations and from benchmark/results.
+
+Run `python -m docs.algorithm_pages` in the repository's root; with names, it writes only those pages. The
+text under a line `<!-- settings -->` or `<!-- curves -->` is replaced, as far as the `<!-- end -->` that
+this adds.
+"""
+
+import argparse
+import dataclasses
+import functools
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from benchmark import publish
+from tianshou_like import Policy, Schedule, UsageError
+from tianshou_like.experiments.report import figures
+from tianshou_like.experiments.report.cells import Cell
+from tianshou_like.experiments.report.tables import Table
+from tianshou_like.learning.settings import declared
+from tianshou_like.policy.registry import ALGORITHMS
+
+DOCS = Path(__file__).resolve().parent
+OVERVIEW = DOCS / "algorithms.md"
+RESULTS = DOCS.parent / "benchmark/results"
+END = "<!-- end -->"
+MOST_PANELS = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Curves:
+    """An algorithm's results. `unit` is what their steps count, and a cell's variant names any dataset."""
+
+    unit: str
+    cells: list[Cell]
+
+
+def page_path(name):
+    return DOCS / "algorithms" / f"{name}.md"
+
+
+def current_overview():
+    """The text of algorithms.md, with the settings that every policy has."""
+    shared = declared(Policy)
+    in_order = dict.fromkeys(("hidden_sizes", "activation", "norm")) | shared
+    return filled(_read(OVERVIEW), "settings", settings_table(in_order))
+
+
+def current_page(name):
+    """The text of an algorithm's page, with its settings and its scores."""
+    text = filled(_read(page_path(name)), "settings", settings_section(name))
+    return filled(text, "curves", curves_section(name, read_curves(RESULTS / name)))
+
+
+def filled(text, marker, block):
+    """`text` with `block` under the line `<!-- marker -->`, in place of what was written there before."""
+    opening = f"<!-- {marker} -->"
+    earlier = rf"(?:(?!<!--).)*{END}"
+    text, found = re.subn(
+        rf"^{opening}(?:{earlier})?", lambda _: f"{opening}\n\n{block}\n\n{END}", text, flags=re.M | re.S
+    )
+    if found != 1:
+        raise UsageError(f"the page {text.splitlines()[0]!r} needs the line {opening} once, and has {found}")
+    return text
+
+
+def settings_section(name):
+    """The settings that an algorithm adds or changes, and what the trainer does with it by default."""
+    cls, shared = ALGORITHMS[name], declared(Policy)
+    own = {key: one for key, one in declared(cls).items() if key not in shared}
+    changed = {
+        key: declared(cls)[key] for key in shared if _row(key, declared(cls)[key]) != _row(key, shared[key])
+    }
+    networks_last = sorted((own | changed).items(), key=lambda item: item[1].is_network)
+    trainer = [f"`{key}={value}`" for key, value in dataclasses.asdict(cls.defaults).items() if value]
+    sentences = [
+        f"`{cls.__name__}` has these beside [the settings of every policy](../algorithms.md#every-policy).",
+        "↘ also takes a schedule, and † is fixed once the policy is built.",
+        *([f"The trainer's defaults are {', '.join(trainer)}."] if trainer else []),
+        f"[The presets](../../tianshou_like/experiments/presets/{name}.toml) change some.",
+    ]
+    return "\n".join([*sentences, "", settings_table(dict(networks_last))])
+
+
+def settings_table(settings):
+    rows = [_row(name, one) for name, one in settings.items()]
+    return "\n".join(["| Setting | Default | Meaning |", "|---|---|---|", *rows])
+
+
+def read_curves(folder):
+    """The runs in `folder` in cells of seeds, with the longest first; None if it has none."""
+    groups = defaultdict(list)
+    for path in sorted(folder.glob("*.csv")):
+        run, facts = publish.read_result(path)
+        groups[facts["clock"], -facts["total"], run.env, facts.get("dataset") or ""].append(run)
+    cells = defaultdict(list)
+    for (clock, _, env, dataset), runs in sorted(groups.items()):
+        for run in runs:
+            if run.decisive_settings() != runs[0].decisive_settings():
+                raise UsageError(
+                    f"{run.path} and {runs[0].path} differ in their settings; remove the stale one"
+                )
+        cells[clock].append(Cell(env, dataset, tuple(runs)))
+    if len(cells) > 1:
+        raise UsageError(f"{folder} mixes curves over env steps with curves over updates")
+    return next((Curves(publish.CLOCKS[clock].label, found) for clock, found in cells.items()), None)
+
+
+def curves_section(name, curves):
+    """The plot, and a row of scores for each cell."""
+    if curves is None:
+        return "No run has been recorded."
+    datasets = ["Dataset"] if any(cell.variant for cell in curves.cells) else []
+    scores = [curves.unit, "Seeds", "Peak", "Last tenth"]
+    rows = [
+        [
+            cell.env,
+            *([cell.variant] if datasets else []),
+            *(f"{cell.steps:,}", str(len(cell.runs)), str(cell.peak()), str(cell.final())),
+        ]
+        for cell in curves.cells
+    ]
+    blocks = [
+        f"![Evaluation returns over {curves.unit.lower()}]({name}.png)",
+        Table(["Env", *datasets, *scores], rows, scores).markdown(),
+        "Lines and scores are means over seeds, with one standard deviation. "
+        "The peak is the highest point of the mean curve.\n"
+        f"Each file in `benchmark/results/{name}/` gives its run's settings, commit and processor.",
+    ]
+    return "\n\n".join(blocks)
+
+
+def draw(curves, figure):
+    """A panel for each of the first few envs, with the longest runs on each dataset."""
+    envs = list(dict.fromkeys(cell.env for cell in curves.cells))[:MOST_PANELS]
+    longest = {}
+    for cell in curves.cells:
+        if cell.env in envs:
+            longest.setdefault((cell.env, cell.variant), cell)
+    looks = figures.styles(list(dict.fromkeys(variant for _, variant in longest)))
+    for axes in figures.draw_curves(figure, list(longest.values()), looks).values():
+        axes.set_xlabel(curves.unit)
+    if not any(looks):  # there is no dataset to name
+        figure.legends.clear()
+        figure.set_figheight(2.4)
+
+
+def _row(name, one):
+    marks = "&nbsp;↘" * (Schedule in one.kinds) + "&nbsp;†" * one.fixed
+    meaning = one.meaning.replace("|", "&#124;")
+    return f"| `{name}`{marks} | {_code(one.default)} | {meaning} |"
+
+
+def _code(value):
+    if isinstance(value, Schedule):
+        return f"`Schedule({value.start:g}, {value.end:g}, {value.horizon})`"
+    return f'`"{value}"`' if isinstance(value, str) else f"`{value}`"
+
+
+def _read(path):
+    return path.read_text(encoding="utf-8")
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", default=list(ALGORITHMS))
+    names = parser.parse_args(argv).names
+    for name in names:
+        if name not in ALGORITHMS or not page_path(name).exists():
+            parser.error(f"{name} needs a line in core/catalog.py, and the page {page_path(name)}")
+    OVERVIEW.write_text(current_overview(), encoding="utf-8")
+    for name in names:
+        page_path(name).write_text(current_page(name), encoding="utf-8")
+        plot = page_path(name).with_suffix(".png")
+        if curves := read_curves(RESULTS / name):
+            plot.write_bytes(publish.compact(figures.render(functools.partial(draw, curves), "png")))
+        else:
+            plot.unlink(missing_ok=True)
+
+
+if __name__ == "__main__":
+    main()
