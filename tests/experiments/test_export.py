@@ -1,7 +1,5 @@
 """ONNX models against `predict`, in onnxruntime."""
 
-import json
-
 import gymnasium as gym
 import numpy as np
 import onnxruntime
@@ -11,8 +9,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from torch import nn
 
 import tianshou_like as tl
-from tests.training.helpers import ALGORITHMS, train, weights
-from tianshou_like.core.spaces import leaves, space_from_json
+from tests.training.helpers import train, weights
+from tianshou_like.core.spaces import leaves
 from tianshou_like.experiments import export_onnx
 
 VECTOR = Box(-3, 3, (3,))
@@ -45,9 +43,13 @@ class Noise(gym.Env):
 
 def trained(algorithm, observed, acted, **settings):
     settings = {"total_steps": 60, "eval_every": None, "hidden_sizes": (16,)} | settings
-    policy = train(algorithm, env=lambda: Noise(observed, acted), **settings).policy
+    return shaken(train(algorithm, env=lambda: Noise(observed, acted), **settings).policy)
+
+
+def shaken(policy):
+    """`policy` with noise on its weights, so that actions vary, and some reach their bounds."""
     generator = torch.Generator().manual_seed(0)
-    with torch.no_grad():  # so that actions vary, and some reach their bounds
+    with torch.no_grad():
         for parameter in policy.parameters():
             fan_in = parameter[0].numel() if parameter.ndim > 1 else parameter.numel()
             parameter += torch.randn(parameter.shape, generator=generator) / fan_in**0.5 / 2
@@ -88,16 +90,6 @@ def check(policy, path, *, mask=False, rows=8):
         seen += list(actions)
     assert len(np.unique(seen, axis=0)) > 1
     return session
-
-
-@pytest.mark.parametrize("backend", ["fused", "torch"])
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_each_algorithm_on_each_backend(tmp_path, algorithm, backend):
-    acted = Discrete(5, start=-2) if algorithm == "dqn" else LOPSIDED
-    policy = trained(algorithm, NESTED, acted, backend=backend)
-    session = check(policy, tmp_path)
-    assert policy.backend == backend
-    assert space_from_json(json.loads(session.get_modelmeta().custom_metadata_map["action_space"])) == acted
 
 
 @pytest.mark.parametrize(

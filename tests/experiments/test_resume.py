@@ -45,7 +45,6 @@ def run(tmp_path):
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [
-        *((algorithm, {}) for algorithm in ALGORITHMS),
         *((algorithm, {"backend": "torch"}) for algorithm in ALGORITHMS),
         ("sac", {"env": "Hopper-v5", "max_episode_steps": None}),
         ("ppo", {"env": "Hopper-v5", "max_episode_steps": None}),

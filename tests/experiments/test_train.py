@@ -16,7 +16,7 @@ import tianshou_like as tl
 from tests.toy_envs import Counter, Masked
 from tests.training.helpers import ALGORITHMS, ENVS, OFF_POLICY, at_step, rows, train, weights
 from tianshou_like.experiments.runs import rehearse
-from tianshou_like.experiments.settings import policy_class, resolve
+from tianshou_like.experiments.settings import resolve
 
 
 def run_and_keep(algorithm, **settings):
@@ -218,16 +218,6 @@ def test_given_settings_beat_the_preset_which_beats_the_defaults(tmp_path):
     )
     record = json.loads((tmp_path / "settings.json").read_text())
     assert (record["train"]["settings"]["alpha"], record["total_steps"]) == (0.5, 10)
-
-
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_every_preset_composes(algorithm):
-    for env in [ENVS[algorithm], *([] if algorithm == "dqn" else ["InvertedPendulum-v5"])]:
-        assert (
-            resolve(policy_class(algorithm), env, {}).keys()
-            == resolve(policy_class(algorithm), None, {}).keys()
-        )
-        rehearse(algorithm, env, num_envs=2, eval_episodes=1)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 import pytest
 
 from tianshou_like.core.errors import UsageError
-from tianshou_like.experiments.runs import rehearse
 from tianshou_like.experiments.settings import defaults
 from tianshou_like.experiments.tuning.space import Choice, Range, corners, make_space
 from tianshou_like.policy.registry import ALGORITHMS
@@ -11,13 +10,6 @@ from tianshou_like.policy.registry import ALGORITHMS
 
 def space(changes=None, algorithm="ppo", fixed=()):
     return make_space(algorithm, {"total_steps": 1000}, defaults(ALGORITHMS[algorithm]), changes, fixed)
-
-
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_every_default_value_is_one_that_train_takes(algorithm):
-    env = "CartPole-v1" if algorithm == "dqn" else "Pendulum-v1"
-    for point in corners(space(algorithm=algorithm)):
-        rehearse(algorithm, env, backend="torch", eval_every=None, buffer_size=5000, **point)
 
 
 def test_the_setting_and_not_the_spelling_decides_whether_a_range_is_whole(tmp_path):

@@ -17,15 +17,6 @@ algorithms = pytest.mark.parametrize("name", CLASSES)
 LARGEST = np.finfo(np.float32).max
 
 
-@algorithms
-def test_predict_batch_is_predict_for_each_row(name):
-    policy = learn(make(name, normalize_obs=True))
-    obs = batch_for(policy).obs * 5
-    np.testing.assert_allclose(
-        policy.predict_batch(obs.tolist()), [policy.predict(o) for o in obs], atol=1e-5
-    )
-
-
 def test_q_values_are_those_of_the_envs_actions():
     dqn = learn(make("dqn", act=Discrete(4, start=5), dueling=True, normalize_obs=True))
     obs = batch_for(dqn).obs

@@ -11,11 +11,11 @@ from gymnasium.spaces import Discrete
 from torch import nn
 
 import tianshou_like as tl
-from tests.policy.helpers import BACKENDS, CLASSES, OBS, assert_same_weights, batch_for, learn, make
+from tests.policy.helpers import BACKENDS, OBS, assert_same_weights, batch_for, learn, make
 from tests.training.helpers import tiny
 from tianshou_like.cli import main
 from tianshou_like.learning import files
-from tianshou_like.learning.settings import adjustable, declared, search_space
+from tianshou_like.learning.settings import adjustable, search_space
 
 RELEASED_KEYS = ("class", "observation_space", "action_space", "settings", "custom", "state")
 
@@ -64,19 +64,6 @@ def test_what_cannot_take_effect_is_refused_by_name(name, value, message):
     with pytest.raises(tl.UsageError, match=message):
         setattr(policy, name, value)
     assert policy.settings == make("dqn").settings
-
-
-@pytest.mark.parametrize("name", CLASSES)
-def test_every_setting_is_shown_and_takes_its_own_value(name):
-    policy, cls = make(name), CLASSES[name]
-    shown = inspect.signature(cls).parameters
-    for setting, value in policy.settings.items():
-        assert shown[setting].default == declared(cls)[setting].default
-        assert declared(cls)[setting].meaning
-        assert f"{setting}: " in cls.__doc__
-        if not declared(cls)[setting].is_network:
-            setattr(policy, setting, value)
-    assert_same_weights(learn(policy), learn(make(name)))
 
 
 def test_a_pickled_policy_keeps_its_settings():

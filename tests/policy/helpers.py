@@ -1,22 +1,49 @@
+import functools
+import inspect
+
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 import tianshou_like as tl
 from tianshou_like.core.spaces import assemble, leaves
+from tianshou_like.learning.settings import declared
 from tianshou_like.policy.registry import ALGORITHMS
 
 OBS = Box(-np.inf, np.inf, (5,), np.float32)
 BOX = Box(np.array([-2, 0, 10], np.float32), np.array([2, 1, 30], np.float32))
 BACKENDS = ["fused", "torch"]
-CLASSES = ALGORITHMS  # the contract tests run over all that are registered
+# For tests that know an algorithm's attributes. test_contracts.py runs over all that are registered.
+CLASSES = {name: ALGORITHMS[name] for name in ("a2c", "ddpg", "dqn", "ppo", "sac", "td3")}
 
 
 def make(name, obs=OBS, act=None, **settings):
     """A small policy of a registered algorithm or of a class, on a Box if it takes one."""
-    cls = CLASSES.get(name, name)
+    cls = ALGORITHMS.get(name, name)
     if act is None:
-        act = BOX if issubclass(cls, tl.ContinuousPolicy | tl.OnPolicy) else Discrete(4)
-    return cls(obs, act, **{"hidden_sizes": (24, 16), "seed": 3, **settings})
+        act = BOX if _takes_box(cls) else Discrete(4)
+    return cls(obs, act, **{**narrow(cls, (24, 16)), "seed": 3, **settings})
+
+
+@functools.cache
+def _takes_box(cls):
+    if cls not in ALGORITHMS.values():
+        return issubclass(cls, tl.ContinuousPolicy | tl.OnPolicy)
+    return refusal(cls, BOX) is None
+
+
+def refusal(name, act):
+    """Why the algorithm does not serve the action space `act`, or None if it does."""
+    try:
+        make(name, act=act)
+    except tl.UsageError as error:
+        return str(error)
+    return None
+
+
+def narrow(cls, sizes):
+    """The settings that give every network of `cls` these hidden sizes."""
+    own = [name for name, one in declared(cls).items() if name.endswith("hidden_sizes") and one.default]
+    return dict.fromkeys(["hidden_sizes", *own], sizes)
 
 
 def main_net(policy):
@@ -26,9 +53,16 @@ def main_net(policy):
 def learn(policy, seeds=(0, 1)):
     """An update for each seed. Returns the policy."""
     for seed in seeds:
-        batch = batch_for(policy, seed=seed)
-        policy.update(batch, **({"batch_size": 20, "repeat": 1} if policy.on_policy else {}))
+        update(policy, batch_for(policy, seed=seed))
     return policy
+
+
+def update(policy, batch):
+    """One step, or on-policy one pass in minibatches of 20."""
+    taken = inspect.signature(policy.update).parameters
+    is_open = any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values())
+    options = {"batch_size": 20, "repeat": 1} if policy.on_policy else {}
+    return policy.update(batch, **{key: value for key, value in options.items() if is_open or key in taken})
 
 
 def observations(space, n, rng):

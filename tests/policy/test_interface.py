@@ -1,6 +1,5 @@
 """Spaces, custom modules, bad settings and policy files."""
 
-import pickle
 import subprocess
 import sys
 
@@ -11,7 +10,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Te
 from torch import nn
 
 import tianshou_like as tl
-from tests.policy.helpers import BACKENDS, BOX, CLASSES, OBS, assert_same_weights, batch_for, make, weights
+from tests.policy.helpers import BOX, CLASSES, OBS, assert_same_weights, batch_for, make, weights
 from tests.toy_envs import Counter
 from tianshou_like.training.process import thread_limit
 
@@ -135,13 +134,6 @@ def test_on_policy_learning_refuses_random_steps():
 
 
 @algorithms
-def test_building_a_policy_leaves_the_global_generators_alone(name):
-    before = torch.get_rng_state()
-    assert_same_weights(make(name), make(name))
-    assert (torch.get_rng_state() == before).all()
-
-
-@algorithms
 def test_dropout_and_batch_norm_are_live_only_in_updates(name):
     envs = tl.make_envs(lambda: Counter(9, action_space=Discrete(4) if name == "dqn" else BOX), 2)
     policy = make(name, envs.observation_space, **noisy_modules(name, 1))
@@ -167,26 +159,6 @@ def test_a_trunk_shared_by_actor_and_critic_takes_one_step():
     )
     policy.update(batch_for(policy))
     np.testing.assert_allclose((trunk.weight - before).abs().detach(), 0.01, rtol=1e-3)
-
-
-@algorithms
-@pytest.mark.parametrize("saved_on", BACKENDS)
-@pytest.mark.parametrize("loaded_on", BACKENDS)
-def test_a_file_carries_training_on_with_either_backend(name, saved_on, loaded_on, tmp_path, monkeypatch):
-    policy = make(name, lr=tl.Schedule(1e-3, 0, 100), gamma=0.9, activation=nn.Tanh, backend=saved_on)
-    policy.env_steps = 30
-    policy.update(batch_for(policy))
-    policy.save(tmp_path / "policy.h5")
-    for entry in ("load", "loads", "Unpickler"):
-        monkeypatch.setattr(pickle, entry, None)
-    loaded = tl.load_policy(tmp_path / "policy.h5", backend=loaded_on)
-    monkeypatch.undo()
-    assert (type(loaded), loaded.backend) == (type(policy), loaded_on)
-    assert loaded.settings == policy.settings | {"backend": loaded_on}
-    batch = batch_for(policy, seed=1)
-    policy.update(batch)
-    loaded.update(batch)
-    assert_same_weights(loaded, policy, atol=0 if saved_on == loaded_on else 3e-5)
 
 
 def test_a_new_process_takes_the_same_actions_on_observations_near_1000(tmp_path):

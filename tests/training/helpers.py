@@ -15,6 +15,7 @@ import torch
 import tianshou_like as tl
 from tianshou_like.core import hdf5
 from tianshou_like.core.state import read_state, write_state
+from tianshou_like.experiments.settings import policy_class
 
 ON_POLICY, OFF_POLICY = ("a2c", "ppo"), ("ddpg", "dqn", "sac", "td3")
 ALGORITHMS = ON_POLICY + OFF_POLICY
@@ -25,7 +26,7 @@ def tiny(algorithm, **changes):
     """Settings of `train` for a few hundredths of a second, in which the ring wraps and episodes end."""
     settings = {"total_steps": 400, "hidden_sizes": (8,), "num_envs": 3, "max_episode_steps": 23}
     settings |= {"eval_every": 90, "eval_episodes": 2, "log_every": 70, "checkpoint_every": 100}
-    if algorithm in ON_POLICY:
+    if policy_class(algorithm).on_policy:
         settings |= {"step_per_collect": 20, "batch_size": 10, "repeat": 2}
     else:
         settings |= {"step_per_collect": 4, "update_per_step": 0.3, "batch_size": 8, "start_steps": 40}
