@@ -6,29 +6,40 @@ Each trial kills a fresh run once. Half of the trials wait for a save to begin, 
 import argparse
 import collections
 import csv
+import functools
 import multiprocessing
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import torch
 
 import tianshou_like as tl
+from tianshou_like.experiments.runs import rehearse
+from tianshou_like.policy.registry import ALGORITHMS
 
-ENVS = dict.fromkeys(("ppo", "a2c", "dqn"), "CartPole-v1") | dict.fromkeys(
-    ("sac", "td3", "ddpg"), "Pendulum-v1"
-)
 SETTINGS = {"total_steps": 3000, "num_envs": 3, "hidden_sizes": (32, 32), "batch_size": 32, "progress": False}
 SETTINGS |= {"checkpoint_every": 600, "eval_every": 500, "eval_episodes": 2, "log_every": 250}
+
+
+@functools.cache
+def env_for(algorithm: str) -> str | None:
+    """An env whose actions the algorithm serves. None if it learns only from a dataset."""
+    for env in ("CartPole-v1", "Pendulum-v1"):
+        with suppress(tl.UsageError):
+            rehearse(algorithm, env, eval_every=None)
+            return env
+    return None
 
 
 def train(algorithm: str, run: Path) -> None:
     """Start a short run, in which the ring wraps."""
     replay = {"buffer_size": 1000, "start_steps": 200, "update_per_step": 0.25, "step_per_collect": 4}
-    own = {"step_per_collect": 100} if algorithm in ("ppo", "a2c") else replay
-    tl.train(algorithm, ENVS[algorithm], run_dir=run, **SETTINGS | own)
+    own = {"step_per_collect": 100} if ALGORITHMS[algorithm].on_policy else replay
+    tl.train(algorithm, env_for(algorithm), run_dir=run, **SETTINGS | own)
 
 
 def outcome(run: Path) -> list[object]:
@@ -68,10 +79,16 @@ def main(argv: list[str] | None = None) -> int:
     """Run the trials, and return 1 if any ended differently."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
-    parser.add_argument("--algorithms", nargs="+", choices=list(ENVS), default=list(ENVS))
+    parser.add_argument(
+        "--algorithms", nargs="+", choices=list(ALGORITHMS), help="by default, every online one"
+    )
     parser.add_argument("--seed", type=int, default=0, help="of the moments")
     args = parser.parse_args(argv)
     torch.set_num_threads(1)  # a forked child would wait for ever on the OpenMP threads of its parent
+    args.algorithms = args.algorithms or list(filter(env_for, ALGORITHMS))
+    for algorithm in args.algorithms:
+        if env_for(algorithm) is None:
+            parser.error(f"{algorithm} does not train on CartPole-v1 or Pendulum-v1 without a dataset")
     rng, moments, different = np.random.default_rng(args.seed), collections.Counter[str](), 0
     expected, seconds = {}, {}
     for algorithm in args.algorithms * 2:  # the first round loads the kernels
