@@ -6,6 +6,7 @@ from tianshou_like.learning.agent import Agent, legal_actions
 from tianshou_like.learning.base import Policy, Update
 from tianshou_like.learning.common import CommonSettings
 from tianshou_like.learning.continuous import ContinuousPolicy, learning_rates
+from tianshou_like.learning.ensembles import critic_ensemble
 from tianshou_like.learning.exploration import (
     best_legal,
     epsilon_greedy,
@@ -29,6 +30,7 @@ from tianshou_like.learning.returns import gae
 from tianshou_like.learning.rollout import Minibatch, Rollout
 from tianshou_like.learning.sampling import box_distribution, choice_distribution
 from tianshou_like.learning.settings import TrainingDefaults, setting
+from tianshou_like.learning.soft import SoftPolicy
 
 __all__ = [
     "Agent",
@@ -42,6 +44,7 @@ __all__ = [
     "Policy",
     "Replay",
     "Rollout",
+    "SoftPolicy",
     "TrainingDefaults",
     "Update",
     "add_temperature",
@@ -51,6 +54,7 @@ __all__ = [
     "choice_distribution",
     "clipped_value_loss",
     "compiled",
+    "critic_ensemble",
     "epsilon_greedy",
     "gae",
     "gaussian_noise",
