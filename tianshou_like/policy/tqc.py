@@ -1,0 +1,129 @@
+"""Truncated quantile critics (Kuznetsov et al. 2020)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from tianshou_like.core.errors import UsageError
+from tianshou_like.core.tree import Tree
+from tianshou_like.data import Batch
+from tianshou_like.learning import (
+    Replay,
+    SoftPolicy,
+    Update,
+    add_temperature,
+    as_number,
+    compiled,
+    critic_ensemble,
+    gaussian_noise,
+    learning_rates,
+    quantile_huber_loss,
+    setting,
+    to_replay,
+)
+from tianshou_like.nets import training_mode
+
+
+class TQCPolicy(SoftPolicy):
+    """SAC whose critics learn quantiles of the return. Its target pools them, and drops the highest.
+
+    Args:
+        observation_space: That of one env.
+        action_space: That of one env.
+    """
+
+    n_critics: int = setting(2, "How many critics there are.", at_least=1, fixed=True)
+    n_quantiles: int = setting(25, "The quantiles that each critic learns.", at_least=1, fixed=True)
+    n_dropped: int = setting(
+        2,
+        "The target drops this many of the pooled quantiles for each critic. More is more pessimistic.",
+        at_least=0,
+        search=[0, 1, 2, 3, 5],
+    )
+    critic_hidden_sizes: Sequence[int] | None = setting(
+        None, "The critics' hidden layers; None for `hidden_sizes`.", fixed=True
+    )
+    critic1: nn.Module = setting(
+        None, "A module from observations and actions in [-1, 1] to `n_quantiles` values; None for an MLP."
+    )
+    critic2: nn.Module = setting(None, "Its separately built twin; with more critics, a factory of the rest.")
+
+    edits_itself = False
+
+    def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
+        super().__init__(observation_space, action_space, **settings)
+        self.__check_dropped()
+        self.actor = self.network("actor", settings.get("actor"), 2 * self.actions.size, trains_encoder=False)
+        self.add_optimizer("actor", "actor")
+        sizes = self.hidden_sizes if self.critic_hidden_sizes is None else self.critic_hidden_sizes
+        self.critics = self.add_critics(
+            critic_ensemble(self.n_critics, settings), out_size=self.n_quantiles, hidden_sizes=sizes
+        )
+        add_temperature(self, self._initial_alpha)
+
+    def __check_dropped(self) -> None:
+        if self.n_dropped >= self.n_quantiles:
+            raise UsageError(
+                f"n_dropped must be less than n_quantiles, {self.n_quantiles}, so that the target keeps "
+                f"some quantiles; got {self.n_dropped}"
+            )
+
+    def q_values(self, obs: Tree, act: Tensor, *, target: bool = False) -> Tensor:
+        """The quantiles of each critic, or of each target critic, of shape (critics, rows, quantiles)."""
+        return self.critics(obs, act, target=target).reshape(self.n_critics, -1, self.n_quantiles)
+
+    def target_value(self, obs: Tree, noise: Tensor) -> Tensor:
+        """Samples of the soft return from `obs`, of shape (rows, kept), with the action drawn by `noise`."""
+        act, log_prob = self.sample_actions(obs, noise)
+        pooled = self.q_values(obs, act, target=True).transpose(0, 1).flatten(1)
+        n_kept = self.n_critics * (self.n_quantiles - self.n_dropped)
+        return pooled.sort(1).values[:, :n_kept] - self.temperature * log_prob[:, None]
+
+    def critic_loss(self, q: Tensor, target: Tensor, weight: Tensor) -> Tensor:
+        """The quantile Huber loss, averaged over rows, critics, quantiles and the target's samples."""
+        return quantile_huber_loss(q, target, weight)
+
+    def actor_loss(self, obs: Tree, act: Tensor, log_prob: Tensor) -> Tensor:
+        """mean(alpha `log_prob`) less the mean of all quantiles, of which none is dropped here."""
+        return self.temperature * log_prob.mean() - self.q_values(obs, act).mean()
+
+    def update(self, batch: Batch) -> Update:
+        """One gradient step on `batch` each for the critics, the actor and the temperature."""
+        self.__check_dropped()  # it may have been assigned
+        replay = to_replay(self, batch, self.actions.from_env(batch.act), keep_bytes=True)
+        noise_next, noise = gaussian_noise(self.rng, (2, *replay.act.shape))
+        metrics, td_errors = self.__learn(replay, noise_next, noise, *learning_rates(self), self.tau)
+        return Update(metrics | {"alpha": self.temperature}, td_errors)
+
+    @compiled(numpy=True)
+    def __learn(
+        self, replay: Replay, noise_next: Tensor, noise: Tensor, lr: float, critic_lr: float, tau: float
+    ) -> Any:
+        # Every quantile of every critic moves towards the same truncated samples of the return.
+        with torch.no_grad():
+            next_value = self.target_value(replay.obs_next, noise_next)
+            td_target = replay.rew[:, None] + replay.discount[:, None] * next_value
+        with training_mode(*self.critics.networks()):
+            quantiles = self.q_values(replay.obs, replay.act)
+        critic_loss = self.critic_loss(quantiles, td_target, replay.weight)
+        self.optimizers["critic"].minimize(critic_loss, critic_lr)
+
+        # The actor climbs the mean of all quantiles plus its own entropy.
+        with training_mode(self.actor):
+            act, log_prob = self.sample_actions(replay.obs, noise)
+        with self.critics.judging(self.actor):
+            actor_loss = self.actor_loss(replay.obs, act, log_prob)
+        self.optimizers["actor"].minimize(actor_loss, lr)
+
+        # The temperature steers the entropy to its target.
+        entropy = -log_prob.mean()
+        if self.alpha == "auto":
+            self.optimizers["temperature"].minimize(self.alpha_loss(as_number(entropy)), lr)
+
+        self.critics.move_targets(tau)
+        q = quantiles.mean(2)
+        metrics = {"critic_loss": critic_loss, "q": q.mean(), "actor_loss": actor_loss, "entropy": entropy}
+        return metrics, (q - td_target.mean(1)).abs().mean(0)
