@@ -49,6 +49,7 @@ class Setting:
     must_match: bool = False
     hidden: bool = False
     yields: bool = False
+    withdrawn: bool = False
     settles_none: bool = False  # whether the constructor turns None into a value
 
     @property
@@ -103,7 +104,8 @@ def setting(default: Any, meaning: str | None = None, **options: Any) -> Any:
             once the policy is built. `must_match=True` says that it changes how given weights act, so
             that `load` refuses a file with another value. `hidden=True` keeps the value in `_name`, for a
             name that has another use, such as `double`. `yields=True` leaves the name to any subclass that
-            already uses it for something else.
+            already uses it for something else. `withdrawn=True` removes an inherited setting that the class
+            has no use for, so that it is refused and not ignored.
     """
     given = {"default": default, **options} | ({} if meaning is None else {"meaning": meaning})
     valid = [field.name for field in dataclasses.fields(Setting)]
@@ -130,7 +132,7 @@ def collect_settings(cls: type) -> dict[str, Setting]:
     cls.__own_settings__ = own = _declared_in(cls, inherited)  # type: ignore[attr-defined]
     for name in own:
         delattr(cls, name)
-    return _overlaid(own, inherited)
+    return {name: one for name, one in _overlaid(own, inherited).items() if not one.withdrawn}
 
 
 def _overlaid(own: dict[str, Setting], inherited: dict[str, Setting]) -> dict[str, Setting]:
@@ -147,7 +149,8 @@ def _declared_in(cls: type, inherited: Mapping[str, Setting]) -> dict[str, Setti
         earlier = inherited.get(name) or Setting(default=default, kinds=(type(default),))
         kinds = _members(annotations[name]) if name in annotations else earlier.kinds
         settles_none = earlier.settles_none or default is None
-        own[name] = dataclasses.replace(earlier, kinds=kinds, settles_none=settles_none, **declaration.given)
+        given = {"withdrawn": False} | declaration.given
+        own[name] = dataclasses.replace(earlier, kinds=kinds, settles_none=settles_none, **given)
     return own
 
 
