@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from tianshou_like.core.errors import UsageError, check_choice, check_count
+from tianshou_like.core.errors import UsageError, check_choice, check_count, check_number
 from tianshou_like.core.seeding import resolve_seed
 from tianshou_like.core.tree import Tree, tree_leaves
 from tianshou_like.nets.modules import make_orthogonal, seeded
@@ -38,6 +38,8 @@ class MLP(nn.Module):
         out_size: The number of outputs.
         activation: "relu", "tanh", "elu", "gelu", "leaky_relu", "mish", "silu", or a module class.
         norm: None, "layer", "batch", "rms", or a module class that takes the width.
+        dropout: The chance of zeroing each output of a hidden linear layer, ahead of `norm`.
+        input_norm: As `norm`, but ahead of every linear layer: on the inputs, and after each activation.
         orthogonal_gain: None for torch's usual uniform weights. A number gives orthogonal weights and zero
             biases, with this gain on the last layer and sqrt(2) on the others.
         seed: Seeds the weights. Torch's global generator is left as it was.
@@ -51,6 +53,8 @@ class MLP(nn.Module):
         *,
         activation: Layer = "relu",
         norm: Layer | None = None,
+        dropout: float = 0.0,
+        input_norm: Layer | None = None,
         orthogonal_gain: float | None = None,
         seed: int | None = None,
     ) -> None:
@@ -58,14 +62,19 @@ class MLP(nn.Module):
         sizes = (check_count("in_size", in_size), *check_sizes("hidden_sizes", hidden_sizes))
         make_activation = _resolve("activation", activation, ACTIVATIONS)
         make_norm = None if norm is None else _resolve("norm", norm, NORMS)
+        make_input_norm = None if input_norm is None else _resolve("input_norm", input_norm, NORMS)
+        dropout = check_number("dropout", dropout, 0, 1)
         layers: list[nn.Module] = []
         # In place, a wide layer's values go through the cache once less. A user's norm may need its output.
         in_place = make_activation in (nn.ReLU, nn.ELU) and make_norm in (None, *NORMS.values())
         with seeded(resolve_seed(seed)):
             for n_in, n_out in itertools.pairwise(sizes):
+                layers += [make_input_norm(n_in)] if make_input_norm else []
                 layers.append(_linear(n_in, n_out, None if orthogonal_gain is None else math.sqrt(2)))
+                layers += [nn.Dropout(dropout)] if dropout else []
                 layers += [make_norm(n_out)] if make_norm else []
                 layers.append(make_activation(inplace=True) if in_place else make_activation())
+            layers += [make_input_norm(sizes[-1])] if make_input_norm else []
             layers.append(_linear(sizes[-1], check_count("out_size", out_size), orthogonal_gain))
         self.layers = nn.Sequential(*layers)
 
