@@ -11,5 +11,6 @@ ALGORITHM_PATHS = {
     "sac": "tianshou_like.policy.sac:SACPolicy",
     "td3": "tianshou_like.policy.td3:TD3Policy",
     "td7": "tianshou_like.policy.td7:TD7Policy",
+    "tqc": "tianshou_like.policy.tqc:TQCPolicy",
 }
 CLASS_NAMES = [path.partition(":")[2] for path in ALGORITHM_PATHS.values()]
