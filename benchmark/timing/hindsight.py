@@ -12,21 +12,22 @@ NUM_ENVS, BATCH_SIZE = 8, 256
 WIDTHS = {"observation": 10, "achieved_goal": 3, "desired_goal": 3}  # as in FetchReach
 
 
-def full_buffer(size: int, length: int, **options: Any) -> tl.CachedReplayBuffer:
-    """A buffer whose ring has wrapped, with episodes of `length` steps that terminate, and running ones."""
+def full_buffer(size: int, length: int, ending: str, **options: Any) -> tl.CachedReplayBuffer:
+    """A buffer whose ring has wrapped, with episodes of `length` steps, and running ones."""
     space = Dict({key: Box(-1, 1, (width,)) for key, width in WIDTHS.items()})
     buffer = tl.CachedReplayBuffer(
         size, NUM_ENVS, seed=0, observation_space=space, action_space=Box(-1, 1, (4,)), **options
     )
     rng, rows = np.random.default_rng(0), length * NUM_ENVS
     obs = {key: rng.random((rows, width), np.float32) for key, width in WIDTHS.items()}
+    is_last = np.arange(rows) >= rows - NUM_ENVS
     episodes = tl.Batch(
         obs=obs,
         obs_next=obs,
         act=rng.random((rows, 4), np.float32),
         rew=np.zeros(rows, np.float32),
-        terminated=np.arange(rows) >= rows - NUM_ENVS,
-        truncated=np.zeros(rows, bool),
+        terminated=is_last & (ending == "terminated"),
+        truncated=is_last & (ending == "truncated"),
         env_id=np.tile(np.arange(NUM_ENVS), length),
     )
     for _ in range(size // rows + 2):
@@ -40,8 +41,8 @@ def zeros(achieved: np.ndarray, desired: np.ndarray, info: object) -> np.ndarray
     return np.zeros(achieved.shape[:-1])
 
 
-def case(size: int, length: int, n_step: int, prioritized: bool, repeat: int) -> dict[str, str]:
-    buffer = full_buffer(size, length, prioritized=prioritized)
+def case(size: int, length: int, ending: str, n_step: int, prioritized: bool, repeat: int) -> dict[str, str]:
+    buffer = full_buffer(size, length, ending, prioritized=prioritized)
 
     def job(sampler: tl.Sampler | None) -> Any:
         def run() -> None:
@@ -53,7 +54,7 @@ def case(size: int, length: int, n_step: int, prioritized: bool, repeat: int) ->
 
     jobs = {name: job(tl.Hindsight(zeros, zeros, strategy=name)) for name in ("future", "final", "episode")}
     seconds = by_turns({"plain": job(None), **jobs}, 5 * repeat)
-    row = {"Rows": f"{size:,}", "Episode": f"{length:,}", "n_step": str(n_step)}
+    row = {"Rows": f"{size:,}", "Episode": f"{length:,}, {ending}", "n_step": str(n_step)}
     row["Priorities"] = "yes" if prioritized else "no"
     row["Plain, us"] = f"{seconds['plain'] * 1e6 / 200:.1f}"
     return row | {f"{name}, times that": f"{seconds[name] / seconds['plain']:.2f}" for name in jobs}
@@ -61,10 +62,12 @@ def case(size: int, length: int, n_step: int, prioritized: bool, repeat: int) ->
 
 def hindsight_samples(repeat: int) -> str:
     cases = (
-        (10**5, 50, 1, False),
-        (10**6, 50, 1, False),
-        (10**6, 1000, 1, False),
-        (10**6, 50, 3, False),
-        (10**6, 50, 3, True),
+        (10**4, 50, "truncated", 1, False),
+        (10**5, 50, "truncated", 1, False),
+        (10**6, 50, "truncated", 1, False),
+        (10**6, 1000, "truncated", 1, False),
+        (10**6, 50, "terminated", 1, False),
+        (10**6, 50, "truncated", 3, False),
+        (10**6, 50, "truncated", 3, True),
     )
     return table([case(*one, repeat) for one in cases])

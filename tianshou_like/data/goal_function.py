@@ -75,7 +75,7 @@ class GoalFunction:
                 f"{self._name} must return one number for a step; for {count} steps it gave "
                 f"{array.dtype}{list(array.shape)}"
             )
-        return array.astype(self._dtype).reshape(count)
+        return array.astype(self._dtype).ravel()
 
 
 class _Info(dict[str, Any]):

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Dict
 
-from tianshou_like.core.errors import DivergenceError, UsageError, check_choice, check_number
+from tianshou_like.core.errors import DivergenceError, UsageError, check_choice, check_number, unknown
 from tianshou_like.core.tree import Array
 from tianshou_like.data.batch import Batch
 from tianshou_like.data.goal_function import GoalFunction
@@ -63,7 +63,8 @@ class Hindsight(Sampler):
 
         # Every step of an n-step sum is judged against the new goal.
         windows = view.windows(rows[:count])
-        rew, terminated = self._outcomes(view, windows.ravel(), goals.repeat(windows.shape[1], 0))
+        step_goals = goals if view.n_step == 1 else goals.repeat(windows.shape[1], 0)
+        rew, terminated = self._outcomes(view, windows.ravel(), step_goals)
         batch = view.read(rows, rew=rew.reshape(windows.shape), terminated=terminated.reshape(windows.shape))
 
         is_stacked = batch.obs[DESIRED].ndim > goals.ndim
@@ -73,12 +74,13 @@ class Hindsight(Sampler):
 
     def goal_rows(self, view: BufferView, rows: Array) -> Array:
         """The row that achieves the new goal of each of `rows`. Override it for another strategy."""
-        if check_choice("hindsight strategy", self.strategy, STRATEGIES) == "final":
-            return view.shift(rows, len(view))
+        if self.strategy == "future":
+            return view.pick(rows)
         if self.strategy == "episode":
-            rows = view.shift(rows, -len(view))
-        steps = view.rng.random(len(rows)) * (view.steps_after(rows) + 1)
-        return view.shift(rows, steps.astype(np.int64))
+            return view.pick(rows, earlier=True)
+        if self.strategy == "final":
+            return view.shift(rows, len(view))
+        raise unknown("hindsight strategy", self.strategy, STRATEGIES)
 
     def _outcomes(self, view: BufferView, rows: Array, goals: Array) -> tuple[Array, Array]:
         """The reward of each step, and whether it terminates, under its goal in `goals`."""
@@ -113,12 +115,13 @@ class Hindsight(Sampler):
         except NotImplementedError:  # as inherited from an abstract goal env
             self._compute_terminated = None
             return self._endings(view, rows, achieved, goals, info)
-        (ended,) = stored.nonzero()
+        (ended,) = (stored > terminated).nonzero()
         if len(ended):
             # An ending that the step's own goal does not explain, such as a fall, comes under any goal.
             own_goals = view.take(rows[ended], "obs_next", DESIRED)
             own_info = {key: values[ended] for key, values in info.items()}
-            terminated[ended[~self._compute_terminated(achieved[ended], own_goals, own_info)]] = True
+            is_explained = self._compute_terminated(achieved.take(ended, 0), own_goals, own_info)
+            terminated[ended[~is_explained]] = True
         return terminated
 
     def _check_stored_rewards(

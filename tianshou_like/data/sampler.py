@@ -88,14 +88,27 @@ class BufferView:
         """The rows that many `steps` later, or earlier if negative, within what is stored of each episode."""
         return self._move(rows, _integers("steps", steps))[0]
 
+    def pick(self, rows: npt.ArrayLike, *, earlier: bool = False) -> Array:
+        """For each of `rows`, a random one among itself and the later steps of its episode.
+
+        Args:
+            rows: Any rows.
+            earlier: Whether the earlier steps count too.
+        """
+        storage, ring = self._storage, self._storage.ring
+        rows = self._checked(rows).copy()
+        uniform = self.rng.random(len(rows))
+        walking.pick_rows(
+            ring.state, ring.envs, ring.links, *storage.span_index, rows, uniform, bool(earlier)
+        )
+        return rows
+
     def windows(self, rows: npt.ArrayLike) -> Array:
         """A line for each of `rows`, with the rows of its n-step sum. A short line repeats its last."""
-        rows, width = self._checked(rows), self.n_step
-        if width == 1:
-            return rows.reshape(-1, 1)
-        if width > _SHORT_WINDOW:
-            width = min(width, int(self.steps_after(rows).max(initial=0)) + 1)
-        windows = np.empty((len(rows), width), np.int64)
+        rows = self._checked(rows)
+        if self.n_step == 1:
+            return rows[:, None]
+        windows = np.empty((len(rows), self._window_width(rows)), np.int64)
         walking.fill_windows(self._storage.ring.links, rows, windows)
         return windows
 
@@ -146,9 +159,14 @@ class BufferView:
         batch.__dict__.update(self._priority_extras)
         return batch
 
+    def _window_width(self, rows: Array) -> int:
+        if self.n_step <= _SHORT_WINDOW:
+            return self.n_step
+        return min(self.n_step, int(self.steps_after(rows).max(initial=0)) + 1)
+
     def _check_outcomes(self, rows: Array, rew: Array, terminated: Array) -> None:
-        expected = self.windows(rows[: len(rew)]).shape if self.n_step > _SHORT_WINDOW else None
-        expected = expected or (min(len(rew), len(rows)), self.n_step)
+        first = rows[: len(rew)]
+        expected = len(first), self._window_width(first)
         if not rew.shape == terminated.shape == expected:
             raise UsageError(
                 f"rew and terminated both need the shape of the first rows' windows, {expected}; "
@@ -173,7 +191,7 @@ class BufferView:
         if rows.ndim != 1:
             raise UsageError(f"rows must have one axis, got the shape {rows.shape}")
         if not walking.are_stored(ring.state, ring.envs, rows):
-            raise UsageError("some of these rows hold no step; get rows from draw, rows_at, shift or windows")
+            raise UsageError("some of these rows hold no step; use the rows that this view returns")
         return rows
 
 

@@ -4,11 +4,13 @@ A *span* is a block of neighbouring rows that are also consecutive steps. A cach
 one in the main ring, or two where that wraps. So a move follows one link a span, and not one a step.
 """
 
+import numpy as np
+
 from tianshou_like.core.jit import kernel
 from tianshou_like.core.tree import Array
 from tianshou_like.data.ring import ADDED, CACHE_SIZE, CURSOR, FILL, IN_MAIN, NEXT, PREV, SIZE, STORED
 
-__all__ = ["are_stored", "fill_windows", "move_rows", "sum_given_rewards"]
+__all__ = ["are_stored", "fill_windows", "move_rows", "pick_rows", "sum_given_rewards"]
 
 # The columns of `spans`, which has a line for each row of the main ring.
 FIRST, LAST = range(2)
@@ -31,22 +33,51 @@ def move_rows(
 ) -> None:
     """Move `rows` by `steps`, or as far as their episodes are stored. `steps` becomes how far each moved."""
     _index_new_rows(state, links, spans, indexed)
+    size, cache_size, cursor = state[SIZE], state[CACHE_SIZE], state[CURSOR]
     for i in range(len(rows)):
         row, left = rows[i], steps[i]
-        direction = 1 if left > 0 else -1
-        while left:
-            first, last = _span(state, envs, spans, row)
+        while left != 0:
+            if row < size:
+                first, last = spans[row, FIRST], spans[row, LAST]
+                if first < cursor <= row:  # the ring has since overwritten the start of this span
+                    first = cursor
+            else:
+                env = (row - size) // cache_size
+                first = size + env * cache_size
+                last = first + envs[env, FILL] - 1
             within = min(max(left, first - row), last - row)
             row += within
             left -= within
-            if left:
-                neighbour = links[row, NEXT if direction > 0 else PREV]
-                if neighbour < 0:
-                    break
-                row = neighbour
-                left -= direction
+            if left == 0:
+                break
+            neighbour = links[row, NEXT if left > 0 else PREV]
+            if neighbour < 0:
+                break
+            row = neighbour
+            left -= 1 if left > 0 else -1
         rows[i] = row
         steps[i] -= left
+
+
+@kernel
+def pick_rows(
+    state: Array,
+    envs: Array,
+    links: Array,
+    spans: Array,
+    indexed: Array,
+    rows: Array,
+    uniform: Array,
+    earlier: bool,
+) -> None:
+    """Move each of `rows` to a step from its own on, or with `earlier` to any step of its episode."""
+    steps = np.full(len(rows), -state[STORED] if earlier else 0)
+    move_rows(state, envs, links, spans, indexed, rows, steps)
+    steps[:] = state[STORED]
+    move_rows(state, envs, links, spans, indexed, rows.copy(), steps)
+    for i in range(len(rows)):
+        steps[i] = int(uniform[i] * (steps[i] + 1))
+    move_rows(state, envs, links, spans, indexed, rows, steps)
 
 
 @kernel
@@ -93,18 +124,6 @@ def sum_given_rewards(
         rows[i] = row
         sums[i] = total
         discounts[i] = discount
-
-
-@kernel
-def _span(state: Array, envs: Array, spans: Array, row: int) -> tuple[int, int]:
-    """The first and the last row of the span that `row` lies in."""
-    if row >= state[SIZE]:
-        env, place = divmod(row - state[SIZE], state[CACHE_SIZE])
-        return row - place, row - place + envs[env, FILL] - 1
-    first = spans[row, FIRST]
-    if first < state[CURSOR] <= row:  # the ring has since overwritten the start of this span
-        first = state[CURSOR]
-    return first, spans[row, LAST]
 
 
 @kernel
