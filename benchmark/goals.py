@@ -35,7 +35,7 @@ TASKS = {
         lambda: BitFlip(15),
         "is_success",
         {
-            "total_steps": 40_000,
+            "total_steps": 15_000,
             "hidden_sizes": [256],
             "gamma": 0.9,
             "step_per_collect": 16,
@@ -44,12 +44,12 @@ TASKS = {
             "target_every": 100,
         },
     ),
-    "PointMaze_UMaze-v3": Task(
+    "PointMaze_Open-v3": Task(
         "sac",
-        "gymnasium_robotics:PointMaze_UMaze-v3",
+        "gymnasium_robotics:PointMaze_Open-v3",
         "success:max",
         {
-            "total_steps": 30_000,
+            "total_steps": 15_000,
             "hidden_sizes": [64, 64],
             "gamma": 0.98,
             "lr": 2e-3,
