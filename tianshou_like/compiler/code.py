@@ -1,7 +1,8 @@
 """Instructions, and the views of memory that they work on."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -51,6 +52,11 @@ class View:
         wanted = _c_strides(self.shape)
         return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, wanted))
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is all of a buffer in scratch memory, in C order."""
+        return self.buffer.address is None and self.is_contiguous and self.size == self.buffer.size
+
     def permute(self, axes: Sequence[int]) -> "View":
         """Its `axes`, in that order. One that is left out stays at index 0."""
         shape = tuple(self.shape[axis] for axis in axes)
@@ -92,6 +98,15 @@ class Instruction:
     def operands(self) -> list[View]:
         """The outputs and then the inputs."""
         return self.outputs + self.inputs
+
+
+def uses_of(code: list[Instruction], results: Iterable[View]) -> dict[Buffer, list[int]]:
+    """The instructions that touch each buffer, in order. A result is touched once more after the last."""
+    uses = defaultdict(list)
+    for index, views in enumerate([*(instruction.operands for instruction in code), results]):
+        for buffer in dict.fromkeys(view.buffer for view in views):
+            uses[buffer].append(index)
+    return uses
 
 
 def scratch(shape: Sequence[int], dtype: np.dtype[Any] = F32) -> View:

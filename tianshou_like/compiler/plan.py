@@ -5,7 +5,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tianshou_like.compiler.code import Buffer, Instruction, View
+from tianshou_like.compiler.blocking import block_chains
+from tianshou_like.compiler.code import Buffer, Instruction, View, uses_of
+from tianshou_like.compiler.narrowing import narrow_products
 from tianshou_like.core.tree import Array
 from tianshou_like.kernels import encoding as e
 from tianshou_like.kernels.formulas import CODES
@@ -24,7 +26,8 @@ class Plan:
     """
 
     def __init__(self, code: list[Instruction], inputs: Sequence[View], results: Sequence[View]) -> None:
-        self.code = _fuse_relus(_drop_unused(code, results), results)
+        code = narrow_products(_drop_unused(code, results), results)
+        self.code = block_chains(_fuse_relus(code, results), [*inputs, *results])
         self._offsets, size = _allocate(self.code, inputs, results)
         padded = np.zeros(size + _CACHE_LINE, np.uint8)
         self._memory = padded[-padded.ctypes.data % _CACHE_LINE :]
@@ -70,22 +73,9 @@ def _drop_unused(code: list[Instruction], results: Iterable[View]) -> list[Instr
     return kept[::-1]
 
 
-def _uses(code: list[Instruction], results: Iterable[View]) -> dict[Buffer, list[int]]:
-    """The instructions that touch each buffer, in order. A result is touched once more after the last."""
-    uses = defaultdict(list)
-    for index, views in enumerate([*(instruction.operands for instruction in code), results]):
-        for buffer in dict.fromkeys(view.buffer for view in views):
-            uses[buffer].append(index)
-    return uses
-
-
-def _is_whole(view: View) -> bool:
-    return view.buffer.address is None and view.is_contiguous and view.size == view.buffer.size
-
-
 def _fuse_relus(code: list[Instruction], results: Iterable[View]) -> list[Instruction]:
     """Let a matrix product apply the ReLU that follows it, where nothing else needs its own result."""
-    uses = _uses(code, results)
+    uses = uses_of(code, results)
     fused = set()
     for index, instruction in enumerate(code):
         if (instruction.opcode, instruction.variant) != (e.MAP, CODES["relu"]):
@@ -96,7 +86,7 @@ def _fuse_relus(code: list[Instruction], results: Iterable[View]) -> list[Instru
         is_in_place = out.buffer is x.buffer and later[:1] == [index]
         product = code[first]
         is_product = product.opcode == e.MATMUL and product.outputs[0] == x
-        if is_product and _is_whole(x) and _is_whole(out) and (is_only_use or is_in_place):
+        if is_product and x.is_whole and out.is_whole and (is_only_use or is_in_place):
             product.outputs[0] = out
             product.variant |= RELU
             fused.add(index)
@@ -110,7 +100,7 @@ def _allocate(
 
     A buffer takes the place of the latest one of its size that fell out of use, which is still in the cache.
     """
-    last_use = {buffer: indices[-1] for buffer, indices in _uses(code, results).items()}
+    last_use = {buffer: indices[-1] for buffer, indices in uses_of(code, results).items()}
     offsets: dict[Buffer, int] = {}
     free: dict[int, list[int]] = defaultdict(list)
     top = 0
@@ -132,11 +122,11 @@ def _allocate(
         buffers = dict.fromkeys(view.buffer for view in instruction.operands)
         ending = [buffer for buffer in buffers if buffer.address is None and last_use[buffer] == index]
         out = instruction.operands[0]
-        if instruction.opcode == e.MAP and out.buffer not in offsets and _is_whole(out):
+        if instruction.opcode == e.MAP and out.buffer not in offsets and out.is_whole:
             # An elementwise result may overwrite an input that is laid out as it is.
             for buffer in ending:
                 views = [view for view in instruction.inputs if view.buffer is buffer]
-                if buffer in offsets and all(_is_whole(x) and x.size == out.size for x in views):
+                if buffer in offsets and all(x.is_whole and x.size == out.size for x in views):
                     offsets[out.buffer] = offsets[buffer]
                     ending.remove(buffer)
                     break

@@ -41,7 +41,8 @@ def quantile_huber_loss(quantiles: Tensor, td_target: Tensor, weight: Tensor) ->
     tau = (torch.arange(count, dtype=quantiles.dtype, device=quantiles.device)[:, None] + 0.5) / count
     estimate, sample = torch.broadcast_tensors(quantiles[..., None], td_target[:, None])
     huber = functional.huber_loss(estimate, sample, reduction="none")
-    return (weight * (torch.where(sample < estimate, 1 - tau, tau) * huber).flatten(-2).mean(-1)).mean()
+    pairs = (torch.where(sample < estimate, 1 - tau, tau) * huber).flatten(-2)
+    return (weight * pairs.sum(-1)).mean() / pairs.shape[-1]
 
 
 def temperature_loss(log_alpha: Tensor, entropy: float | Tensor, target_entropy: float) -> Tensor:

@@ -146,11 +146,11 @@ def _mse_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int) -> Te
 def _huber(x: Tensor, target: Tensor, reduction: int, delta: float) -> Tensor:
     size = (x - target).abs()
     inner = size.clamp_max(delta)
-    return _reduced(inner * (size - 0.5 * inner), reduction)
+    return _reduced(inner * size.addcmul(inner, inner.new_full((), -0.5)), reduction)
 
 
 def _huber_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int, delta: float) -> Tensor:
-    return (x - target).clamp(-delta, delta) * (grad * _share(x, reduction))
+    return (x - target).clamp(-delta, delta) * (grad / x.numel() if reduction == _MEAN else grad)
 
 
 REDUCTIONS: dict[str, Callable[..., Any]] = {
