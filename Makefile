@@ -19,10 +19,11 @@ demo: setup
 	$(FULL_SPEED) $(BIN)/tianshou-like train ppo InvertedDoublePendulum-v5 --total-steps 200000 --eval-every 20000
 
 # The peers need other versions of some packages, so only those that are timed on both sides are pinned.
-$(PEERS)/.installed: setup.cfg constraints.txt benchmark/peers.txt
+$(PEERS)/.installed: setup.cfg constraints.txt benchmark/peers.txt benchmark/peers-no-deps.txt
 	$(PYTHON) -m venv $(PEERS)
 	grep -E '^(ale-py|gymnasium|mujoco|numba|numpy|torch)==' constraints.txt > $(PEERS)/constraints.txt
 	$(PEERS)/bin/pip install --quiet -c $(PEERS)/constraints.txt -r benchmark/peers.txt -e '.[atari,mujoco]'
+	$(PEERS)/bin/pip install --quiet --no-deps -r benchmark/peers-no-deps.txt
 	touch $@
 
 peers: $(PEERS)/.installed
