@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Discrete
 from torch import Tensor
 
 from tianshou_like.core.errors import UsageError
@@ -42,8 +42,9 @@ class ContinuousPolicy(Policy):
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
         if not (isinstance(action_space, Box) and BoxActions(action_space).is_bounded):
-            bound = f"give it bounds less than {MAX_WIDTH:g} apart, or use PPO or A2C"
-            advice = bound if isinstance(action_space, Box) else "use PPO, A2C or DQN"
+            advice = "use DQN, PPO or A2C" if isinstance(action_space, Discrete) else "use PPO or A2C"
+            if isinstance(action_space, Box):
+                advice = f"give it bounds less than {MAX_WIDTH:g} apart, or {advice}"
             name = type(self).__name__.removesuffix("Policy")
             raise UsageError(f"{name} needs a bounded Box action space, not {action_space}; {advice}")
         self.actions = BoxActions(action_space)
