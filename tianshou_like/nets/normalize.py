@@ -18,6 +18,9 @@ class RunningMoments(nn.Module):
         active: One bool a column: whether `normalize` changes it.
     """
 
+    is_frozen = False
+    """Whether `update` leaves them as they are."""
+
     def __init__(self, active: Array) -> None:
         super().__init__()
         self.active = active
@@ -25,6 +28,8 @@ class RunningMoments(nn.Module):
 
     def update(self, rows: Array) -> None:
         """Take in more rows (Chan, Golub and LeVeque's pairwise update)."""
+        if self.is_frozen:
+            return
         total = self.count + len(rows)
         share, shift = len(rows) / total, rows.mean(0, dtype=np.float64) - self.mean
         var = (1 - share) * self.var + share * rows.var(0, dtype=np.float64) + share * (1 - share) * shift**2

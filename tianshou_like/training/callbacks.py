@@ -15,7 +15,10 @@ __all__ = ["Callback", "check_callbacks", "display_name", "get_states", "hooked"
 
 
 class Callback:
-    """A callback with more hooks than a plain function has. Each is optional, and receives the `Trainer`."""
+    """A callback with more hooks than a plain function has. Each is optional, and receives the `Trainer`.
+
+    On a dataset nothing is collected: `on_collect` is never called, and `__call__` follows each update.
+    """
 
     def on_start(self, trainer: Any) -> None:
         """Called as `Trainer.run` begins, once a resumed run has been restored."""

@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any, TypeAlias
 
-from tianshou_like.collect import Collector
 from tianshou_like.core.errors import UsageError
 from tianshou_like.policy import Policy
 from tianshou_like.training.plan import Plan
 from tianshou_like.training.rundir import as_json, versions
+from tianshou_like.training.sources import Source
+from tianshou_like.training.units import unit_of_record
 
 Record: TypeAlias = dict[str, Any]
 """The contents of settings.json."""
@@ -19,15 +20,15 @@ FREE = {"policy": {"seed", "device", "backend"}, "trainer": {"checkpoint_every",
 _OF_THE_RUN = ("env", "env_kwargs", "max_episode_steps", "wrappers", "test_env", "test_env_kwargs", "seed")
 
 
-def describe_run(policy: Policy, collector: Collector, plan: Plan, recipe: dict[str, Any] | None) -> Record:
+def describe_run(policy: Policy, source: Source, plan: Plan, recipe: dict[str, Any] | None) -> Record:
     """The record of a run that begins with these parts."""
-    buffer_names = ("size", "num_envs", "cache_size", "prioritized", "alpha")
+    described = source.describe()
     settings = {
         "policy": {"class": type(policy).__name__, **policy.settings},
-        "buffer": {name: getattr(collector.buffer, name) for name in buffer_names},
-        "trainer": {"collector": type(collector).__name__, **vars(plan)},
+        "buffer": described.pop("buffer"),
+        "trainer": {"collector": described.pop("collector"), **vars(plan)},
     }
-    return as_json({"versions": versions(), "settings": settings, "train": recipe})
+    return as_json({"versions": versions(), "settings": settings, "train": recipe, **described})
 
 
 def flat_settings(record: Record) -> dict[str, Any]:
@@ -63,14 +64,14 @@ def check_same(saved: dict[str, Any], given: dict[str, Any], *, apart_from: Coll
         raise UsageError(f"this run began with {'; with '.join(problems)}")
 
 
-def revised(saved: Record, given: Record, names: Collection[str], env_step: int) -> Record:
+def revised(saved: Record, given: Record, names: Collection[str], clock: int) -> Record:
     """`saved` with the values that `given` has for `names`, and a note of those that differ.
 
     Args:
         saved: The run's record so far.
         given: The record of the parts that carry the run on.
         names: The settings of the policy and the trainer that may change.
-        env_step: Where the run stands.
+        clock: Where the run stands.
     """
     record = as_json(saved)
     before, after = {}, {}
@@ -87,7 +88,8 @@ def revised(saved: Record, given: Record, names: Collection[str], env_step: int)
     changed = sorted(name for name in after if after[name] != before[name])
     if changed:
         old, new = ({name: values[name] for name in changed} for values in (before, after))
-        record["changes"] = [*saved.get("changes", []), {"env_step": env_step, "from": old, "to": new}]
+        change = {unit_of_record(saved).column: clock, "from": old, "to": new}
+        record["changes"] = [*saved.get("changes", []), change]
         if record.get("train") and not given["train"]:
             record["train"]["settings"] |= new
     return record

@@ -1,4 +1,4 @@
-"""Where the updates after a collect take their batches from: the rollout, or samples of the buffer."""
+"""Where updates take their batches from: the rollout, samples of the buffer, or samples of a dataset."""
 
 from typing import Any
 
@@ -25,23 +25,34 @@ def learn_from_replay(
         state.set_remainder_unit(denominator)
     n_update, state.update_remainder = divmod(state.update_remainder + n_step * numerator, denominator)
     beta = _beta(policy, plan, state) if buffer.prioritized else 1.0
-    rows = plan.batch_size or 0
     for _ in range(n_update):
-        batch = buffer.sample(
-            rows, n_step=policy.n_step, gamma=policy.gamma, beta=beta, reward_clip=policy.reward_clip
-        )
-        update = policy.update(batch)
-        if buffer.prioritized:
-            if update.priorities is None:
-                raise UsageError(f"{type(policy).__name__} returns no priorities for a prioritised buffer")
-            buffer.update_priorities(batch, update.priorities)
-        _count(update, state)
+        _count(_update_on_sample(policy, buffer, plan, beta), state)
+
+
+def learn_from_dataset(policy: Policy, dataset: CachedReplayBuffer, plan: Plan, state: TrainerState) -> None:
+    """Update on one sample. That is one tick of the clock, however many gradient steps it takes."""
+    beta = _beta(policy, plan, state) if dataset.prioritized else 1.0
+    update = _update_on_sample(policy, dataset, plan, beta)
+    _count(update if update.updates == 1 else update._replace(updates=1), state)
+
+
+def _update_on_sample(policy: Policy, buffer: CachedReplayBuffer, plan: Plan, beta: float) -> Update:
+    rows = plan.batch_size or 0
+    batch = buffer.sample(
+        rows, n_step=policy.n_step, gamma=policy.gamma, beta=beta, reward_clip=policy.reward_clip
+    )
+    update = policy.update(batch)
+    if buffer.prioritized:
+        if update.priorities is None:
+            raise UsageError(f"{type(policy).__name__} returns no priorities for a prioritised buffer")
+        buffer.update_priorities(batch, update.priorities)
+    return update
 
 
 def _beta(policy: Policy, plan: Plan, state: TrainerState) -> float:
     """A given schedule follows the policy's clock, like any other. The default spans the trainer's budget."""
     if plan.priority_beta is None:
-        return value_at(state.default_beta or 0.0, state.env_steps)
+        return value_at(state.default_beta or 0.0, state.clock)
     return value_at(plan.priority_beta, policy.env_steps)
 
 

@@ -20,7 +20,11 @@ EVENT_FILES = "events.out.tfevents.*.tianshou_like"
 
 
 class Logger(Protocol):
-    """Receives a run's rows as they are made. A subclass need only define `log`."""
+    """Receives a run's rows as they are made. A subclass need only define `log`.
+
+    In an offline run each `env_step` below is a count of updates. Its settings then hold "clock": "update",
+    and each row has that count as "train/update" or "eval/update" too.
+    """
 
     def set_run(self, settings: Mapping[str, Any], run_dir: Path | None) -> None:
         """Called before each `start`.
@@ -116,8 +120,9 @@ class EventFile:
         self._path = self._folder / EVENT_FILES.replace("*", str(time.time_ns()))
         with blaming(self._folder):
             rows = progress.rows()
+            clock = progress.key
             timed = [row for row in rows if isinstance(row["wall_time"], int | float)]
-            steps, times = ([0.0, *(row[key] for row in timed)] for key in ("env_step", "wall_time"))
+            steps, times = ([0.0, *(row[key] for row in timed)] for key in (clock, "wall_time"))
             origin = time.time() - times[-1]
             # A second START makes TensorBoard drop what it read before.
             events = [
@@ -125,8 +130,8 @@ class EventFile:
                 {"wall_time": origin, "session_log": {"status": "START"}},
             ]
             for kind, table in (("train", rows), ("eval", evaluations.rows())):
-                moments = origin + np.interp([row["env_step"] for row in table], steps, times)
-                events += [_event(row["env_step"], tagged(kind, row), t) for row, t in zip(table, moments)]
+                moments = origin + np.interp([row[clock] for row in table], steps, times)
+                events += [_event(row[clock], tagged(kind, row), t) for row, t in zip(table, moments)]
         self._append(events)
 
     def log(self, env_step: int, values: Mapping[str, float]) -> None:

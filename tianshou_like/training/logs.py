@@ -13,8 +13,9 @@ from typing import Any, TypeAlias
 
 from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.core.files import PathLike, naming, write_text
+from tianshou_like.training.units import ENV_STEPS, UPDATES, Unit
 
-__all__ = ["EVAL_COLUMNS", "PROGRESS_COLUMNS", "CsvLog", "Row", "read_log"]
+__all__ = ["EVAL_COLUMNS", "PROGRESS_COLUMNS", "CsvLog", "Row", "eval_columns", "progress_columns", "read_log"]
 
 Row: TypeAlias = dict[str, Any]
 """A value for each column: an int, a float, None for an empty cell, or the text of any other."""
@@ -26,50 +27,69 @@ PROGRESS_COLUMNS = (
 EVAL_COLUMNS = ("env_step", "return_mean", "return_std")
 
 
+def progress_columns(unit: Unit) -> tuple[str, ...]:
+    """The columns that progress.csv always has."""
+    return PROGRESS_COLUMNS if unit is ENV_STEPS else (unit.column, "wall_time", unit.speed_column)
+
+
+def eval_columns(unit: Unit) -> tuple[str, ...]:
+    """The columns that eval.csv always has."""
+    return (unit.column, *EVAL_COLUMNS[1:])
+
+
 def read_log(path: PathLike, *, required: Sequence[str] = (), synced_until: int = -1) -> list[Row]:
-    """The rows of a log in order of `env_step`, also after a spreadsheet has saved it.
+    """The rows of a log in order of `env_step`, or offline `update`, also after a spreadsheet has saved it.
 
     A last line that lacks both its line end and some cells is left out, as a kill can leave half a line.
 
     Args:
         path: A progress.csv or an eval.csv.
-        required: Columns that must hold one finite number for each env step. A repeated row then counts once.
-        synced_until: Rows up to this env step are known to have been written whole.
+        required: Columns that must hold one finite number for each row. A repeated row then counts once.
+        synced_until: Rows up to this point of the clock are known to have been written whole.
     """
     path = Path(path)
     lines = _read_lines(path)
-    top = next((i for i, line in enumerate(lines) if "env_step" in line.lower() and line[0] != "#"), None)
-    if top is None:
-        raise FileFormatError(f"{path} has no header with the column env_step")
+    top, unit = _find_header(path, lines)
+    key = unit.column
     delimiter = max(",;\t|", key=lines[top].count)
     # Spreadsheets that separate cells with semicolons may write decimal commas.
     has_decimal_commas = delimiter == ";" and any(re.search(r"\d,\d", line) for line in lines[top + 1 :])
     table = _split(path, lines, top, delimiter)
-    header = _header(path, next(table)[1], required)
+    header = _header(path, next(table)[1], required, unit)
     rows: list[Row] = []
     seen: dict[int, Row] = {}
     for number, cells in table:
         where = f"{path}, line {number}"
         texts = dict(zip(header, cells))
         if number == len(lines) and len(cells) < len(header):
-            step = texts.get("env_step", "")
+            step = texts.get(key, "")
             if len(cells) == 1 or not step.isdecimal() or int(step) > synced_until:
                 break
         if any(cell for name, cell in zip(header, cells) if not name) or any(cells[len(header) :]):
             raise FileFormatError(f"{where}: it has more cells than the header has names")
         row: Row = {name: _value(texts.get(name, ""), has_decimal_commas) for name in header if name}
-        row["env_step"] = _step(texts.get("env_step", ""), has_decimal_commas, where)
+        row[key] = _step(texts.get(key, ""), has_decimal_commas, f"{where}: {key}")
         for name in required:
             if not (isinstance(row[name], int | float) and abs(row[name]) < math.inf):
                 raise FileFormatError(
                     f"{where}: {name} must be a plain finite number, got {texts.get(name, '')!r:.40}"
                 )
-        first = seen.setdefault(row["env_step"], row)
+        first = seen.setdefault(row[key], row)
         if any(first[name] != row[name] for name in required):
-            raise FileFormatError(f"{where}: env_step {row['env_step']} is repeated with another value")
+            raise FileFormatError(f"{where}: {key} {row[key]} is repeated with another value")
         if first is row or not required:
             rows.append(row)
-    return sorted(rows, key=lambda row: row["env_step"])
+    return sorted(rows, key=lambda row: row[key])
+
+
+def _find_header(path: Path, lines: list[str]) -> tuple[int, Unit]:
+    """The index of the line that names the columns, and the unit of the log's clock."""
+    for unit in (ENV_STEPS, UPDATES):
+        cell = re.compile(rf'(^|[,;\t|])[\s"]*{unit.column}[\s"]*($|[,;\t|])', re.IGNORECASE)
+        for index, line in enumerate(lines):
+            if not line.startswith("#") and cell.search(line):
+                return index, unit
+    raise FileFormatError(f"{path} has no header with the column env_step, or for an offline run update")
 
 
 def _read_lines(path: Path) -> list[str]:
@@ -97,11 +117,11 @@ def _split(path: Path, lines: list[str], top: int, delimiter: str) -> Iterator[t
             yield number, cells
 
 
-def _header(path: Path, cells: list[str], required: Sequence[str]) -> list[str]:
+def _header(path: Path, cells: list[str], required: Sequence[str], unit: Unit) -> list[str]:
     """The names of the columns. Case counts only in those that a user named."""
-    ours = (*PROGRESS_COLUMNS, *EVAL_COLUMNS)
+    ours = (*progress_columns(unit), *eval_columns(unit))
     header = [cell.lower() if cell.lower() in ours else cell for cell in cells]
-    for name in filter(None, ("env_step", *required, *header)):
+    for name in filter(None, (unit.column, *required, *header)):
         if header.count(name) != 1:
             raise FileFormatError(f"{path} must have one column {name}, and has {header.count(name)}")
     return header
@@ -116,32 +136,35 @@ def _value(text: str, has_decimal_commas: bool) -> int | float | str | None:
     return text or None
 
 
-def _step(text: str, has_decimal_commas: bool, where: str) -> int:
+def _step(text: str, has_decimal_commas: bool, what: str) -> int:
     step = _value(text, has_decimal_commas)
     if isinstance(step, float) and step.is_integer():
         could_be_thousands = re.fullmatch(r"\d{1,3}[.,]\d{3}", text)
         step = text if could_be_thousands else int(step)
     if not isinstance(step, int) or step < 0:
-        raise FileFormatError(f"{where}: env_step must be a count in digits only, got {text!r:.40}")
+        raise FileFormatError(f"{what} must be a count in digits only, got {text!r:.40}")
     return step
 
 
 class CsvLog:
-    """A table keyed on `env_step` that gains a column whenever a new value appears.
+    """A table keyed on the run's clock that gains a column whenever a new value appears.
 
     Args:
         path: Its file, which stays as it is until `start`.
-        columns: The columns that it always has.
-        keep_until: The rows that an earlier run wrote up to this env step stay.
+        columns: The columns that it always has, with the clock's first.
+        keep_until: The rows that an earlier run wrote up to this point of the clock stay.
     """
 
     def __init__(self, path: Path, columns: Sequence[str], *, keep_until: int) -> None:
         self._path = path
+        self.key = columns[0]
         try:
             rows = read_log(path, synced_until=keep_until) if path.exists() and path.stat().st_size else []
         except FileFormatError as error:
             raise FileFormatError(f"{error}; mend or delete {path.name} to go on") from error
-        self._kept = [row for row in rows if row["env_step"] <= keep_until]
+        if rows and self.key not in rows[0]:
+            raise FileFormatError(f"{path} has no column {self.key}; mend or delete {path.name} to go on")
+        self._kept = [row for row in rows if row[self.key] <= keep_until]
         self._columns = list(dict.fromkeys([*columns, *(self._kept[0] if self._kept else ())]))
 
     def start(self) -> None:
@@ -158,9 +181,9 @@ class CsvLog:
             file.write(self._format([row]).encode())
 
     def amend(self, row: Mapping[str, float]) -> None:
-        """Add the values in `row` to the last row, which is that of the same env step."""
+        """Add the values in `row` to the last row, if that is for the same point of the clock."""
         rows = self.rows()
-        last = rows.pop() if rows and rows[-1]["env_step"] == row["env_step"] else {}
+        last = rows.pop() if rows and rows[-1][self.key] == row[self.key] else {}
         self._rewrite([*rows, {**last, **row}])
 
     def sync(self) -> None:

@@ -3,14 +3,12 @@
 import time
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
-from tianshou_like.collect import CollectResult
 from tianshou_like.training.loggers import Logger, tagged
 from tianshou_like.training.progress import ProgressBar
 from tianshou_like.training.recorder import Recorder
 from tianshou_like.training.results import EvalRecord
 from tianshou_like.training.state import TrainerState
+from tianshou_like.training.units import ENV_STEPS
 
 
 class Outputs:
@@ -38,17 +36,7 @@ class Outputs:
 
     def show_steps(self) -> None:
         """Move the progress bar to where the run stands."""
-        self._bar.update(self._state.env_steps - self._bar.n)
-
-    def add_episodes(self, result: CollectResult) -> None:
-        """Count the episodes that ended in a collect towards the next row."""
-        state = self._state
-        state.episodes += result.n_episode
-        sums = {"return_mean": result.returns.sum(), "length_mean": result.lengths.sum()}
-        state.averages.add(sums, result.n_episode)
-        for name, values in result.info.items():
-            if count := int(np.count_nonzero(~np.isnan(values))):
-                state.averages.add({f"info/{name}": np.nansum(values)}, count)
+        self._bar.update(self._state.clock - self._bar.n)
 
     def log_evaluation(self, record: EvalRecord, recorded: Mapping[str, float]) -> None:
         """Write the row of an evaluation, with the values that callbacks recorded for it."""
@@ -58,26 +46,30 @@ class Outputs:
         self._write("eval", row | dict(recorded))
 
     def log_progress(self, lr: float) -> None:
-        """Write the row of this env step. If there is one, only add what has been recorded since."""
+        """Write the row for where the run stands. If there is one, only add what has been recorded since."""
         state = self._state
         recorded = state.recorded.take() if state.recorded else {}
-        if state.logged_step == state.env_steps:
+        if state.logged_step == state.clock:
             if recorded:
                 self._write("train", recorded, amend=True)
             return
         now = self.wall_time()
-        speed = (state.env_steps - state.logged_step) / (now - state.logged_time)
-        state.logged_step = state.env_steps
+        speed = (state.clock - state.logged_step) / (now - state.logged_time)
+        state.logged_step = state.clock
         state.logged_time = now
         row = state.averages.take()
         if "return_mean" in row:
             self._bar.show("return", row["return_mean"])
-        row |= {"lr": lr, "updates": state.updates, "episodes": state.episodes}
-        row |= {"wall_time": round(now, 3), "steps_per_second": round(speed, 1)}
+        row["lr"] = lr
+        if state.unit is ENV_STEPS:
+            row |= {"updates": state.updates, "episodes": state.episodes}
+        row |= {"wall_time": round(now, 3), state.unit.speed_column: round(speed, 1)}
         self._write("train", row | recorded)
 
     def _write(self, kind: str, row: Mapping[str, float], *, amend: bool = False) -> None:
+        clock = self._state.clock
+        row = {self._state.unit.column: clock, **row}
         if self._recorder:
-            self._recorder.log(kind, self._state.env_steps, row, amend=amend)
+            self._recorder.log(kind, clock, row, amend=amend)
         for logger in self._loggers:
-            logger.log(self._state.env_steps, tagged(kind, row))
+            logger.log(clock, tagged(kind, row))

@@ -10,10 +10,13 @@ from tianshou_like.collect import Collector
 from tianshou_like.collect.info import check_log_info
 from tianshou_like.core.errors import UsageError, check_count, check_number
 from tianshou_like.core.schedule import Schedule, check_schedule
+from tianshou_like.data import CachedReplayBuffer
 from tianshou_like.envs import EnvPool
 from tianshou_like.policy import Policy
 
 ROLLOUT = 2048  # for an on-policy algorithm that has no default of its own
+_ROWS = 256  # of a sample, likewise
+OF_COLLECTING = ("step_per_collect", "update_per_step", "repeat", "start_steps")
 
 
 @dataclass(frozen=True)
@@ -47,31 +50,86 @@ def update_ratio(update_per_step: float | None) -> tuple[int, int]:
     return Fraction(update_per_step or 0).limit_denominator(10**6).as_integer_ratio()
 
 
+def check_learns_from(cls: type[Policy], *, on_policy: bool, has_dataset: bool) -> None:
+    """Refuse an algorithm that cannot learn from a dataset, or one that can learn from nothing else."""
+    if has_dataset and on_policy:
+        raise UsageError(
+            f"{cls.__name__} is on-policy, so it cannot learn from a dataset; use bc, td3_bc, iql, cql, or "
+            "any algorithm that learns from replay"
+        )
+    if not has_dataset and getattr(cls, "offline_only", False):
+        raise UsageError(
+            f"{cls.__name__} learns only from a dataset; give train a dataset, or Trainer a buffer in the "
+            "place of the collector"
+        )
+
+
 def make_plan(policy: Policy, collector: Collector, test_envs: EnvPool | None, **given: Any) -> Plan:
     """The plan for the settings in `given`, where None stands for the policy's default."""
-    if not isinstance(policy, Policy):
-        raise UsageError(f"policy must be a Policy, got {policy!r:.80}")
+    _check_policy(policy)
     if not isinstance(collector, Collector):
-        raise UsageError(f"collector must be a Collector or an AsyncCollector, got {collector!r:.80}")
+        raise UsageError(
+            "collector must be a Collector or an AsyncCollector, or a buffer to learn from offline; "
+            f"got {collector!r:.80}"
+        )
     if collector.policy is not policy:
         raise UsageError("the collector acts with another policy than the one to be trained")
-    name, buffer = type(policy).__name__, collector.buffer
+    check_learns_from(type(policy), on_policy=policy.on_policy, has_dataset=False)
     unused = ("update_per_step", "start_steps", "priority_beta") if policy.on_policy else ("repeat",)
     for key in unused:
         if given[key]:
-            raise UsageError(
-                f"{key} does not apply to {name}, which is {'on' if policy.on_policy else 'off'}-policy"
-            )
+            kind = "on-policy" if policy.on_policy else "off-policy"
+            raise UsageError(f"{key} does not apply to {type(policy).__name__}, which is {kind}")
+    if policy.on_policy:
+        fallback: dict[str, Any] = {"step_per_collect": ROLLOUT}
+    else:
+        fallback = {"step_per_collect": collector.envs.num_envs, "update_per_step": 1.0, "batch_size": _ROWS}
+    plan = _resolve(policy, collector.buffer, test_envs, given, fallback)
+    if test_envs is collector.envs:
+        raise UsageError("test_envs must be separate from the collector's, as evaluation resets them")
+    if policy.on_policy:
+        _check_rollout(plan.step_per_collect, collector)
+        _check_update_takes(plan.rollout_options(), policy)
+    return plan
+
+
+def make_offline_plan(
+    policy: Policy, dataset: CachedReplayBuffer, test_envs: EnvPool | None, **given: Any
+) -> Plan:
+    """Like `make_plan`, for learning from `dataset`: each tick of the clock is one update."""
+    _check_policy(policy)
+    check_learns_from(type(policy), on_policy=policy.on_policy, has_dataset=True)
+    for key in OF_COLLECTING:
+        if given[key]:
+            raise UsageError(f"{key} does not apply to a run on a dataset, which collects nothing")
+    if policy.frame_stack != dataset.frame_stack:
+        raise UsageError(
+            f"the dataset has frame_stack={dataset.frame_stack}, but the policy has "
+            f"frame_stack={policy.frame_stack}; give both the same"
+        )
+    one_update = {"step_per_collect": 1, "update_per_step": 1.0, "start_steps": 0}
+    return _resolve(policy, dataset, test_envs, given | one_update, {"batch_size": _ROWS})
+
+
+def _check_policy(policy: Policy) -> None:
+    if not isinstance(policy, Policy):
+        raise UsageError(f"policy must be a Policy, got {policy!r:.80}")
+
+
+def _resolve(
+    policy: Policy,
+    buffer: CachedReplayBuffer,
+    test_envs: EnvPool | None,
+    given: dict[str, Any],
+    fallback: dict[str, Any],
+) -> Plan:
+    """Each setting from `given`, or else the policy's defaults, or else `fallback`."""
     if given["priority_beta"] is not None and not buffer.prioritized:
         raise UsageError("priority_beta needs a prioritised buffer; set prioritized=True")
 
     values = given | {key: default for key, default in vars(policy.defaults).items() if given[key] is None}
     if test_envs is None:
         values["eval_every"] = None
-    if policy.on_policy:
-        fallback: dict[str, Any] = {"step_per_collect": ROLLOUT}
-    else:
-        fallback = {"step_per_collect": collector.envs.num_envs, "update_per_step": 1.0, "batch_size": 256}
     values |= {key: default for key, default in fallback.items() if values[key] is None}
 
     for key in ("step_per_collect", "eval_episodes", "log_every"):
@@ -90,18 +148,13 @@ def make_plan(policy: Policy, collector: Collector, test_envs: EnvPool | None, *
     if plan.target_return is not None and plan.eval_every is None:
         raise UsageError("target_return needs evaluations: give test envs and eval_every")
     if test_envs is not None:
-        _check_test_envs(test_envs, policy, collector)
-    if policy.on_policy:
-        _check_rollout(plan.step_per_collect, collector)
-        _check_update_takes(plan.rollout_options(), policy)
+        _check_test_envs(test_envs, policy)
     return plan
 
 
-def _check_test_envs(test_envs: EnvPool, policy: Policy, collector: Collector) -> None:
+def _check_test_envs(test_envs: EnvPool, policy: Policy) -> None:
     if not isinstance(test_envs, EnvPool):
         raise UsageError(f"test_envs must come from make_envs, got {test_envs!r}")
-    if test_envs is collector.envs:
-        raise UsageError("test_envs must be separate from the collector's, as evaluation resets them")
     for name in ("observation_space", "action_space"):
         if getattr(test_envs, name) != getattr(policy, name):
             raise UsageError(f"test_envs have the {name} {getattr(test_envs, name)}, unlike the policy")

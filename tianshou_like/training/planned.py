@@ -7,10 +7,12 @@ from typing import Any
 
 from tianshou_like.collect import Collector
 from tianshou_like.core.errors import UsageError, unknown
+from tianshou_like.data import CachedReplayBuffer
 from tianshou_like.envs import EnvPool
 from tianshou_like.learning.settings import adjustable
 from tianshou_like.policy import Policy
-from tianshou_like.training.plan import Plan, make_plan
+from tianshou_like.training.plan import Plan, make_offline_plan, make_plan
+from tianshou_like.training.sources import DatasetSource, EnvSource, Source
 
 PLAN_FIELDS = frozenset(field.name for field in dataclasses.fields(Plan))
 _FIXED_WHILE_RUNNING = frozenset(("policy", "loggers", "progress", "threads", "total_steps"))
@@ -31,13 +33,15 @@ class Planned:
 
     Args:
         policy: What is trained.
-        collector: What acts with it.
+        collector: What acts with it, or a buffer to learn from offline.
         test_envs: What it is evaluated on, or None.
         settings: A value for each field of `Plan`, where None stands for the policy's default.
         fixed: The settings that can never change, with their values.
     """
 
     plan: Plan
+    collector: Collector
+    _source: Source
     step_per_collect = _Setting()
     update_per_step = _Setting()
     batch_size = _Setting()
@@ -56,13 +60,18 @@ class Planned:
     def __init__(
         self,
         policy: Policy,
-        collector: Collector,
+        collector: Collector | CachedReplayBuffer,
         test_envs: EnvPool | None,
         settings: Mapping[str, Any],
         fixed: Mapping[str, Any],
     ) -> None:
         self.policy = policy
-        self.collector = collector
+        self.__dataset = None
+        if isinstance(collector, CachedReplayBuffer):
+            self.__dataset = collector
+            vars(self).update(collector=None, dataset=collector)
+        else:
+            self.collector = collector
         self.test_envs = test_envs
         self._given = dict(settings)
         self._is_running = False
@@ -74,6 +83,8 @@ class Planned:
             super().__setattr__(name, value)
         elif name in self._fixed and str(value) != str(self._fixed[name]):  # a path may be text
             raise UsageError(f"{name} cannot change once a Trainer is built; give it to a new Trainer")
+        elif self.__dataset is not None and name in ("collector", "dataset"):
+            raise UsageError(f"{name} cannot change in a Trainer on a dataset; build a new Trainer")
         elif self._is_running and name in _FIXED_WHILE_RUNNING and value is not getattr(self, name, None):
             raise UsageError(f"{name} cannot change during Trainer.run; stop the run, and change it then")
         elif name in PLAN_FIELDS:
@@ -89,12 +100,20 @@ class Planned:
         """Take new settings or parts. If they are refused, nothing changes."""
         given = self._given | dict(settings)
         parts = {name: getattr(self, name) for name in ("policy", "collector", "test_envs")} | parts
-        plan = make_plan(**parts, **given)
+        if self.__dataset is None:
+            plan = make_plan(**parts, **given)
+        else:
+            plan = make_offline_plan(parts["policy"], self.__dataset, parts["test_envs"], **given)
         if plan.snapshot_every and self._fixed["run_dir"] is None:
             raise UsageError("snapshot_every needs a run_dir to write to")
-        if plan.log_info or "log_info" in settings:
-            parts["collector"].log_info(plan.log_info)
-        vars(self).update(parts, plan=plan, _given=given)
+        source: Source
+        if self.__dataset is not None:
+            source = DatasetSource(self.__dataset, parts["policy"])
+        else:
+            source = EnvSource(parts["collector"])
+            if plan.log_info or "log_info" in settings:
+                parts["collector"].log_info(plan.log_info)
+        vars(self).update(parts, plan=plan, _given=given, _source=source)
         for name in settings:
             vars(self).pop(name, None)  # a subclass's attribute of that name would hide the new value
 

@@ -30,14 +30,14 @@ class Averages:
 
 
 class ProgressBar(tqdm):
-    """tqdm over env steps, with the latest training and evaluation returns."""
+    """tqdm over the run's clock, with the latest training and evaluation returns."""
 
     monitor_interval = 0  # no background thread: a process that forks workers is safer without
 
-    def __init__(self, start: int, total: int, *, shown: bool) -> None:
+    def __init__(self, start: int, total: int, *, unit: str, shown: bool) -> None:
         interval = 0.25 if os.isatty(2) else 10.0  # a log file does not need four lines a second
         super().__init__(
-            initial=start, total=total, unit="step", disable=not shown, mininterval=interval, miniters=1
+            initial=start, total=total, unit=unit, disable=not shown, mininterval=interval, miniters=1
         )
         self._returns: dict[str, str] = {}
 

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import h5py
 
-from tianshou_like.collect import Collector
 from tianshou_like.core import hdf5
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.files import PathLike, blaming
@@ -15,10 +14,11 @@ from tianshou_like.policy import Policy
 from tianshou_like.training import history
 from tianshou_like.training.history import Record
 from tianshou_like.training.loggers import EventFile, tagged
-from tianshou_like.training.logs import EVAL_COLUMNS, PROGRESS_COLUMNS, CsvLog
+from tianshou_like.training.logs import CsvLog, eval_columns, progress_columns
 from tianshou_like.training.plan import Plan, update_ratio
 from tianshou_like.training.process import check_torch_rng
 from tianshou_like.training.rundir import RunDir, as_json
+from tianshou_like.training.sources import Source
 from tianshou_like.training.state import TrainerState
 
 CHECKPOINT_VERSION = 1
@@ -56,7 +56,7 @@ class Recorder:
             self.dir.require_unused()
 
     def open(
-        self, record: Record, policy: Policy, collector: Collector, may_change: Collection[str]
+        self, record: Record, policy: Policy, source: Source, may_change: Collection[str]
     ) -> Restored | None:
         """Take up the directory for a call of `run`, and restore the parts if that resumes a run.
 
@@ -65,7 +65,7 @@ class Recorder:
         Args:
             record: That of a run that began with the trainer's parts as they are.
             policy: The trainer's.
-            collector: The trainer's.
+            source: The trainer's.
             may_change: The settings in which `record` may differ from that of the run that is resumed.
         """
         restored = None
@@ -73,21 +73,21 @@ class Recorder:
             if self._stamp != self._checkpoint_stamp():
                 raise UsageError(f"another run has written to {self.dir.path} since; resume from it instead")
         elif self._resume and self.dir.holds_run():
-            restored = self._take_over(record, policy, collector, may_change)
+            restored = self._take_over(record, policy, source, may_change)
         else:
             self.dir.require_unused()
             self._record = record
-        self._record |= {kind: record[kind] for kind in ("callbacks", "loggers")}
+        self._record |= {kind: record[kind] for kind in ("callbacks", "loggers", "dataset") if kind in record}
         self._stamp = self._checkpoint_stamp()
         return restored
 
-    def start(self, state: TrainerState, total_steps: int) -> None:
+    def start(self, state: TrainerState, total: int) -> None:
         """Bring the files in step with `state`. What was written after it, before a kill, is undone."""
         self._logs = {
-            "train": CsvLog(self.dir.progress, PROGRESS_COLUMNS, keep_until=state.logged_step),
-            "eval": CsvLog(self.dir.evaluations, EVAL_COLUMNS, keep_until=state.evaluated_step),
+            "train": CsvLog(self.dir.progress, progress_columns(state.unit), keep_until=state.logged_step),
+            "eval": CsvLog(self.dir.evaluations, eval_columns(state.unit), keep_until=state.evaluated_step),
         }
-        self._record["total_steps"] = total_steps
+        self._record[state.unit.budget] = total
         self.dir.write_settings(self._record)
         for log in self._logs.values():
             log.start()
@@ -97,8 +97,8 @@ class Recorder:
             files.write(self._best, self.dir.best)
         else:
             self.dir.best.unlink(missing_ok=True)
-        for env_step, path in self.dir.snapshots().items():
-            if env_step > state.env_steps:
+        for clock, path in self.dir.snapshots().items():
+            if clock > state.clock:
                 path.unlink()
 
     def note_masks(self) -> None:
@@ -107,26 +107,25 @@ class Recorder:
             self._record["masked"] = True
             self.dir.write_settings(self._record)
 
-    def log(self, kind: str, env_step: int, values: Mapping[str, float], *, amend: bool = False) -> None:
+    def log(self, kind: str, clock: int, row: Mapping[str, float], *, amend: bool = False) -> None:
         """Add a row to the log of "train" or of "eval", or with `amend` add values to its last row."""
-        row = {"env_step": env_step, **values}
         if amend:
             self._logs[kind].amend(row)
         else:
             self._logs[kind].append(row)
         if self._events:
-            self._events.log(env_step, tagged(kind, values))
+            self._events.log(clock, tagged(kind, row))
 
     def save_best(self, policy: Policy) -> None:
         """Keep `policy` as the best so far."""
         self._best = files.describe(policy)
         files.write(self._best, self.dir.best)
 
-    def save_snapshot(self, policy: Policy, env_step: int) -> None:
-        """Keep `policy` as it is at `env_step`."""
-        files.write(files.describe(policy), self.dir.snapshot(env_step))
+    def save_snapshot(self, policy: Policy, clock: int) -> None:
+        """Keep `policy` as it is at this point of the run's clock."""
+        files.write(files.describe(policy), self.dir.snapshot(clock))
 
-    def checkpoint(self, policy: Policy, collector: Collector, plan: Plan, state: TrainerState) -> None:
+    def checkpoint(self, policy: Policy, source: Source, plan: Plan, state: TrainerState) -> None:
         """Save all that the run consists of in one file, and then the policy in its own."""
         described = files.describe(policy)
         saved = {
@@ -136,31 +135,31 @@ class Recorder:
             "trainer": state.to_saved(),
             "policy": described,
             "best": self._best,
-            "collector": collector.get_state(),
+            **source.get_state(),
         }
         for log in self._logs.values():
             log.sync()  # so that no power cut leaves a checkpoint that is ahead of the logs
         with hdf5.create_file(self.dir.checkpoint, "checkpoint", CHECKPOINT_VERSION) as file:
             write_state(file, saved)
-            collector.buffer.write_to(file.create_group("buffer"))
+            source.write_steps(file)
         self._stamp = self._checkpoint_stamp()
         files.write(described, self.dir.last)
 
     def _take_over(
-        self, record: Record, policy: Policy, collector: Collector, may_change: Collection[str]
+        self, record: Record, policy: Policy, source: Source, may_change: Collection[str]
     ) -> Restored | None:
         saved = self.dir.read_settings()
         history.check_same(saved["settings"], record["settings"], apart_from=may_change)
         restored = None
         if self.dir.checkpoint.exists():
             with hdf5.open_file(self.dir.checkpoint, "checkpoint", CHECKPOINT_VERSION) as file:
-                restored = self._restore(file, saved, policy, collector, may_change)
+                restored = self._restore(file, saved, policy, source, may_change)
         elif self.dir.last.exists():
             raise UsageError(f"{self.dir.checkpoint} is missing, and starting again would overwrite the run")
         history.warn_of_differences(saved, record)
         with blaming(self.dir.settings):
-            env_step = restored.state.env_steps if restored else 0
-            self._record = history.revised(saved, record, may_change, env_step)
+            clock = restored.state.clock if restored else 0
+            self._record = history.revised(saved, record, may_change, clock)
         return restored
 
     def _restore(
@@ -168,7 +167,7 @@ class Recorder:
         file: h5py.File,
         record: Record,
         policy: Policy,
-        collector: Collector,
+        source: Source,
         may_change: Collection[str],
     ) -> Restored:
         saved = read_state(file)
@@ -188,12 +187,12 @@ class Recorder:
             is_ours = name not in history.FREE["policy"] and wanted[name] != files.CUSTOM
             if is_ours and as_json(value) != as_json(wanted[name]):
                 setattr(policy, name, wanted[name])
-        collector.buffer.restore_from(hdf5.member(file, "buffer"))
-        collector.set_state(saved["collector"])
+        source.restore(file, saved)
         self._best = saved["best"]
 
         plan = saved.get("plan", began_with["trainer"])
-        state = TrainerState.from_saved(saved["trainer"], update_ratio(plan["update_per_step"])[1])
+        remainder_unit = update_ratio(plan["update_per_step"])[1]
+        state = TrainerState.from_saved(saved["trainer"], source.unit, remainder_unit)
         check_torch_rng(state.torch_rng)
         return Restored(state, assigned("trainer", plan))
 

@@ -9,6 +9,7 @@ import numpy as np
 from tianshou_like.core.errors import UsageError, require
 from tianshou_like.policy import Policy
 from tianshou_like.training.rundir import RunDir
+from tianshou_like.training.units import ENV_STEPS, UPDATES, Unit
 
 
 @dataclass(frozen=True)
@@ -16,16 +17,28 @@ class EvalRecord:
     """One evaluation during training.
 
     Args:
-        env_step: The env steps of training before it.
+        env_step: The env steps of training before it, which offline are 0.
         return_mean: The mean raw return of its episodes.
         return_std: Their standard deviation.
         info: The mean over its episodes of each name in the trainer's `log_info`.
+        update: Offline, the updates before it; otherwise None.
     """
 
     env_step: int
     return_mean: float
     return_std: float
     info: dict[str, float] = field(default_factory=dict, hash=False)
+    update: int | None = field(default=None, kw_only=True)
+
+    @property
+    def clock(self) -> int:
+        """Where the run stood: `env_step`, or offline `update`."""
+        return self.env_step if self.update is None else self.update
+
+    @property
+    def unit(self) -> Unit:
+        """What `clock` counts."""
+        return ENV_STEPS if self.update is None else UPDATES
 
 
 @dataclass(frozen=True)
@@ -53,7 +66,7 @@ class TrainResult:
 
     @property
     def snapshots(self) -> dict[int, Path]:
-        """The policy files that `snapshot_every` kept, by env step."""
+        """The policy files that `snapshot_every` kept, by env step, or offline by update."""
         return {} if self.run_dir is None else RunDir(self.run_dir).snapshots()
 
     def plot(self, ax: Any = None, *, label: str | None = None) -> Any:
@@ -67,12 +80,15 @@ class TrainResult:
             raise UsageError("this run has no evaluations to plot; train with test envs and eval_every")
         if ax is None:
             ax = require("matplotlib.pyplot", "plot").subplots()[1]
-        steps = [record.env_step for record in self.evaluations]
+        counted = f"{self.evaluations[0].unit.noun}s"
+        if ax.get_xlabel() in {f"{unit.noun}s" for unit in Unit} - {counted}:
+            raise UsageError(f"this run counts {counted}, and these axes {ax.get_xlabel()}; use other axes")
+        steps = [record.clock for record in self.evaluations]
         mean = np.array([record.return_mean for record in self.evaluations])
         std = np.array([record.return_std for record in self.evaluations])
         (line,) = ax.plot(steps, mean, marker=".", label=label)
         ax.fill_between(steps, mean - std, mean + std, color=line.get_color(), alpha=0.2, linewidth=0)
-        ax.set(xlabel="env steps", ylabel="return")
+        ax.set(xlabel=counted, ylabel="return")
         if label is not None:
             ax.legend()
         return ax

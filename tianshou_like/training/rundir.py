@@ -19,9 +19,10 @@ from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.core.files import PathLike, remove_leftovers, write_text
 from tianshou_like.core.version import __version__
 from tianshou_like.learning.files import BEST, LAST
+from tianshou_like.training.units import unit_of_record
 
 FORMAT, FORMAT_VERSION = "tianshou_like.run", 1
-_RECORD = {"format_version": int, "total_steps": int, "settings": dict, "versions": dict}
+_RECORD = {"format_version": int, "settings": dict, "versions": dict}
 _OPTIONAL_LISTS = {"callbacks": str, "loggers": str, "changes": dict}
 # Where the system has no locks, a file that exists is the lock, so it must not be the one that others leave.
 _LOCK = ".lock.pid" if filelock.FileLock is filelock.SoftFileLock else ".lock"
@@ -42,12 +43,12 @@ class RunDir:
         if self.path.exists() and not self.path.is_dir():
             raise UsageError(f"{self.path} is a file; a run needs a directory")
 
-    def snapshot(self, env_step: int) -> Path:
-        """The file for the policy as it is at `env_step`."""
-        return self.path / f"snapshot_{env_step:09d}.h5"
+    def snapshot(self, clock: int) -> Path:
+        """The file for the policy as it is at this point of the run's clock."""
+        return self.path / f"snapshot_{clock:09d}.h5"
 
     def snapshots(self) -> dict[int, Path]:
-        """The snapshots here, in order of their env steps."""
+        """The snapshots here, in order of the run's clock."""
         matches = (_SNAPSHOT.fullmatch(path.name) for path in self.path.glob("snapshot_*.h5"))
         return dict(sorted((int(match[1]), self.path / match[0]) for match in matches if match))
 
@@ -111,7 +112,7 @@ class RunDir:
                 f"{self.settings} has the newer run format {version}, and this release reads up to "
                 f"{FORMAT_VERSION}; upgrade tianshou_like"
             )
-        for key, kind in _RECORD.items():
+        for key, kind in (_RECORD | {unit_of_record(record).budget: int}).items():
             if not isinstance(record.get(key), kind):
                 raise FileFormatError(f"{self.settings} is damaged: {key!r} is missing or of the wrong type")
         for part in ("policy", "buffer", "trainer"):

@@ -4,11 +4,15 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, Generic, Self, TypeVar
 
+import numpy as np
+
+from tianshou_like.collect import CollectResult
 from tianshou_like.core.errors import FileFormatError
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.state import State
 from tianshou_like.training.progress import Averages
 from tianshou_like.training.results import EvalRecord
+from tianshou_like.training.units import ENV_STEPS, Unit
 
 T = TypeVar("T")
 
@@ -19,6 +23,7 @@ class TrainerState:
 
     Args:
         eval_seed: What the seed of each evaluation is derived from.
+        unit: What the clock counts.
         env_steps: The env steps of training.
         updates: The gradient steps.
         episodes: The training episodes that have ended.
@@ -26,7 +31,7 @@ class TrainerState:
         remainder_unit: The denominator of `update_per_step`.
         random_start: Whether the steps before learning are random. If not, the policy takes them.
         default_beta: The schedule of `priority_beta`, where none was given.
-        logged_step: The env step of the last row of progress.csv.
+        logged_step: The clock at the last row of progress.csv.
         logged_time: Its wall time.
         elapsed: The wall time of all attempts, as of the last checkpoint.
         evaluations: Every evaluation so far.
@@ -39,6 +44,7 @@ class TrainerState:
     """
 
     eval_seed: int
+    unit: Unit = ENV_STEPS
     env_steps: int = 0
     updates: int = 0
     episodes: int = 0
@@ -58,9 +64,28 @@ class TrainerState:
     metrics: dict[str, float] = field(default_factory=dict)
 
     @property
+    def clock(self) -> int:
+        """Where the run stands: its env steps, or offline its updates."""
+        return self.env_steps if self.unit is ENV_STEPS else self.updates
+
+    @property
+    def position(self) -> str:
+        """The clock in words, such as "env step 5,000"."""
+        return f"{self.unit.noun} {self.clock:,}"
+
+    @property
     def evaluated_step(self) -> int:
-        """The env step of the last evaluation; -1 before the first."""
-        return self.evaluations[-1].env_step if self.evaluations else -1
+        """The clock at the last evaluation; -1 before the first."""
+        return self.evaluations[-1].clock if self.evaluations else -1
+
+    def add_episodes(self, result: CollectResult) -> None:
+        """Count the episodes that ended in a collect towards the next row."""
+        self.episodes += result.n_episode
+        sums = {"return_mean": result.returns.sum(), "length_mean": result.lengths.sum()}
+        self.averages.add(sums, result.n_episode)
+        for name, values in result.info.items():
+            if count := int(np.count_nonzero(~np.isnan(values))):
+                self.averages.add({f"info/{name}": np.nansum(values)}, count)
 
     def set_remainder_unit(self, unit: int) -> None:
         """Keep the same fraction of an update, rounded down, under another denominator."""
@@ -88,7 +113,7 @@ class TrainerState:
         }
 
     @classmethod
-    def from_saved(cls, saved: State, remainder_unit: int) -> Self:
+    def from_saved(cls, saved: State, unit: Unit, remainder_unit: int) -> Self:
         """The inverse of `to_saved`. A key that older checkpoints lack takes its default."""
         for name in ("env_steps", "updates", "owed", "eval_seed", "episodes"):
             count = saved[name]
@@ -97,6 +122,7 @@ class TrainerState:
         recorded = saved.get("recorded")
         return cls(
             eval_seed=saved["eval_seed"],
+            unit=unit,
             env_steps=saved["env_steps"],
             updates=saved["updates"],
             episodes=saved["episodes"],

@@ -12,6 +12,7 @@ from typing import Any
 from tianshou_like.core.errors import require
 from tianshou_like.core.files import write_text
 from tianshou_like.training.loggers import Logger
+from tianshou_like.training.units import ENV_STEPS, UPDATES
 
 __all__ = ["MLflowLogger", "WandbLogger"]
 
@@ -23,11 +24,13 @@ class _Tracker(Logger):
         self._id_file = id_file
         self._id: str | None = None
         self._settings: Mapping[str, Any] = {}
+        self._unit = ENV_STEPS
         self._run_dir: Path | None = None
         self._earlier_error: BaseException | None = None
 
     def set_run(self, settings: Mapping[str, Any], run_dir: Path | None) -> None:
         self._settings = settings
+        self._unit = UPDATES if settings.get("clock") == UPDATES.column else ENV_STEPS
         self._run_dir = run_dir
         self._earlier_error = sys.exception()
 
@@ -48,7 +51,7 @@ class _Tracker(Logger):
 
 
 class WandbLogger(_Tracker):
-    """Sends a run's settings and rows to Weights & Biases, with `env_step` as the axis of every chart.
+    """Sends a run's settings and rows to Weights & Biases, with its clock as the axis of every chart.
 
     Args:
         **options: Keywords of `wandb.init`, such as `project`, `name`, `group`, `tags` and `mode`.
@@ -76,10 +79,10 @@ class WandbLogger(_Tracker):
         self.run = wandb.init(**options)
         self._keep_id(self.run.id)
         # W&B's own step may never go back, as the env step of a resumed run does.
-        self.run.define_metric("*", step_metric="env_step")
+        self.run.define_metric("*", step_metric=self._unit.column)
 
     def log(self, env_step: int, values: Mapping[str, float]) -> None:
-        self.run.log({"env_step": env_step, **values})
+        self.run.log({self._unit.column: env_step, **values})
 
     def close(self) -> None:
         self.run.finish(exit_code=int(self._is_failing()))
@@ -128,7 +131,7 @@ class MLflowLogger(_Tracker):
         for name, value in self._settings.items():
             text = value if isinstance(value, str) else json.dumps(value)
             # A parameter can never change, so a new value gets a name of its own.
-            key = name if known.get(name, text) == text else f"{name} from step {env_step}"
+            key = name if known.get(name, text) == text else f"{name} from {self._unit.short} {env_step}"
             if key not in known:
                 params[key] = text
         self._client.log_batch(run_id, params=[Param(key, text) for key, text in params.items()])

@@ -1,4 +1,4 @@
-"""The one training loop. Its only clock is the number of env steps."""
+"""The one training loop. Its clock counts env steps, or on a dataset updates."""
 
 import sys
 import warnings
@@ -14,13 +14,13 @@ from tianshou_like.core.files import PathLike
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.seeding import derive_seed
 from tianshou_like.core.state import State
+from tianshou_like.data import CachedReplayBuffer
 from tianshou_like.envs import EnvPool
 from tianshou_like.learning.backend import left_alone
 from tianshou_like.policy import Policy
 from tianshou_like.training import checks, history
 from tianshou_like.training.building import build_callbacks, build_loggers
 from tianshou_like.training.callbacks import display_name, get_states, hooked, set_states
-from tianshou_like.training.learners import learn_from_replay, learn_from_rollout
 from tianshou_like.training.loggers import Logger, logging_to
 from tianshou_like.training.outputs import Outputs
 from tianshou_like.training.planned import Planned, check_may_change
@@ -29,8 +29,9 @@ from tianshou_like.training.progress import Averages, ProgressBar
 from tianshou_like.training.recorder import Recorder
 from tianshou_like.training.results import EvalRecord, TrainResult
 from tianshou_like.training.state import StateField, TrainerState
+from tianshou_like.training.units import ENV_STEPS, UPDATES
 
-_BAR_EVERY = 32  # env steps, as tqdm is too slow to call at each
+_BAR_EVERY = 32  # ticks of the clock, as tqdm is too slow to call at each
 
 
 class Trainer(Planned):
@@ -39,13 +40,16 @@ class Trainer(Planned):
     A setting left at None takes the policy's default, unless it says otherwise. Settings are attributes too:
     one that is assigned, as by a callback, takes effect from the next collect on, or is refused by name.
 
+    Given a buffer in the place of a collector, it learns offline. It collects nothing, `trainer.dataset` is
+    that buffer, and the budget, schedules and intervals below count updates instead of env steps.
+
     Attributes:
         plan: The settings as resolved.
         composed_from: How `train` composed the parts, as plain data for settings.json and the loggers.
 
     Args:
         policy: What to train.
-        collector: A collector that acts with `policy`.
+        collector: A collector that acts with `policy`, or a buffer that holds a dataset.
         test_envs: Separate envs to evaluate on; None for no evaluation.
         run_dir: Where logs, policies and the checkpoint go; None to write nothing.
         resume: Carry on from what `run_dir` holds, if anything, instead of refusing it.
@@ -88,7 +92,7 @@ class Trainer(Planned):
     def __init__(
         self,
         policy: Policy,
-        collector: Collector | AsyncCollector,
+        collector: Collector | AsyncCollector | CachedReplayBuffer,
         *,
         test_envs: EnvPool | None = None,
         run_dir: PathLike | None = None,
@@ -144,34 +148,45 @@ class Trainer(Planned):
         self._may_change = check_may_change(may_change, policy)
         self.composed_from: dict[str, Any] | None = None
         eval_seed = policy.seed if test_envs is None or test_envs.seed is None else test_envs.seed
-        self.run_state = TrainerState(eval_seed)
+        self.run_state = TrainerState(eval_seed, self._source.unit)
         self._torch_draws = TorchDraws(derive_seed(policy.seed, "torch"))
         self._recorded_for_evaluation: Averages | None = None
         self._stopping = False
         self._is_fused = False
 
-    def run(self, total_steps: int) -> TrainResult:
-        """Train until `total_steps` env steps in all, counting those of earlier calls and of a resumed run.
+    def run(self, total_steps: int | None = None, *, total_updates: int | None = None) -> TrainResult:
+        """Train until the budget is reached, counting earlier calls and what a resumed run had done.
 
         The policy's clock, `policy.env_steps`, goes on from wherever it stands. With a run directory, SIGINT
         and SIGTERM take effect after a checkpoint.
+
+        Args:
+            total_steps: The env steps in all. On a dataset, a number in this place counts updates.
+            total_updates: On a dataset, the updates in all.
         """
-        total_steps = check_count("total_steps", total_steps)
+        unit = self._source.unit
+        if total_updates is not None and unit is ENV_STEPS:
+            raise UsageError("total_updates is the budget of a Trainer on a dataset; give total_steps")
+        if total_updates is not None and total_steps is not None:
+            raise UsageError("a Trainer on a dataset takes no env steps; give total_updates alone")
+        total = check_count(unit.budget, total_steps if total_updates is None else total_updates)
         run_dir = self._recorder.dir.path if self._recorder else None
         with ExitStack() as stack:
             signals = stack.enter_context(deferred_signals(active=run_dir is not None))
             stack.enter_context(self._recorder.dir.locked() if self._recorder else nullcontext())
             stack.enter_context(self._running())
-            settings = self._open(total_steps)
-            self._prepare(total_steps)
-            stack.enter_context(logging_to(self.loggers, settings, run_dir, self.env_steps))
+            settings = self._open(total)
+            self._prepare(total)
+            stack.enter_context(self._source.in_use(self.policy))
+            clock = self.run_state.clock
+            stack.enter_context(logging_to(self.loggers, settings, run_dir, clock))
             stack.enter_context(thread_limit(self.plan.threads or default_threads(self.policy)))
             stack.enter_context(torch.enable_grad())  # an interrupt can leave a no_grad block unfinished
             stack.enter_context(nullcontext() if self.callbacks or self.loggers else left_alone(self.policy))
             stack.enter_context(self._torch_draws.in_use(self.policy.device))
-            with ProgressBar(self.env_steps, total_steps, shown=self.progress) as bar:
+            with ProgressBar(clock, total, unit=unit.short, shown=self.progress) as bar:
                 self._outputs = Outputs(self.run_state, self._recorder, self.loggers, bar)
-                self._loop(total_steps, signals)
+                self._loop(total, signals)
                 if not signals:  # an interrupted run must not differ by a row
                     self._finish()
             self._checkpoint()
@@ -192,37 +207,42 @@ class Trainer(Planned):
             value: One number, which may be an array or a tensor.
         """
         state = self.run_state
-        number = checks.check_recorded(name, value, state.averages.totals.keys() | state.metrics.keys())
+        taken = state.averages.totals.keys() | state.metrics.keys()
+        number = checks.check_recorded(name, value, taken, state.unit)
         if self._recorded_for_evaluation is not None:
             self._recorded_for_evaluation.add({name: number})
             return
         state.recorded = state.recorded or Averages()
         state.recorded.add({name: number})
 
-    def _open(self, total_steps: int) -> dict[str, Any]:
+    def _open(self, total: int) -> dict[str, Any]:
         """Restore a run that is resumed, bring its files in step, and return its settings for the loggers."""
         record: history.Record = {}
         if self._recorder or self.loggers:
-            record = history.describe_run(self.policy, self.collector, self.plan, self.composed_from)
+            record = history.describe_run(self.policy, self._source, self.plan, self.composed_from)
             recorded = (callback for callback in self.callbacks if getattr(callback, "is_recorded", True))
             record["callbacks"] = [display_name(callback) for callback in recorded]
             record["loggers"] = [display_name(logger) for logger in self.loggers]
         if self._recorder:
-            restored = self._recorder.open(record, self.policy, self.collector, self._may_change)
+            restored = self._recorder.open(record, self.policy, self._source, self._may_change)
             if restored:
                 self.run_state = restored.state
                 self._change(restored.assigned)
                 self._torch_draws.set_state(restored.state.torch_rng)
                 set_states(self.callbacks, restored.state.callbacks)
                 self._restore_test_envs(restored.state.test_env_changes)
-        if total_steps < self.env_steps:
+        state = self.run_state
+        if total < state.clock:
             raise UsageError(
-                f"total_steps counts from the start of the run, which is already at {self.env_steps}; "
-                f"got {total_steps}"
+                f"{state.unit.budget} counts from the start of the run, which is already at {state.clock}; "
+                f"got {total}"
             )
         if self._recorder:
-            self._recorder.start(self.run_state, total_steps)
-        return history.flat_settings(record) | {"total_steps": total_steps} if self.loggers else {}
+            self._recorder.start(state, total)
+        if not self.loggers:
+            return {}
+        label = {"clock": UPDATES.column} if state.unit is UPDATES else {}
+        return history.flat_settings(record) | {state.unit.budget: total} | label
 
     def _restore_test_envs(self, changes: list[State]) -> None:
         if self.test_envs is None or not changes:
@@ -236,38 +256,40 @@ class Trainer(Planned):
             changes = [changes[0]] * self.test_envs.num_envs
         self.test_envs.apply_changes(changes)
 
-    def _prepare(self, total_steps: int) -> None:
+    def _prepare(self, total: int) -> None:
         state = self.run_state
         self._stopping = self._is_on_target()
         if not self._stopping:
-            checks.warn_of_spent_rates(self.policy, total_steps - state.env_steps)
-        elif state.env_steps < total_steps:
+            checks.warn_of_spent_rates(self.policy, total - state.clock, state.unit)
+        elif state.clock < total:
             warnings.warn(
-                f"the run reached its target_return at step {state.env_steps:,}, so it trains no further",
+                f"the run reached its target_return at {state.unit.short} {state.clock:,}, so it trains no "
+                "further",
                 stacklevel=3,
             )
         if state.default_beta is None:
-            state.default_beta = Schedule(0.4, 1.0, total_steps)
+            state.default_beta = Schedule(0.4, 1.0, total)
         if not state.env_steps:
             state.random_start = self._given["start_steps"] is not None or not checks.has_learned(self.policy)
-        if self.policy.on_policy:
-            self.collector.buffer.clear()
 
-    def _loop(self, total_steps: int, signals: list[int]) -> None:
+    def _loop(self, total: int, signals: list[int]) -> None:
         state = self.run_state
-        if not state.env_steps and len(self.collector.buffer):
+        if state.unit is ENV_STEPS and not state.env_steps and len(self.collector.buffer):
             self._checkpoint()  # a restart would not find the data of a warm start again
         for callback in hooked(self.callbacks):
             callback.on_start(self)
         self._is_fused = self.policy.backend == "fused"
         next_due = 0
-        while state.env_steps < total_steps and not self._stopping and not signals:
-            before = state.env_steps
-            self._collect_and_learn(total_steps)
+        clock = state.clock
+        while clock < total and not self._stopping and not signals:
+            before = clock
+            self._source.advance(self, total)
+            clock = state.clock
             if self.callbacks:
-                self._do_what_is_due(before, total_steps)
-            elif state.env_steps >= next_due:
-                self._do_what_is_due(before, total_steps)
+                self._do_what_is_due(before, total)
+                clock = state.clock
+            elif clock >= next_due:
+                self._do_what_is_due(before, total)
                 next_due = self._next_due()
         self._show_progress()
 
@@ -279,14 +301,14 @@ class Trainer(Planned):
             ProgressBar.write(f"the backend is now {checks.describe_backend(self.policy)}", file=sys.stderr)
 
     def _next_due(self) -> int:
-        """The first env step at which there is more to do than collecting and learning."""
+        """The first point of the clock at which there is more to do than collecting and learning."""
         plan = self.plan
         intervals = (_BAR_EVERY, plan.eval_every, plan.log_every, plan.snapshot_every, plan.checkpoint_every)
-        return min((self.env_steps // every + 1) * every for every in intervals if every)
+        return min((self.run_state.clock // every + 1) * every for every in intervals if every)
 
-    def _do_what_is_due(self, before: int, total_steps: int) -> None:
+    def _do_what_is_due(self, before: int, total: int) -> None:
         plan, state = self.plan, self.run_state
-        now = state.env_steps
+        now = state.clock
         if plan.eval_every and now // plan.eval_every > before // plan.eval_every:
             self._evaluate()
         is_log_due = now // plan.log_every > before // plan.log_every
@@ -301,36 +323,11 @@ class Trainer(Planned):
         if self._recorder is None:
             return
         if plan.snapshot_every and now // plan.snapshot_every > before // plan.snapshot_every:
-            checks.check_weights(self.policy, now)
+            checks.check_weights(self.policy, state)
             self._recorder.save_snapshot(self.policy, now)
         every = plan.checkpoint_every
-        if every and now // every > before // every and now < total_steps:
+        if every and now // every > before // every and now < total:
             self._checkpoint()
-
-    def _collect_and_learn(self, total_steps: int) -> None:
-        policy, plan, state = self.policy, self.plan, self.run_state
-        is_starting = state.env_steps < plan.start_steps
-        left = (min(plan.start_steps, total_steps) if is_starting else total_steps) - state.env_steps
-        n_step = left if left < plan.step_per_collect else plan.step_per_collect
-        clock = policy.env_steps
-        collector = self.collector
-        buffer = collector.buffer
-        result = collector.collect(n_step=n_step, random=is_starting and state.random_start)
-        Policy.set_clock(policy, clock + result.n_step)  # a subclass may have another use for the name
-        state.env_steps += result.n_step
-        if result.n_episode:
-            self._outputs.add_episodes(result)
-        callbacks = hooked(self.callbacks) if self.callbacks else ()
-        for callback in callbacks:
-            callback.on_collect(self, result)
-        if policy.on_policy:
-            rollout = buffer.transitions()
-            for callback in callbacks:
-                callback.on_rollout(self, rollout)
-            learn_from_rollout(policy, rollout, self.plan, state)
-            buffer.clear()
-        elif not is_starting:
-            learn_from_replay(policy, buffer, result.n_step, self.plan, state)
 
     def _finish(self) -> None:
         self._evaluate()
@@ -341,12 +338,13 @@ class Trainer(Planned):
     def _evaluate(self) -> None:
         """Evaluate, unless that is off or already done at this step. The seed depends on the step alone."""
         plan, state = self.plan, self.run_state
-        if self.test_envs is None or plan.eval_every is None or state.evaluated_step == state.env_steps:
+        if self.test_envs is None or plan.eval_every is None or state.evaluated_step == state.clock:
             return
-        checks.check_weights(self.policy, state.env_steps)
-        seed = derive_seed(state.eval_seed, "evaluation", state.env_steps)
+        checks.check_weights(self.policy, state)
+        seed = derive_seed(state.eval_seed, "evaluation", state.clock)
         scores = evaluate(self.policy, self.test_envs, plan.eval_episodes, seed=seed, log_info=plan.log_info)
-        record = EvalRecord(state.env_steps, float(scores.mean), float(scores.std), scores.info_means)
+        update = state.updates if state.unit is UPDATES else None
+        record = EvalRecord(state.env_steps, float(scores.mean), float(scores.std), scores.info_means, update=update)
         state.evaluations.append(record)
         self._stopping |= self._is_on_target()
         if self._recorder and all(record.return_mean >= other.return_mean for other in state.evaluations):
@@ -365,19 +363,19 @@ class Trainer(Planned):
         self._outputs.log_progress(self.policy.now(self.policy.lr))
 
     def _note_masks(self) -> None:
-        if self._recorder and self.collector.envs.masked:
+        if self._recorder and self._source.is_masked:
             self._recorder.note_masks()
 
     def _checkpoint(self) -> None:
         state = self.run_state
         state.elapsed = self._outputs.wall_time()
-        checks.check_weights(self.policy, state.env_steps)
+        checks.check_weights(self.policy, state)
         if self._recorder:
             state.torch_rng = self._torch_draws.get_state()
             state.callbacks = get_states(self.callbacks)
             if self.test_envs is not None:
                 state.test_env_changes = self.test_envs.get_changes()
-            self._recorder.checkpoint(self.policy, self.collector, self.plan, state)
+            self._recorder.checkpoint(self.policy, self._source, self.plan, state)
 
     def _is_on_target(self) -> bool:
         target = self.plan.target_return

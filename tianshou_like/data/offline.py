@@ -1,0 +1,207 @@
+"""A buffer as a fixed dataset: fitting it to an env, telling it from other data, and reading it through.
+
+Everything here goes a chunk at a time, so that none of it needs a second copy of the steps.
+"""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import xxhash
+from gymnasium import Space
+from gymnasium.spaces import Box, Discrete, MultiBinary
+
+from tianshou_like.core.errors import FileFormatError, UsageError
+from tianshou_like.core.spaces import Leaf, leaves
+from tianshou_like.core.state import State
+from tianshou_like.core.tree import Array, Tree, tree_leaves
+from tianshou_like.data import ring as r
+from tianshou_like.data.buffer import CachedReplayBuffer, storage_of
+from tianshou_like.data.layout import Layout
+from tianshou_like.data.storage import Storage
+
+__all__ = [
+    "action_range",
+    "checksum",
+    "fit_to_spaces",
+    "get_sampling_state",
+    "observations",
+    "set_sampling_state",
+    "view_of",
+]
+
+_CHUNK_BYTES = 2**20
+_ONE_NUMBER = {(), (1,)}  # other libraries write one number a step in either shape
+_ROUNDING = 1e-4  # how far past a bound a stored value may lie, as a share of the larger of the bound and 1
+
+
+def view_of(buffer: CachedReplayBuffer, *, seed: int, prioritized: bool, alpha: float) -> CachedReplayBuffer:
+    """A buffer that shares the arrays of `buffer`, and has its own spaces, generator and priorities."""
+    source = _steps(buffer)
+    storage = Storage.__new__(Storage)
+    storage.__setstate__(vars(source) | {"ring": source.ring._replace(tree=np.zeros(0))})
+    view = copy.copy(buffer)
+    vars(view)["_storage"] = storage
+    view.seed = seed
+    view.alpha = alpha
+    view.prioritized = prioritized
+    return view
+
+
+def fit_to_spaces(buffer: CachedReplayBuffer, observation_space: Space[Any], action_space: Space[Any]) -> None:
+    """Give `buffer` these spaces, or say which of its fields does not fit them. Floats keep their dtype."""
+    storage = _steps(buffer)
+    stored_spaces = {"obs": buffer.observation_space, "act": buffer.action_space}
+    for root, space in (("obs", observation_space), ("act", action_space)):
+        stored_space = stored_spaces[root]
+        assert stored_space is not None
+        if storage.spaces_inferred or stored_space != space:
+            _check_fields(storage, root, stored_space, space)
+    float_dtypes = [
+        field.dtype for field in storage.layout.fields if field.path[0] == "obs" and field.dtype.kind == "f"
+    ]
+    obs_dtype = np.result_type(*float_dtypes).name if float_dtypes else "float32"
+    layout = Layout(observation_space, action_space, obs_dtype, buffer.columns, buffer.info_keys)
+    if layout.fields != storage.layout.fields:
+        storage.change_layout(layout)
+    vars(buffer).update(observation_space=observation_space, action_space=action_space, obs_dtype=obs_dtype)
+    storage.spaces_inferred = False
+
+
+def action_range(buffer: CachedReplayBuffer) -> tuple[Array, Array]:
+    """The lowest and the highest stored value of each dimension of the action."""
+    return _range(_steps(buffer), "act")
+
+
+def observations(buffer: CachedReplayBuffer) -> Iterator[Tree]:
+    """Every stored observation once, in batches."""
+    storage = _steps(buffer)
+    for rows in _chunks(storage):
+        yield storage.gather(rows, rows)["obs"]
+
+
+def checksum(buffer: CachedReplayBuffer) -> str:
+    """A digest of all that a sample depends on: the steps, the rows that they lie in, and their links."""
+    storage = _steps(buffer)
+    digest = xxhash.xxh3_64()
+    for rows in _chunks(storage):
+        links = storage.ring.links[rows]
+        parts = [array[rows] for column, array in enumerate(storage.arrays) if column not in storage.side]
+        parts.append(links[:, r.NEXT])
+        if storage.frame_leaves:  # a saved buffer renumbers the side table, so its frames stand for it
+            edges = rows[(links[:, r.PREV] < r.NONE) | (links[:, r.FINAL] != r.NONE)]
+            steps = storage.gather(edges, edges)
+            parts += tree_leaves((steps["obs"], steps["obs_next"]))
+        for part in parts:
+            digest.update(part.tobytes())
+    return digest.hexdigest()
+
+
+def get_sampling_state(buffer: CachedReplayBuffer) -> State:
+    """What sampling changes in a buffer: its generator, and any priorities."""
+    tree = _steps(buffer).ring.tree
+    return {"generator": buffer._rng.bit_generator.state, "priorities": tree if buffer.prioritized else None}
+
+
+def set_sampling_state(buffer: CachedReplayBuffer, state: State) -> None:
+    """Take over a result of `get_sampling_state` for the same steps."""
+    storage = _steps(buffer)
+    buffer._rng.bit_generator.state = state["generator"]
+    tree = state["priorities"]
+    if tree is None or not buffer.prioritized:
+        return
+    if tree.shape != storage.ring.tree.shape:
+        raise FileFormatError("is inconsistent: its priorities are those of a buffer of another size")
+    storage.ring.tree[:] = tree
+
+
+def _steps(buffer: CachedReplayBuffer) -> Storage:
+    storage = storage_of(buffer)
+    if not storage:
+        raise UsageError("the dataset holds no steps")
+    return storage
+
+
+def _chunks(storage: Storage) -> Iterator[Array]:
+    """The rows in use, in the order in which they lie."""
+    step = max(1, _CHUNK_BYTES // (storage.frame_stack * storage.row_bytes))
+    in_main = storage.ring.state.item(r.IN_MAIN)
+    for start in range(0, in_main, step):
+        yield np.arange(start, min(start + step, in_main))
+    cached = storage.cached_rows()
+    for start in range(0, len(cached), step):
+        yield cached[start : start + step]
+
+
+def _range(storage: Storage, name: str) -> tuple[Array, Array]:
+    parts = (storage.named[name][rows] for rows in _chunks(storage))
+    lows, highs = zip(*((part.min(0), part.max(0)) for part in parts))
+    return np.min(lows, 0), np.max(highs, 0)
+
+
+def _check_fields(storage: Storage, root: str, stored_space: Space[Any], space: Space[Any]) -> None:
+    stored = {leaf.name(root): leaf for leaf in leaves(stored_space)}
+    wanted = {leaf.name(root): leaf for leaf in leaves(space)}
+    if stored.keys() != wanted.keys():
+        raise UsageError(
+            f"the dataset does not fit the env: it has {', '.join(stored)}, and the env has "
+            f"{', '.join(wanted)}"
+        )
+    for name, leaf in wanted.items():
+        if fault := _misfit(storage, name, stored[name], leaf):
+            raise UsageError(
+                f"the dataset does not fit the env: its {name} {fault}, and the env's is {leaf.space}; "
+                "give the env, with the wrappers, that the data came from"
+            )
+
+
+def _misfit(storage: Storage, name: str, stored: Leaf, leaf: Leaf) -> str | None:
+    """Why the field `name`, of the space in `stored`, cannot stand for `leaf`."""
+    if stored.shape != leaf.shape and {stored.shape, leaf.shape} != _ONE_NUMBER:
+        return f"has the shape {stored.shape}"
+    is_action = name == "act"
+    is_float = stored.dtype.kind == "f"
+    is_continuous = leaf.dtype.kind == "f"
+    if is_action and is_continuous and not is_float:
+        return "holds integers"
+    if _is_stated(storage, stored) and stored.space != leaf.space:
+        are_boxes = isinstance(stored.space, Box) and isinstance(leaf.space, Box)
+        if not are_boxes or (is_action and not _has_same_bounds(stored.space, leaf.space)):
+            return f"is {stored.space}"
+    if is_float and is_continuous and not is_action:
+        return None  # many envs step outside the bounds of their own observations
+    if is_float and not is_continuous:
+        if any((storage.named[name][rows] % 1).any() for rows in _chunks(storage)):
+            return "holds fractions"
+    low, high = _bounds(leaf.space)
+    lowest, highest = (values.astype(np.float64).ravel() for values in _range(storage, name))
+    margin = _ROUNDING if is_continuous else 0.0
+    too_low = lowest[low - lowest > margin * np.maximum(1, abs(lowest))]
+    too_high = highest[highest - high > margin * np.maximum(1, abs(highest))]
+    outside = [*too_low, *too_high]
+    return f"holds {outside[0]:g}" if outside else None
+
+
+def _is_stated(storage: Storage, stored: Leaf) -> bool:
+    """Whether the dataset says more of this field than its arrays show."""
+    if storage.spaces_inferred:
+        return False
+    low, high = _bounds(stored.space)
+    return bool(np.isfinite(low).any() or np.isfinite(high).any())
+
+
+def _has_same_bounds(first: Box, second: Box) -> bool:
+    return np.allclose(_bounds(first), _bounds(second), rtol=_ROUNDING)
+
+
+def _bounds(space: Any) -> tuple[Array, Array]:
+    """The lowest and the highest value of each number in `space`, flat."""
+    if isinstance(space, Box):
+        low, high = space.low, space.high
+    elif isinstance(space, MultiBinary):
+        low, high = np.zeros(space.shape), np.ones(space.shape)
+    else:
+        low = space.start
+        high = space.start + (space.n if isinstance(space, Discrete) else space.nvec) - 1
+    return np.ravel(low).astype(np.float64), np.ravel(high).astype(np.float64)
