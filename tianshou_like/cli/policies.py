@@ -1,4 +1,4 @@
-"""The verbs that take a saved policy: `eval` and `export`."""
+"""The verbs that take a saved policy: `eval`, `collect` and `export`."""
 
 import json
 import sys
@@ -33,12 +33,7 @@ def score(
     episodes = (10 if video is None else 1) if episodes is None else check_count("--episodes", episodes)
     if fps is not None and video is None:
         raise UsageError("--fps needs --video")
-    if not isinstance(options["env_kwargs"], dict | None):
-        raise UsageError(
-            f"""--env-kwargs must be JSON such as '{{"g": 9.81}}', got {options["env_kwargs"]!r}"""
-        )
-    if options["wrappers"] is not None:
-        options["wrappers"] = parse_settings(["--wrappers", *options["wrappers"]])["wrappers"] or []
+    _parse_env_flags(options)
     verbs.refuse_existing(video)
     runs = _find_runs(run)
     if video is not None and len(runs) > 1:
@@ -65,6 +60,44 @@ def score(
     return 0 if len(results) == len(runs) else 1
 
 
+def collect(
+    run: str,
+    target: str,
+    steps: int,
+    stochastic: bool,
+    random: bool,
+    best: bool,
+    seed: int,
+    num_envs: int,
+    workers: int,
+    env: str | None,
+    **changes: Any,
+) -> None:
+    """Record a saved policy's steps as a buffer file. `changes` are keywords of `make_envs`, as for eval."""
+    from tianshou_like.data import describe
+    from tianshou_like.experiments.recipe import load_run_policy, read_recipe
+    from tianshou_like.training.process import thread_limit
+
+    steps = check_count("--steps", steps)
+    _parse_env_flags(changes)
+    verbs.refuse_existing(target)
+    path = _one_run(run)
+    policy = load_run_policy(path, best=best)
+    folder = _folder(path)
+    recipe = read_recipe(folder) if folder.settings.exists() else None
+    source, building = _env_arguments(path, recipe, env, changes)
+    storing: dict[str, Any] = {"store_obs_next": not policy.codec.images}
+    if recipe and env is None and recipe.settings.get("life_lost"):
+        storing["columns"] = {"life_lost": tl.Column((), "bool")}
+    with thread_limit(1), tl.make_envs(source, num_envs, seed=seed, workers=workers, **building) as envs:
+        dataset = tl.record_dataset(
+            policy, envs, steps, deterministic=not stochastic, random=random, seed=seed, **storing
+        )
+    dataset.save_hdf5(target)
+    print(f"wrote {len(dataset):,} steps of {source} to {target}")
+    print(describe(dataset))
+
+
 def export(run: str, target: str, best: bool, mask: bool | None, float32: bool) -> None:
     """Write a saved policy as an ONNX model, and list the model's inputs and outputs."""
     from tianshou_like.experiments.export import export_onnx
@@ -72,9 +105,7 @@ def export(run: str, target: str, best: bool, mask: bool | None, float32: bool) 
     from tianshou_like.training.process import thread_limit
 
     verbs.refuse_existing(target)
-    path, *others = _find_runs([run])
-    if others:
-        raise UsageError(f"{run} holds {len(others) + 1} runs; give one, such as {path}")
+    path = _one_run(run)
     policy = load_run_policy(path, best=best)
     folder = _folder(path)
     if mask is None:
@@ -91,6 +122,22 @@ def export(run: str, target: str, best: bool, mask: bool | None, float32: bool) 
             layout = port.type.tensor_type
             shape = ", ".join(str(axis.dim_param or axis.dim_value) for axis in layout.shape.dim)
             print(f"{kind:8}{port.name}: {onnx.helper.tensor_dtype_to_np_dtype(layout.elem_type)} [{shape}]")
+
+
+def _parse_env_flags(options: dict[str, Any]) -> None:
+    if not isinstance(options["env_kwargs"], dict | None):
+        raise UsageError(
+            f"""--env-kwargs must be JSON such as '{{"g": 9.81}}', got {options["env_kwargs"]!r}"""
+        )
+    if options["wrappers"] is not None:
+        options["wrappers"] = parse_settings(["--wrappers", *options["wrappers"]])["wrappers"] or []
+
+
+def _one_run(name: str) -> Path:
+    path, *others = _find_runs([name])
+    if others:
+        raise UsageError(f"{name} holds {len(others) + 1} runs; give one, such as {path}")
+    return path
 
 
 def _find_runs(names: Sequence[str]) -> list[Path]:
@@ -226,4 +273,4 @@ def _describe(result: dict[str, Any]) -> str:
     )
 
 
-VERBS: dict[str, Callable[..., int | None]] = {"eval": score, "export": export}
+VERBS: dict[str, Callable[..., int | None]] = {"eval": score, "collect": collect, "export": export}

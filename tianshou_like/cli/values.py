@@ -8,7 +8,8 @@ from typing import Any
 from tianshou_like.core.errors import UsageError
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
-_TEXT = ("warm_start", "test_env", "device", "run_dir", "init_from", "env")  # never read as numbers or lists
+# Never read as numbers or lists.
+_TEXT = ("warm_start", "dataset", "test_env", "device", "run_dir", "init_from", "env")
 _PATH_LISTS = ("wrappers", "callbacks", "loggers")
 
 

@@ -49,10 +49,14 @@ def view_of(buffer: CachedReplayBuffer, *, seed: int, prioritized: bool, alpha: 
     return view
 
 
-def fit_to_spaces(buffer: CachedReplayBuffer, observation_space: Space[Any], action_space: Space[Any]) -> None:
+def fit_to_spaces(
+    buffer: CachedReplayBuffer, observation_space: Space[Any], action_space: Space[Any]
+) -> None:
     """Give `buffer` these spaces, or say which of its fields does not fit them. Floats keep their dtype."""
     storage = _steps(buffer)
     stored_spaces = {"obs": buffer.observation_space, "act": buffer.action_space}
+    if not storage.spaces_inferred and stored_spaces == {"obs": observation_space, "act": action_space}:
+        return
     for root, space in (("obs", observation_space), ("act", action_space)):
         stored_space = stored_spaces[root]
         assert stored_space is not None
@@ -171,9 +175,8 @@ def _misfit(storage: Storage, name: str, stored: Leaf, leaf: Leaf) -> str | None
             return f"is {stored.space}"
     if is_float and is_continuous and not is_action:
         return None  # many envs step outside the bounds of their own observations
-    if is_float and not is_continuous:
-        if any((storage.named[name][rows] % 1).any() for rows in _chunks(storage)):
-            return "holds fractions"
+    if is_float and not is_continuous and _has_fractions(storage, name):
+        return "holds fractions"
     low, high = _bounds(leaf.space)
     lowest, highest = (values.astype(np.float64).ravel() for values in _range(storage, name))
     margin = _ROUNDING if is_continuous else 0.0
@@ -181,6 +184,10 @@ def _misfit(storage: Storage, name: str, stored: Leaf, leaf: Leaf) -> str | None
     too_high = highest[highest - high > margin * np.maximum(1, abs(highest))]
     outside = [*too_low, *too_high]
     return f"holds {outside[0]:g}" if outside else None
+
+
+def _has_fractions(storage: Storage, name: str) -> bool:
+    return any((storage.named[name][rows] % 1).any() for rows in _chunks(storage))
 
 
 def _is_stated(storage: Storage, stored: Leaf) -> bool:

@@ -19,12 +19,19 @@ from tianshou_like.core.seeding import derive_seed
 from tianshou_like.data import CachedReplayBuffer, import_dataset
 from tianshou_like.envs import EnvPool, make_envs
 from tianshou_like.experiments import settings as flat
+from tianshou_like.experiments.offline import Spaces, load_dataset, spaces_of
 from tianshou_like.learning.settings import keywords
 from tianshou_like.nets.mlp import check_sizes
 from tianshou_like.policy import Policy
 from tianshou_like.training import Trainer
 from tianshou_like.training.building import as_list
-from tianshou_like.training.plan import ROLLOUT
+from tianshou_like.training.plan import ROLLOUT, check_learns_from
+from tianshou_like.training.units import UPDATES
+
+_OF_EVALUATION = (
+    *("env_kwargs", "test_env_kwargs", "max_episode_steps", "wrappers", "eval_num_envs", "log_info"),
+    *("workers", "start_method", "step_timeout", "max_restarts"),
+)
 
 
 @contextmanager
@@ -33,34 +40,36 @@ def compose(
     env: Any,
     seed: int,
     settings: Mapping[str, Any],
-    make_policy: Callable[[EnvPool], Policy],
+    make_policy: Callable[[EnvPool | Spaces], Policy],
     **options: Any,
 ) -> Iterator[Trainer]:
     """A trainer for `settings`, whose envs are closed afterwards.
 
     Args:
         cls: The policy's class.
-        env: As for `make_envs`.
+        env: As for `make_envs`. With a dataset it is only evaluated on, and may be None.
         seed: The run's seed.
         settings: Every setting of `train`.
         make_policy: Builds the policy for the envs.
         **options: The keywords of `Trainer` that are no settings.
     """
+    unit = flat.unit_of(cls, settings)
+    check_count(unit.budget, settings[unit.budget])
+    check_learns_from(cls, on_policy=cls.on_policy is True, has_dataset=unit is UPDATES)
     settings = flat.without_policys_own(cls, settings)
-    check_count("total_steps", settings["total_steps"])
+    if unit is UPDATES:
+        settings |= dict.fromkeys(flat.ONLINE_ONLY) | {"num_envs": 1}
     _check_scale(settings)
     options |= {name: settings[name] for name in flat.TRAINER_DEFAULTS}
     with ExitStack() as stack:
+        if unit is UPDATES:
+            yield _offline_trainer(env, seed, settings, make_policy, options, stack)
+            return
         env_options = {name: settings[name] for name in flat.ENV_DEFAULTS | flat.POOL_DEFAULTS}
         envs = make_envs(env, seed=derive_seed(seed, "train envs"), **env_options, **_wrappers(settings))
         stack.enter_context(envs)
         policy = make_policy(envs)
-        if settings["init_from"] is not None:
-            if not isinstance(settings["init_from"], str | os.PathLike):
-                raise UsageError(
-                    f"init_from must be the path of a policy file or a run, got {settings['init_from']!r:.80}"
-                )
-            Policy.load_weights(policy, settings["init_from"])  # a subclass may have one of its own
+        _initialize(policy, settings["init_from"])
         buffer = _buffer(policy, envs, seed, settings)
         asynchronous = check_flag("asynchronous", settings["asynchronous"])
         collector = (AsyncCollector if asynchronous else Collector)(
@@ -70,8 +79,41 @@ def compose(
         yield Trainer(policy, collector, test_envs=test_envs, **options)
 
 
+def _offline_trainer(
+    env: Any,
+    seed: int,
+    settings: Mapping[str, Any],
+    make_policy: Callable[[EnvPool | Spaces], Policy],
+    options: Mapping[str, Any],
+    stack: ExitStack,
+) -> Trainer:
+    """A trainer on the dataset. Its policy has the spaces of the env, or without one those of the data."""
+    if env is None and settings["test_env"] is None:
+        if unused := [name for name in _OF_EVALUATION if settings[name]]:
+            raise UsageError(f"{unused[0]} needs an env, and there is none; give one to evaluate on")
+        dataset = load_dataset(seed, settings)
+        policy = make_policy(spaces_of(dataset))
+        test_envs = None
+    else:
+        # The envs come first, so that workers are not forked from a process that holds the dataset.
+        envs = _evaluation_envs(env, seed, settings, stack, is_alone=True)
+        policy = make_policy(envs)
+        dataset = load_dataset(seed, settings)
+        test_envs = None if settings["eval_every"] is None else envs
+    _initialize(policy, settings["init_from"])
+    return Trainer(policy, dataset, test_envs=test_envs, **options)
+
+
+def _initialize(policy: Policy, init_from: Any) -> None:
+    if init_from is None:
+        return
+    if not isinstance(init_from, str | os.PathLike):
+        raise UsageError(f"init_from must be the path of a policy file or a run, got {init_from!r:.80}")
+    Policy.load_weights(policy, init_from)  # a subclass may have one of its own
+
+
 def build_policy(
-    cls: type[Policy], envs: EnvPool, seed: int, settings: Mapping[str, Any], names: Collection[str]
+    cls: type[Policy], envs: EnvPool | Spaces, seed: int, settings: Mapping[str, Any], names: Collection[str]
 ) -> Policy:
     """A policy that is passed only the settings in `names`, so that its constructor decides the others."""
     options = {name: settings[name] for name in flat.policy_defaults(cls) if name in names}
@@ -155,8 +197,18 @@ def _test_envs(env: Any, seed: int, settings: Mapping[str, Any], stack: ExitStac
             raise UsageError("test_env must be separate from env, as evaluation resets it")
         warnings.warn("a vector env cannot be copied, so nothing is evaluated; give test_env", stacklevel=5)
         return None
+    return _evaluation_envs(env, seed, settings, stack)
+
+
+def _evaluation_envs(
+    env: Any, seed: int, settings: Mapping[str, Any], stack: ExitStack, *, is_alone: bool = False
+) -> EnvPool:
+    """The envs that evaluate. `is_alone` says that the run has no others, so that `workers` are for these."""
+    source = env if settings["test_env"] is None else settings["test_env"]
     asked = settings["eval_num_envs"]
     count = min(check_count("eval_episodes", settings["eval_episodes"]), 10) if is_one_kind(source) else 1
+    if settings["eval_every"] is None:  # only their spaces are needed
+        count = 1
     count = count if asked is None else check_count("eval_num_envs", asked)
     options = {"env_kwargs": flat.evaluation_kwargs(env, settings), **_wrappers(settings)}
     if not isinstance(settings["test_env_kwargs"], Mapping | None):
@@ -165,12 +217,12 @@ def _test_envs(env: Any, seed: int, settings: Mapping[str, Any], stack: ExitStac
         warnings.warn(
             "env_kwargs are for env alone, so test_env is built without them; give test_env_kwargs, "
             "which may be {}",
-            stacklevel=5,
+            stacklevel=6,
         )
     if not is_built(source):
         options["max_episode_steps"] = settings["max_episode_steps"]
         # An env that needs a process of its own, or watching over, needs it here too.
-        if asked is not None or settings["step_timeout"] or settings["max_restarts"]:
+        if is_alone or asked is not None or settings["step_timeout"] or settings["max_restarts"]:
             options |= {
                 name: settings[name] for name in ("workers", "start_method", "step_timeout", "max_restarts")
             }

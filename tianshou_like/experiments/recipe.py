@@ -24,8 +24,9 @@ from tianshou_like.policy import Policy
 from tianshou_like.policy.registry import ALGORITHMS, load_policy
 from tianshou_like.training import Trainer
 from tianshou_like.training.rundir import RunDir
+from tianshou_like.training.units import ENV_STEPS, Unit, unit_of_record
 
-_FILES = ("warm_start", "init_from")
+_FILES = ("warm_start", "init_from", "dataset")
 _RECORDED_IF_SET = (*OPTIONAL_DEFAULTS, "snapshot_every", "callbacks", "loggers")
 
 
@@ -35,26 +36,28 @@ class Recipe:
 
     Args:
         algorithm: A built-in algorithm's name, or an import path.
-        env: An id, an import path, or a list of them.
+        env: An id, an import path, or a list of them; None for an offline run without one.
         seed: The run's seed.
         settings: Every setting as it stands now, after any changes on resuming.
         chosen: The settings that the user or the preset gave; None where the run does not say.
         stretching: The preset's schedules that stretch to a longer budget.
         stored: All this as the file has it.
+        unit: What the run's clock counts.
     """
 
     algorithm: str
-    env: str | list[str]
+    env: str | list[str] | None
     seed: int
     settings: dict[str, Any]
     chosen: list[str] | None
     stretching: list[str]
     stored: dict[str, Any]
+    unit: Unit
 
     def test_env_arguments(self) -> tuple[Any, dict[str, Any]]:
         """The env that the run evaluates on, and the keywords of `make_envs` that build it.
 
-        The env, or the value of a keyword, is "<custom>" where no file can hold it.
+        The env, or the value of a keyword, is "<custom>" where no file can hold it, or there is none.
         """
         keywords = {
             "max_episode_steps": self.settings.get("max_episode_steps"),
@@ -62,7 +65,7 @@ class Recipe:
         }
         if self.settings.get("wrappers"):
             keywords["wrappers"] = self.settings["wrappers"]
-        return self.settings.get("test_env") or self.env, keywords
+        return self.settings.get("test_env") or self.env or CUSTOM, keywords
 
     def revised(self, changes: Mapping[str, Any], *, stretched: Collection[str]) -> dict[str, Any]:
         """The recipe as plain data, with `changes`. Those in `stretched` are still the preset's schedules."""
@@ -78,33 +81,40 @@ class Recipe:
 
 def write_recipe(trainer: Trainer, env: Any, seed: int, choice: Choice) -> dict[str, Any]:
     """The recipe of `trainer` as plain data."""
-    cls, buffer = type(trainer.policy), trainer.collector.buffer
+    cls, budget = type(trainer.policy), choice.unit.budget
     # What the parts settled is stored as settled, so that a later release's defaults cannot change it.
     settled = choice.settings | vars(trainer.plan) | {"preset": None}  # its values are stored instead
-    settled |= {"buffer_size": buffer.size, "cache_size": buffer.cache_size, "info_keys": buffer.info_keys}
+    if choice.unit is ENV_STEPS:
+        buffer = trainer.collector.buffer
+        settled |= {
+            "buffer_size": buffer.size,
+            "cache_size": buffer.cache_size,
+            "info_keys": buffer.info_keys,
+        }
     for name, value in trainer.policy.settings.items():
         if value != CUSTOM or name not in choice.chosen:  # or else what was given may still be plain data
             settled[name] = value
-    settings = {name: stored(name, settled[name]) for name in choice.settings if name != "total_steps"}
+    settings = {name: stored(name, settled[name]) for name in choice.settings if name != budget}
     return {
         "algorithm": algorithm_label(cls) if cls in ALGORITHMS.values() else path_of(cls) or CUSTOM,
         "env": stored("env", env),
         "seed": seed,
         "preset": choice.preset,
-        "chosen": sorted(choice.chosen - {"callbacks", "loggers", "total_steps"}),
+        "chosen": sorted(choice.chosen - {"callbacks", "loggers", budget}),
         "stretching": choice.stretching,
         "settings": _without_unset(settings),
     }
 
 
 def read_recipe(folder: RunDir) -> Recipe | None:
-    """The recipe of the run in `folder`, with its latest `total_steps`; None for one composed by hand."""
+    """The recipe of the run in `folder`, with its latest budget; None for one composed by hand."""
     record = folder.read_settings()
     if record.get("train") is None:
         return None
     with blaming(folder.settings):
         saved = record["train"]
-        settings = from_outline(saved["settings"]) | {"total_steps": record["total_steps"]}
+        unit = unit_of_record(record)
+        settings = from_outline(saved["settings"]) | {unit.budget: record[unit.budget]}
         algorithm, seed = saved["algorithm"], saved["seed"]
         if not (isinstance(algorithm, str) and type(seed) is int and seed >= 0):
             raise ValueError(f"its algorithm is {algorithm!r:.40} and its seed {seed!r:.40}")
@@ -113,7 +123,7 @@ def read_recipe(folder: RunDir) -> Recipe | None:
             # The runs that do not list what was chosen also gave their env_kwargs to any test env.
             settings.setdefault("test_env_kwargs", settings.get("env_kwargs"))
         stretching = [name for name in saved.get("stretching", ()) if Schedule(**settings[name])]
-        return Recipe(algorithm, saved["env"], seed, settings, chosen, stretching, saved)
+        return Recipe(algorithm, saved["env"], seed, settings, chosen, stretching, saved, unit)
 
 
 def load_run_policy(run: PathLike, *, best: bool = False, **options: Any) -> Policy:

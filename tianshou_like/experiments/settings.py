@@ -16,6 +16,8 @@ from tianshou_like.learning.settings import keywords
 from tianshou_like.policy import Policy
 from tianshou_like.policy.registry import ALGORITHMS
 from tianshou_like.training import Trainer
+from tianshou_like.training.plan import OF_COLLECTING
+from tianshou_like.training.units import ENV_STEPS, UPDATES, Unit
 
 ENV_DEFAULTS: dict[str, Any] = {"max_episode_steps": None, "env_kwargs": None}
 POOL_DEFAULTS: dict[str, Any] = {
@@ -34,18 +36,22 @@ OTHER_DEFAULTS: dict[str, Any] = {
     "cache_size": None,
     "info_keys": None,
     "life_lost": False,
-    "prioritized": False,
-    "priority_alpha": 0.6,
     "warm_start": None,
 }
 OPTIONAL_DEFAULTS: dict[str, Any] = dict.fromkeys(
-    ("preset", "wrappers", "test_env_kwargs", "eval_num_envs", "init_from")
+    ("preset", "wrappers", "test_env_kwargs", "eval_num_envs", "init_from", "dataset", "total_updates")
 )
 TRAINER_DEFAULTS = {
     name: parameter.default
     for name, parameter in keywords(Trainer).items()
     if name not in ("test_envs", "run_dir", "resume", "may_change")
 }
+ONLINE_ONLY = (
+    *("total_steps", "num_envs", "replay", "asynchronous", "warm_start"),
+    *("buffer_size", "cache_size", "info_keys", "life_lost", *OF_COLLECTING),
+)
+"""The settings that say how steps are collected and stored, which a run on a dataset does not have."""
+TOTAL_UPDATES = 100_000  # where the preset has no such budget
 PRESETS = ("atari", "classic", "mujoco", "plain")
 
 
@@ -59,6 +65,7 @@ class Choice:
         family: The preset that was asked for, or else the env's family.
         preset: The preset in use. It is "plain" where the family has none for the algorithm.
         stretching: The preset's schedules that run down to 0, and so stretch to a longer budget.
+        unit: What the run's clock counts.
     """
 
     settings: dict[str, Any]
@@ -66,6 +73,7 @@ class Choice:
     family: str
     preset: str
     stretching: list[str]
+    unit: Unit
 
 
 def policy_class(algorithm: Any) -> type[Policy]:
@@ -102,13 +110,35 @@ def policy_defaults(cls: type[Policy]) -> dict[str, Any]:
 def defaults(cls: type[Policy]) -> dict[str, Any]:
     """Every setting of a run with its default."""
     shared = OTHER_DEFAULTS | OPTIONAL_DEFAULTS | ENV_DEFAULTS | POOL_DEFAULTS | TRAINER_DEFAULTS
-    return shared | vars(cls.defaults) | policy_defaults(cls)
+    training = vars(cls.defaults) | {
+        "priority_beta": None
+    }  # the trainer's to fill in, if there are priorities
+    return shared | training | policy_defaults(cls)
 
 
 def without_policys_own(cls: type[Policy], settings: Mapping[str, Any]) -> dict[str, Any]:
     """`settings` as the other parts see them. An optional name that the policy also has is its alone."""
     shared = policy_defaults(cls).keys() & {*OPTIONAL_DEFAULTS, "snapshot_every"}
     return {**settings, **dict.fromkeys(shared)}
+
+
+def unit_of(cls: type[Policy], settings: Mapping[str, Any]) -> Unit:
+    """What the clock of a run with these settings counts."""
+    return ENV_STEPS if without_policys_own(cls, settings).get("dataset") is None else UPDATES
+
+
+def check_apply(cls: type[Policy], given: Mapping[str, Any], unit: Unit) -> None:
+    """Refuse the settings of online runs in an offline one, and the reverse."""
+    foreign = ONLINE_ONLY if unit is UPDATES else ("dataset", "total_updates")
+    for name in foreign:
+        value = given.get(name)
+        if value is None or name in policy_defaults(cls):
+            continue
+        if unit is ENV_STEPS:
+            raise UsageError(f"{name} is for a run that begins with a dataset; this one counts total_steps")
+        if name == "total_steps":
+            raise UsageError("a run on a dataset takes no env steps; give total_updates, not total_steps")
+        raise UsageError(f"{name} does not apply to a run on a dataset, which collects nothing")
 
 
 def check_names(cls: type[Policy], names: Iterable[str]) -> None:
@@ -130,6 +160,8 @@ def resolve(cls: type[Policy], env: object, given: Mapping[str, Any]) -> dict[st
 def choose(cls: type[Policy], env: object, given: Mapping[str, Any]) -> Choice:
     """The settings of a new run of `cls` on `env`."""
     check_names(cls, given)
+    unit = unit_of(cls, given)
+    check_apply(cls, given, unit)
     asked = without_policys_own(cls, given)
     if asked.get("preset") is None:
         family = family_of(env, given.get("env_kwargs"))
@@ -141,7 +173,13 @@ def choose(cls: type[Policy], env: object, given: Mapping[str, Any]) -> Choice:
         preset |= copy.deepcopy(_presets().get("recurrent", {}).get(algorithm, {}))
     if asked.get("init_from") is not None:
         preset["start_steps"] = 0
+    unused = {*(ONLINE_ONLY if unit is UPDATES else ["total_updates"])} - policy_defaults(cls).keys()
+    preset = {name: value for name, value in preset.items() if name not in unused}
     settings = defaults(cls) | preset | dict(given)
+    if unit is UPDATES:
+        settings = {name: value for name, value in settings.items() if name not in unused}
+        if settings["total_updates"] is None:
+            settings["total_updates"] = preset.get("total_updates", TOTAL_UPDATES)
     stretching = [
         name
         for name, value in preset.items()
@@ -149,10 +187,10 @@ def choose(cls: type[Policy], env: object, given: Mapping[str, Any]) -> Choice:
     ]
     for name in stretching:
         settings[name]["horizon"] = max(
-            settings[name]["horizon"], check_count("total_steps", settings["total_steps"])
+            settings[name]["horizon"], check_count(unit.budget, settings[unit.budget])
         )
     in_use = family if has_preset(cls, family) else "plain"
-    return Choice(settings, frozenset((*preset, *given)), family, in_use, stretching)
+    return Choice(settings, frozenset((*preset, *given)), family, in_use, stretching, unit)
 
 
 def has_preset(cls: type[Policy], family: str) -> bool:
@@ -172,7 +210,7 @@ def _presets() -> dict[str, Any]:
     """The settings of each family, by algorithm. A key left out takes its constructor's default.
 
     With `recurrent` set, the family "recurrent" is laid over "classic". A schedule that runs down to 0
-    stretches to a `total_steps` beyond its horizon.
+    stretches to a budget beyond its horizon.
     """
     presets: dict[str, Any] = {}
     for file in Path(__file__).with_name("presets").glob("*.toml"):

@@ -6,6 +6,7 @@ from tianshou_like.learning.agent import Agent, legal_actions
 from tianshou_like.learning.base import Policy, Update
 from tianshou_like.learning.common import CommonSettings
 from tianshou_like.learning.continuous import ContinuousPolicy, learning_rates
+from tianshou_like.learning.ensembles import critic_ensemble
 from tianshou_like.learning.exploration import (
     best_legal,
     epsilon_greedy,
@@ -13,6 +14,8 @@ from tianshou_like.learning.exploration import (
     noise_columns,
     noisy_action,
 )
+from tianshou_like.learning.hooks import ReplayHooks
+from tianshou_like.learning.judge import Judge
 from tianshou_like.learning.losses import (
     clipped_value_loss,
     huber_td_loss,
@@ -21,7 +24,7 @@ from tianshou_like.learning.losses import (
     standardized,
     temperature_loss,
 )
-from tianshou_like.learning.networks import network_inputs
+from tianshou_like.learning.networks import build_mlp, network_inputs
 from tianshou_like.learning.on_policy import OnPolicy
 from tianshou_like.learning.parts import Critics, add_temperature, as_number, move_target
 from tianshou_like.learning.replay import Replay, to_replay
@@ -29,6 +32,7 @@ from tianshou_like.learning.returns import gae
 from tianshou_like.learning.rollout import Minibatch, Rollout
 from tianshou_like.learning.sampling import box_distribution, choice_distribution
 from tianshou_like.learning.settings import TrainingDefaults, setting
+from tianshou_like.learning.soft import SoftPolicy
 
 __all__ = [
     "Agent",
@@ -37,20 +41,25 @@ __all__ = [
     "CommonSettings",
     "ContinuousPolicy",
     "Critics",
+    "Judge",
     "Minibatch",
     "OnPolicy",
     "Policy",
     "Replay",
+    "ReplayHooks",
     "Rollout",
+    "SoftPolicy",
     "TrainingDefaults",
     "Update",
     "add_temperature",
     "as_number",
     "best_legal",
     "box_distribution",
+    "build_mlp",
     "choice_distribution",
     "clipped_value_loss",
     "compiled",
+    "critic_ensemble",
     "epsilon_greedy",
     "gae",
     "gaussian_noise",

@@ -15,7 +15,15 @@ from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.core.files import PathLike, naming, write_text
 from tianshou_like.training.units import ENV_STEPS, UPDATES, Unit
 
-__all__ = ["EVAL_COLUMNS", "PROGRESS_COLUMNS", "CsvLog", "Row", "eval_columns", "progress_columns", "read_log"]
+__all__ = [
+    "EVAL_COLUMNS",
+    "PROGRESS_COLUMNS",
+    "CsvLog",
+    "Row",
+    "eval_columns",
+    "progress_columns",
+    "read_log",
+]
 
 Row: TypeAlias = dict[str, Any]
 """A value for each column: an int, a float, None for an empty cell, or the text of any other."""

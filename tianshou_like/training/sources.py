@@ -15,7 +15,12 @@ from tianshou_like.data import CachedReplayBuffer, offline
 from tianshou_like.learning.standardizing import standardized_by
 from tianshou_like.policy import Policy
 from tianshou_like.training.callbacks import hooked
-from tianshou_like.training.learners import learn_from_dataset, learn_from_replay, learn_from_rollout
+from tianshou_like.training.learners import (
+    learn_from_dataset,
+    learn_from_replay,
+    learn_from_rollout,
+    steps_to_learn,
+)
 from tianshou_like.training.plan import Plan
 from tianshou_like.training.state import TrainerState
 from tianshou_like.training.units import ENV_STEPS, UPDATES, Unit
@@ -104,7 +109,7 @@ class EnvSource:
             learn_from_rollout(policy, rollout, trainer.plan, state)
             buffer.clear()
         elif not is_starting:
-            learn_from_replay(policy, buffer, result.n_step, trainer.plan, state)
+            learn_from_replay(policy, buffer, steps_to_learn(policy, result, state), trainer.plan, state)
 
     def get_state(self) -> State:
         return {"collector": self._collector.get_state()}

@@ -344,7 +344,9 @@ class Trainer(Planned):
         seed = derive_seed(state.eval_seed, "evaluation", state.clock)
         scores = evaluate(self.policy, self.test_envs, plan.eval_episodes, seed=seed, log_info=plan.log_info)
         update = state.updates if state.unit is UPDATES else None
-        record = EvalRecord(state.env_steps, float(scores.mean), float(scores.std), scores.info_means, update=update)
+        record = EvalRecord(
+            state.env_steps, float(scores.mean), float(scores.std), scores.info_means, update=update
+        )
         state.evaluations.append(record)
         self._stopping |= self._is_on_target()
         if self._recorder and all(record.return_mean >= other.return_mean for other in state.evaluations):

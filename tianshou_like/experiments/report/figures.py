@@ -95,7 +95,8 @@ def draw_curves(
         for cell in own:
             offset = shown.index(cell.variant) / len(shown)
             _draw_cell(axes, cell, looks[cell.variant], x, 1 if x == "steps" else scale, offset)
-        axes.set(title=_wrapped(env, 36), xlabel="Env steps" if x == "steps" else f"Wall time ({unit})")
+        counted = f"{own[0].unit.noun}s".capitalize()
+        axes.set(title=_wrapped(env, 36), xlabel=counted if x == "steps" else f"Wall time ({unit})")
         axes.set(ylabel="" if i % columns else "Evaluation return", xlim=(0, None))
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
         if x == "steps":

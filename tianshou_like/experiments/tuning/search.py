@@ -104,8 +104,9 @@ def tune(
         check_seeds: On how many fresh seeds the best and the starting settings are trained; 0 for none.
         seed: Seeds the search and every trial; None for the one in `config`, or 0.
         progress: Print the search space and a line for each trial.
-        **settings: Settings of `train`, such as each trial's `total_steps`. They are the starting settings:
-            trials keep those that are not in the search space.
+        **settings: Settings of `train`, such as each trial's `total_steps`, or `dataset` and
+            `total_updates`. They are the starting settings: trials keep those that are not in the search
+            space.
     """
     began = time.monotonic()
     require("optuna", "tune")
@@ -143,7 +144,7 @@ def tune(
 
     with RunDir(folder).locked():
         with open_study(folder / "study.db", start, dimensions, prune=prune) as study:
-            say(f"{resolved['total_steps']:,} env steps a trial, in {folder}, searching:")
+            say(f"{start.budget():,} {start.unit.noun}s a trial, in {folder}, searching:")
             for name, dimension in dimensions.items():
                 say(f"  {name:22}{dimension}")
             if both := [name for name in given if name in dimensions]:
@@ -188,10 +189,10 @@ def _starting_point(
     given = as_json(as_plain("settings", given | own_settings | settings))
     as_toml("settings", given)  # so that best.toml can be written at the end
     job = Job(algorithm, env, seed, given, f"{algorithm_label(policy_class(algorithm))} start")
-    total_steps = given["total_steps"] = check_count("total_steps", job.resolved()["total_steps"])
+    total = given[job.unit.budget] = job.budget()
     if given.get("eval_every", 0) is None:
         raise UsageError("trials are scored by their evaluations, so eval_every cannot be none")
-    return given, replace(job, settings={"eval_every": math.ceil(total_steps / RUNGS)} | given)
+    return given, replace(job, settings={"eval_every": math.ceil(total / RUNGS)} | given)
 
 
 def _play_off(finalists: list[Job], folder: Path, workers: int, progress: bool) -> list[float]:
@@ -208,7 +209,7 @@ def _check(
     rows = [[replace(variant, seed=seed) for seed in seeds] for variant in variants]
     jobs = [job for row in rows for job in row]
     failures = run_sweep(jobs, folder, workers=workers, keep_checkpoints=False, progress=progress)
-    failed, total = [job for job, _ in failures], variants[0].settings["total_steps"]
+    failed, total = [job for job, _ in failures], variants[0].budget()
     return [
         tuple(math.nan if job in failed else final_return(folder / job.folder, total) for job in row)
         for row in rows
