@@ -1,6 +1,6 @@
 """A buffer as a fixed dataset: fitting it to an env, telling it from other data, and reading it through.
 
-Everything here goes a chunk at a time, so that none of it needs a second copy of the steps.
+Everything here goes a chunk at a time, so that it needs little memory beside the buffers.
 """
 
 import copy
@@ -17,6 +17,7 @@ from tianshou_like.core.spaces import Leaf, leaves
 from tianshou_like.core.state import State
 from tianshou_like.core.tree import Array, Tree, tree_leaves
 from tianshou_like.data import ring as r
+from tianshou_like.data.batch import Batch
 from tianshou_like.data.buffer import CachedReplayBuffer, storage_of
 from tianshou_like.data.layout import Layout
 from tianshou_like.data.storage import Storage
@@ -28,6 +29,7 @@ __all__ = [
     "get_sampling_state",
     "observations",
     "set_sampling_state",
+    "stacked",
     "view_of",
 ]
 
@@ -47,6 +49,19 @@ def view_of(buffer: CachedReplayBuffer, *, seed: int, prioritized: bool, alpha: 
     view.alpha = alpha
     view.prioritized = prioritized
     return view
+
+
+def stacked(buffer: CachedReplayBuffer, frame_stack: int) -> CachedReplayBuffer:
+    """A copy of a buffer of single frames that reads them back in stacks. It stores each frame once."""
+    source = _steps(buffer)
+    other = CachedReplayBuffer(**buffer._settings() | {"size": len(buffer), "frame_stack": frame_stack})
+    ordered = source.rows()
+    step = _chunk_rows(source)
+    for start in range(0, len(ordered), step):
+        rows = ordered[start : start + step]
+        other.add(Batch(**source.gather(rows, rows), last=source.is_last(rows)))
+    _steps(other).spaces_inferred = source.spaces_inferred
+    return other
 
 
 def fit_to_spaces(
@@ -127,9 +142,13 @@ def _steps(buffer: CachedReplayBuffer) -> Storage:
     return storage
 
 
+def _chunk_rows(storage: Storage) -> int:
+    return max(1, _CHUNK_BYTES // (storage.frame_stack * storage.row_bytes))
+
+
 def _chunks(storage: Storage) -> Iterator[Array]:
     """The rows in use, in the order in which they lie."""
-    step = max(1, _CHUNK_BYTES // (storage.frame_stack * storage.row_bytes))
+    step = _chunk_rows(storage)
     in_main = storage.ring.state.item(r.IN_MAIN)
     for start in range(0, in_main, step):
         yield np.arange(start, min(start + step, in_main))

@@ -19,7 +19,7 @@ from tianshou_like.core.seeding import derive_seed
 from tianshou_like.data import CachedReplayBuffer, import_dataset
 from tianshou_like.envs import EnvPool, make_envs
 from tianshou_like.experiments import settings as flat
-from tianshou_like.experiments.offline import Spaces, load_dataset, spaces_of
+from tianshou_like.experiments.offline import Spaces, open_dataset, spaces_of, view_for
 from tianshou_like.learning.settings import keywords
 from tianshou_like.nets.mlp import check_sizes
 from tianshou_like.policy import Policy
@@ -91,17 +91,17 @@ def _offline_trainer(
     if env is None and settings["test_env"] is None:
         if unused := [name for name in _OF_EVALUATION if settings[name]]:
             raise UsageError(f"{unused[0]} needs an env, and there is none; give one to evaluate on")
-        dataset = load_dataset(seed, settings)
+        dataset = open_dataset(settings["dataset"])
         policy = make_policy(spaces_of(dataset))
         test_envs = None
     else:
         # The envs come first, so that workers are not forked from a process that holds the dataset.
         envs = _evaluation_envs(env, seed, settings, stack, is_alone=True)
         policy = make_policy(envs)
-        dataset = load_dataset(seed, settings)
+        dataset = open_dataset(settings["dataset"])
         test_envs = None if settings["eval_every"] is None else envs
     _initialize(policy, settings["init_from"])
-    return Trainer(policy, dataset, test_envs=test_envs, **options)
+    return Trainer(policy, view_for(policy, dataset, seed, settings), test_envs=test_envs, **options)
 
 
 def _initialize(policy: Policy, init_from: Any) -> None:

@@ -12,6 +12,7 @@ from gymnasium.spaces import Box
 from tianshou_like.core.errors import UsageError, check_flag, check_number
 from tianshou_like.core.seeding import derive_seed
 from tianshou_like.data import CachedReplayBuffer, import_dataset, offline
+from tianshou_like.policy import Policy
 
 
 class Spaces(NamedTuple):
@@ -21,13 +22,24 @@ class Spaces(NamedTuple):
     action_space: Space[Any]
 
 
-def load_dataset(seed: int, settings: Mapping[str, Any]) -> CachedReplayBuffer:
-    """The run's own view of its dataset. A buffer that was given is neither copied nor changed."""
-    source = settings["dataset"]
+def open_dataset(source: Any) -> CachedReplayBuffer:
+    """The buffer that the setting `dataset` stands for."""
     if not isinstance(source, CachedReplayBuffer | str | os.PathLike):
         raise UsageError(f"dataset must be a buffer or the path of a dataset, got {source!r:.80}")
+    dataset = source if isinstance(source, CachedReplayBuffer) else import_dataset(source)
+    if not len(dataset):
+        raise UsageError("the dataset holds no steps")
+    return dataset
+
+
+def view_for(
+    policy: Policy, dataset: CachedReplayBuffer, seed: int, settings: Mapping[str, Any]
+) -> CachedReplayBuffer:
+    """What the run samples from. `dataset` does not change, and is copied only to stack its frames."""
+    if dataset.frame_stack == 1 < policy.frame_stack:
+        dataset = offline.stacked(dataset, policy.frame_stack)
     return offline.view_of(
-        source if isinstance(source, CachedReplayBuffer) else import_dataset(source),
+        dataset,
         seed=derive_seed(seed, "buffer"),
         prioritized=check_flag("prioritized", settings["prioritized"]),
         alpha=check_number("priority_alpha", settings["priority_alpha"], 0, 1),
