@@ -54,7 +54,8 @@ def view_of(buffer: CachedReplayBuffer, *, seed: int, prioritized: bool, alpha: 
 def stacked(buffer: CachedReplayBuffer, frame_stack: int) -> CachedReplayBuffer:
     """A copy of a buffer of single frames that reads them back in stacks. It stores each frame once."""
     source = _steps(buffer)
-    other = CachedReplayBuffer(**buffer._settings() | {"size": len(buffer), "frame_stack": frame_stack})
+    settings: dict[str, Any] = buffer._settings() | {"size": len(buffer), "frame_stack": frame_stack}
+    other = CachedReplayBuffer(**settings)
     ordered = source.rows()
     step = _chunk_rows(source)
     for start in range(0, len(ordered), step):

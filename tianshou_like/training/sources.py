@@ -73,7 +73,7 @@ class EnvSource:
 
     @property
     def is_masked(self) -> bool:
-        return self._collector.envs.masked
+        return bool(self._collector.envs.masked)
 
     def describe(self) -> dict[str, Any]:
         names = ("size", "num_envs", "cache_size", "prioritized", "alpha")
