@@ -127,7 +127,7 @@ def _resolve(
     if given["priority_beta"] is not None and not buffer.prioritized:
         raise UsageError("priority_beta needs a prioritised buffer; set prioritized=True")
 
-    values = {
+    values: dict[str, Any] = {
         key: getattr(policy.defaults, key, None) if value is None else value for key, value in given.items()
     }
     if not buffer.prioritized:
