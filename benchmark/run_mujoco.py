@@ -45,7 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--algorithms", nargs="+", metavar="NAME", help="only these, such as sac td3")
     parser.add_argument("--envs", nargs="+", metavar="NAME", help="only these, such as Hopper Ant-v4")
     parser.add_argument("--seeds", nargs="+", metavar="S", help="only these, such as 0-2 7")
-    parser.add_argument("--steps", type=parse_value, metavar="N", help="env steps, instead of the file's")
+    parser.add_argument("--steps", type=parse_value, metavar="N", help="the budget, instead of the file's")
+    parser.add_argument("--dataset", metavar="FILE", help="of offline runs, instead of the file's")
     parser.add_argument("--workers", type=int, metavar="N", help="runs at a time (default: one a core)")
     parser.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask scheduler's workers instead")
     parser.add_argument("--results", type=Path, default=HERE / "results", metavar="DIR")
@@ -56,12 +57,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--list", action="store_true", help="list the runs that are left, and start none")
     args = parser.parse_args(argv)
 
-    jobs = choose(read_sweep(args.sweep), args.algorithms, args.envs, args.seeds, args.steps)
+    jobs = read_sweep(args.sweep)
+    if args.dataset is not None:
+        jobs = [dataclasses.replace(job, settings=job.settings | {"dataset": args.dataset}) for job in jobs]
+    jobs = choose(jobs, args.algorithms, args.envs, args.seeds, args.steps)
     left = [job for job in jobs if not result_path(args.results, job).exists()]
     print(f"{count(len(jobs), 'run')} chosen, {len(jobs) - len(left)} already in {args.results}", flush=True)
     if args.list or not left:
         for job in left:
-            print(f"{job}, {job.settings['total_steps']:,} env steps")
+            print(f"{job}, {job.budget():,} {job.unit.noun}s")
         return 0
     commit = args.commit or library_commit()
     failures = run_sweep(
@@ -104,8 +108,8 @@ def choose(
     chosen = []
     for job in jobs:
         if job.algorithm in algorithm_set and job.env in env_set and job.seed in seed_set:
-            total = check_count("--steps", job.resolved()["total_steps"] if steps is None else steps)
-            settings = job.settings | {"total_steps": total}
+            total = job.budget() if steps is None else check_count("--steps", steps)
+            settings = job.settings | {job.unit.budget: total}
             chosen.append(dataclasses.replace(job, settings=settings, variant=f"{job.algorithm}-{total}"))
     if not chosen:
         raise UsageError("no run of the sweep file has such an algorithm, env and seed together")
@@ -114,14 +118,16 @@ def choose(
 
 def result_path(results: Path, job: Job) -> Path:
     """Where a run's curve goes."""
-    return results / job.algorithm / f"{job.folder.parts[0]}-{job.settings['total_steps']}-seed{job.seed}.csv"
+    return (
+        results / job.algorithm / f"{job.folder.parts[0]}-{job.settings[job.unit.budget]}-seed{job.seed}.csv"
+    )
 
 
 def write_result(path: Path, run_dir: Path, commit: str) -> None:
     """Write a finished run's evaluations, below lines of "# name: JSON" that say where they came from."""
     job, record, run = read_record(run_dir), RunDir(run_dir).read_settings(), read_run(run_dir)
     about = {name: job[name] for name in ("algorithm", "env", "seed", "cpu_seconds", "wall_seconds")} | {
-        "total_steps": record["total_steps"],
+        run.unit.budget: record[run.unit.budget],
         "commit": commit,
         "cpu": job["cpu"],
         "blas": job["blas"],
@@ -131,11 +137,11 @@ def write_result(path: Path, run_dir: Path, commit: str) -> None:
     text = io.StringIO()
     text.writelines(f"# {name}: {json.dumps(value)}\n" for name, value in about.items())
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(["env_step", "return_mean", "return_std"])
+    writer.writerow([run.unit.column, "return_mean", "return_std"])
     with RunDir(run_dir).evaluations.open(newline="") as file:
         for row in csv.DictReader(file):
             writer.writerow(
-                [row["env_step"], *(f"{float(row[k]):.7g}" for k in ("return_mean", "return_std"))]
+                [row[run.unit.column], *(f"{float(row[k]):.7g}" for k in ("return_mean", "return_std"))]
             )
     write_text(path, text.getvalue())
 

@@ -11,6 +11,7 @@ from tianshou_like.envs import EnvPool
 from tianshou_like.experiments import plugins
 from tianshou_like.experiments import settings as flat
 from tianshou_like.experiments.compose import build_policy, compose
+from tianshou_like.experiments.offline import Spaces
 from tianshou_like.experiments.recipe import Recipe, read_recipe, stored
 from tianshou_like.learning.files import CUSTOM
 from tianshou_like.learning.settings import adjustable
@@ -19,6 +20,7 @@ from tianshou_like.training import Logger, Trainer, TrainResult
 from tianshou_like.training.building import as_list
 from tianshou_like.training.planned import PLAN_FIELDS
 from tianshou_like.training.rundir import RunDir
+from tianshou_like.training.units import UPDATES
 
 # What a resume may change, besides the trainer's plan and the policy's adjustable settings.
 _CHANGEABLE = frozenset(
@@ -27,7 +29,7 @@ _CHANGEABLE = frozenset(
         *("test_env", "test_env_kwargs", "eval_num_envs", "tensorboard", "callbacks", "loggers"),
     )
 )
-_FOR_ONE_CALL = ("total_steps", "device", "progress")
+_FOR_ONE_CALL = ("device", "progress")
 
 
 def resume(
@@ -64,6 +66,7 @@ def resume(
         algorithm: The policy's class, if no path can name it or it has moved.
         **settings: Other objects that no path can name, such as `q_net` or `wrappers`; and new values for
             rates and schedules, the trainer's settings, evaluation and workers. The run records each change.
+            An offline run takes `total_updates`, and `dataset` if the same data have moved or were a buffer.
     """
     if not isinstance(policy, Policy | None):
         raise UsageError(f"policy must be a Policy built like the run's, got {policy!r:.80}")
@@ -96,6 +99,10 @@ def resume(
     if given.pop("seed", recipe.seed) != recipe.seed:
         raise UsageError(f"seed cannot change once a run has begun; it is {recipe.seed}")
     flat.check_names(cls, given)
+    flat.check_apply(cls, given, recipe.unit)
+    for name in ("dataset", "total_updates") if recipe.unit is UPDATES else ():
+        if given.get(name) is None:  # as the run has it
+            given.pop(name, None)
     stretched = _stretched(recipe, given)
     changes = _changes(cls, recipe, given | stretched)
     # Settings added to the library since the run began take their defaults, never a preset's.
@@ -103,7 +110,7 @@ def resume(
     if folder.checkpoint.exists():
         everything |= {"warm_start": None, "init_from": None}
 
-    def make_policy(envs: EnvPool) -> Policy:
+    def make_policy(envs: EnvPool | Spaces) -> Policy:
         if policy is None:
             return _rebuild_policy(cls, envs, recipe, everything, {*given, *changes})
         for name in changes.keys() & flat.policy_defaults(cls):
@@ -115,7 +122,7 @@ def resume(
     env = recipe.env if env is None else env
     with compose(cls, env, recipe.seed, everything, make_policy, **options) as trainer:
         trainer.composed_from = recipe.revised(changes, stretched=stretched)
-        return trainer.run(everything["total_steps"])
+        return trainer.run(everything[recipe.unit.budget])
 
 
 def _still_needed(recipe: Recipe, folder: RunDir, *, env: Any, test_env: Any) -> dict[str, Any]:
@@ -142,7 +149,7 @@ def _ask_for_objects(missing: list[str], policy_names: set[str]) -> None:
 
 
 def _announce_imports(needed: Mapping[str, Any], saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    data = ("warm_start", "init_from", "env_kwargs", "test_env_kwargs", "log_info", "info_keys")
+    data = ("dataset", "warm_start", "init_from", "env_kwargs", "test_env_kwargs", "log_info", "info_keys")
     code = [value for name, value in needed.items() if name not in data]
     for kind in ("callbacks", "loggers"):
         code += [entry for entry in saved.get(kind, ()) if entry in as_list(given[kind])]
@@ -150,9 +157,10 @@ def _announce_imports(needed: Mapping[str, Any], saved: Mapping[str, Any], given
 
 
 def _stretched(recipe: Recipe, given: Mapping[str, Any]) -> dict[str, Schedule]:
-    """The preset's schedules that a new `total_steps` would outlast, stretched to it."""
+    """The preset's schedules that a new budget would outlast, stretched to it."""
     schedules = {name: Schedule(**recipe.settings[name]) for name in recipe.stretching if name not in given}
-    total = check_count("total_steps", given.get("total_steps", recipe.settings["total_steps"]))
+    budget = recipe.unit.budget
+    total = check_count(budget, given.get(budget, recipe.settings[budget]))
     return {name: dataclasses.replace(s, horizon=total) for name, s in schedules.items() if s.horizon < total}
 
 
@@ -160,8 +168,11 @@ def _changes(cls: type[Policy], recipe: Recipe, given: Mapping[str, Any]) -> dic
     """The new values among `given`. The others stand for objects, or repeat what the run has."""
     recorded = flat.defaults(cls) | {"preset": recipe.stored.get("preset")} | recipe.stored["settings"]
     changeable = _CHANGEABLE | PLAN_FIELDS | adjustable(cls)
+    if recipe.unit is UPDATES:
+        changeable |= {"dataset"}  # the checkpoint tells whether it holds the same steps
+    for_one_call = (*_FOR_ONE_CALL, recipe.unit.budget)
     new = {
-        name: value for name, value in given.items() if name not in _FOR_ONE_CALL and recorded[name] != CUSTOM
+        name: value for name, value in given.items() if name not in for_one_call and recorded[name] != CUSTOM
     }
     fixed = [
         name
@@ -177,7 +188,7 @@ def _changes(cls: type[Policy], recipe: Recipe, given: Mapping[str, Any]) -> dic
 
 
 def _rebuild_policy(
-    cls: type[Policy], envs: EnvPool, recipe: Recipe, settings: Mapping[str, Any], given: set[str]
+    cls: type[Policy], envs: EnvPool | Spaces, recipe: Recipe, settings: Mapping[str, Any], given: set[str]
 ) -> Policy:
     """The run's policy, from the keywords that it first had. Only a default that has moved since is added."""
     names = given | {*(recipe.settings if recipe.chosen is None else recipe.chosen)}
