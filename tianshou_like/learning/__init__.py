@@ -29,8 +29,10 @@ from tianshou_like.learning.returns import gae
 from tianshou_like.learning.rollout import Minibatch, Rollout
 from tianshou_like.learning.sampling import box_distribution, choice_distribution
 from tianshou_like.learning.settings import TrainingDefaults, setting
+from tianshou_like.learning.trust_region import ActorWeights, conjugate_gradient
 
 __all__ = [
+    "ActorWeights",
     "Agent",
     "BoxActions",
     "Choices",
@@ -51,6 +53,7 @@ __all__ = [
     "choice_distribution",
     "clipped_value_loss",
     "compiled",
+    "conjugate_gradient",
     "epsilon_greedy",
     "gae",
     "gaussian_noise",

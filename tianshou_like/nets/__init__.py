@@ -2,6 +2,7 @@
 
 from tianshou_like.nets.cnn import CNN
 from tianshou_like.nets.distributions import categorical, gaussian, mean_and_log_std, squashed_gaussian
+from tianshou_like.nets.divergences import categorical_kl, gaussian_kl
 from tianshou_like.nets.encoded import Encoded
 from tianshou_like.nets.mlp import MLP
 from tianshou_like.nets.modules import acting, frozen_copy, training_mode
@@ -14,8 +15,10 @@ __all__ = [
     "Optimizer",
     "acting",
     "categorical",
+    "categorical_kl",
     "frozen_copy",
     "gaussian",
+    "gaussian_kl",
     "mean_and_log_std",
     "squashed_gaussian",
     "training_mode",

@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # for editors, which cannot follow the catalog
     from tianshou_like.policy.ppo import PPOPolicy as PPOPolicy
     from tianshou_like.policy.sac import SACPolicy as SACPolicy
     from tianshou_like.policy.td3 import TD3Policy as TD3Policy
+    from tianshou_like.policy.trpo import TRPOPolicy as TRPOPolicy
 else:
     globals().update(zip(CLASS_NAMES, ALGORITHMS.values()))
     __all__ = sorted([*CLASS_NAMES, "Agent", "Policy", "TrainingDefaults", "Update", "gae", "load_policy"])
