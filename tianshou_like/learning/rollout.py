@@ -73,9 +73,9 @@ class Rollout:
         self._last = np.array(batch.last, bool)
         self._last[-1] = True
         self._obs_next = policy.features(batch[self._last].obs_next)
-        self._memory = (
-            policy.body.memory(fields, sequence_starts(self._last, policy.seq_len)) if policy.body else None
-        )
+        self._memory = None
+        if policy.body and policy.recurrent:
+            self._memory = policy.body.memory(fields, sequence_starts(self._last, policy.seq_len))
         limit = policy.reward_clip
         self._rew = batch.rew if limit is None else np.clip(batch.rew, -limit, limit)
         self._terminal = np.logical_or(batch.terminated, fields.get("life_lost", False))
