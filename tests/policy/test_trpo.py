@@ -160,6 +160,13 @@ def test_conjugate_gradients_solve_n_unknowns_in_n_steps():
         assert [*x, curvature] == pytest.approx([1 / 11, 7 / 11, 15 / 11])
 
 
+def test_float32_conjugate_gradients_keep_up_with_exact_ones():
+    # Without reorthogonalising, rounding brings the large eigenvalues back, and 12 steps are far too few.
+    eigenvalues = np.geomspace(0.1, 1000, 12, dtype=np.float32)
+    x, _ = conjugate_gradient(eigenvalues.__mul__, np.ones(12, np.float32), 12)
+    np.testing.assert_allclose(x, 1 / eigenvalues, rtol=1e-3)
+
+
 def test_the_divergences_are_torchs():
     old, new, old_log_std, log_std = torch.randn(4, 6, 5, generator=torch.Generator().manual_seed(0))
     normals = distributions.Normal(old, old_log_std.exp()), distributions.Normal(new, log_std.exp())
@@ -180,7 +187,10 @@ def test_the_actors_weights_are_one_vector():
     assert (vector.get().tolist(), mean_and_log_std(policy)) == ([1, 2, 3], [2, 3])
 
 
-@pytest.mark.parametrize("setting", [{"recurrent": "lstm"}, {"recurrent_size": 8}, {"seq_len": 4}])
-def test_memory_is_refused(setting):
-    with pytest.raises(tl.UsageError, match="PPO or A2C"):
-        make("trpo", **setting)
+@pytest.mark.parametrize(
+    ("name", "value", "error"),
+    [("recurrent", "lstm", "use PPO"), ("recurrent_size", 8, "unknown"), ("seq_len", 4, "unknown")],
+)
+def test_memory_is_refused(name, value, error):
+    with pytest.raises(tl.UsageError, match=error):
+        make("trpo", **{name: value})

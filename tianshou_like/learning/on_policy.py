@@ -1,4 +1,4 @@
-"""What PPO and A2C share: a stochastic actor, and a critic of the state's value."""
+"""What the on-policy algorithms share: a stochastic actor, and a critic of the state's value."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -101,7 +101,7 @@ class OnPolicy(Policy):
 
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
-        self._apply_setting("seq_len", self.seq_len)
+        self._apply_setting("seq_len", getattr(self, "seq_len", None))  # a subclass may withdraw it
         if not self.normalize_obs:  # it is in every file, and may be switched on
             self.obs_moments = RunningMoments(self.codec.continuous)
         self.return_moments = ReturnMoments()
@@ -153,7 +153,8 @@ class OnPolicy(Policy):
             for name in ("actor",) if self._share_encoder_setting else ("actor", "critic"):
                 encoder, width = self._new_encoder(name, self._orthogonal_init)
                 encoders.append(encoder)
-        return Body(encoders, width, self.recurrent, self.recurrent_size, seed=seed)
+        size = self.recurrent_size if self.recurrent else 0
+        return Body(encoders, width, self.recurrent, size, seed=seed)
 
     def __set_helpers(self, backend: str) -> None:
         """The sampler and the cores use kernels even where the networks cannot, unless torch is asked for."""

@@ -72,6 +72,7 @@ def conjugate_gradient(times: Callable[[Array], Array], b: Array, steps: int) ->
     x = np.zeros_like(b)
     residual = direction = b
     error = first_error = _dot(b, b)
+    earlier: list[tuple[Array, float]] = []  # each residual, and its squared length
     for _ in range(steps):
         if error <= _SOLVED * first_error:
             break
@@ -80,7 +81,11 @@ def conjugate_gradient(times: Callable[[Array], Array], b: Array, steps: int) ->
         if curvature <= 0:  # A is flat in this direction, so no step along it would help
             break
         x = x + error / curvature * direction
+        earlier.append((residual, error))
         residual = residual - error / curvature * product
+        # Residuals are orthogonal but for rounding. Left in, that grows at each step and slows the solver.
+        for other, squared_length in earlier:
+            residual -= _dot(residual, other) / squared_length * other
         last_error, error = error, _dot(residual, residual)
         direction = residual + error / last_error * direction
     return x, _dot(x, b - residual)

@@ -28,8 +28,6 @@ from tianshou_like.learning import (
 )
 from tianshou_like.nets import categorical_kl, gaussian_kl, training_mode
 
-_NO_MEMORY = "Refused, as TRPO has no memory."
-
 
 class TRPOPolicy(OnPolicy):
     """One natural-gradient step on each rollout, as long as a bound on the actor's KL divergence allows.
@@ -56,9 +54,9 @@ class TRPOPolicy(OnPolicy):
     value_weight = setting(1.0)
     lr = setting(1e-3, "The critic's learning rate.")
     max_grad_norm = setting(None, "The largest norm of the critic's gradient; None for no clipping.")
-    recurrent = setting(None, _NO_MEMORY)
-    recurrent_size = setting(None, _NO_MEMORY)
-    seq_len = setting(None, _NO_MEMORY)
+    recurrent = setting(None, "Refused, as the recurrent cores have no second derivatives.")
+    recurrent_size = setting(None, withdrawn=True)
+    seq_len = setting(None, withdrawn=True)
 
     edits_itself = False
     defaults = TrainingDefaults(step_per_collect=2048, batch_size=128, repeat=10)
@@ -68,9 +66,8 @@ class TRPOPolicy(OnPolicy):
     }
 
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
-        for name in ("recurrent", "recurrent_size", "seq_len"):
-            if settings.get(name) is not None:
-                raise UsageError(f"TRPO takes no {name}, as it has no memory; use frame_stack, or PPO or A2C")
+        if settings.get("recurrent") is not None:
+            raise UsageError("TRPO cannot be recurrent; use PPO or A2C, or give it a frame_stack")
         super().__init__(observation_space, action_space, **settings)
 
     def policy_loss(self, log_prob: Tensor, old_log_prob: Tensor, advantage: Tensor) -> Tensor:
