@@ -18,9 +18,9 @@ if TYPE_CHECKING:  # for editors, which cannot follow the catalog
     from tianshou_like.policy.ppo import PPOPolicy as PPOPolicy
     from tianshou_like.policy.sac import SACPolicy as SACPolicy
     from tianshou_like.policy.td3 import TD3Policy as TD3Policy
-    from tianshou_like.policy.trpo import TRPOPolicy as TRPOPolicy
     from tianshou_like.policy.td7 import TD7Policy as TD7Policy
     from tianshou_like.policy.tqc import TQCPolicy as TQCPolicy
+    from tianshou_like.policy.trpo import TRPOPolicy as TRPOPolicy
 else:
     globals().update(zip(CLASS_NAMES, ALGORITHMS.values()))
     __all__ = sorted([*CLASS_NAMES, "Agent", "Policy", "TrainingDefaults", "Update", "gae", "load_policy"])
