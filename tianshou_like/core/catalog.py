@@ -10,8 +10,8 @@ ALGORITHM_PATHS = {
     "ppo": "tianshou_like.policy.ppo:PPOPolicy",
     "sac": "tianshou_like.policy.sac:SACPolicy",
     "td3": "tianshou_like.policy.td3:TD3Policy",
-    "trpo": "tianshou_like.policy.trpo:TRPOPolicy",
     "td7": "tianshou_like.policy.td7:TD7Policy",
     "tqc": "tianshou_like.policy.tqc:TQCPolicy",
+    "trpo": "tianshou_like.policy.trpo:TRPOPolicy",
 }
 CLASS_NAMES = [path.partition(":")[2] for path in ALGORITHM_PATHS.values()]
