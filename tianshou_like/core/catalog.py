@@ -12,5 +12,6 @@ ALGORITHM_PATHS = {
     "td3": "tianshou_like.policy.td3:TD3Policy",
     "td7": "tianshou_like.policy.td7:TD7Policy",
     "tqc": "tianshou_like.policy.tqc:TQCPolicy",
+    "trpo": "tianshou_like.policy.trpo:TRPOPolicy",
 }
 CLASS_NAMES = [path.partition(":")[2] for path in ALGORITHM_PATHS.values()]

@@ -33,8 +33,10 @@ from tianshou_like.learning.rollout import Minibatch, Rollout
 from tianshou_like.learning.sampling import box_distribution, choice_distribution
 from tianshou_like.learning.settings import TrainingDefaults, setting
 from tianshou_like.learning.soft import SoftPolicy
+from tianshou_like.learning.trust_region import ActorWeights, conjugate_gradient
 
 __all__ = [
+    "ActorWeights",
     "Agent",
     "BoxActions",
     "Choices",
@@ -59,6 +61,7 @@ __all__ = [
     "choice_distribution",
     "clipped_value_loss",
     "compiled",
+    "conjugate_gradient",
     "critic_ensemble",
     "epsilon_greedy",
     "gae",

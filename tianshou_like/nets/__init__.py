@@ -2,6 +2,7 @@
 
 from tianshou_like.nets.cnn import CNN
 from tianshou_like.nets.distributions import categorical, gaussian, mean_and_log_std, squashed_gaussian
+from tianshou_like.nets.divergences import categorical_kl, gaussian_kl
 from tianshou_like.nets.embeddings import Embeddings, WithEmbeddings
 from tianshou_like.nets.encoded import Encoded
 from tianshou_like.nets.mlp import ACTIVATIONS, MLP
@@ -18,8 +19,10 @@ __all__ = [
     "WithEmbeddings",
     "acting",
     "categorical",
+    "categorical_kl",
     "frozen_copy",
     "gaussian",
+    "gaussian_kl",
     "mean_and_log_std",
     "squashed_gaussian",
     "training_mode",
