@@ -1,0 +1,108 @@
+"""What off-policy algorithms on a Discrete space share: the space's check, and values Q(s, .)."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Discrete
+from torch import Tensor, nn
+
+from tianshou_like.core.errors import UsageError
+from tianshou_like.core.schedule import Schedule
+from tianshou_like.core.tree import Array, Tree
+from tianshou_like.learning.actions import Choices
+from tianshou_like.learning.agent import legal_actions
+from tianshou_like.learning.base import Policy
+from tianshou_like.learning.common import CommonSettings
+from tianshou_like.learning.settings import TrainingDefaults, setting
+from tianshou_like.nets.modules import acting
+
+
+def _epsilon_schedules(total_steps: int) -> list[dict[str, float]]:
+    horizons = sorted({max(total_steps // part, 1) for part in (20, 5, 2)})
+    return [{"start": 1, "end": 0.05, "horizon": horizon} for horizon in horizons]
+
+
+class QLearningPolicy(Policy):
+    """The base of DQN and its relatives. A subclass builds `q_net`, and defines `q_values(net, obs)`.
+
+    Args:
+        observation_space: That of one env.
+        action_space: That of one env.
+    """
+
+    double: bool = setting(  # type: ignore[assignment]
+        False,
+        "Let the online network choose the action that the target scores.",
+        search=[False, True],
+        hidden=True,
+    )
+    epsilon: float | Schedule = setting(
+        Schedule(1.0, 0.05, 10_000),
+        "The chance of a random action.",
+        at_least=0,
+        at_most=1,
+        search=_epsilon_schedules,
+    )
+    n_step: int = CommonSettings.n_step
+    tau: float = CommonSettings.tau.changed(default=1.0)
+    target_every: int = setting(
+        None,
+        "The updates between the target's moves; None for 250 with `tau` at 1, and otherwise 1.",
+        at_least=1,
+        search={"low": 30, "high": 3000, "log": True},
+    )
+    lr = setting(1e-3)
+    hidden_sizes = CommonSettings.hidden_sizes
+
+    defaults = TrainingDefaults(step_per_collect=4, update_per_step=0.25, batch_size=64, start_steps=1000)
+    trainer_search: ClassVar[Mapping[str, Any]] = {"batch_size": [64, 128, 256]}
+
+    if TYPE_CHECKING:
+        q_net: nn.Module
+
+        def q_values(self, net: nn.Module, obs: Tree) -> Tensor:
+            """Q(s, .) according to `net`, a row for each row of `obs`."""
+
+    def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
+        super().__init__(observation_space, action_space, **settings)
+        self.choices = discrete_choices(self)
+        if self.target_every is None:
+            self.target_every = 250 if self.tau == 1 else 1
+
+    def predict_q(self, obs: Tree, act: Array | None = None) -> Array:
+        """Q(s, a) for a batch of raw observations and the env's actions; without those, every action's."""
+        with acting(self.q_net):
+            return q_of_actions(self.choices, self.q_values(self.q_net, self.inputs(self.features(obs))), act)
+
+    def predict_value(self, obs: Tree) -> Array:
+        """The highest Q(s, .), among the actions that an observation's `action_mask` allows."""
+        q, legal = QLearningPolicy.predict_q(self, obs), legal_actions(self.choices, obs, None)
+        return (q if legal is None else np.where(legal, q, -np.inf)).max(1)
+
+
+def discrete_choices(policy: Policy) -> Choices:
+    """The actions of `policy`. Any space but a Discrete one is refused."""
+    if not isinstance(policy.action_space, Discrete):
+        name = type(policy).__name__.removesuffix("Policy")
+        raise UsageError(
+            f"{name} needs a Discrete action space, not {policy.action_space}; "
+            "PPO and A2C also serve Box, MultiDiscrete and MultiBinary, and SAC, TD3 and DDPG a Box"
+        )
+    return Choices(policy.action_space)
+
+
+def q_of_actions(choices: Choices, q: Tensor, act: Array | None) -> Array:
+    """The result of `predict_q`: `q`, of shape (rows, actions), at the env's actions `act`, or all of it."""
+    values = q.float().numpy(force=True)
+    if act is None:
+        return values
+    if np.shape(act) != (len(q),):
+        raise UsageError(f"act needs one action for each of {len(q)} rows, got the shape {np.shape(act)}")
+    return np.take_along_axis(values, choices.from_env(act), 1)[:, 0]
+
+
+def at_actions(values: Tensor, index: Tensor) -> Tensor:
+    """Of `values`, of shape (rows, actions, N), the N that belong to each row's action in `index`."""
+    return values.gather(1, index.reshape(-1, 1, 1).expand(-1, 1, values.shape[2]))[:, 0]
