@@ -1,0 +1,125 @@
+"""Quantile regression DQN (Dabney et al. 2018)."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from tianshou_like.core.acting import Action
+from tianshou_like.core.tree import Array, Tree
+from tianshou_like.data import Batch
+from tianshou_like.learning import (
+    QLearningPolicy,
+    Replay,
+    Update,
+    at_actions,
+    best_legal,
+    compiled,
+    epsilon_greedy,
+    move_target,
+    network_inputs,
+    quantile_huber_loss,
+    setting,
+    to_replay,
+)
+from tianshou_like.nets import acting, frozen_copy, training_mode
+
+
+class QRDQNPolicy(QLearningPolicy):
+    """Learns quantiles of the return of each Discrete action, and acts epsilon-greedily on their mean.
+
+    Args:
+        observation_space: That of one env.
+        action_space: That of one env.
+    """
+
+    q_net: nn.Module = setting(
+        None, "A module from observations to `n_quantiles` numbers for each action in turn; None for an MLP."
+    )
+    n_quantiles: int = setting(
+        32,
+        "The quantiles of each action's return. An update's loss has the square of this in terms a row.",
+        at_least=1,
+        fixed=True,
+        search=[10, 25, 50],
+    )
+    optimizer_eps = setting(0.01 / 32)
+
+    edits_itself = False
+
+    def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
+        super().__init__(observation_space, action_space, **settings)
+        self._n_action = int(self.choices.counts[0])
+        self.q_net = self.network("q_net", settings.get("q_net"), self._n_action * self.n_quantiles)
+        self.q_net_target = frozen_copy(self.q_net)
+        self.add_optimizer("Q", "q_net")
+
+    def act(
+        self,
+        obs: Tree,
+        *,
+        state: dict[str, Array] | None = None,
+        mask: Array | None = None,
+        rng: np.random.Generator | None = None,
+    ) -> Action:
+        """The legal action of highest mean quantile; with `rng`, any legal one with chance epsilon."""
+        features = self.features(obs)
+        mask = self.choices.check_mask(mask, len(features))
+        index = self.__best(network_inputs(self, features, keep_bytes=True), mask)
+        if rng is not None:
+            epsilon_greedy(index, self._n_action, mask, self.now(self.epsilon), rng)
+        return Action(self.choices.to_env(index))
+
+    @compiled(numpy=True, per_row=True)
+    def __best(self, obs: Tree, mask: Tensor | None) -> Tensor:
+        with acting(self.q_net):
+            return best_legal(self.q_values(self.q_net, obs), mask)[:, 0]
+
+    def greedy(self, obs: Tree) -> Tensor:
+        """Q(s, .)."""
+        return self.q_values(self.q_net, obs)
+
+    def quantiles(self, net: nn.Module, obs: Tree) -> Tensor:
+        """theta(s, .) according to `net`, of shape (rows, actions, quantiles). They are never sorted."""
+        return net(obs).reshape(-1, self._n_action, self.n_quantiles)
+
+    def q_values(self, net: nn.Module, obs: Tree) -> Tensor:
+        """Q(s, .) according to `net`: the mean of each action's quantiles."""
+        return self.quantiles(net, obs).mean(2)
+
+    def target(self, replay: Replay, mask_next: Tensor | None) -> Tensor:
+        """y_j = r + discount * theta_target_j(s', a'), with the best a' in `mask_next`; a row of j a step."""
+        next_quantiles = self.quantiles(self.q_net_target, replay.obs_next)
+        chooser = self.q_values(self.q_net, replay.obs_next) if self._double else next_quantiles.mean(2)
+        next_return = at_actions(next_quantiles, best_legal(chooser, mask_next))
+        return replay.rew[:, None] + replay.discount[:, None] * next_return
+
+    def loss(self, quantiles: Tensor, td_target: Tensor, weight: Tensor) -> Tensor:
+        """The quantile Huber loss, summed over the `quantiles` and averaged over the targets and rows."""
+        return self.n_quantiles * quantile_huber_loss(quantiles, td_target, weight)
+
+    def update(self, batch: Batch) -> Update:
+        """One gradient step on `batch`, a sample of the buffer."""
+        replay = to_replay(self, batch, self.choices.from_env(batch.act).reshape(-1), keep_bytes=True)
+        mask_next = self.choices.check_mask(vars(batch).get("mask_next"), len(replay.rew))
+        loss, mean_q, td_errors = self.__learn(replay, mask_next, self.now(self.lr))
+        if self.optimizers["Q"].steps[0] % self.target_every == 0:
+            self.__move_target(self.tau)
+        return Update({"loss": loss, "q": mean_q, "epsilon": self.now(self.epsilon)}, td_errors)
+
+    @compiled(numpy=True)
+    def __learn(self, replay: Replay, mask_next: Tensor | None, lr: float) -> Any:
+        with torch.no_grad():
+            td_target = self.target(replay, mask_next)
+        with training_mode(self.q_net):
+            quantiles = at_actions(self.quantiles(self.q_net, replay.obs), replay.act)
+        loss = self.loss(quantiles, td_target, replay.weight)
+        self.optimizers["Q"].minimize(loss, lr)
+        q = quantiles.mean(1)
+        return loss, q.mean(), (q - td_target.mean(1)).abs()
+
+    @compiled
+    def __move_target(self, tau: float) -> None:
+        move_target(self.q_net_target, self.q_net, tau)
