@@ -6,8 +6,11 @@ They are import paths, as a user's would be, so that listing them does not impor
 ALGORITHM_PATHS = {
     "a2c": "tianshou_like.policy.a2c:A2CPolicy",
     "ddpg": "tianshou_like.policy.ddpg:DDPGPolicy",
+    "discrete_sac": "tianshou_like.policy.discrete_sac:DiscreteSACPolicy",
     "dqn": "tianshou_like.policy.dqn:DQNPolicy",
     "ppo": "tianshou_like.policy.ppo:PPOPolicy",
+    "qrdqn": "tianshou_like.policy.qrdqn:QRDQNPolicy",
+    "rainbow": "tianshou_like.policy.rainbow:RainbowPolicy",
     "sac": "tianshou_like.policy.sac:SACPolicy",
     "td3": "tianshou_like.policy.td3:TD3Policy",
 }

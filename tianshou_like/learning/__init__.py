@@ -6,6 +6,7 @@ from tianshou_like.learning.agent import Agent, legal_actions
 from tianshou_like.learning.base import Policy, Update
 from tianshou_like.learning.common import CommonSettings
 from tianshou_like.learning.continuous import ContinuousPolicy, learning_rates
+from tianshou_like.learning.discrete import QLearningPolicy, at_actions, discrete_choices, q_of_actions
 from tianshou_like.learning.exploration import (
     best_legal,
     epsilon_greedy,
@@ -29,6 +30,7 @@ from tianshou_like.learning.returns import gae
 from tianshou_like.learning.rollout import Minibatch, Rollout
 from tianshou_like.learning.sampling import box_distribution, choice_distribution
 from tianshou_like.learning.settings import TrainingDefaults, setting
+from tianshou_like.learning.support import project_onto_support
 
 __all__ = [
     "Agent",
@@ -40,17 +42,20 @@ __all__ = [
     "Minibatch",
     "OnPolicy",
     "Policy",
+    "QLearningPolicy",
     "Replay",
     "Rollout",
     "TrainingDefaults",
     "Update",
     "add_temperature",
     "as_number",
+    "at_actions",
     "best_legal",
     "box_distribution",
     "choice_distribution",
     "clipped_value_loss",
     "compiled",
+    "discrete_choices",
     "epsilon_greedy",
     "gae",
     "gaussian_noise",
@@ -61,6 +66,8 @@ __all__ = [
     "network_inputs",
     "noise_columns",
     "noisy_action",
+    "project_onto_support",
+    "q_of_actions",
     "quantile_huber_loss",
     "setting",
     "squared_td_loss",

@@ -1,22 +1,34 @@
 """Torch building blocks: networks, distributions and optimisers."""
 
 from tianshou_like.nets.cnn import CNN
-from tianshou_like.nets.distributions import categorical, gaussian, mean_and_log_std, squashed_gaussian
+from tianshou_like.nets.distributions import (
+    categorical,
+    gaussian,
+    log_softmaxes,
+    mean_and_log_std,
+    squashed_gaussian,
+)
 from tianshou_like.nets.encoded import Encoded
 from tianshou_like.nets.mlp import MLP
 from tianshou_like.nets.modules import acting, frozen_copy, training_mode
+from tianshou_like.nets.noisy import NoisyLinear, make_noisy, noise_size, perturbed
 from tianshou_like.nets.optim import Optimizer
 
 __all__ = [
     "CNN",
     "MLP",
     "Encoded",
+    "NoisyLinear",
     "Optimizer",
     "acting",
     "categorical",
     "frozen_copy",
     "gaussian",
+    "log_softmaxes",
+    "make_noisy",
     "mean_and_log_std",
+    "noise_size",
+    "perturbed",
     "squashed_gaussian",
     "training_mode",
 ]

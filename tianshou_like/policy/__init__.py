@@ -14,8 +14,11 @@ from tianshou_like.policy.registry import load_policy as load_policy
 if TYPE_CHECKING:  # for editors, which cannot follow the catalog
     from tianshou_like.policy.a2c import A2CPolicy as A2CPolicy
     from tianshou_like.policy.ddpg import DDPGPolicy as DDPGPolicy
+    from tianshou_like.policy.discrete_sac import DiscreteSACPolicy as DiscreteSACPolicy
     from tianshou_like.policy.dqn import DQNPolicy as DQNPolicy
     from tianshou_like.policy.ppo import PPOPolicy as PPOPolicy
+    from tianshou_like.policy.qrdqn import QRDQNPolicy as QRDQNPolicy
+    from tianshou_like.policy.rainbow import RainbowPolicy as RainbowPolicy
     from tianshou_like.policy.sac import SACPolicy as SACPolicy
     from tianshou_like.policy.td3 import TD3Policy as TD3Policy
 else:
