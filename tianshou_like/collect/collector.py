@@ -19,6 +19,7 @@ from tianshou_like.data import Batch, CachedReplayBuffer
 from tianshou_like.envs import replay
 from tianshou_like.envs.board import LIFE_LOST
 from tianshou_like.envs.pool import EnvPool, Episode
+from tianshou_like.envs.team_pool import TeamPool
 
 __all__ = ["CollectResult", "Collector"]
 
@@ -31,6 +32,8 @@ _WRITERS: "weakref.WeakKeyDictionary[CachedReplayBuffer, object]" = weakref.Weak
 @dataclass(frozen=True, slots=True)
 class CollectResult:
     """What one call of `collect` stored.
+
+    In PettingZoo envs a step is one agent's, a return is the whole team's, and a length counts rounds.
 
     Args:
         n_step: The number of steps.
@@ -53,7 +56,8 @@ class Collector:
     Attributes:
         env_steps: The steps stored so far.
         n_episode: The episodes that have ended so far.
-        rollout_multiple: Counts of steps that are multiples of this leave no step held back.
+        rollout_multiple: Counts of steps that are multiples of this leave no step held back, but for
+            part of a round of a PettingZoo env.
 
     Args:
         policy: What chooses the actions.
@@ -173,7 +177,7 @@ class Collector:
     def get_state(self) -> State:
         """All that `set_state` needs, as plain data. The envs are neither touched nor waited for."""
         running = {"obstacle": "the envs had failed, or were being used by something else"}
-        return {
+        state = {
             "num_envs": self.envs.num_envs,
             "env_steps": self.env_steps,
             "n_episode": self.n_episode,
@@ -184,6 +188,9 @@ class Collector:
             "running": replay.snapshot(self.envs) if self.envs.owner is self._token else running,
             "changes": self.envs.get_changes(),
         }
+        if isinstance(self.envs, TeamPool):
+            state["held"] = self._stepper.get_held()
+        return state
 
     def set_state(self, state: State) -> None:
         """Carry on from `state`, a result of `get_state`, with the buffer already restored.
@@ -213,6 +220,8 @@ class Collector:
             return
         for key, array in own.items():
             array[...] = state["policy_state"][key]
+        if "held" in state:
+            self._stepper.set_held(state["held"])
         self._bind()
         self.envs.owner = _WRITERS[self.buffer] = self._token
 
@@ -225,22 +234,23 @@ class Collector:
                     ids = self._next_in_turn(ids, remaining)
                 self._stepper.act(ids, self._rng, random)
                 self._wait()
-            # A pool that cannot step a subset keeps the surplus on its board for the next call.
+            # A team, or a pool that cannot step a subset, leaves the surplus on the board for the next call.
             remaining -= self._store(envs.stepped[:remaining])
 
     def _collect_episodes(self, n_episode: int, random: bool) -> None:
         envs, dropped = self.envs, False
-        left = quotas(n_episode, envs.num_envs, self._cursor)
-        self._cursor = (self._cursor + n_episode) % envs.num_envs
+        size = self._stepper.team_size
+        left = quotas(n_episode, envs.num_envs // size, self._cursor // size)
+        self._cursor = (self._cursor + n_episode * size) % envs.num_envs
         while any(left):
-            if ids := [i for i in envs.stepped if left[i]]:
+            if ids := [i for i in envs.stepped if left[i // size]]:
                 seen = len(self._ended)
                 self._store(ids)
                 for i, _ in self._ended[seen:]:
                     left[i] -= 1
                 continue
             if envs.can_step_subset:
-                ids = [i for i in envs.ready() if left[i]]
+                ids = [i for i in envs.ready() if left[i // size]]
             else:  # envs that have met their quota must step along, unrecorded
                 if envs.stepped:
                     self._stepper.advance(envs.stepped)
@@ -252,10 +262,14 @@ class Collector:
             self.reset()
 
     def _next_in_turn(self, ids: list[int], count: int) -> list[int]:
-        """The first `count` of `ids` from the cursor on, which then moves past them."""
+        """The first `count` of `ids` from the cursor on, with their teammates. The cursor moves past them."""
         chosen = ([i for i in ids if i >= self._cursor] + ids)[:count]
-        self._cursor = (chosen[-1] + 1) % self.envs.num_envs
-        return sorted(chosen)
+        size = self._stepper.team_size
+        self._cursor = (chosen[-1] // size + 1) * size % self.envs.num_envs
+        if size == 1:
+            return sorted(chosen)
+        teams = {i // size for i in chosen}
+        return [i for i in ids if i // size in teams]
 
     def _wait(self) -> None:
         self.envs.wait()
@@ -276,9 +290,8 @@ class Collector:
         except BaseException as error:
             # An interrupt can come between the buffer's taking the steps and their being counted.
             if self.env_steps > env_steps or len(self.buffer) > self._uncounted + env_steps:
-                board = self.envs.board
                 self.env_steps = env_steps + len(ids)
-                self.n_episode = n_episode + int((board.terminated | board.truncated)[ids].sum())
+                self.n_episode = n_episode + _count_endings(self.envs, ids)
             elif isinstance(error, DivergenceError):
                 self.envs.check(ids)  # says the same in terms of the env's episode
             raise
@@ -334,3 +347,10 @@ class Collector:
         if buffer.info_keys:
             self._rows.info = {key: board.info[key] for key in buffer.info_keys}
         self._columns = buffer.columns
+
+
+def _count_endings(envs: EnvPool, ids: list[int]) -> int:
+    """How many episodes end with the steps of `ids`."""
+    if isinstance(envs, TeamPool):
+        return envs.count_endings(ids)
+    return int((envs.board.terminated | envs.board.truncated)[ids].sum())

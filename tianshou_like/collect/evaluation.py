@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from tianshou_like.collect.function_actor import FunctionActor
-from tianshou_like.collect.info import board_columns, check_log_info, per_episode
+from tianshou_like.collect.info import agent_columns, board_columns, check_log_info, per_agent, per_episode
 from tianshou_like.collect.stepper import Stepper, quotas
 from tianshou_like.core.acting import Actor
 from tianshou_like.core.errors import UsageError, check_count, check_flag
@@ -21,6 +21,7 @@ from tianshou_like.core.tree import Array
 from tianshou_like.envs.draws import seeded_process
 from tianshou_like.envs.make import make_envs
 from tianshou_like.envs.pool import EnvPool, Episode
+from tianshou_like.envs.team_pool import teams_of
 
 __all__ = ["Evaluation", "evaluate"]
 
@@ -29,17 +30,21 @@ __all__ = ["Evaluation", "evaluate"]
 class Evaluation:
     """The episodes of one evaluation, ordered by env and then by time.
 
+    In PettingZoo envs a return is the sum over all agents, and a length counts rounds.
+
     Args:
         returns: The sum of raw rewards of each episode.
         lengths: The number of steps of each.
         n_capped: How many were stopped at `max_steps`, and count with what they had earned by then.
         info: For each name in `log_info`, its value in each episode; NaN where no step gave the key.
+        agent_returns: For each agent of a PettingZoo env, its part of each return; NaN where it never acted.
     """
 
     returns: Array
     lengths: Array
     n_capped: int = 0
     info: dict[str, Array] = field(default_factory=dict)
+    agent_returns: dict[Any, Array] = field(default_factory=dict, kw_only=True)
 
     @property
     def mean(self) -> float:
@@ -127,8 +132,10 @@ def _play(
     max_steps: int,
     log_info: Sequence[str],
 ) -> Evaluation:
-    envs = stepper.envs
-    left = quotas(n_episode, envs.num_envs)
+    envs, size = stepper.envs, stepper.team_size
+    teams = teams_of(envs)  # episodes are counted by env, however many agents each has
+    columns = board_columns(log_info) | agent_columns(envs)
+    left = quotas(n_episode, teams.num_envs)
     played: list[list[Episode]] = [[] for _ in left]
     playing: set[int] = set()
     n_capped = 0
@@ -137,7 +144,7 @@ def _play(
         played[i].append(episode)
         left[i] -= 1
         if left[i] == 1:
-            envs.stop_after_episode(i)
+            teams.stop_after_episode(i)
         elif not left[i]:
             playing.remove(i)
 
@@ -145,27 +152,27 @@ def _play(
         if not playing:
             # Not every pool can reset one env, so a capped env sits out until the others are done.
             own_seed = derive_seed(seed, "capped", n_capped) if n_capped else seed
-            needed = [i for i in envs.ids if left[i]]
-            envs.begin_reset(own_seed, info=board_columns(log_info), ids=needed)
+            needed = [i for i in teams.ids if left[i]]
+            envs.begin_reset(own_seed, info=columns, ids=needed)
             playing.update(needed)
             for i in needed:
                 if left[i] == 1:
-                    envs.stop_after_episode(i)
+                    teams.stop_after_episode(i)
         elif envs.can_step_subset:
-            stepper.act([i for i in envs.ready() if i in playing], rng)
+            stepper.act([i for i in envs.ready() if i // size in playing], rng)
         else:
             stepper.act(envs.ready(), rng)
         envs.wait()
         if envs.started:
             stepper.take_started()
-        ids = envs.stepped
-        _check(envs, ids)
-        ended = dict(stepper.advance(ids))
+        ids = teams.stepped
+        _check(envs, envs.stepped)
+        ended = dict(stepper.advance(envs.stepped))
         for i in playing.intersection(ids):
             if i in ended:
                 record(i, ended[i])
-            elif envs.episodes[i].length >= max_steps:
-                record(i, copy.deepcopy(envs.episodes[i]))  # its env may have to step along
+            elif teams.episodes[i].length >= max_steps:
+                record(i, copy.deepcopy(teams.episodes[i]))  # its env may have to step along
                 playing.discard(i)
                 n_capped += 1
     if n_capped:
@@ -177,7 +184,8 @@ def _play(
     episodes = [episode for own in played for episode in own]
     returns = np.array([episode.total for episode in episodes], np.float64)
     lengths = np.array([episode.length for episode in episodes], np.int64)
-    return Evaluation(returns, lengths, n_capped, per_episode(log_info, episodes))
+    info = per_episode(log_info, episodes)
+    return Evaluation(returns, lengths, n_capped, info, agent_returns=per_agent(envs, episodes))
 
 
 def _check(envs: EnvPool, ids: list[int]) -> None:

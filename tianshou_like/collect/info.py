@@ -11,9 +11,11 @@ from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.tree import Array
 from tianshou_like.envs.board import TALLIED
-from tianshou_like.envs.pool import Episode
+from tianshou_like.envs.pool import EnvPool, Episode
+from tianshou_like.envs.team_env import REWARD_OF
+from tianshou_like.envs.team_pool import TeamPool
 
-__all__ = ["board_columns", "check_log_info", "per_episode"]
+__all__ = ["agent_columns", "board_columns", "check_log_info", "per_agent", "per_episode"]
 
 _SUMMARIES = ("last", "sum", "mean", "max")
 
@@ -44,6 +46,24 @@ def per_episode(names: Iterable[str], episodes: Sequence[Episode]) -> dict[str, 
             warnings.warn(f"an episode gave no info[{key!r}], so its means leave that one out", stacklevel=2)
         values[name] = np.array([getattr(tally, summary) if tally else math.nan for tally in tallies])
     return values
+
+
+def agent_columns(envs: EnvPool) -> dict[str, Column]:
+    """What to ask `envs` for, so that their episodes tally each agent's rewards."""
+    return board_columns(_reward_keys(envs).values())
+
+
+def per_agent(envs: EnvPool, episodes: Sequence[Episode]) -> dict[Any, Array]:
+    """Each agent's return in each episode, or NaN if it never acted. Empty unless the envs have agents."""
+    return {
+        agent: np.array([episode.info[key].sum if key in episode.info else math.nan for episode in episodes])
+        for agent, key in _reward_keys(envs).items()
+    }
+
+
+def _reward_keys(envs: EnvPool) -> dict[Any, str]:
+    agents = envs.agents if isinstance(envs, TeamPool) else ()
+    return {agent: f"{REWARD_OF}{k}" for k, agent in enumerate(agents)}
 
 
 def _split(name: str) -> tuple[str, str]:

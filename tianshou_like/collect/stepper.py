@@ -12,10 +12,12 @@ from gymnasium.spaces import Box
 from tianshou_like.collect.random_actions import random_actions
 from tianshou_like.core.acting import Actor, Column
 from tianshou_like.core.errors import DivergenceError, UsageError
+from tianshou_like.core.state import State
 from tianshou_like.core.tree import Array, tree_map
 from tianshou_like.envs.board import put
 from tianshou_like.envs.masks import MASK, mask_sizes
 from tianshou_like.envs.pool import EnvPool, Episode
+from tianshou_like.envs.team_pool import TeamPool, teams_of
 
 __all__ = ["Stepper", "quotas"]
 
@@ -53,6 +55,7 @@ class Stepper:
                     f"but that of the envs is {getattr(envs, name)}"
                 )
         self.policy, self.envs = policy, envs
+        self.team_size = envs.num_envs // teams_of(envs).num_envs  # the rows of each env
         self.state = self._allocate(policy.state_columns)
         # Becomes `state` in `advance`, so that `state` always belongs to the observation on the board.
         self._next_state = self._allocate(policy.state_columns)
@@ -108,9 +111,23 @@ class Stepper:
             rows = ... if len(ids) == self.envs.num_envs else ids
             for key, array in self.state.items():
                 array[rows] = self._next_state[key][rows]
-            if ended:
+            if self.team_size > 1:  # an agent may leave before its episode ends
+                _, terminated, truncated = self.envs.board.outcome
+                self._forget([i for i in ids if terminated[i] or truncated[i]])
+            elif ended:
                 self._forget([i for i, _ in ended])
         return ended
+
+    def get_held(self) -> State:
+        """What the policy gave with the actions of the steps that lie on the board."""
+        rows = np.array(self.envs.stepped, np.intp)
+        return {"extras": _take(self.extras, rows), "state": _take(self._next_state, rows)}
+
+    def set_held(self, held: State) -> None:
+        """Take back a result of `get_held`, once the same steps lie on the board."""
+        for arrays, saved in ((self.extras, held["extras"]), (self._next_state, held["state"])):
+            for key, array in arrays.items():
+                array[self.envs.stepped] = saved[key]
 
     def take_started(self) -> list[int]:
         """The envs that began an episode out of turn, as after a reset or a worker's restart."""
@@ -122,6 +139,12 @@ class Stepper:
         for array in self.state.values():
             array[ids] = 0
 
+    def _name(self, i: int) -> str:
+        return self.envs.name(i) if isinstance(self.envs, TeamPool) else f"env {i}"
+
+    def _length(self, i: int) -> int:
+        return teams_of(self.envs).episodes[i // self.team_size].length
+
     def _mask(self, ids: list[int], rows: Array | None) -> Array:
         mask = _take(self.envs.board.now.mask, rows)
         if len(self._mask_starts) == 1:
@@ -131,7 +154,7 @@ class Stepper:
         if not all(possible):
             i = ids[possible.index(False)]
             raise UsageError(
-                f"the action_mask of env {i} allows no action at step {self.envs.episodes[i].length} "
+                f"the action_mask of {self._name(i)} allows no action at step {self._length(i)} "
                 "of its episode; only the last step of an episode may do that"
             )
         return mask
@@ -147,8 +170,8 @@ class Stepper:
             self._audits_left = 0
             i = ids[int(legal.all(axis=1).argmin())]
             warnings.warn(
-                f"the policy chose the action {board.act[i]}, which the action mask of env {i} forbids; "
-                "it has to take a `mask` argument and honour it",
+                f"the policy chose the action {board.act[i]}, which the action mask of {self._name(i)} "
+                "forbids; it has to take a `mask` argument and honour it",
                 stacklevel=2,
             )
 
@@ -167,8 +190,8 @@ class Stepper:
         for i in ids:
             if not np.isfinite(self.envs.board.act[i]).all():
                 raise DivergenceError(
-                    f"the policy chose a NaN or infinite action (act) for env {i} "
-                    f"at step {self.envs.episodes[i].length + 1} of its episode"
+                    f"the policy chose a NaN or infinite action (act) for {self._name(i)} "
+                    f"at step {self._length(i) + 1} of its episode"
                 )
 
     def _put(self, array: Array, rows: Array | None, value: Any, name: str) -> None:

@@ -17,7 +17,7 @@ from tianshou_like.core.errors import UsageError, check_count, check_number, req
 from tianshou_like.core.files import PathLike, replacing
 from tianshou_like.envs import make_envs
 from tianshou_like.envs.rendering import headless, prepare, render
-from tianshou_like.envs.sources import creator_of, resolve, resolve_wrappers
+from tianshou_like.envs.sources import as_gymnasium, creator_of, resolve, resolve_wrappers
 
 __all__ = ["record_video"]
 
@@ -44,6 +44,7 @@ def record_video(
     Args:
         policy: The policy to show, or a plain function as for `evaluate`.
         env: A Gymnasium id, a factory or "package.module:factory". The env must render "rgb_array".
+            One of PettingZoo gives a frame for each round.
         path: An .mp4 file. It appears whole or not at all, and replaces any that is there.
         n_episode: The number of episodes.
         seed: As for `evaluate`, whose first episode with this seed is the first one here.
@@ -66,8 +67,8 @@ def record_video(
         target = stack.enter_context(replacing(path))
         stack.enter_context(headless())  # an env may set up its renderer as it is built
 
-        def camera(env: gym.Env[Any, Any]) -> _Camera:
-            return _Camera(env, stack, target, fps)
+        def camera(env: Any) -> _Camera:
+            return _Camera(as_gymnasium(env, max_episode_steps), stack, target, fps)
 
         building: dict[str, Any] = {"max_episode_steps": max_episode_steps, "env_kwargs": options}
         envs = make_envs(env, seed=0, wrappers=[*resolve_wrappers(wrappers), camera], **building)

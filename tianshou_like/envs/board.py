@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 from gymnasium import Space
-from gymnasium.spaces import Dict
+from gymnasium.spaces import Dict, Tuple
 
 from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import UsageError
@@ -15,7 +15,7 @@ from tianshou_like.core.spaces import assemble, leaves
 from tianshou_like.core.tree import Array, Tree
 from tianshou_like.envs.masks import MASK, flat_mask, mask_sizes
 
-__all__ = ["LIFE_LOST", "MASK", "TALLIED", "Board", "Frame", "Rows", "put"]
+__all__ = ["LIFE_LOST", "MASK", "TALLIED", "Board", "Frame", "Rows", "check_spaces", "put"]
 
 LIFE_LOST = "life_lost"
 TALLIED = "tallied:"
@@ -23,6 +23,17 @@ TALLIED = "tallied:"
 
 Rows = int | list[int] | Array
 """One env's index, or several."""
+
+
+def check_spaces(observation_space: Space[Any], action_space: Space[Any]) -> None:
+    """Refuse spaces that a board cannot hold."""
+    if not leaves(observation_space):
+        raise UsageError(f"the observation space {observation_space} is empty")
+    if isinstance(action_space, Dict | Tuple) or not leaves(action_space):
+        raise UsageError(
+            f"the action space {action_space} is nested; wrap the env so that it takes one "
+            "Box, Discrete, MultiDiscrete or MultiBinary"
+        )
 
 
 def put(array: Array, rows: Rows, value: Any, name: str) -> None:

@@ -19,12 +19,15 @@ from tianshou_like.envs.check_play import Fault, Finding, Player
 from tianshou_like.envs.local import LocalPool
 from tianshou_like.envs.make import make_envs
 from tianshou_like.envs.masks import with_mask_in_info
+from tianshou_like.envs.parallel import is_pettingzoo
 from tianshou_like.envs.sources import resolve_wrappers, wrap
 
 __all__ = ["EnvReport", "Finding", "check_env"]
 
 # A round trip to a worker costs tens of microseconds, so its envs together must take several times that.
 _WORTH_A_TRIP, _MOST_ENVS_A_WORKER = 200e-6, 8
+
+_MANY_AGENTS = "only Gymnasium envs are checked; for a PettingZoo env use pettingzoo.test.parallel_api_test"
 
 
 @dataclass(frozen=True)
@@ -103,6 +106,8 @@ def check_env(
         if max_episode_steps is not None or env_kwargs:
             raise UsageError("max_episode_steps and env_kwargs need an id or a factory, not a built env")
         return _check(with_mask_in_info(wrap(env, resolve_wrappers(wrappers))), n_step, max_seconds, seed)
+    if is_pettingzoo(env):
+        raise UsageError(_MANY_AGENTS)
     named = isinstance(env, str) and not env.startswith("envpool:")
     if not (named or callable(env) or isinstance(env, EnvSpec)):
         raise UsageError(f"one plain env is checked at a time; give its id or factory, not {env!r:.80}")
@@ -110,7 +115,8 @@ def check_env(
     with make_envs(
         env, max_episode_steps=max_episode_steps, env_kwargs=env_kwargs, wrappers=wrappers
     ) as pool:
-        assert isinstance(pool, LocalPool)
+        if not isinstance(pool, LocalPool):
+            raise UsageError(_MANY_AGENTS)
         return _check(pool.env(0), n_step, max_seconds, seed)
 
 

@@ -19,6 +19,7 @@ from tianshou_like.envs.draws import OwnDraws, Watch, seed_process, seeded_proce
 from tianshou_like.envs.episode import Origin, Start
 from tianshou_like.envs.faults import blame, layers, wrong_result
 from tianshou_like.envs.masks import with_mask_in_info
+from tianshou_like.envs.team_env import TeamSpace
 
 __all__ = ["EnvGroup", "Factory", "Spaces", "check_built", "common_spaces"]
 
@@ -81,7 +82,7 @@ class EnvGroup:
         self._claims.add(check_built(env).unwrapped)
         if any(isinstance(layer, gym.wrappers.Autoreset) for layer in layers(env)):
             raise UsageError("remove the Autoreset wrapper: the pool resets finished envs itself")
-        return with_mask_in_info(env)
+        return env if isinstance(env.observation_space, TeamSpace) else with_mask_in_info(env)
 
     def keep_draws_apart(self, wanted: bool) -> None:
         """Whether envs that draw from the process-wide generators get streams of their own."""

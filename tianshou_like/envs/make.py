@@ -9,8 +9,11 @@ from gymnasium.envs.registration import EnvSpec
 from tianshou_like.core.errors import UsageError, check_count, check_number
 from tianshou_like.envs.envpool_adapter import EnvpoolAdapter, is_envpool
 from tianshou_like.envs.local import LocalPool
+from tianshou_like.envs.parallel import is_pettingzoo
 from tianshou_like.envs.pool import EnvPool
 from tianshou_like.envs.sources import NO_LIMIT, resolve, resolve_wrappers, to_factory
+from tianshou_like.envs.team_env import TeamSpace
+from tianshou_like.envs.team_pool import TeamPool
 from tianshou_like.envs.vector_adapter import VectorAdapter
 from tianshou_like.envs.worker_pool import WorkerPool
 
@@ -36,7 +39,8 @@ def make_envs(
     Args:
         env: A Gymnasium id, a factory, "package.module:factory", a list of those (one env each),
             a Gymnasium `VectorEnv`, "envpool:" followed by an id, or an envpool pool. The id of an Atari
-            game gives preprocessed frames, unless `env_kwargs` has `preprocess=False`.
+            game gives preprocessed frames, unless `env_kwargs` has `preprocess=False`. A factory may build a
+            PettingZoo parallel env; the pool's `num_envs` then counts each possible agent of each env.
         num_envs: How many envs to build. A list, a `VectorEnv` and an envpool pool bring their own number.
         seed: What each env's seed is derived from. None takes one from the operating system.
         workers: The number of processes to spread the envs over, at most one an env; 0 steps them here.
@@ -96,23 +100,26 @@ def make_envs(
     factories = [to_factory(source, max_episode_steps, env_kwargs or {}, wrappers) for source in sources]
     if replay is None:
         replay = all(isinstance(source, EnvSpec) for source in sources)
-    if not workers:
-        return LocalPool(factories, seed=seed, replay=replay)
-    return WorkerPool(
-        factories,
-        min(workers, len(factories)),
-        seed=seed,
-        replay=replay,
-        start_method=start_method,
-        step_timeout=step_timeout,
-        max_restarts=max_restarts,
-    )
+    pool: EnvPool
+    if workers:
+        pool = WorkerPool(
+            factories,
+            min(workers, len(factories)),
+            seed=seed,
+            replay=replay,
+            start_method=start_method,
+            step_timeout=step_timeout,
+            max_restarts=max_restarts,
+        )
+    else:
+        pool = LocalPool(factories, seed=seed, replay=replay)
+    return TeamPool(pool) if isinstance(pool.observation_space, TeamSpace) else pool
 
 
 def _source(env: Any) -> Any:
     if isinstance(env, str):
         return resolve(env)
-    if isinstance(env, gym.Env):
+    if isinstance(env, gym.Env) or is_pettingzoo(env):
         raise UsageError(f"got the env {env} itself; give its id or a factory, such as lambda: MyEnv()")
     if not (callable(env) or isinstance(env, EnvSpec)):
         raise UsageError(f"env must be an id, a factory, a list of them or a VectorEnv, got {env!r:.80}")

@@ -7,15 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Dict, Tuple
 
 from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import UsageError, check_count
 from tianshou_like.core.seeding import derive_seed, resolve_seed
-from tianshou_like.core.spaces import leaves
 from tianshou_like.core.state import State
 from tianshou_like.core.tree import Tree, tree_map
-from tianshou_like.envs.board import Board
+from tianshou_like.envs.board import Board, check_spaces
 from tianshou_like.envs.changes import History, Outcome, Request, private_copy, warn_of_losses
 from tianshou_like.envs.episode import MAX_REPLAY_STEPS, Episode, Origin, Tally
 from tianshou_like.envs.stages import Stages
@@ -33,6 +31,8 @@ class EnvPool(Stages, ABC):
 
     A collector writes actions on `board`, calls `send` and `wait`, reads the steps of the envs in `stepped`
     off the board, and hands those envs to `advance`. The pool resets an env whose episode ends.
+
+    For PettingZoo envs the spaces are one agent's, and `num_envs` counts each possible agent of each env.
 
     Attributes:
         can_step_subset: Whether `send` may leave out envs that are ready.
@@ -64,13 +64,7 @@ class EnvPool(Stages, ABC):
         seed: int | None = None,
         replay: bool = False,
     ) -> None:
-        if not leaves(observation_space):
-            raise UsageError(f"the observation space {observation_space} is empty")
-        if isinstance(action_space, Dict | Tuple) or not leaves(action_space):
-            raise UsageError(
-                f"the action space {action_space} is nested; wrap the env so that it takes one "
-                "Box, Discrete, MultiDiscrete or MultiBinary"
-            )
+        check_spaces(observation_space, action_space)
         super().__init__(num_envs, replay=replay)
         self.observation_space, self.action_space = observation_space, action_space
         self.seed = seed
@@ -131,7 +125,7 @@ class EnvPool(Stages, ABC):
         if len(values) != self.num_envs:
             raise UsageError(
                 f"a list or tuple holds one value for each env, but there are {len(values)} values for "
-                f"{self.num_envs} envs; to give all the same list, pass [value] * envs.num_envs"
+                f"{self.num_envs} envs; to give all the same list, pass [value] * {self.num_envs}"
             )
         existed = self._request([Request("set", name, (value,), {}) for value in values], remember=True)
         if not all(existed):

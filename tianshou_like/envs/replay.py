@@ -2,16 +2,18 @@
 
 import math
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import DivergenceError, EnvError
 from tianshou_like.core.state import State
+from tianshou_like.core.tree import Array
 from tianshou_like.envs.changes import BEFORE_RESET, Request, is_plain, private_copy
 from tianshou_like.envs.episode import MAX_REPLAY_STEPS, Origin
 from tianshou_like.envs.pool import EnvPool
+from tianshou_like.envs.team_pool import TeamPool
 
 __all__ = ["restore", "snapshot"]
 
@@ -23,10 +25,18 @@ def snapshot(pool: EnvPool) -> State:
 
     It asks nothing of the envs, so it neither disturbs nor waits for them.
     """
+    if not isinstance(pool, TeamPool):
+        return _snapshot(pool, pool.started, held=())
+    # Some rows of a team's round may be stored already, so that round has to be played again as it was.
+    started = [i // pool.size for i in pool.started]
+    return _snapshot(pool.teams, started, held=pool.teams.stepped) | {"held_rows": list(pool.stepped)}
+
+
+def _snapshot(pool: EnvPool, started: list[int], held: Collection[int]) -> State:
     if not pool.replay:
         return {"obstacle": _OFF}
-    if pool.resetting or pool.started:
-        return {"obstacle": f"env {min(pool.resetting or pool.started)} was being reset"}
+    if pool.resetting or started:
+        return {"obstacle": f"env {min(pool.resetting or started)} was being reset"}
     episodes = []
     act = pool.board.act
     for i, episode in enumerate(pool.episodes):
@@ -43,6 +53,9 @@ def snapshot(pool: EnvPool) -> State:
         }
         actions = np.frombuffer(bytes(episode.actions), act.dtype).reshape(-1, *act.shape[1:])
         episodes.append(origin | {"act": actions, "return": episode.total})
+        if i in held:
+            obs_next = [array[i].copy() for array in pool.board.next.arrays]
+            episodes[-1]["held"] = {"act": act[i].copy(), "obs_next": obs_next}
     return {"episodes": episodes, "obs": [array.copy() for array in pool.board.now.arrays]}
 
 
@@ -55,6 +68,10 @@ def restore(pool: EnvPool, state: State, changes: Sequence[State], info: Mapping
         changes: A result of `get_changes`. They are made even if the episodes cannot be restored.
         info: The info keys to put on the board.
     """
+    if isinstance(pool, TeamPool):
+        obstacle = restore(pool.teams, state, changes, pool.team_info(info))
+        pool.carry_on(held=[] if obstacle else list(state["held_rows"]))
+        return obstacle
     waiting = _Waiting(pool, changes)
     obstacle = _replay(pool, state, waiting, info)
     waiting.make(until=math.inf)
@@ -85,22 +102,31 @@ def _replay(pool: EnvPool, state: State, waiting: _Waiting, info: Mapping[str, C
         pool.begin_reset(info=info, origins=[_origin(episode) for episode in episodes])
         pool.wait()
         pool.started.clear()
-        for t in range(max(len(episode["act"]) for episode in episodes)):
+        actions = [_actions(episode) for episode in episodes]
+        for t in range(max(map(len, actions))):
             waiting.make(until=t)
-            ids = [i for i in pool.ids if t < len(episodes[i]["act"])]
+            ids = [i for i in pool.ids if t < len(actions[i])]
             for i in ids:
-                pool.board.act[i] = episodes[i]["act"][t]
+                pool.board.act[i] = actions[i][t]
             pool.send(ids)
             pool.wait()
-            if pool.started or pool.advance(ids):
+            if pool.started or pool.advance([i for i in ids if t < len(episodes[i]["act"])]):
                 return "an episode ended early in the replay"
     except (EnvError, DivergenceError) as error:
         return f"the replay failed: {str(error).splitlines()[0]}"
     for i, episode in enumerate(episodes):
         same = all(np.array_equal(now[i], then[i]) for now, then in zip(pool.board.now.arrays, state["obs"]))
+        if "held" in episode:
+            pairs = zip(pool.board.next.arrays, episode["held"]["obs_next"])
+            same = same and all(np.array_equal(now[i], then) for now, then in pairs)
         if not same or pool.episodes[i].total != episode["return"]:
             return f"env {i} did not repeat its episode in the replay"
     return None
+
+
+def _actions(episode: State) -> list[Array]:
+    """The episode's actions, and last that of a step which is to be left on the board."""
+    return [*episode["act"], episode["held"]["act"]] if "held" in episode else list(episode["act"])
 
 
 def _origin(episode: State) -> Origin:

@@ -14,10 +14,21 @@ from tianshou_like.core.imports import Imported, import_path, is_path
 from tianshou_like.envs.atari import build_game, check_preprocessed_once, is_game
 from tianshou_like.envs.faults import failed_instruction, layers
 from tianshou_like.envs.group import Factory, check_built
+from tianshou_like.envs.parallel import is_pettingzoo
+from tianshou_like.envs.team_env import TeamEnv, TeamSpace
 
-__all__ = ["NO_LIMIT", "Wrapper", "creator_of", "resolve", "resolve_wrappers", "to_factory", "wrap"]
+__all__ = [
+    "NO_LIMIT",
+    "Wrapper",
+    "as_gymnasium",
+    "creator_of",
+    "resolve",
+    "resolve_wrappers",
+    "to_factory",
+    "wrap",
+]
 
-Wrapper = Callable[[gym.Env[Any, Any]], gym.Env[Any, Any]]
+Wrapper = Callable[[Any], Any]
 
 NO_LIMIT = -1
 """As `max_episode_steps`, it takes an id's time limit away, as in `gymnasium.make`."""
@@ -89,6 +100,15 @@ def wrap(env: Any, wrappers: Sequence[Wrapper]) -> gym.Env[Any, Any]:
     return env
 
 
+def as_gymnasium(env: Any, max_episode_steps: int | None) -> gym.Env[Any, Any]:
+    """`env` itself, or for a PettingZoo env the `TeamEnv` with this limit that stands for it."""
+    if not is_pettingzoo(env):
+        return check_built(env)
+    if max_episode_steps == NO_LIMIT:
+        raise UsageError("max_episode_steps=-1 cannot remove a PettingZoo env's own limit; use env_kwargs")
+    return TeamEnv(env, max_episode_steps)
+
+
 def to_factory(
     source: EnvSpec | Callable[..., Any],
     max_episode_steps: int | None,
@@ -126,16 +146,39 @@ def _build(
         if isinstance(source, EnvSpec):
             env = _from_spec(source, max_episode_steps, env_kwargs)
         else:
-            env = _with_limit(source(**env_kwargs), max_episode_steps)
+            env = source(**env_kwargs)
     except TypeError as error:
         # Keywords may be passed on to a base class, so what failed is a call with **keywords, at any depth.
         if env_kwargs and failed_instruction(error.__cause__ or error) == "CALL_FUNCTION_EX":
             name = source.id if isinstance(source, EnvSpec) else _name(source)
             raise UsageError(f"{name} refuses env_kwargs: {error.__cause__ or error}") from error
         raise
+    if is_pettingzoo(env):
+        return _from_pettingzoo(env, max_episode_steps, wrappers)
+    if not isinstance(source, EnvSpec):
+        env = _with_limit(env, max_episode_steps)
     env = wrap(env, wrappers)
     check_preprocessed_once(env)
     return env
+
+
+def _from_pettingzoo(
+    env: Any, max_episode_steps: int | None, wrappers: Sequence[Wrapper]
+) -> gym.Env[Any, Any]:
+    """A wrapper may make the env parallel, or its spaces equal, so it is judged only once it is wrapped."""
+    for wrapper in wrappers:
+        target = wrapper.target if isinstance(wrapper, Imported) else wrapper
+        if is_pettingzoo(env) and isinstance(target, type) and issubclass(target, gym.Wrapper):
+            raise UsageError(
+                f"{_name(wrapper)} wraps a Gymnasium env, but this is a PettingZoo env; use a wrapper from "
+                "pettingzoo.utils or SuperSuit"
+            )
+        env = wrapper(env)
+        if not (is_pettingzoo(env) or isinstance(env, gym.Env)):
+            raise UsageError(f"the wrapper {_name(wrapper)} must return an env, got {env!r:.60}")
+    env = as_gymnasium(env, max_episode_steps)
+    # A wrapper may also have left one agent to learn, in a Gymnasium env.
+    return env if isinstance(env.observation_space, TeamSpace) else _with_limit(env, max_episode_steps)
 
 
 def _from_spec(spec: EnvSpec, max_episode_steps: int | None, env_kwargs: dict[str, Any]) -> gym.Env[Any, Any]:

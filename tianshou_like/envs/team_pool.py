@@ -1,0 +1,233 @@
+"""The pool of PettingZoo envs, in which each agent is a stream of its own."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from tianshou_like.core.acting import Column
+from tianshou_like.core.errors import DivergenceError
+from tianshou_like.core.spaces import leaves
+from tianshou_like.core.state import State
+from tianshou_like.core.tree import Array
+from tianshou_like.envs.board import TALLIED, Board, Frame
+from tianshou_like.envs.episode import Episode, Origin
+from tianshou_like.envs.pool import EnvPool
+from tianshou_like.envs.team_env import EACH, TeamSpace
+
+__all__ = ["TeamPool", "teams_of"]
+
+
+def teams_of(envs: EnvPool) -> EnvPool:
+    """The pool that has one row for each env of `envs`: `envs` itself, unless it has one for each agent."""
+    return envs.teams if isinstance(envs, TeamPool) else envs
+
+
+class TeamPool(EnvPool):
+    """Shows a pool of `TeamEnv`s with one row for each possible agent: agent k of env i has row i * size + k.
+
+    Steps belong to rows: `num_envs`, `board`, `ready`, `send`, `stepping`, `stepped`, `started` and the
+    argument of `advance` count those. Episodes belong to envs: `call`, the `ids` of a reset and the result of
+    `advance` count envs. `send` takes whole teams. `advance` may take part of one, which waits for the rest.
+
+    Attributes:
+        agents: The `possible_agents` of each env.
+        size: Their number.
+
+    Args:
+        teams: The pool that steps the envs. It is closed with this one.
+    """
+
+    can_reset_subset = True
+    board: "_RowBoard"
+
+    def __init__(self, teams: EnvPool) -> None:
+        assert isinstance(teams.observation_space, TeamSpace)
+        self.teams = teams
+        self.agents = teams.observation_space.agents
+        self.size = len(self.agents)
+        self.has_workers = teams.has_workers
+        spaces = teams.observation_space.of_one_agent
+        super().__init__(*spaces, teams.num_envs * self.size, seed=teams.seed, replay=teams.replay)
+        self.root_seed = teams.root_seed
+        self._landed: set[int] = set()  # the stepped envs whose rows have been put in `stepped`
+        self._last_rows: dict[int, int] = {}  # for each env, the last row that acted in its latest round
+
+    @property
+    def owner(self) -> object:
+        return self.teams.owner
+
+    @owner.setter
+    def owner(self, owner: object) -> None:
+        self.teams.owner = owner
+
+    @property
+    def unplayed_options(self) -> dict[str, Any] | None:
+        return self.teams.unplayed_options
+
+    @unplayed_options.setter
+    def unplayed_options(self, options: dict[str, Any] | None) -> None:
+        self.teams.unplayed_options = options
+
+    def __repr__(self) -> str:
+        spaces = f"{self.observation_space} -> {self.action_space}"
+        return f"TeamPool({self.teams.num_envs} envs x {self.size} agents x {spaces})"
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        with self._catching_up():
+            return self.teams.call(name, *args, **kwargs)
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        with self._catching_up():
+            return self.teams.get_attr(name)
+
+    def set_attr(self, name: str, values: Any) -> None:
+        with self._catching_up():
+            self.teams.set_attr(name, values)
+
+    def get_changes(self) -> list[State]:
+        return self.teams.get_changes()
+
+    def apply_changes(self, changes: Sequence[State]) -> None:
+        with self._catching_up():
+            self.teams.apply_changes(changes)
+
+    def team_info(self, info: Mapping[str, Column]) -> dict[str, Column]:
+        """The info keys that `teams` needs on its board, for this pool to have `info` on its own."""
+        tallied = {key: column for key, column in info.items() if key.startswith(TALLIED)}
+        stored = {key: column for key, column in info.items() if key not in tallied}
+        return tallied | {EACH + key: Column((self.size, *c.shape), c.dtype) for key, c in stored.items()}
+
+    def begin_reset(
+        self, seed: int | None = None, *, info: Mapping[str, Column] | None = None, **options: Any
+    ) -> None:
+        self.teams.begin_reset(seed, info=self.team_info(info or {}), **options)
+        self.carry_on(held=[])
+
+    def carry_on(self, held: list[int]) -> None:
+        """Follow `teams` after they were reset or replayed. Of their stepped rows, only `held` are left."""
+        if self.board.source is not self.teams.board:
+            self.board = self._make_board({})
+        self.started = []
+        self.stepped = held
+        self._last_rows = {i // self.size: i for i in held}
+        self._landed = set(self._last_rows)
+        self.teams.stepped = list(self._last_rows)  # a replay leaves them in another order
+        self._catch_up()
+
+    def rows(self, teams: Sequence[int]) -> list[int]:
+        """The rows of the agents that act in the current round of the envs `teams`."""
+        size, present = self.size, self.board.is_present
+        return [i for team in teams for i in range(team * size, (team + 1) * size) if present[i]]
+
+    def name(self, i: int) -> str:
+        """How to spell row `i` in a message."""
+        return f"agent {self.agents[i % self.size]!r} of env {i // self.size}"
+
+    def count_endings(self, ids: list[int]) -> int:
+        """How many episodes end with the stepped rows `ids`."""
+        is_over = self.teams.board.terminated
+        return sum(bool(is_over[team]) for team, i in self._last_rows.items() if i in ids)
+
+    def ready(self) -> list[int]:
+        return self.rows(self.teams.ready())
+
+    def send(self, ids: list[int]) -> None:
+        if len(ids) < self.num_envs:  # a checkpoint holds whole rounds of actions, which must not be stale
+            self.board.act[~self.board.present] = 0
+        last_rows = {i // self.size: i for i in ids}
+        self._last_rows.update(last_rows)
+        self.teams.send(list(last_rows))
+
+    def wait(self, *, everything: bool = True) -> None:
+        self.teams.wait(everything=everything)
+        self._catch_up()
+
+    def advance(self, ids: list[int]) -> list[tuple[int, Episode]]:
+        done = set(ids)
+        self.stepped = [i for i in self.stepped if i not in done]
+        self._landed = {i // self.size for i in self.stepped}
+        whole = [team for team in self.teams.stepped if team not in self._landed]
+        return self.teams.advance(whole) if whole else []
+
+    def check(self, ids: list[int]) -> None:
+        board = self.board
+        for team in sorted({i // self.size for i in ids}):
+            for i in range(team * self.size, (team + 1) * self.size):  # also those who have just joined
+                field = board.next.non_finite(i) if np.isfinite(board.rew[i]) else "rew"
+                if field is not None:
+                    kind = "reward" if field == "rew" else "observation"
+                    raise DivergenceError(
+                        f"{self.name(i)} got a NaN or infinite {kind} ({field}) "
+                        f"in round {self.teams.episodes[team].length + 1} of its episode"
+                    ) from None
+
+    def _catch_up(self) -> None:
+        """Take in the steps and resets that `teams` have finished, and forget those that a restart lost."""
+        teams, size = self.teams, self.size
+        left = set(self.stepped)
+        self.stepped = [i for i in self.rows(teams.stepped) if i in left or i // size not in self._landed]
+        self._landed = set(teams.stepped)
+        self.stepping = set(self.rows(sorted(teams.stepping)))
+        for team in teams.started:
+            self.started += range(team * size, (team + 1) * size)
+        teams.started = []
+        self.masked = teams.masked
+
+    @contextmanager
+    def _catching_up(self) -> Iterator[None]:
+        """Around a request to the envs, which finishes the steps under way and may restart a worker."""
+        try:
+            yield
+        finally:
+            self._catch_up()
+
+    def _make_board(self, info: Mapping[str, Column]) -> "_RowBoard":
+        return _RowBoard(self.teams.board)
+
+    def _reset(self, origins: Mapping[int, Origin]) -> None:
+        raise NotImplementedError("`teams` resets the envs")
+
+    def _close(self) -> None:
+        self.teams.close()
+
+
+class _RowBoard(Board):
+    """The memory of the teams' board, seen with a row for each agent.
+
+    Attributes:
+        present: Whether the row's agent acts in the current round.
+    """
+
+    def __init__(self, source: Board) -> None:
+        self.source = source
+        space, _, num_envs, _ = source.layout
+        assert isinstance(space, TeamSpace)
+        self._size = len(space.agents)
+        super().__init__(*space.of_one_agent, num_envs * self._size, {})
+        self.is_present: Any = self.present.data
+
+    def _lay_out(self) -> None:
+        source = self.source
+        self.now = self._frame(source.now)
+        self.next = self._frame(source.next)
+        self.present = _as_rows(source.now.tree["present"])
+        self.act = _as_rows(source.act)
+        self.rew = _as_rows(source.next.tree["rew"])
+        self.terminated = _as_rows(source.next.tree["terminated"])
+        self.truncated = _as_rows(source.next.tree["truncated"])
+        self.last_episode = source.last_episode
+        self.info = {key.removeprefix(EACH): _as_rows(array) for key, array in source.info.items()}
+        self.tallied = {}
+
+    def _frame(self, source: Frame) -> Frame:
+        space, _, num_rows, _ = self.layout
+        views = [_as_rows(leaf.pick(source.tree["agents"])) for leaf in leaves(space)]
+        views.append(source.mask.reshape(num_rows, self._n_action))
+        return Frame(space, self._n_action, lambda *_: views.pop(0))
+
+
+def _as_rows(array: Array) -> Array:
+    """A view in which the axes of envs and of agents are one."""
+    return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
