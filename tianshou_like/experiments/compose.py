@@ -18,6 +18,7 @@ from tianshou_like.core.schedule import Schedule, is_schedule_table
 from tianshou_like.core.seeding import derive_seed
 from tianshou_like.data import CachedReplayBuffer, import_dataset
 from tianshou_like.envs import EnvPool, make_envs
+from tianshou_like.envs.team_pool import teams_of
 from tianshou_like.experiments import settings as flat
 from tianshou_like.learning.settings import keywords
 from tianshou_like.nets.mlp import check_sizes
@@ -177,8 +178,8 @@ def _test_envs(env: Any, seed: int, settings: Mapping[str, Any], stack: ExitStac
     envs = stack.enter_context(
         make_envs(source, count, seed=derive_seed(seed, "test envs"), replay=False, **options)
     )
-    if asked is not None and envs.num_envs != count:
-        raise UsageError(f"eval_num_envs is {count}, but {envs.num_envs} envs were given; leave it out")
+    if asked is not None and (built := teams_of(envs).num_envs) != count:
+        raise UsageError(f"eval_num_envs is {count}, but {built} envs were given; leave it out")
     return envs
 
 

@@ -15,6 +15,7 @@ from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.seeding import derive_seed
 from tianshou_like.core.state import State
 from tianshou_like.envs import EnvPool
+from tianshou_like.envs.team_pool import teams_of
 from tianshou_like.learning.backend import left_alone
 from tianshou_like.policy import Policy
 from tianshou_like.training import checks, history
@@ -227,13 +228,14 @@ class Trainer(Planned):
     def _restore_test_envs(self, changes: list[State]) -> None:
         if self.test_envs is None or not changes:
             return
-        if len(changes) != self.test_envs.num_envs:
+        count = teams_of(self.test_envs).num_envs
+        if len(changes) != count:
             warnings.warn(
-                f"there are now {self.test_envs.num_envs} test envs instead of {len(changes)}, so all take "
+                f"there are now {count} test envs instead of {len(changes)}, so all take "
                 "what call and set_attr did to the first",
                 stacklevel=4,
             )
-            changes = [changes[0]] * self.test_envs.num_envs
+            changes = [changes[0]] * count
         self.test_envs.apply_changes(changes)
 
     def _prepare(self, total_steps: int) -> None:
