@@ -13,7 +13,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmark import publish
-from tianshou_like import Policy, Schedule, UsageError
+from tianshou_like import Policy, Schedule, TrainingDefaults, UsageError
 from tianshou_like.experiments.report import figures
 from tianshou_like.experiments.report.cells import Cell
 from tianshou_like.experiments.report.tables import Table
@@ -72,7 +72,8 @@ def settings_section(name):
         key: declared(cls)[key] for key in shared if _row(key, declared(cls)[key]) != _row(key, shared[key])
     }
     networks_last = sorted((own | changed).items(), key=lambda item: item[1].is_network)
-    trainer = [f"`{key}={value}`" for key, value in dataclasses.asdict(cls.defaults).items() if value]
+    usual = vars(TrainingDefaults())
+    trainer = [f"`{key}={value}`" for key, value in vars(cls.defaults).items() if value != usual[key]]
     sentences = [
         f"`{cls.__name__}` has these beside [the settings of every policy](../algorithms.md#every-policy).",
         "↘ also takes a schedule, and † is fixed once the policy is built.",

@@ -203,15 +203,17 @@ def test_a_run_samples_by_priority_without_weights():
 
 def test_new_steps_get_the_highest_priority_still_stored_once_the_targets_move():
     policy = linear(target_every=2)
-    buffer = tl.CachedReplayBuffer(8, prioritized=True, alpha=0.5, seed=0)
+    buffer = tl.CachedReplayBuffer(
+        8, prioritized=True, alpha=0.5, seed=0, observation_space=LINE, action_space=LINE
+    )
 
     def update_and_add(rew):
         policy.update(steps([0]))
         policy.on_update(buffer)
-        buffer.add(**vars(steps([rew])), truncated=[True])
+        buffer.add(tl.Batch(**vars(steps([rew])), truncated=[True]))
         return (buffer.sample(4000).rew == rew).mean()
 
-    buffer.add(**vars(steps([0])), truncated=[True])
+    buffer.add(tl.Batch(**vars(steps([0])), truncated=[True]))
     for error in (81, 9):
         buffer.update_priorities(buffer.sample(1), [error])
     assert update_and_add(1) == pytest.approx(9 / (3 + 9), abs=0.03)

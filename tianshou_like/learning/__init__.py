@@ -34,8 +34,8 @@ from tianshou_like.learning.rollout import Minibatch, Rollout
 from tianshou_like.learning.sampling import box_distribution, choice_distribution
 from tianshou_like.learning.settings import TrainingDefaults, setting
 from tianshou_like.learning.soft import SoftPolicy
-from tianshou_like.learning.trust_region import ActorWeights, conjugate_gradient
 from tianshou_like.learning.support import project_onto_support
+from tianshou_like.learning.trust_region import ActorWeights, conjugate_gradient
 
 __all__ = [
     "ActorWeights",

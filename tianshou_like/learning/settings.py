@@ -34,9 +34,9 @@ class TrainingDefaults:
     batch_size: int | None = None
     repeat: int | None = None
     start_steps: int = 0
-    prioritized: bool = False
-    priority_alpha: float = 0.6
-    priority_beta: float | Schedule | None = None
+    prioritized: bool = dataclasses.field(default=False, repr=False)
+    priority_alpha: float = dataclasses.field(default=0.6, repr=False)
+    priority_beta: float | Schedule | None = dataclasses.field(default=None, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,8 +1,6 @@
 """Torch building blocks: networks, distributions and optimisers."""
 
 from tianshou_like.nets.cnn import CNN
-from tianshou_like.nets.distributions import categorical, gaussian, mean_and_log_std, squashed_gaussian
-from tianshou_like.nets.divergences import categorical_kl, gaussian_kl
 from tianshou_like.nets.distributions import (
     categorical,
     gaussian,
@@ -10,6 +8,7 @@ from tianshou_like.nets.distributions import (
     mean_and_log_std,
     squashed_gaussian,
 )
+from tianshou_like.nets.divergences import categorical_kl, gaussian_kl
 from tianshou_like.nets.embeddings import Embeddings, WithEmbeddings
 from tianshou_like.nets.encoded import Encoded
 from tianshou_like.nets.mlp import ACTIVATIONS, MLP

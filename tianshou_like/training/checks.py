@@ -56,6 +56,16 @@ def warn_of_spent_rates(policy: Policy, n_step: int, unit: Unit) -> None:
                 )
 
 
+def warn_of_held_updates(policy: Policy, state: TrainerState) -> None:
+    """Say if a run ends untrained, as the policy has held all its updates back."""
+    if state.held_steps and not state.updates:
+        warnings.warn(
+            f"no update was made, as {type(policy).__name__} still holds back those of {state.held_steps:,} env "
+            "steps; if it waits for an episode to end, give max_episode_steps",
+            stacklevel=4,
+        )
+
+
 def check_recorded(name: Any, value: Any, taken: Collection[str], unit: Unit) -> float:
     """`value` as a float, if `Trainer.record` can log it under `name`, which is none of `taken`."""
     if not (isinstance(name, str) and _COLUMN_NAME.fullmatch(name)):

@@ -332,6 +332,7 @@ class Trainer(Planned):
             self._checkpoint()
 
     def _finish(self) -> None:
+        checks.warn_of_held_updates(self.policy, self.run_state)
         self._evaluate()
         for callback in hooked(self.callbacks):
             callback.on_end(self)
