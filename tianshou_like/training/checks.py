@@ -60,8 +60,8 @@ def warn_of_held_updates(policy: Policy, state: TrainerState) -> None:
     """Say if a run ends untrained, as the policy has held all its updates back."""
     if state.held_steps and not state.updates:
         warnings.warn(
-            f"no update was made, as {type(policy).__name__} still holds back those of {state.held_steps:,} env "
-            "steps; if it waits for an episode to end, give max_episode_steps",
+            f"no update was made, as {type(policy).__name__} still holds back those of {state.held_steps:,} "
+            "env steps; if it waits for an episode to end, give max_episode_steps",
             stacklevel=4,
         )
 
