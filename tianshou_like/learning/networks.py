@@ -51,7 +51,7 @@ class WithNetworks(Configurable):
     share_encoder: bool | None = setting(
         None,
         "Whether one encoder, or default CNN, serves all networks. Off-policy, only the critics then train "
-        "it. None shares only the default CNN of PPO and A2C.",
+        "it. None shares only the default CNN of PPO, A2C and TRPO.",
         yields=True,
         **_SHAPES,
     )
