@@ -1,7 +1,6 @@
 """Regenerate the figures and tables of docs/benchmark.md from the curves in results/ and published.toml."""
 
 import argparse
-import csv
 import io
 import json
 import re
@@ -13,17 +12,16 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.core.files import replacing, write_text
 from tianshou_like.experiments.report import figures
 from tianshou_like.experiments.report.cells import Cell, Score
-from tianshou_like.experiments.report.loading import Run
+from tianshou_like.experiments.report.loading import Run, read_curve
 from tianshou_like.experiments.report.tables import Table, duration
 from tianshou_like.experiments.text import count, read_text
+from tianshou_like.training.units import ENV_STEPS, unit_of_record
 
 HERE = Path(__file__).resolve().parent
 BEGIN, END = "<!-- benchmark/publish.py writes from here -->", "<!-- to here -->"
@@ -36,16 +34,6 @@ _FACTS = {
     **{"cpu_seconds": float, "wall_seconds": float, "versions": dict, "settings": dict},
 }
 _NOT_CHOSEN = ("total_steps", "target_entropy")  # these follow from the cell and from the env
-
-
-class Clock(NamedTuple):
-    """What a result's first column counts: its name on an axis, and the fact that gives the run's length."""
-
-    label: str
-    budget: str
-
-
-CLOCKS = {"env_step": Clock("Env steps", "total_steps"), "update": Clock("Updates", "total_updates")}
 
 
 @dataclass(frozen=True)
@@ -114,7 +102,7 @@ def read_entries(results: Path) -> list[Entry]:
     first: dict[tuple[str, str], tuple[Any, Path]] = {}
     for path in sorted(set(results.rglob("*.csv")) - set(results.glob(f"{ATARI}/*/*.csv"))):
         run, facts = read_result(path)
-        is_online = facts["clock"] == "env_step"
+        is_online = run.unit is ENV_STEPS
         if not (is_online and facts["algorithm"] in PROTOCOL["algorithms"] and run.env in PROTOCOL["envs"]):
             continue
         for name, value in run.decisive_settings().items():
@@ -136,47 +124,25 @@ def read_entries(results: Path) -> list[Entry]:
 
 
 def read_result(path: Path) -> tuple[Run, dict[str, Any]]:
-    """A file of run_mujoco.py's: its curve, and the facts above it.
-
-    Two facts are added: "clock" is the name of its first column, and "total" the run's length by that clock.
-    """
-    text = read_text(path)
+    """A file of run_mujoco.py's: its curve, and the facts above it."""
     try:
-        facts = {name: json.loads(value) for name, value in re.findall(r"(?m)^# (\w+): (.*)$", text)}
+        facts = {name: json.loads(text) for name, text in re.findall(r"(?m)^# (\w+): (.*)$", read_text(path))}
     except json.JSONDecodeError as error:
         raise FileFormatError(f"{path} has a damaged header: {error.doc!r:.60} is not JSON") from None
-    clock, steps, returns = _curve(path, text)
-    budget = CLOCKS[clock].budget
-    for name, kind in (_FACTS | {budget: int}).items():
+    unit = unit_of_record(facts)
+    for name, kind in (_FACTS | {unit.budget: int}).items():
         if not isinstance(facts.get(name), kind):
             raise FileFormatError(
                 f"{path} lacks a valid line '# {name}: ...'; run_mujoco.py writes these files"
             )
-    facts |= {"clock": clock, "total": facts[budget]}
-    target = facts["settings"].get("target_return")
-    if not len(steps) or (steps[-1] != facts["total"] and (target is None or returns[-1] < target)):
-        raise FileFormatError(f"{path} is cut off: it has no evaluation at {clock} {facts['total']:,}")
+    steps, returns = read_curve(path, "return_mean")
+    total, target = facts[unit.budget], facts["settings"].get("target_return")
+    if not len(steps) or (steps[-1] != total and (target is None or returns[-1] < target)):
+        raise FileFormatError(f"{path} is cut off: it has no evaluation at {unit.short} {total:,}")
+    variant = facts["algorithm"].upper()
     return Run(
-        path, facts["env"], facts["algorithm"].upper(), facts["seed"], facts["settings"], steps, returns
+        path, facts["env"], variant, facts["seed"], facts["settings"], steps, returns, unit=unit
     ), facts
-
-
-def _curve(path: Path, text: str) -> tuple[str, np.ndarray, np.ndarray]:
-    """The name of the first column, that column, and the mean returns."""
-    table = csv.DictReader(line for line in text.splitlines() if not line.startswith("#"))
-    clock = (table.fieldnames or [""])[0]
-    if clock not in CLOCKS:
-        raise FileFormatError(f"{path} must have {' or '.join(CLOCKS)} as its first column, not {clock!r}")
-    try:
-        points = np.array([(row[clock], row["return_mean"]) for row in table], float).reshape(-1, 2)
-    except (KeyError, ValueError) as error:
-        raise FileFormatError(
-            f"{path} needs a number for {clock} and return_mean in each row: {error}"
-        ) from None
-    steps, returns = points.T
-    if not np.isfinite(points).all() or (np.diff(steps) <= 0).any():
-        raise FileFormatError(f"{path} needs finite numbers, in ascending order of {clock}")
-    return clock, steps, returns
 
 
 def published(algorithm: str, env: str, steps: int) -> dict[str, Any]:

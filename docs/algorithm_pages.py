@@ -6,7 +6,6 @@ this adds.
 """
 
 import argparse
-import dataclasses
 import functools
 import re
 from collections import defaultdict
@@ -27,14 +26,6 @@ END = "<!-- end -->"
 MOST_PANELS = 3
 
 
-@dataclasses.dataclass(frozen=True)
-class Curves:
-    """An algorithm's results. `unit` is what their steps count, and a cell's variant names any dataset."""
-
-    unit: str
-    cells: list[Cell]
-
-
 def page_path(name):
     return DOCS / "algorithms" / f"{name}.md"
 
@@ -49,7 +40,7 @@ def current_overview():
 def current_page(name):
     """The text of an algorithm's page, with its settings and its scores."""
     text = filled(_read(page_path(name)), "settings", settings_section(name))
-    return filled(text, "curves", curves_section(name, read_curves(RESULTS / name)))
+    return filled(text, "curves", curves_section(name, read_cells(RESULTS / name)))
 
 
 def filled(text, marker, block):
@@ -88,41 +79,41 @@ def settings_table(settings):
     return "\n".join(["| Setting | Default | Meaning |", "|---|---|---|", *rows])
 
 
-def read_curves(folder):
-    """The runs in `folder` in cells of seeds, with the longest first; None if it has none."""
+def read_cells(folder):
+    """The runs in `folder` in cells of seeds, with the longest first. A cell's variant names any dataset."""
     groups = defaultdict(list)
     for path in sorted(folder.glob("*.csv")):
         run, facts = publish.read_result(path)
-        groups[facts["clock"], -facts["total"], run.env, facts.get("dataset") or ""].append(run)
-    cells = defaultdict(list)
-    for (clock, _, env, dataset), runs in sorted(groups.items()):
-        for run in runs:
-            if run.decisive_settings() != runs[0].decisive_settings():
+        dataset = facts.get("dataset") or run.settings.get("dataset") or ""
+        groups[-facts[run.unit.budget], run.env, dataset].append(run)
+    for first, *others in groups.values():
+        for run in others:
+            if run.decisive_settings() != first.decisive_settings():
                 raise UsageError(
-                    f"{run.path} and {runs[0].path} differ in their settings; remove the stale one"
+                    f"{run.path} and {first.path} differ in their settings; remove the stale one"
                 )
-        cells[clock].append(Cell(env, dataset, tuple(runs)))
-    if len(cells) > 1:
+    if len({run.unit for runs in groups.values() for run in runs}) > 1:
         raise UsageError(f"{folder} mixes curves over env steps with curves over updates")
-    return next((Curves(publish.CLOCKS[clock].label, found) for clock, found in cells.items()), None)
+    return [Cell(env, dataset, tuple(runs)) for (_, env, dataset), runs in sorted(groups.items())]
 
 
-def curves_section(name, curves):
+def curves_section(name, cells):
     """The plot, and a row of scores for each cell."""
-    if curves is None:
+    if not cells:
         return "No run has been recorded."
-    datasets = ["Dataset"] if any(cell.variant for cell in curves.cells) else []
-    scores = [curves.unit, "Seeds", "Peak", "Last tenth"]
+    counted = f"{cells[0].unit.noun}s"
+    datasets = ["Dataset"] if any(cell.variant for cell in cells) else []
+    scores = [counted.capitalize(), "Seeds", "Peak", "Last tenth"]
     rows = [
         [
             cell.env,
             *([cell.variant] if datasets else []),
             *(f"{cell.steps:,}", str(len(cell.runs)), str(cell.peak()), str(cell.final())),
         ]
-        for cell in curves.cells
+        for cell in cells
     ]
     blocks = [
-        f"![Evaluation returns over {curves.unit.lower()}]({name}.png)",
+        f"![Evaluation returns over {counted}]({name}.png)",
         Table(["Env", *datasets, *scores], rows, scores).markdown(),
         "Lines and scores are means over seeds, with one standard deviation. "
         "The peak is the highest point of the mean curve.\n"
@@ -131,16 +122,15 @@ def curves_section(name, curves):
     return "\n\n".join(blocks)
 
 
-def draw(curves, figure):
+def draw(cells, figure):
     """A panel for each of the first few envs, with the longest runs on each dataset."""
-    envs = list(dict.fromkeys(cell.env for cell in curves.cells))[:MOST_PANELS]
+    envs = list(dict.fromkeys(cell.env for cell in cells))[:MOST_PANELS]
     longest = {}
-    for cell in curves.cells:
+    for cell in cells:
         if cell.env in envs:
             longest.setdefault((cell.env, cell.variant), cell)
     looks = figures.styles(list(dict.fromkeys(variant for _, variant in longest)))
-    for axes in figures.draw_curves(figure, list(longest.values()), looks).values():
-        axes.set_xlabel(curves.unit)
+    figures.draw_curves(figure, list(longest.values()), looks)
     if not any(looks):  # there is no dataset to name
         figure.legends.clear()
         figure.set_figheight(2.4)
@@ -173,8 +163,8 @@ def main(argv=None):
     for name in names:
         page_path(name).write_text(current_page(name), encoding="utf-8")
         plot = page_path(name).with_suffix(".png")
-        if curves := read_curves(RESULTS / name):
-            plot.write_bytes(publish.compact(figures.render(functools.partial(draw, curves), "png")))
+        if cells := read_cells(RESULTS / name):
+            plot.write_bytes(publish.compact(figures.render(functools.partial(draw, cells), "png")))
         else:
             plot.unlink(missing_ok=True)
 

@@ -11,21 +11,22 @@ from benchmark import publish
 from docs import algorithm_pages as pages
 from tianshou_like.learning.settings import declared
 from tianshou_like.policy.registry import ALGORITHMS
+from tianshou_like.training.units import ENV_STEPS, UPDATES
 
 ADVICE = "run: python -m docs.algorithm_pages"
 
 
-def write_result(folder, env, seed, curve, *, clock="env_step", algorithm="new", **facts):
-    header = {"algorithm": algorithm, "env": env, "seed": seed, publish.CLOCKS[clock].budget: max(curve)}
+def write_result(folder, env, seed, curve, *, unit=ENV_STEPS, algorithm="new", **facts):
+    header = {"algorithm": algorithm, "env": env, "seed": seed, unit.budget: max(curve)}
     header |= {"commit": "abc", "cpu": "abacus", "versions": {}, "settings": {}}
     header |= {"cpu_seconds": 1.0, "wall_seconds": 1.0, **facts}
     lines = [f"# {name}: {json.dumps(value)}" for name, value in header.items()]
-    lines += [f"{clock},return_mean", *(f"{step},{value}" for step, value in curve.items())]
+    lines += [f"{unit.column},return_mean", *(f"{step},{value}" for step, value in curve.items())]
     (folder / f"{len(list(folder.iterdir()))}.csv").write_text("\n".join(lines))
 
 
 def scores(folder):
-    return re.sub(" +", " ", pages.curves_section("new", pages.read_curves(folder)))
+    return re.sub(" +", " ", pages.curves_section("new", pages.read_cells(folder)))
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
@@ -66,12 +67,12 @@ def test_scores_are_those_of_the_mean_curve(tmp_path):
 
 
 def test_offline_curves_count_updates_and_have_a_line_for_each_dataset(tmp_path):
-    write_result(tmp_path, "Hopper-v4", 0, {10: 1, 20: 30}, clock="update", dataset="expert")
-    write_result(tmp_path, "Hopper-v4", 0, {10: 20, 20: 2}, clock="update", dataset="medium")
+    write_result(tmp_path, "Hopper-v4", 0, {10: 1, 20: 30}, unit=UPDATES, dataset="expert")
+    write_result(tmp_path, "Hopper-v4", 0, {10: 20, 20: 2}, unit=UPDATES, settings={"dataset": "medium"})
     assert "| Env | Dataset | Updates |" in scores(tmp_path)
     assert "| Hopper-v4 | medium | 20 | 1 | 20.0 | 2.00 |" in scores(tmp_path)
     figure = Figure(layout="constrained")
-    pages.draw(pages.read_curves(tmp_path), figure)
+    pages.draw(pages.read_cells(tmp_path), figure)
     [axes] = figure.axes
     assert axes.get_xlabel() == "Updates"
     assert [line.get_ydata().tolist() for line in axes.lines] == [[1, 30], [20, 2]]
@@ -81,12 +82,5 @@ def test_the_benchmark_takes_only_the_results_of_its_protocol(tmp_path):
     write_result(tmp_path, "Hopper-v4", 0, {10: 1}, algorithm="sac")
     write_result(tmp_path, "Hopper-v4", 0, {10: 2})
     write_result(tmp_path, "Pendulum-v1", 0, {10: 3}, algorithm="sac", settings={"lr": 1})
-    write_result(tmp_path, "Hopper-v4", 0, {10: 4}, algorithm="sac", clock="update")
+    write_result(tmp_path, "Hopper-v4", 0, {10: 4}, algorithm="sac", unit=UPDATES)
     assert [entry.cell.peak().mean for entry in publish.read_entries(tmp_path)] == [1]
-
-
-@pytest.mark.parametrize("curve", [{10: "nan"}, {10: "high"}, {20: 1, 10: 1}])
-def test_a_damaged_curve_is_refused(tmp_path, curve):
-    write_result(tmp_path, "Hopper-v4", 0, curve)
-    with pytest.raises(tl.FileFormatError, match="needs"):
-        scores(tmp_path)
