@@ -4,12 +4,14 @@ from tianshou_like.nets.cnn import CNN
 from tianshou_like.nets.distributions import categorical, gaussian, mean_and_log_std, squashed_gaussian
 from tianshou_like.nets.encoded import Encoded
 from tianshou_like.nets.mlp import MLP
-from tianshou_like.nets.modules import acting, frozen_copy, training_mode
+from tianshou_like.nets.modules import acting, frozen_copy, seeded, training_mode
 from tianshou_like.nets.optim import Optimizer
+from tianshou_like.nets.renorm import BatchRenorm
 
 __all__ = [
     "CNN",
     "MLP",
+    "BatchRenorm",
     "Encoded",
     "Optimizer",
     "acting",
@@ -17,6 +19,7 @@ __all__ = [
     "frozen_copy",
     "gaussian",
     "mean_and_log_std",
+    "seeded",
     "squashed_gaussian",
     "training_mode",
 ]
