@@ -5,21 +5,14 @@ import math
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box
 from torch import nn
 
 import tianshou_like as tl
 from examples.tqc import TQC
 from tests.policy.helpers import BACKENDS, assert_same_weights, batch_for, learn, make
+from tests.policy.paper import UNIT, one_step, set_outputs
 
-UNIT = Box(-1, 1, (1,), np.float32)
 backends = pytest.mark.parametrize("backend", BACKENDS)
-
-
-def set_outputs(net, values):
-    with torch.no_grad():
-        net.layers[0].weight.zero_()
-        net.layers[0].bias.copy_(torch.tensor(values))
 
 
 def constant_tqc(quantiles, targets, **settings):
@@ -31,12 +24,6 @@ def constant_tqc(quantiles, targets, **settings):
     for net, values in zip(nets, quantiles + targets):
         set_outputs(net, values)
     return policy
-
-
-def one_step(rew=0.0, terminated=False, **extras):
-    zero = np.zeros((1, 1), np.float32)
-    flags = {"terminated": np.array([terminated]), "truncated": np.array([not terminated])}
-    return tl.Batch(obs=zero, act=zero, rew=np.array([rew]), obs_next=zero, **flags, **extras)
 
 
 def test_the_target_pools_all_critics_and_then_drops_some_for_each():
