@@ -5,6 +5,7 @@ They are import paths, as a user's would be, so that listing them does not impor
 
 ALGORITHM_PATHS = {
     "a2c": "tianshou_like.policy.a2c:A2CPolicy",
+    "crossq": "tianshou_like.policy.crossq:CrossQPolicy",
     "ddpg": "tianshou_like.policy.ddpg:DDPGPolicy",
     "dqn": "tianshou_like.policy.dqn:DQNPolicy",
     "ppo": "tianshou_like.policy.ppo:PPOPolicy",

@@ -13,6 +13,7 @@ from tianshou_like.policy.registry import load_policy as load_policy
 
 if TYPE_CHECKING:  # for editors, which cannot follow the catalog
     from tianshou_like.policy.a2c import A2CPolicy as A2CPolicy
+    from tianshou_like.policy.crossq import CrossQPolicy as CrossQPolicy
     from tianshou_like.policy.ddpg import DDPGPolicy as DDPGPolicy
     from tianshou_like.policy.dqn import DQNPolicy as DQNPolicy
     from tianshou_like.policy.ppo import PPOPolicy as PPOPolicy
