@@ -53,6 +53,17 @@ def test_the_gradient_goes_through_the_batchs_statistics_and_not_through_r_and_d
     assert x.grad[:, 0].tolist() == pytest.approx([0.25, -0.25, 0, 0])
 
 
+def test_during_the_warm_up_all_gradients_are_those_of_torchs_batch_norm():
+    x, slopes = torch.randn(2, 7, 3, generator=torch.Generator().manual_seed(0))
+    grads = []
+    for layer in (BatchRenorm(3), nn.BatchNorm1d(3, eps=1e-3)):
+        nn.init.constant_(layer.weight, -1.5)
+        loss = (layer(x.requires_grad_()) * slopes).sum()
+        grads.append(torch.autograd.grad(loss, [x, *layer.parameters()]))
+    for ours, torchs in zip(*grads, strict=True):
+        assert torch.allclose(ours, torchs, atol=1e-5)
+
+
 def test_a_nan_stays_out_of_the_running_statistics():
     layer = layer_with(1, 16)
     layer(torch.tensor([[1.0], [math.nan]]))

@@ -1,8 +1,10 @@
 """Batch renormalisation (Ioffe 2017)."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
+from torch.autograd.function import once_differentiable
 
 from tianshou_like.core.errors import UsageError, check_count, check_number
 
@@ -54,14 +56,14 @@ class BatchRenorm(nn.Module):
             )
         with torch.no_grad():
             mean = x.mean(0)
-            var = (x - mean).square().mean(0)
+            centred = x - mean
+            var = centred.square().mean(0)
+            std = (var + self.eps).sqrt()
             is_warm = self.batches >= self.warmup
-            r = torch.where(is_warm, (var + self.eps).sqrt() / running_std, 1).clamp(1 / MAX_SCALE, MAX_SCALE)
+            r = torch.where(is_warm, std / running_std, 1).clamp(1 / MAX_SCALE, MAX_SCALE)
             d = torch.where(is_warm, (mean - self.running_mean) / running_std, 0).clamp(-MAX_SHIFT, MAX_SHIFT)
             self._track(mean, var)
-        return functional.batch_norm(
-            x, None, None, self.weight * r, self.weight * d + self.bias, training=True, eps=self.eps
-        )
+        return _BatchNorm.apply(x, self.weight * r, self.weight * d + self.bias, centred, std)
 
     def _track(self, mean: Tensor, var: Tensor) -> None:
         is_finite = var.isfinite()  # one NaN would otherwise spoil every later output
@@ -72,3 +74,24 @@ class BatchRenorm(nn.Module):
     def extra_repr(self) -> str:
         """The options, for `print`."""
         return f"{len(self.weight)}, momentum={self.momentum}, eps={self.eps}, warmup={self.warmup}"
+
+
+class _BatchNorm(torch.autograd.Function):
+    """Batch norm from statistics that are already known. Torch's own would compute them a second time."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, centred: Tensor, std: Tensor) -> Tensor:
+        scale = weight / std
+        ctx.save_for_backward(centred, std, scale)
+        return torch.addcmul(bias, centred, scale)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        centred, std, scale = ctx.saved_tensors
+        bias_grad = grad.sum(0)
+        weight_grad = (grad * centred).sum(0) / std
+        through_mean = -scale * bias_grad / len(grad)
+        through_std = -scale * weight_grad / (std * len(grad))
+        x_grad = through_mean.addcmul(grad, scale).addcmul(centred, through_std)
+        return x_grad, weight_grad, bias_grad, None, None
