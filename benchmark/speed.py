@@ -13,9 +13,16 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 RELEASE = "c5a4ad4"  # 0.1.0
 MLP_WORKS = ("sac", "td3", "ppo", "dqn")
-WORKS = (*MLP_WORKS, "lstm", "pong")
-WITH_PEERS = ("one-core", "all-cores", "beyond-mlps", "collecting", "buffer")
-PARTS = (*WITH_PEERS, "threads", "start-up", "released", "compiler")
+RELEASED_WORKS = (*MLP_WORKS, "lstm", "pong")
+CONTRIB_WORKS = ("tqc", "crossq", "qrdqn", "qrdqn-zoo", "trpo")
+WORKS = (*RELEASED_WORKS, *CONTRIB_WORKS)
+WORKS_OF_PART = {
+    **dict.fromkeys(("one-core", "all-cores", "threads"), MLP_WORKS),
+    "released": RELEASED_WORKS,
+    "contrib": CONTRIB_WORKS,
+}
+WITH_PEERS = ("one-core", "all-cores", "beyond-mlps", "contrib", "collecting", "buffer")
+PARTS = (*WITH_PEERS, "threads", "start-up", "released", "compiler", "td7")
 IN_THE_PEERS_VENV = ("collecting", "buffer")  # they import envpool or Tianshou beside this library
 
 
@@ -39,22 +46,28 @@ def install_peers() -> str:
 def measure(part: str, args: argparse.Namespace) -> str:
     from timing import training
 
-    mlp_works = [work for work in args.works if work in MLP_WORKS]
+    works = [work for work in args.works if work in WORKS_OF_PART.get(part, ())]
     if part == "released":
         from timing.baseline import against_baseline
 
-        return against_baseline(args.baseline, args.works, args.repeat)
+        return against_baseline(args.baseline, works, args.repeat)
     if part == "compiler":
         from timing.updates import compiled_updates
 
         return compiled_updates(args.repeat)
+    if part == "td7":
+        from timing.updates import td7_update
+
+        return td7_update(args.repeat)
     if part in ("one-core", "all-cores"):
         cores = training.CORES[:1] if part == "one-core" else training.CORES
-        return training.against_peers(args.peers, mlp_works, args.repeat, cores)
+        return training.against_peers(args.peers, works, args.repeat, cores)
     if part == "beyond-mlps":
-        return training.beyond_mlps(args.peers, args.repeat)
+        return training.against_sb3(args.peers, ("lstm", "pong"), args.repeat)
+    if part == "contrib":
+        return training.against_sb3(args.peers, works, args.repeat)
     if part == "threads":
-        return training.default_threads(mlp_works, args.repeat)
+        return training.default_threads(works, args.repeat)
     if part == "start-up":
         return training.start_up(args.repeat)
     if part == "collecting":
@@ -80,8 +93,11 @@ def main() -> None:
         return
     if args.repeat < 1:
         parser.error("--repeat must be at least 1")
-    if {"one-core", "all-cores", "threads"} & set(args.parts) and not set(args.works) & set(MLP_WORKS):
-        parser.error(f"one-core, all-cores and threads time only these works: {', '.join(MLP_WORKS)}")
+    if args.parts is PARTS:  # left out, so only those with something to time
+        args.parts = [part for part in PARTS if set(args.works) & set(WORKS_OF_PART.get(part, WORKS))]
+    for part in args.parts:
+        if not set(args.works) & set(WORKS_OF_PART.get(part, WORKS)):
+            parser.error(f"{part} times only these works: {', '.join(WORKS_OF_PART[part])}")
     options = sys.argv[1:]
     if args.peers is None and set(args.parts) & set(WITH_PEERS):
         args.peers = install_peers()

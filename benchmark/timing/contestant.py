@@ -32,14 +32,62 @@ WORK = {
     "dqn": Work("CartPole-v1", 1, 64, 64, 4, 2000, 6000),
     "lstm": Work("CartPole-v1", 8, 64, 256, 1024, 2048, 4096),
     "pong": Work("PongNoFrameskip-v4", 8, 512, 256, 1024, 1024, 1024),
+    "tqc": Work("HalfCheetah-v5", 1, 256, 256, 1, 1020, 100),
+    "crossq": Work("HalfCheetah-v5", 1, 256, 256, 1, 1006, 24),
+    "qrdqn": Work("CartPole-v1", 1, 64, 32, 4, 1200, 800),
+    "qrdqn-zoo": Work("CartPole-v1", 1, 256, 64, 256, 1280, 1536),
+    "trpo": Work("HalfCheetah-v5", 1, 64, 128, 2048, 2048, 4096),
 }
 START_STEPS, BUFFER_SIZE, LR, EPSILON = 1000, 100_000, 3e-4, 0.05
 Advance = Callable[[int], object]
 
 
+class Equal(NamedTuple):
+    """The same settings in our words and in sb3-contrib's, beside the sizes in `WORK`."""
+
+    cls: str
+    policy: dict[str, Any]
+    trainer: dict[str, Any]
+    contrib: dict[str, Any]
+
+
+_REPLAY = {"learning_starts": START_STEPS, "buffer_size": BUFFER_SIZE}
+_EPSILON = {"exploration_initial_eps": EPSILON, "exploration_final_eps": EPSILON}
+# sb3-contrib's defaults. "qrdqn-zoo" has RL Baselines3 Zoo's settings for CartPole-v1.
+CONTRIB = {
+    "tqc": Equal("TQC", {"lr": 3e-4, "n_critics": 2, "n_quantiles": 25, "n_dropped": 2}, {}, _REPLAY),
+    "crossq": Equal(
+        "CrossQ", {"lr": 1e-3, "critic_hidden_sizes": (1024, 1024), "actor_every": 3}, {}, _REPLAY
+    ),
+    "qrdqn": Equal(
+        "QRDQN",
+        {"lr": 5e-5, "n_quantiles": 200, "epsilon": EPSILON, "target_every": 2500},
+        {"update_per_step": 1 / 4},
+        _REPLAY | _EPSILON,
+    ),
+    "qrdqn-zoo": Equal(
+        "QRDQN",
+        {"lr": 2.3e-3, "n_quantiles": 10, "epsilon": EPSILON, "target_every": 128},
+        {"update_per_step": 1 / 2},
+        _REPLAY
+        | _EPSILON
+        | {"learning_rate": 2.3e-3, "train_freq": 256, "gradient_steps": 128, "target_update_interval": 10}
+        | {"policy_kwargs": {"net_arch": [256, 256], "n_quantiles": 10}},
+    ),
+    "trpo": Equal(
+        "TRPO",
+        {"lr": 1e-3, "cg_steps": 15, "normalize_obs": False, "normalize_returns": False},
+        {"repeat": 10},
+        {},
+    ),
+}
+
+
 def ours(name: str, work: Work, backend: str, threads: int | None) -> Advance:
     import tianshou_like as tl
 
+    if name in CONTRIB:
+        return ours_beside_contrib(name, work, backend, threads)
     envs = tl.make_envs(work.env, work.num_envs, seed=0)
     plain_ppo = {"recompute_advantages": False, "normalize_obs": False, "normalize_returns": False}
     cls, options = {
@@ -52,11 +100,28 @@ def ours(name: str, work: Work, backend: str, threads: int | None) -> Advance:
     }[name]
     options = {"hidden_sizes": (work.hidden,) * 2, "lr": LR, "seed": 0, "backend": backend} | options
     policy = cls(envs.observation_space, envs.action_space, **options)
-    size = work.step_per_collect if policy.on_policy else BUFFER_SIZE
-    buffer = tl.CachedReplayBuffer(size, work.num_envs, obs_dtype="float32", frame_stack=policy.frame_stack)
-    loop = {"start_steps": START_STEPS, "update_per_step": 1 / work.step_per_collect}
+    loop = {"update_per_step": 1 / work.step_per_collect}
     if policy.on_policy:
         loop = {"repeat": 10 if name == "ppo" else 4}
+    return _our_loop(policy, envs, work, threads, loop)
+
+
+def ours_beside_contrib(name: str, work: Work, backend: str, threads: int | None) -> Advance:
+    import tianshou_like as tl
+
+    envs, equal = tl.make_envs(work.env, work.num_envs, seed=0), CONTRIB[name]
+    options = {"hidden_sizes": (work.hidden,) * 2, "seed": 0, "backend": backend} | equal.policy
+    policy = getattr(tl, f"{equal.cls}Policy")(envs.observation_space, envs.action_space, **options)
+    return _our_loop(policy, envs, work, threads, equal.trainer)
+
+
+def _our_loop(policy: Any, envs: Any, work: Work, threads: int | None, loop: dict[str, Any]) -> Advance:
+    import tianshou_like as tl
+
+    size = work.step_per_collect if policy.on_policy else BUFFER_SIZE
+    buffer = tl.CachedReplayBuffer(size, work.num_envs, obs_dtype="float32", frame_stack=policy.frame_stack)
+    if not policy.on_policy:
+        loop = loop | {"start_steps": START_STEPS}
     trainer = tl.Trainer(
         policy,
         tl.Collector(policy, envs, buffer),
@@ -97,6 +162,10 @@ def stable_baselines(name: str, work: Work, package: str) -> Advance:
     if name in ("lstm", "pong"):
         return stable_baselines_beyond_mlps(name, work)
     envs = DummyVecEnv([lambda: gym.make(work.env, disable_env_checker=True)] * work.num_envs)
+    if name in CONTRIB:
+        cls = getattr(importlib.import_module("sb3_contrib"), CONTRIB[name].cls)
+        model = cls("MlpPolicy", envs, batch_size=work.batch, seed=0, device="cpu", **CONTRIB[name].contrib)
+        return lambda steps: model.learn(steps, reset_num_timesteps=False)
     options: dict[str, Any] = {"learning_starts": START_STEPS, "buffer_size": BUFFER_SIZE}
     if name == "ppo":
         options = {"n_steps": work.step_per_collect // work.num_envs, "n_epochs": 10}

@@ -78,17 +78,17 @@ def against_peers(peers: str, works: Sequence[str], repeat: int, cores: list[int
     return f"{table(rows)}\n\nOurs: {found[0]}\nPeers: {found[1]}"
 
 
-def beyond_mlps(peers: str, repeat: int) -> str:
-    """Recurrent PPO, and PPO on Pong, beside Stable-Baselines3 on one core."""
+def against_sb3(peers: str, works: Sequence[str], repeat: int) -> str:
+    """Steps a second beside Stable-Baselines3 or its contrib package, on one core."""
     contestants = {
         "ours": Contestant(sys.executable, "auto", CORES[:1], 1),
         "sb3": Contestant(peers, "sb3", CORES[:1], 1),
     }
     return table(
         [
-            {"Work": work, **{name: f"{value:,.0f}" for name, value in speed.items()}}
+            {"Work": work, **{name: f"{value:,.{int(value < 100)}f}" for name, value in speed.items()}}
             | {"ours / sb3": f"{speed['ours'] / speed['sb3']:.2f}"}
-            for work, speed in race(contestants, ("lstm", "pong"), repeat).items()
+            for work, speed in race(contestants, works, repeat).items()
         ]
     )
 

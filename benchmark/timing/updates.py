@@ -1,4 +1,4 @@
-"""Single updates on one core, of networks and algorithms that the compiler was not written for."""
+"""Single updates on one core, fused and in torch."""
 
 import itertools
 import os
@@ -34,9 +34,7 @@ def sac_with_own_networks(observation_space: Any, action_space: Any, **settings:
 
 
 def compiled_updates(repeat: int) -> str:
-    """Microseconds an update on both backends. "fused" raises where it cannot serve."""
-    os.sched_setaffinity(0, CORES[:1])
-    torch.set_num_threads(1)
+    """Microseconds an update on both backends, for networks and algorithms of several kinds."""
     plain, normed = "SAC, 256x256, batch 256", 'The same with `norm="layer", activation="elu"`'
     works = {
         plain: (tl.SACPolicy, "HalfCheetah-v5", 256, {}),
@@ -49,12 +47,27 @@ def compiled_updates(repeat: int) -> str:
         ),
         "A user's soft Q-learning, 64x64, batch 64": (SoftQ, "CartPole-v1", 64, {}),
     }
+    text, seconds = _on_both_backends(works, repeat, calls=50)
+    ratio = seconds[f"{normed} fused"] / seconds[f"{plain} fused"]
+    return f"{text}\n\nFused, layer norm and ELU take {ratio:.2f} times as long as plain ReLU."
+
+
+def td7_update(repeat: int) -> str:
+    """Microseconds an update of TD7 at the paper's sizes, on both backends."""
+    works: dict[str, Any] = {"TD7, 256 wide, batch 256": (tl.TD7Policy, "HalfCheetah-v5", 256, {})}
+    return _on_both_backends(works, repeat, calls=30)[0]
+
+
+def _on_both_backends(works: dict[str, Any], repeat: int, calls: int) -> tuple[str, dict[str, float]]:
+    """A table, and its seconds by work and backend. "fused" raises where it cannot serve."""
+    os.sched_setaffinity(0, CORES[:1])
+    torch.set_num_threads(1)
     jobs = {
         f"{name} {backend}": updater(build, env, batch_size, backend=backend, **settings)
         for name, (build, env, batch_size, settings) in works.items()
         for backend in ("fused", "torch")
     }
-    seconds = by_turns(jobs, repeat, calls=50)
+    seconds = by_turns(jobs, repeat, calls)
     rows = [
         {
             "Update": name,
@@ -64,5 +77,4 @@ def compiled_updates(repeat: int) -> str:
         }
         for name in works
     ]
-    ratio = seconds[f"{normed} fused"] / seconds[f"{plain} fused"]
-    return f"{table(rows)}\n\nFused, layer norm and ELU take {ratio:.2f} times as long as plain ReLU."
+    return table(rows), seconds
