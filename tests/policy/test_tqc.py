@@ -11,6 +11,7 @@ import tianshou_like as tl
 from examples.tqc import TQC
 from tests.policy.helpers import BACKENDS, assert_same_weights, batch_for, learn, make
 from tests.policy.paper import UNIT, one_step, set_outputs
+from tianshou_like.learning import files
 
 backends = pytest.mark.parametrize("backend", BACKENDS)
 
@@ -110,6 +111,15 @@ def test_a_factory_builds_any_number_of_a_users_critics(tmp_path):
         make("tqc", n_critics=3, critic1=Critic(8, 25), critic2=Critic(8, 25))
     with pytest.raises(tl.UsageError, match="critic2 was given with n_critics=1"):
         make("tqc", n_critics=1, critic1=Critic, critic2=Critic)
+
+
+@pytest.mark.parametrize("name", ["n_critics", "n_quantiles"])
+def test_a_file_that_claims_larger_critics_than_it_holds_is_refused(name, tmp_path):
+    saved = files.describe(make("tqc"))
+    saved["settings"][name] = 1000
+    files.write(saved, tmp_path / "policy.h5")
+    with pytest.raises(tl.FileFormatError, match=r"claim [\d,]+ critics"):
+        tl.load_policy(tmp_path / "policy.h5")
 
 
 def test_a_users_class_of_the_same_name_stays_apart(tmp_path):

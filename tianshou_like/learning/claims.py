@@ -38,6 +38,22 @@ def check_claims(saved: State, settings: dict[str, Any]) -> None:
                 f"its spaces and {name} claim {len(widths) - 1:,} layers with {needed:,} weights, "
                 f"but it holds {len(weights):,} arrays with {held:,}"
             )
+    if "n_critics" in settings:
+        _check_ensemble(settings, n_input, weights)
+
+
+def _check_ensemble(settings: dict[str, Any], n_input: int, weights: State) -> None:
+    n_critics = check_count("n_critics", settings["n_critics"])
+    hidden = settings.get("critic_hidden_sizes")
+    hidden = settings["hidden_sizes"] if hidden is None else hidden
+    widths = [n_input, *hidden, check_count("n_quantiles", settings.get("n_quantiles", 1))]
+    needed = n_critics * sum(a * b for a, b in pairwise(widths))
+    held = sum(array.size for array in weights.values())
+    if needed > held or n_critics * (len(widths) - 1) > len(weights):
+        raise FileFormatError(
+            f"its settings claim {n_critics:,} critics with {needed:,} weights, "
+            f"but it holds {len(weights):,} arrays with {held:,}"
+        )
 
 
 def _arrays(space: dict[str, Any]) -> list[dict[str, Any]]:
