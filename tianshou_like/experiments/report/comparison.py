@@ -66,7 +66,9 @@ def compare(cells: Sequence[Cell]) -> Comparison:
         )
     for env, own in by_env.items():
         if len({cell.steps for cell in own}) > 1:
-            notes.append(f"On {env} the variants are compared after different numbers of env steps.")
+            notes.append(
+                f"On {env} the variants are compared after different numbers of {own[0].unit.noun}s."
+            )
 
     if len(scores) <= _MOST_PAIRED:
         pairs = list(itertools.combinations(means or scores, 2))
