@@ -150,7 +150,13 @@ class Configurable(TwoBackends):
 
 def _has_keyword(cls: type, name: str) -> bool:
     constructors = (vars(base)["__init__"] for base in cls.__mro__ if "__init__" in vars(base))
-    return any(name in inspect.signature(constructor).parameters for constructor in constructors)
+    return any(name in _parameter_names(constructor) for constructor in constructors)
+
+
+@functools.lru_cache(256)
+def _parameter_names(function: Callable[..., None]) -> frozenset[str]:
+    """Cached, as each save asks for every setting, and reading a signature is slow."""
+    return frozenset(inspect.signature(function).parameters)
 
 
 def _with_settings(cls: type[Configurable]) -> str:
