@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -60,7 +60,7 @@ class View:
     def permute(self, axes: Sequence[int]) -> "View":
         """Its `axes`, in that order. One that is left out stays at index 0."""
         shape = tuple(self.shape[axis] for axis in axes)
-        return replace(self, shape=shape, strides=tuple(self.strides[axis] for axis in axes))
+        return View(self.buffer, self.offset, shape, tuple(self.strides[axis] for axis in axes))
 
     def with_last(self, axis: int) -> "View":
         """With `axis` moved to the end. A single number becomes a line of one."""
@@ -76,11 +76,11 @@ class View:
     def expand(self, shape: Sequence[int]) -> "View":
         """Broadcast to `shape`."""
         own = [0 if n == 1 else stride for n, stride in zip(self.shape, self.strides)]
-        return replace(self, shape=tuple(shape), strides=(0,) * (len(shape) - len(own)) + tuple(own))
+        return View(self.buffer, self.offset, tuple(shape), (0,) * (len(shape) - len(own)) + tuple(own))
 
     def reshape(self, *shape: int) -> "View":
         """Another shape for a contiguous view."""
-        return replace(self, shape=shape, strides=_c_strides(shape))
+        return View(self.buffer, self.offset, shape, _c_strides(shape))
 
 
 @dataclass
@@ -134,10 +134,11 @@ def merge_axes(views: Sequence[View], count: int) -> list[View]:
             lengths.append(n)
             strides.append(steps)
     return [
-        replace(
-            view,
-            shape=(*lengths, *view.shape[count:]),
-            strides=(*(steps[i] for steps in strides), *view.strides[count:]),
+        View(
+            view.buffer,
+            view.offset,
+            (*lengths, *view.shape[count:]),
+            (*(steps[i] for steps in strides), *view.strides[count:]),
         )
         for i, view in enumerate(views)
     ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -41,8 +41,7 @@ class Operation:
     @property
     def is_composite(self) -> bool:
         """Whether torch defines it by other operations. Such a one shows only where autograd is off."""
-        has_kernel = self.op.has_kernel_for_dispatch_key
-        return has_kernel(_DEFINED_BY_OTHERS) and not has_kernel(torch._C.DispatchKey.CPU)
+        return _is_composite(self.op)
 
     @property
     def is_view(self) -> bool:
@@ -54,7 +53,7 @@ class Operation:
     @property
     def has_out(self) -> bool:
         """Whether it is given tensors for its results."""
-        return any(argument.is_out for argument in self.op._schema.arguments)
+        return _has_out(self.op)
 
     @property
     def generator(self) -> torch.Generator:
@@ -80,6 +79,17 @@ class Operation:
             return self.op(*args, **self.kwargs)
         finally:
             self.generator.set_state(state)
+
+
+@cache
+def _is_composite(op: Any) -> bool:
+    has_kernel = op.has_kernel_for_dispatch_key
+    return has_kernel(_DEFINED_BY_OTHERS) and not has_kernel(torch._C.DispatchKey.CPU)
+
+
+@cache
+def _has_out(op: Any) -> bool:
+    return any(argument.is_out for argument in op._schema.arguments)
 
 
 def identity(generator: torch.Generator) -> int:

@@ -15,6 +15,7 @@ from tianshou_like.nets.modules import is_stock
 
 _FEED_THE_NETWORKS = ("network", "inputs")
 _CALL_THE_METHODS = ("act", "update")  # and so are not called by them, whatever else bears these names
+_NOT_FOLLOWED = frozenset((*_CALL_THE_METHODS, *dir(nn.Module)))
 
 
 def unseen_in_networks(policy: nn.Module, built_types: set[type]) -> Iterator[str]:
@@ -56,7 +57,7 @@ def _names_reached(cls: type, code: CodeType, found: set[str]) -> set[str]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             _names_reached(cls, constant, found)
-    for name in set(code.co_names) - found - set(_CALL_THE_METHODS) - set(dir(nn.Module)):
+    for name in set(code.co_names) - found - _NOT_FOLLOWED:
         found.add(name)
         for base in cls.__mro__:
             member = vars(base).get(name)
