@@ -9,6 +9,7 @@ from tianshou_like import Schedule
 from tianshou_like.nets.mlp import ACTIVATIONS, NORMS
 
 NESTED = Dict(a=Box(-1, 1, (2, 2)), b=Tuple([Discrete(3, start=-1), MultiBinary(2)]), c=MultiDiscrete([2, 3]))
+MINIBATCH = 16
 SHARED = [
     {},
     {"activation": "tanh"},
@@ -43,6 +44,7 @@ ON_POLICY = [
     {"normalize_advantages": True},
     {"normalize_advantages": False, "normalize_obs": False, "normalize_returns": False},
     {"orthogonal_init": False, "critic_hidden_sizes": (9,), "value_weight": 2.0, "gae_lambda": 0.5},
+    {"rows": 40},  # the last minibatch is short
 ]
 OWN = {
     "dqn": [
@@ -83,68 +85,13 @@ CASES = [
 ]
 
 
-def pair(name, options):
-    settings = {key: value for key, value in options.items() if key not in ("masked", "weighted")}
+def pair(name, settings):
     fused, torch = (make(name, **settings, backend=backend) for backend in ("fused", "torch"))
     assert (fused.backend, torch.backend) == ("fused", "torch")
-    return fused, torch, {key: True for key in ("masked", "weighted") if key in options}
+    return fused, torch
 
 
-def update(policy, batch):
-    return policy.update(batch, batch_size=16, repeat=2) if policy.on_policy else policy.update(batch)
-
-
-@pytest.mark.parametrize(("name", "options"), CASES)
-def test_gradients_equal_autograd(name, options):
-    # After one Adam step the first moment is a tenth of the gradient. TD3's actor must not wait.
-    options = options | {"optimizer": "adam"} | ({"actor_every": 1} if name == "td3" else {})
-    fused, torch, kinds = pair(name, options)
-    batch = batch_for(torch, **kinds)
-    if torch.on_policy:  # ratios away from 1, so that both sides of the clip are met
-        batch.log_prob = batch.log_prob + np.linspace(-0.5, 0.5, 40, dtype=np.float32) * (
-            "target_kl" not in options
-        )
-    once = {"batch_size": 40, "repeat": 1} if torch.on_policy else {}
-    assert_same_gradients(fused, torch, lambda policy: policy.update(batch, **once))
-
-
-def assert_same_gradients(fused, torch, step):
-    step(fused)
-    step(torch)
-    assert fused.backend == "fused"
-    got, wanted = fused.get_state()["optimizers"], torch.get_state()["optimizers"]
-    largest = 0
-    for optimizer in wanted:
-        assert got[optimizer]["steps"] == wanted[optimizer]["steps"]
-        for key, (first, _) in wanted[optimizer]["moments"].items():
-            scale = np.abs(first).max()
-            largest = max(largest, scale)
-            np.testing.assert_allclose(
-                got[optimizer]["moments"][key][0], first, rtol=0, atol=1e-4 * scale + 1e-9
-            )
-    assert largest > 1e-4
-
-
-@pytest.mark.parametrize(("name", "options"), CASES)
-def test_several_updates_end_at_the_same_weights(name, options):
-    fused, torch, kinds = pair(name, options)
-    start = weights(torch)
-    for step in range(4):
-        fused.env_steps = torch.env_steps = step
-        batch = batch_for(torch, seed=step, **kinds)
-        got, wanted = update(fused, batch), update(torch, batch)
-        assert got.updates == wanted.updates
-        assert got.metrics == pytest.approx(wanted.metrics, rel=2e-4, abs=2e-5)
-        if not torch.on_policy:
-            np.testing.assert_allclose(got.priorities, wanted.priorities, atol=1e-4)
-    assert fused.backend == "fused"
-    assert_same_weights(fused, torch, atol=3e-5)
-    assert max(np.abs(weights(torch)[key] - start[key]).max() for key in start if "weight" in key) > 5e-4
-
-
-@pytest.mark.parametrize(("name", "options"), [case for case in CASES if "optimizer" not in case.id])
-def test_both_backends_take_the_same_actions(name, options):
-    fused, torch, _ = pair(name, options)
+def assert_same_actions(fused, torch):
     fused.env_steps = torch.env_steps = 5000
     obs = observations(torch.observation_space, 150, np.random.default_rng(0))
     for seed in (None, 1):
@@ -153,8 +100,61 @@ def test_both_backends_take_the_same_actions(name, options):
         assert all(torch.action_space.contains(action) for action in got)
 
 
+def assert_same_first_gradients(fused, torch):
+    """Of each optimiser that has taken one step. Adam's first moment is then a tenth of the gradient."""
+    got, wanted = fused.get_state()["optimizers"], torch.get_state()["optimizers"]
+    assert [one["steps"] for one in got.values()] == [one["steps"] for one in wanted.values()]
+    scales = []
+    for optimizer in (name for name in wanted if wanted[name]["steps"] == 1):
+        for key, (first, _) in wanted[optimizer]["moments"].items():
+            scales.append(np.abs(first).max())
+            np.testing.assert_allclose(
+                got[optimizer]["moments"][key][0], first, rtol=0, atol=1e-4 * scales[-1] + 1e-9
+            )
+    assert max(scales) > 1e-4
+
+
+def assert_same_update(fused, torch, batch, repeat):
+    options = {"batch_size": MINIBATCH, "repeat": repeat} if torch.on_policy else {}
+    got, wanted = fused.update(batch, **options), torch.update(batch, **options)
+    assert got.updates == wanted.updates
+    assert got.metrics == pytest.approx(wanted.metrics, rel=2e-4, abs=2e-5)
+    if not torch.on_policy:
+        np.testing.assert_allclose(got.priorities, wanted.priorities, atol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "options"), CASES)
+def test_actions_gradients_and_weights_after_several_updates(name, options):
+    # One pair serves all three, and its minibatches have one shape, as recording takes most of the time.
+    settings = {"optimizer": "adam"} | options
+    kinds = {key: settings.pop(key) for key in ("masked", "weighted") if key in settings}
+    rows = settings.pop("rows", 3 * MINIBATCH)
+    fused, torch = pair(name, settings)
+    start = weights(torch)
+    if "optimizer" not in options:
+        assert_same_actions(fused, torch)
+
+    fused.env_steps = torch.env_steps = 0
+    batch = batch_for(torch, MINIBATCH if torch.on_policy else rows, **kinds)
+    if torch.on_policy and "target_kl" not in options:  # ratios away from 1, to meet both sides of the clip
+        batch.log_prob = batch.log_prob + np.linspace(-0.5, 0.5, MINIBATCH, dtype=np.float32)
+    assert_same_update(fused, torch, batch, repeat=1)
+    has_first_moments = settings["optimizer"].startswith("adam")
+    if has_first_moments:
+        assert_same_first_gradients(fused, torch)
+
+    for step in range(1, 5 if torch.on_policy else 4):
+        fused.env_steps = torch.env_steps = step
+        assert_same_update(fused, torch, batch_for(torch, rows, seed=step, **kinds), repeat=2)
+        if has_first_moments and step + 1 == getattr(torch, "actor_every", 1):  # TD3's actor waits
+            assert_same_first_gradients(fused, torch)
+    assert fused.backend == "fused"
+    assert_same_weights(fused, torch, atol=3e-5)
+    assert max(np.abs(weights(torch)[key] - start[key]).max() for key in start if "weight" in key) > 5e-4
+
+
 def test_sac_log_std_outside_its_limits_gets_no_gradient():
-    policies = pair("sac", {"hidden_sizes": ()})[:2]
+    policies = pair("sac", {"hidden_sizes": ()})
     batch = batch_for(policies[1])
     for policy in policies:
         policy.actor.layers[0].bias.data[3] = 9.0
@@ -167,6 +167,9 @@ def test_sac_log_std_outside_its_limits_gets_no_gradient():
 
 @pytest.mark.parametrize("name", ["dqn", "ddpg", "td3", "sac"])
 def test_gradients_at_full_size_where_the_zeros_of_relu_are_skipped(name):
-    fused, torch, _ = pair(name, {"hidden_sizes": (256, 256)} | ({"actor_every": 1} if name == "td3" else {}))
+    fused, torch = pair(name, {"hidden_sizes": (256, 256)} | ({"actor_every": 1} if name == "td3" else {}))
     batch = batch_for(torch, 256)
-    assert_same_gradients(fused, torch, lambda policy: policy.update(batch))
+    fused.update(batch)
+    torch.update(batch)
+    assert fused.backend == "fused"
+    assert_same_first_gradients(fused, torch)
