@@ -13,16 +13,17 @@ from typing import Any
 import threadpoolctl
 import torch
 
-from tianshou_like.core.errors import FileFormatError, UsageError
+from tianshou_like.core.errors import FileFormatError, UsageError, check_count
 from tianshou_like.core.files import write_text
 from tianshou_like.experiments.plugins import as_list
 from tianshou_like.experiments.runs import rehearse, resume, train
-from tianshou_like.experiments.settings import defaults, policy_class, resolve
+from tianshou_like.experiments.settings import defaults, policy_class, resolve, unit_of
 from tianshou_like.experiments.text import folder_name, read_json, show
 from tianshou_like.learning.settings import is_data
 from tianshou_like.training import Trainer
 from tianshou_like.training.process import thread_limit
 from tianshou_like.training.rundir import RunDir, as_json
+from tianshou_like.training.units import Unit
 
 RECORD = "job.json"
 MOST_RUNS = 100_000
@@ -64,6 +65,15 @@ class Job:
         """Such as "ppo lr=0.001 on CartPole-v1"."""
         return f"{self.variant} on {self.env_label or self.env}"
 
+    @property
+    def unit(self) -> Unit:
+        """What the run's clock counts."""
+        return unit_of(policy_class(self.algorithm), self.settings)
+
+    def budget(self) -> int:
+        """How long the run is, in its unit."""
+        return check_count(self.unit.budget, self.resolved()[self.unit.budget])
+
     def resolved(self) -> dict[str, Any]:
         """Every setting that decides the run's results, the preset's included."""
         resolved = {}
@@ -101,7 +111,7 @@ def run_job(
         job: The run.
         run_dir: Its directory.
         keep_checkpoint: Whether the checkpoint stays once the run has finished.
-        tell: Called with the env steps so far, a few times a second.
+        tell: Called with where the run's clock stands, a few times a second.
     """
     run = RunDir(run_dir)
     if not is_finished(run_dir):
@@ -219,7 +229,7 @@ class _Ledger:
             self._told_at = now
             self.has_run = True
             if self._tell:
-                self._tell(trainer.env_steps)
+                self._tell(trainer.run_state.clock)
             if now - self._written_at >= _RECORD_EVERY:  # a killed process cannot write at its end
                 self.write(finished=False)
 

@@ -27,7 +27,8 @@ __all__ = ["COUNTS", "as_plain", "as_toml", "clean_table", "read_toml", "respell
 
 COUNTS = (
     *("batch_size", "buffer_size", "cache_size", "checkpoint_every", "eval_every", "horizon", "log_every"),
-    *("max_episode_steps", "seq_len", "start_steps", "step_per_collect", "target_every", "total_steps"),
+    *("max_episode_steps", "seq_len", "start_steps", "step_per_collect", "target_every"),
+    *("total_steps", "total_updates"),
 )
 """Settings that hold a whole number which may be large, whatever their default."""
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from tianshou_like.experiments.report.loading import Run
 from tianshou_like.experiments.text import count, label
+from tianshou_like.training.units import Unit
 
 _MOST_POINTS = 1000  # of a drawn curve, unless a single run has more evaluations
 
@@ -52,6 +53,11 @@ class Cell:
         """Whether the runs that count have finished."""
         return all(run.finished for run in self.runs)
 
+    @property
+    def unit(self) -> Unit:
+        """What the clock of its runs counts. All the cells of an env have the same."""
+        return self.runs[0].unit
+
     def curves(self, x: str = "steps") -> tuple[np.ndarray, np.ndarray]:
         """A grid over "steps" or "seconds", and the return of each run on it (runs, points).
 
@@ -67,7 +73,7 @@ class Cell:
 
     @cached_property
     def steps(self) -> int:
-        """The env step that all its runs have reached."""
+        """The point of the clock that all its runs have reached."""
         return int(min(run.steps[-1] for run in self.runs))
 
     def peak(self) -> Score:
@@ -125,8 +131,8 @@ def group(runs: Sequence[Run]) -> tuple[list[Cell], list[str]]:
             )
         elif others:
             notes.append(
-                f"{variant} on {env}: no run has finished, so it is scored at step {cells[-1].steps:,} and "
-                "compared with no other."
+                f"{variant} on {env}: no run has finished, so it is scored at {cells[-1].unit.short} "
+                f"{cells[-1].steps:,} and compared with no other."
             )
     return cells, notes
 

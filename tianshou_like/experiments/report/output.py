@@ -4,7 +4,7 @@ import base64
 import html
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import astuple, dataclass, fields
+from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from tianshou_like.experiments.report.results import Report, Returns
 from tianshou_like.experiments.report.statistics import ENOUGH_SEEDS, Estimate
 from tianshou_like.experiments.report.tables import Table, as_csv, duration, escape_markdown
 from tianshou_like.experiments.text import check_path, count
+from tianshou_like.training.units import UPDATES
 
 __all__ = ["Report", "report"]
 
@@ -62,7 +63,7 @@ def report(
     Args:
         folders: A run directory or a folder that holds some at any depth, or a list of those.
         out: The folder to write to.
-        x: What the curves run over: "steps" or "time".
+        x: What the curves run over: "steps", which offline are updates, or "time".
         format: The figures' format: "png", "svg" or "pdf".
     """
     x = check_choice("x", x, ("steps", "time"))
@@ -169,25 +170,44 @@ def _row(cell: Cell) -> Returns:
     final = cell.final()
     peak = cell.peak()
     scores = (final.mean, final.std, peak.mean, peak.std, cell.wall_time())
-    return Returns(cell.env, cell.variant, len(cell.runs), cell.steps, cell.finished, *scores)
+    env_steps, updates = (0, cell.steps) if cell.unit is UPDATES else (cell.steps, None)
+    return Returns(cell.env, cell.variant, len(cell.runs), env_steps, cell.finished, *scores, updates)
+
+
+def _clock_of(row: Returns) -> str:
+    """The field that says where `row` is scored."""
+    return "env_steps" if row.updates is None else "updates"
 
 
 def _returns(rows: Sequence[Returns], draw: Callable[[Any], object]) -> _Section:
-    header = ["Env", "Variant", "Seeds", "Env steps", "Final return", "Peak return", "Wall time"]
+    titles = {"env_steps": "Env steps", "updates": "Updates"}
+    used = {_clock_of(row) for row in rows}
+    clocks = [name for name in titles if name in used]
+    header = [
+        "Env",
+        "Variant",
+        "Seeds",
+        *map(titles.__getitem__, clocks),
+        "Final return",
+        "Peak return",
+        "Wall time",
+    ]
+    columns = [column.name for column in fields(Returns) if column.name != "updates" or "updates" in used]
     shown = []
     for row in rows:
-        steps = f"{row.env_steps:,}" + ("" if row.finished else " (unfinished)")
+        mark = "" if row.finished else " (unfinished)"
+        steps = [f"{getattr(row, name):,}{mark}" if name == _clock_of(row) else "" for name in clocks]
         final = str(Score(row.final_mean, row.final_std))
         peak = str(Score(row.peak_mean, row.peak_std))
-        shown.append([row.env, row.variant, str(row.seeds), steps, final, peak, duration(row.wall_seconds)])
+        shown.append([row.env, row.variant, str(row.seeds), *steps, final, peak, duration(row.wall_seconds)])
     return _Section(
         "returns",
         "Returns",
         "Means over seeds, ± one standard deviation over seeds; no curve is smoothed. The final return is "
-        "the mean over the last tenth of the steps. The peak is the highest point of the mean curve, and "
+        "the mean over the last tenth of the run. The peak is the highest point of the mean curve, and "
         "flatters where seeds are few. The wall time is that of one run.",
         Table(header, shown, header[2:]),
-        as_csv([column.name for column in fields(Returns)], [astuple(row) for row in rows]),
+        as_csv(columns, [[getattr(row, name) for name in columns] for row in rows]),
         draw,
         "curves",
     )

@@ -18,13 +18,14 @@ class Returns:
         env: The env's name.
         variant: The variant's name.
         seeds: How many runs count.
-        env_steps: The step at which they are scored.
+        env_steps: The step at which they are scored, which offline is 0.
         finished: Whether they have finished.
         final_mean: The mean over the seeds of the return in the last tenth of the steps.
         final_std: Its sample standard deviation; None for one seed.
         peak_mean: The highest point of the mean curve.
         peak_std: The sample standard deviation there; None for one seed.
         wall_seconds: The mean time of one run; None where it was not logged.
+        updates: Offline, the update at which they are scored; otherwise None.
     """
 
     env: str
@@ -37,6 +38,7 @@ class Returns:
     peak_mean: float
     peak_std: float | None
     wall_seconds: float | None
+    updates: int | None = None
 
 
 @dataclass(frozen=True)
