@@ -17,12 +17,13 @@ class Shifts(ParallelEnv):
 
     metadata: ClassVar = {"name": "shifts", "render_modes": ["rgb_array"], "render_fps": 5}
 
-    def __init__(self, mask=None, stand_in=True, shifts=None, render_mode=None):
+    def __init__(self, mask=None, stand_in=True, shifts=None, strict=True, render_mode=None):
         self.possible_agents = ["a", "b", "c", *(["never"] if stand_in else [])]
         self.mask, self.fixed_shifts, self.render_mode = mask, shifts, render_mode
         numbers = Box(0, 2**20, (4,))
         self.space = Dict(numbers=numbers, action_mask=Box(0, 1, (3,), np.int8)) if mask == "obs" else numbers
         self.actions = Discrete(3)
+        self.strict = strict and mask is not None
         self.bonus = 0.0
         self.log = []
 
@@ -43,7 +44,7 @@ class Shifts(ParallelEnv):
     def step(self, actions):
         assert list(actions) == self.agents
         assert all(type(action) is int or isinstance(action, np.integer) for action in actions.values())
-        assert not self.mask or all(self._legal(agent)[action] for agent, action in actions.items())
+        assert not self.strict or all(self._legal(agent)[action] for agent, action in actions.items())
         self.round += 1
         self.agents = self._at_work()
         seen = dict.fromkeys(self.agents, 0) | actions

@@ -47,8 +47,8 @@ def turn_based():
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("mask", [None, "obs", "info"])
 def test_our_envs_pass_pettingzoos_own_test(mask):
-    for _ in range(10):
-        parallel_api_test(Shifts(mask=mask, stand_in=False))
+    for _ in range(10):  # older versions of that test ignore a mask in info
+        parallel_api_test(Shifts(mask=mask, stand_in=False, strict=mask == "obs"))
     parallel_api_test(Signs())
 
 

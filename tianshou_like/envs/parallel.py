@@ -36,7 +36,7 @@ def parallel_layers(env: Any) -> Iterator[Any]:
 
 def check_parallel(env: Any) -> None:
     """Refuse a PettingZoo env whose agents take turns, or are not known beforehand."""
-    name = type(getattr(env, "unwrapped", env)).__name__
+    name = getattr(env, "metadata", {}).get("name", type(env).__name__)
     conversions = sys.modules.get("pettingzoo.utils.conversions")
     in_disguise = getattr(conversions, "turn_based_aec_to_parallel_wrapper", ())
     if hasattr(env, "agent_iter") or any(isinstance(layer, in_disguise) for layer in parallel_layers(env)):
