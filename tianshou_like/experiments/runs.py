@@ -8,18 +8,21 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+from tianshou_like.core.errors import UsageError
 from tianshou_like.core.files import PathLike
 from tianshou_like.core.seeding import resolve_seed
 from tianshou_like.envs import EnvPool
 from tianshou_like.experiments import settings as flat
 from tianshou_like.experiments.compose import build_policy, compose, is_one_kind
 from tianshou_like.experiments.families import family_of_built
+from tianshou_like.experiments.offline import Spaces
 from tianshou_like.experiments.recipe import write_recipe
 from tianshou_like.experiments.resuming import resume
 from tianshou_like.policy import Policy
 from tianshou_like.training import Trainer, TrainResult
 from tianshou_like.training.checks import describe_backend
 from tianshou_like.training.rundir import RunDir
+from tianshou_like.training.units import ENV_STEPS, UPDATES
 
 __all__ = ["rehearse", "resume", "train"]
 
@@ -38,7 +41,7 @@ def announcing() -> Iterator[None]:
 
 def train(
     algorithm: str | Mapping[str, Any] | type[Policy],
-    env: Any,
+    env: Any = None,
     *,
     total_steps: int | None = None,
     seed: int | None = 0,
@@ -47,12 +50,15 @@ def train(
 ) -> TrainResult:
     """Compose envs, a policy, a buffer, a collector and a trainer from a preset, and run them.
 
+    With `dataset`, a buffer or the path of any dataset that `import_dataset` reads, it learns offline for
+    `total_updates`. Schedules and intervals then count updates instead of env steps.
+
     It begins with one line on standard error that names the preset and the backend. If a compiled
     method turns out to need torch, a second line says why.
 
     Args:
         algorithm: "a2c", "ddpg", "dqn", "ppo", "sac", "td3", a Policy subclass, or its import path.
-        env: As for `make_envs`.
+        env: As for `make_envs`. With `dataset` it is only evaluated on, and None means no evaluation.
         total_steps: The env steps to train for; None for the preset's.
         seed: Seeds everything; None for a fresh one.
         run_dir: Where logs, policies and the checkpoint go; None to write nothing.
@@ -71,7 +77,7 @@ def train(
     with _new_run(algorithm, env, resolve_seed(seed), settings, run_dir) as (trainer, choice):
         if trainer.progress or _ANNOUNCING.get():
             print(_starting_line(trainer.policy, choice), file=sys.stderr)
-        return trainer.run(choice.settings["total_steps"])
+        return trainer.run(choice.settings[choice.unit.budget])
 
 
 def rehearse(algorithm: str | Mapping[str, Any] | type[Policy], env: Any, **settings: Any) -> None:
@@ -88,11 +94,13 @@ def _new_run(
     if isinstance(algorithm, Mapping):
         given = {**algorithm.get("kwargs", {}), **given}
     choice = flat.choose(cls, env, given)
-    if not is_one_kind(env):
+    if choice.unit is ENV_STEPS and env is None:
+        raise UsageError("env is None; give an env to train on, or a dataset to learn from offline")
+    if choice.unit is ENV_STEPS and not is_one_kind(env):
         choice.settings["num_envs"] = given.get("num_envs", 1)  # the envs say how many they are
 
-    def make_policy(envs: EnvPool) -> Policy:
-        if choice.preset == "classic" and given.get("preset") is None:
+    def make_policy(envs: EnvPool | Spaces) -> Policy:
+        if choice.preset == "classic" and given.get("preset") is None and isinstance(envs, EnvPool):
             _warn_of_family(cls, envs, env)
         return build_policy(cls, envs, seed, choice.settings, choice.chosen)
 
@@ -117,4 +125,5 @@ def _starting_line(policy: Policy, choice: flat.Choice) -> str:
     preset = choice.preset
     if choice.family != preset:
         preset += f" ({choice.family} has no settings for {name})"
-    return f"training {name} with preset {preset}, backend {describe_backend(policy)}"
+    offline = " offline" if choice.unit is UPDATES else ""
+    return f"training {name}{offline} with preset {preset}, backend {describe_backend(policy)}"

@@ -113,9 +113,9 @@ def validate(jobs: Sequence[Job], folder: Path, *, remote: bool = False) -> None
 
 
 def budgets(jobs: Sequence[Job]) -> list[int]:
-    """The env steps of each job."""
+    """The env steps of each job, or offline its updates."""
     variants = {(job.env_label or job.env, job.variant): job for job in jobs}
-    steps = {key: job.resolved()["total_steps"] for key, job in variants.items()}
+    steps = {key: job.budget() for key, job in variants.items()}
     return [steps[job.env_label or job.env, job.variant] for job in jobs]
 
 
@@ -195,7 +195,8 @@ def run_sweep(
         pool = LocalWorkers(size, keep_checkpoints=keep_checkpoints)
     else:
         pool = Cluster(address, keep_checkpoints=keep_checkpoints)
-    with _Display(steps, shown=progress) as display:
+    unit = " or ".join(sorted({job.unit.short for job in waiting.values()}))
+    with _Display(steps, unit=unit, shown=progress) as display:
         run_jobs(
             ((job, run_dir) for run_dir, job in waiting.items()),
             pool,
@@ -206,18 +207,18 @@ def run_sweep(
 
 
 class _Display(tqdm):
-    """One bar over the env steps of all the runs that were left to do."""
+    """One bar over the budgets of all the runs that were left to do."""
 
     # Children are forked from this process, so it has no background thread and shares no lock with them.
     monitor_interval = 0
     _lock = threading.RLock()
 
-    def __init__(self, steps: Mapping[Path, int], *, shown: bool) -> None:
+    def __init__(self, steps: Mapping[Path, int], *, unit: str, shown: bool) -> None:
         self._steps = steps
         self._ended_steps = self._finished = self._failed = 0
         super().__init__(
             total=sum(steps.values()),
-            unit="step",
+            unit=unit,
             unit_scale=True,
             disable=not shown,
             mininterval=0.25 if os.isatty(2) else 30.0,

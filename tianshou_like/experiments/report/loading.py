@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from tianshou_like.core.errors import FileFormatError, UsageError, check_count
 from tianshou_like.experiments.text import read_json, show
 from tianshou_like.training.logs import read_log
+from tianshou_like.training.units import ENV_STEPS, UPDATES, Unit, unit_of_record
 
 _UNNAMED = "unnamed env"
 _LARGEST = 1e100  # a standard deviation squares it
@@ -41,11 +42,12 @@ class Run:
         env: The env's name.
         variant: The algorithm's name, or the name that a sweep gave the run.
         seed: Its seed, if that is known.
-        settings: What it was run with, `total_steps` included.
-        steps: The env step of each evaluation, ascending.
+        settings: What it was run with, its budget included.
+        steps: The clock at each evaluation, ascending.
         returns: The mean return of each.
         seconds: The wall time of each, or None where that was not logged.
-        finished: Whether it reached `total_steps`.
+        finished: Whether it reached its budget.
+        unit: What its clock counts.
     """
 
     path: Path
@@ -57,6 +59,7 @@ class Run:
     returns: np.ndarray
     seconds: np.ndarray | None = None
     finished: bool = True
+    unit: Unit = ENV_STEPS
 
     def decisive_settings(self) -> dict[str, Any]:
         """The settings that bear on what it learns."""
@@ -88,7 +91,7 @@ def find_runs(folders: Sequence[Path], *, timed: bool = False) -> tuple[list[Run
         try:
             run = read_run(path)
             if timed and run.seconds is None:
-                raise UsageError(f"{path} has no wall times in a progress.csv; plot it over env steps")
+                raise UsageError(f"{path} has no wall times in a progress.csv; plot it over {run.unit.noun}s")
             runs.append(run)
         except (UsageError, OSError) as error:
             notes.append(f"Left out: {error}.")
@@ -96,7 +99,16 @@ def find_runs(folders: Sequence[Path], *, timed: bool = False) -> tuple[list[Run
         raise UsageError(f"there is nothing to report. {notes[0]}")
     if sum(run.env == _UNNAMED for run in runs) > 1:
         notes.append("Runs whose env was a Python object do not record it, and are taken to share one env.")
-    return runs, notes
+    return _apart_by_unit(runs), notes
+
+
+def _apart_by_unit(runs: list[Run]) -> list[Run]:
+    """Where an env has runs of both kinds, its offline runs get a name, and so axes, of their own."""
+    online = {run.env for run in runs if run.unit is ENV_STEPS}
+    return [
+        replace(run, env=f"{run.env} (offline)") if run.unit is UPDATES and run.env in online else run
+        for run in runs
+    ]
 
 
 def run_directories(folder: Path) -> list[Path]:
@@ -128,19 +140,20 @@ def read_run(path: Path) -> Run:
     if (path / "progress.csv").exists():
         logged, times = read_curve(path / "progress.csv", "wall_time")
         seconds = np.interp(steps, [0, *logged], [0, *times]) if len(logged) else None
-    total, target = settings["total_steps"], settings.get("target_return")
+    unit = unit_of_record(record)
+    total, target = settings[unit.budget], settings.get("target_return")
     if isinstance(target, int | float) and float(returns[-1]) >= target and steps[-1] < total:
         # It stopped on purpose, and its policy stays as it is for the rest of its budget.
         later = np.linspace(steps[-1], total, 21)[1:]
         steps, returns = np.append(steps, later), np.pad(returns, (0, len(later)), "edge")
         seconds = None if seconds is None else np.pad(seconds, (0, len(later)), "edge")
-    return Run(path, env, variant, seed, settings, steps, returns, seconds, bool(steps[-1] >= total))
+    return Run(path, env, variant, seed, settings, steps, returns, seconds, bool(steps[-1] >= total), unit)
 
 
 def read_curve(path: Path, column: str) -> tuple[np.ndarray, np.ndarray]:
-    """The columns `env_step` and `column` of a log."""
+    """The clock and `column` of a log."""
     rows = read_log(path, required=[column])
-    steps = np.array([row["env_step"] for row in rows], float)
+    steps = np.array([row.get(ENV_STEPS.column, row.get(UPDATES.column)) for row in rows], float)
     return steps, np.array([row[column] for row in rows], float)
 
 
@@ -156,11 +169,16 @@ def _describe(record: dict[str, Any]) -> tuple[str, str, int | None, dict[str, A
         env, seed = _UNNAMED, parts["policy"].get("seed")
         settings = parts["buffer"] | parts["trainer"] | parts["policy"]
     seed = None if seed is None else int(seed)
+    env = env or settings.get("test_env")
     env = _UNNAMED if env == "<custom>" else show(env)
-    total_steps = check_count("total_steps", record["total_steps"], 0)
-    if total_steps >= 2**63:
-        raise ValueError("total_steps is too large")
-    return env, algorithm, seed, settings | {"total_steps": total_steps}
+    if "dataset" in record:  # its folder does not matter, and its contents do
+        name = os.path.basename(settings.get("dataset", "<custom>")).replace("<custom>", "buffer")
+        settings = settings | {"dataset": f"{name}@{record['dataset']['checksum'][:8]}"}
+    budget = unit_of_record(record).budget
+    total = check_count(budget, record[budget], 0)
+    if total >= 2**63:
+        raise ValueError(f"{budget} is too large")
+    return env, algorithm, seed, settings | {budget: total}
 
 
 def _holds_run(path: Path) -> bool:

@@ -13,16 +13,16 @@ RUNGS = 10
 
 
 def read_evaluations(run_dir: Path) -> list[tuple[int, float]]:
-    """The env step and mean return of each evaluation so far."""
+    """The clock and the mean return of each evaluation so far."""
     path = RunDir(run_dir).evaluations
     if not path.exists():
         return []
     return [(int(step), float(mean)) for step, mean in zip(*read_curve(path, "return_mean"))]
 
 
-def final_return(run_dir: Path, total_steps: int) -> float:
-    """The mean over the last quarter of the steps, as one evaluation alone would reward luck."""
+def final_return(run_dir: Path, budget: int) -> float:
+    """The mean over the last quarter of the budget, as one evaluation alone would reward luck."""
     evaluations = read_evaluations(run_dir)
-    if evaluations[-1][0] < total_steps:  # it stopped at its target_return
+    if evaluations[-1][0] < budget:  # it stopped at its target_return
         return evaluations[-1][1]
-    return statistics.fmean(mean for step, mean in evaluations if step > 0.75 * total_steps)
+    return statistics.fmean(mean for step, mean in evaluations if step > 0.75 * budget)

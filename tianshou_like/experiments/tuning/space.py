@@ -7,17 +7,21 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from tianshou_like.core.errors import UsageError, check_count, check_flag, check_number, unknown
 from tianshou_like.core.files import PathLike
 from tianshou_like.experiments.plain import COUNTS, as_plain, as_toml, clean_table, read_toml
-from tianshou_like.experiments.settings import policy_class
+from tianshou_like.experiments.settings import policy_class, unit_of
 from tianshou_like.experiments.text import show
 from tianshou_like.learning.settings import search_space
 from tianshou_like.training.rundir import as_json
+from tianshou_like.training.units import UPDATES
 
 if TYPE_CHECKING:
     import optuna
 
 __all__ = ["Choice", "Range", "Space", "corners", "make_space", "suggest"]
 
-_THE_TEST = ("total_steps", "eval_every", "eval_episodes", "target_return", "test_env", "test_env_kwargs")
+_THE_TEST = (
+    *("total_steps", "total_updates", "dataset"),
+    *("eval_every", "eval_episodes", "target_return", "test_env", "test_env_kwargs"),
+)
 _FORMS = "a list such as [0.9, 0.99], or a range such as { low = 1e-4, high = 1e-2, log = true }"
 
 
@@ -81,7 +85,11 @@ def make_space(
         changes: Entries to add or replace, or a TOML file of them.
         fixed: The settings to leave out.
     """
-    entries = search_space(policy_class(algorithm), start["total_steps"])
+    cls = policy_class(algorithm)
+    unit = unit_of(cls, start)
+    entries = search_space(cls, start[unit.budget])
+    if unit is UPDATES:  # it has none of the settings of collecting
+        entries = {name: entry for name, entry in entries.items() if name in start}
     if isinstance(changes, Mapping | None):
         source, table = "space", as_plain("space", changes or {})
     else:
