@@ -36,12 +36,10 @@ bench: setup
 agreement: $(PEERS)/.installed
 	$(PEERS)/bin/python benchmark/agreement.py $(ARGS)
 
-# The first file compiles the kernels, which each worker would otherwise do too. Many tests start a Python,
-# which reads bytecode even where it may not write any.
+# Many tests start a Python, which reads bytecode even where it may not write any.
 test: setup
 	$(BIN)/python -m compileall -q tianshou_like
-	$(BIN)/pytest -q tests/kernels/test_cache.py
-	$(BIN)/pytest -q -n 2 --dist worksteal --ignore tests/kernels/test_cache.py
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 test-quick: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal --quick $(ARGS)

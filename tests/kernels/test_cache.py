@@ -1,22 +1,14 @@
 """The cache of compiled kernels."""
 
 import os
-import shutil
 import subprocess
 import sys
-from contextlib import suppress
-from pathlib import Path
 
 TRAIN = """
 import hashlib, tianshou_like as tl
 policy = tl.train("ppo", "Pendulum-v1", total_steps=2048, eval_every=None, progress=False).policy
 print(hashlib.sha256(b"".join(w.tobytes() for w in policy.get_state()["weights"].values())).hexdigest())
 """
-
-
-def copy_if_absent(source, target):
-    if not os.path.exists(target):
-        shutil.copyfile(source, target)
 
 
 def test_only_the_first_run_compiles_and_says_so_and_the_second_gets_the_same_weights(tmp_path):
@@ -29,8 +21,3 @@ def test_only_the_first_run_compiles_and_says_so_and_the_second_gets_the_same_we
     )
     assert (first.stderr.count("compiling kernels"), second.stderr) == (1, "")
     assert first.stdout == second.stdout != ""
-
-    # The other tests need the same kernels. `make test` runs this one first, so that they compile only once.
-    usual = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    with suppress(OSError):
-        shutil.copytree(tmp_path, usual, dirs_exist_ok=True, copy_function=copy_if_absent)

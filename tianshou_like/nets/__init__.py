@@ -13,7 +13,6 @@ from tianshou_like.nets.embeddings import Embeddings, WithEmbeddings
 from tianshou_like.nets.encoded import Encoded
 from tianshou_like.nets.mlp import ACTIVATIONS, MLP
 from tianshou_like.nets.modules import acting, frozen_copy, seeded, training_mode
-from tianshou_like.nets.modules import acting, frozen_copy, training_mode
 from tianshou_like.nets.noisy import NoisyLinear, make_noisy, noise_size, perturbed
 from tianshou_like.nets.optim import Optimizer
 from tianshou_like.nets.renorm import BatchRenorm
@@ -37,9 +36,9 @@ __all__ = [
     "log_softmaxes",
     "make_noisy",
     "mean_and_log_std",
-    "seeded",
     "noise_size",
     "perturbed",
+    "seeded",
     "squashed_gaussian",
     "training_mode",
 ]
