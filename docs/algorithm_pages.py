@@ -6,14 +6,13 @@ this adds.
 """
 
 import argparse
-import dataclasses
 import functools
 import re
 from collections import defaultdict
 from pathlib import Path
 
 from benchmark import publish
-from tianshou_like import Policy, Schedule, UsageError
+from tianshou_like import Policy, Schedule, TrainingDefaults, UsageError
 from tianshou_like.experiments.report import figures
 from tianshou_like.experiments.report.cells import Cell
 from tianshou_like.experiments.report.tables import Table
@@ -25,14 +24,6 @@ OVERVIEW = DOCS / "algorithms.md"
 RESULTS = DOCS.parent / "benchmark/results"
 END = "<!-- end -->"
 MOST_PANELS = 3
-
-
-@dataclasses.dataclass(frozen=True)
-class Curves:
-    """An algorithm's results. `unit` is what their steps count, and a cell's variant names any dataset."""
-
-    unit: str
-    cells: list[Cell]
 
 
 def page_path(name):
@@ -49,7 +40,7 @@ def current_overview():
 def current_page(name):
     """The text of an algorithm's page, with its settings and its scores."""
     text = filled(_read(page_path(name)), "settings", settings_section(name))
-    return filled(text, "curves", curves_section(name, read_curves(RESULTS / name)))
+    return filled(text, "curves", curves_section(name, read_cells(RESULTS / name)))
 
 
 def filled(text, marker, block):
@@ -72,7 +63,8 @@ def settings_section(name):
         key: declared(cls)[key] for key in shared if _row(key, declared(cls)[key]) != _row(key, shared[key])
     }
     networks_last = sorted((own | changed).items(), key=lambda item: item[1].is_network)
-    trainer = [f"`{key}={value}`" for key, value in dataclasses.asdict(cls.defaults).items() if value]
+    usual = vars(TrainingDefaults())
+    trainer = [f"`{key}={value}`" for key, value in vars(cls.defaults).items() if value != usual[key]]
     sentences = [
         f"`{cls.__name__}` has these beside [the settings of every policy](../algorithms.md#every-policy).",
         "↘ also takes a schedule, and † is fixed once the policy is built.",
@@ -87,41 +79,41 @@ def settings_table(settings):
     return "\n".join(["| Setting | Default | Meaning |", "|---|---|---|", *rows])
 
 
-def read_curves(folder):
-    """The runs in `folder` in cells of seeds, with the longest first; None if it has none."""
+def read_cells(folder):
+    """The runs in `folder` in cells of seeds, with the longest first. A cell's variant names any dataset."""
     groups = defaultdict(list)
     for path in sorted(folder.glob("*.csv")):
         run, facts = publish.read_result(path)
-        groups[facts["clock"], -facts["total"], run.env, facts.get("dataset") or ""].append(run)
-    cells = defaultdict(list)
-    for (clock, _, env, dataset), runs in sorted(groups.items()):
-        for run in runs:
-            if run.decisive_settings() != runs[0].decisive_settings():
+        dataset = facts.get("dataset") or run.settings.get("dataset") or ""
+        groups[-facts[run.unit.budget], run.env, dataset].append(run)
+    for first, *others in groups.values():
+        for run in others:
+            if run.decisive_settings() != first.decisive_settings():
                 raise UsageError(
-                    f"{run.path} and {runs[0].path} differ in their settings; remove the stale one"
+                    f"{run.path} and {first.path} differ in their settings; remove the stale one"
                 )
-        cells[clock].append(Cell(env, dataset, tuple(runs)))
-    if len(cells) > 1:
+    if len({run.unit for runs in groups.values() for run in runs}) > 1:
         raise UsageError(f"{folder} mixes curves over env steps with curves over updates")
-    return next((Curves(publish.CLOCKS[clock].label, found) for clock, found in cells.items()), None)
+    return [Cell(env, dataset, tuple(runs)) for (_, env, dataset), runs in sorted(groups.items())]
 
 
-def curves_section(name, curves):
+def curves_section(name, cells):
     """The plot, and a row of scores for each cell."""
-    if curves is None:
+    if not cells:
         return "No run has been recorded."
-    datasets = ["Dataset"] if any(cell.variant for cell in curves.cells) else []
-    scores = [curves.unit, "Seeds", "Peak", "Last tenth"]
+    counted = f"{cells[0].unit.noun}s"
+    datasets = ["Dataset"] if any(cell.variant for cell in cells) else []
+    scores = [counted.capitalize(), "Seeds", "Peak", "Last tenth"]
     rows = [
         [
             cell.env,
             *([cell.variant] if datasets else []),
             *(f"{cell.steps:,}", str(len(cell.runs)), str(cell.peak()), str(cell.final())),
         ]
-        for cell in curves.cells
+        for cell in cells
     ]
     blocks = [
-        f"![Evaluation returns over {curves.unit.lower()}]({name}.png)",
+        f"![Evaluation returns over {counted}]({name}.png)",
         Table(["Env", *datasets, *scores], rows, scores).markdown(),
         "Lines and scores are means over seeds, with one standard deviation. "
         "The peak is the highest point of the mean curve.\n"
@@ -130,16 +122,15 @@ def curves_section(name, curves):
     return "\n\n".join(blocks)
 
 
-def draw(curves, figure):
+def draw(cells, figure):
     """A panel for each of the first few envs, with the longest runs on each dataset."""
-    envs = list(dict.fromkeys(cell.env for cell in curves.cells))[:MOST_PANELS]
+    envs = list(dict.fromkeys(cell.env for cell in cells))[:MOST_PANELS]
     longest = {}
-    for cell in curves.cells:
+    for cell in cells:
         if cell.env in envs:
             longest.setdefault((cell.env, cell.variant), cell)
     looks = figures.styles(list(dict.fromkeys(variant for _, variant in longest)))
-    for axes in figures.draw_curves(figure, list(longest.values()), looks).values():
-        axes.set_xlabel(curves.unit)
+    figures.draw_curves(figure, list(longest.values()), looks)
     if not any(looks):  # there is no dataset to name
         figure.legends.clear()
         figure.set_figheight(2.4)
@@ -172,8 +163,8 @@ def main(argv=None):
     for name in names:
         page_path(name).write_text(current_page(name), encoding="utf-8")
         plot = page_path(name).with_suffix(".png")
-        if curves := read_curves(RESULTS / name):
-            plot.write_bytes(publish.compact(figures.render(functools.partial(draw, curves), "png")))
+        if cells := read_cells(RESULTS / name):
+            plot.write_bytes(publish.compact(figures.render(functools.partial(draw, cells), "png")))
         else:
             plot.unlink(missing_ok=True)
 

@@ -10,7 +10,10 @@ from tianshou_like.core.catalog import CLASS_NAMES
 from tianshou_like.core.version import __version__ as __version__
 
 _EXPORTS = {
-    "collect": ["AsyncCollector", "CollectResult", "Collector", "Evaluation", "evaluate", "record_video"],
+    "collect": [
+        *("AsyncCollector", "CollectResult", "Collector", "Evaluation"),
+        *("evaluate", "record_dataset", "record_video"),
+    ],
     "core.acting": ["Action", "Actor", "Column"],
     "core.errors": ["DivergenceError", "EnvError", "FileFormatError", "UsageError"],
     "core.schedule": ["Schedule"],

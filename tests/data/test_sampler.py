@@ -72,7 +72,7 @@ def test_restoring_keeps_the_sampler_and_gives_it_the_saved_state():
     buffer = filled(sampler=InTurn())
     buffer.sample(3)
     assert seen(restore(make(sampler=InTurn()), buffer).sample(2)) == [5, 6]
-    with pytest.warns(UserWarning, match="had a InTurn as its sampler, and this one has none"):
+    with pytest.warns(UserWarning, match="had the sampler InTurn, and this one has none"):
         restore(make(), buffer)
 
 

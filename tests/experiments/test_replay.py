@@ -22,6 +22,11 @@ SMALL = {
     "eval_every": None,
     "progress": False,
 }
+OFFLINE = SMALL | {"total_steps": None, "start_steps": None, "total_updates": 10}
+
+
+def dataset(continuous=False):
+    return train("sac" if continuous else "dqn", env_kwargs={"continuous": continuous}, start_steps=40)
 
 
 def train(algorithm="dqn", env=Line, callbacks=(), **settings):
@@ -52,7 +57,11 @@ def test_every_replay_algorithm_learns_from_new_goals(algorithm, monkeypatch):
         continuous = False
     except tl.UsageError:
         continuous = True
-    assert_relabelled(train(algorithm, hindsight=True, env_kwargs={"continuous": continuous}))
+    settings = {"hindsight": True, "env_kwargs": {"continuous": continuous}}
+    if getattr(cls, "offline_only", False):
+        tl.train(algorithm, Line, dataset=dataset(continuous), **settings | OFFLINE)
+    else:
+        assert_relabelled(train(algorithm, **settings))
     assert any(batch.rew.any() for batch in batches)
 
 
@@ -111,6 +120,34 @@ def test_a_resumed_run_has_the_weights_of_an_unbroken_one(settings, tmp_path):
     tl.train("dqn", Line, run_dir=tmp_path, **settings)
     resumed = tl.resume(tmp_path, total_steps=60).policy
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("settings", [{"hindsight": True, "frame_stack": 2}, {"sampler": Counting}])
+def test_a_run_on_a_dataset_samples_as_asked_and_resumes_exactly(settings, tmp_path):
+    path, run_dir = tmp_path / "data.h5", tmp_path / "run"
+    dataset().save_hdf5(path)
+    settings = OFFLINE | settings | {"dataset": path}
+    whole = tl.train("dqn", Line, **settings).policy
+    tl.train("dqn", Line, run_dir=run_dir, **settings | {"total_updates": 4})
+    resumed = tl.resume(run_dir, total_updates=10).policy
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
+    plain = tl.train("dqn", Line, **settings | {"hindsight": None, "sampler": None}).policy
+    assert not all(map(torch.equal, plain.parameters(), whole.parameters()))
+
+
+def test_a_dataset_is_standardised_by_goals_like_those_that_are_learned_from():
+    data = dataset()
+    policy = tl.train("dqn", Line, dataset=data, hindsight=True, normalize_obs=True, **OFFLINE).policy
+    goals = [*data.transitions().obs_next["achieved_goal"][:32, 0], *[50] * 8]
+    assert policy.obs_moments.mean[1] == pytest.approx(sum(goals) / 40)
+    assert data.sampler is None
+
+
+def test_a_dataset_needs_an_env_for_hindsight_and_takes_no_other_buffer():
+    with pytest.raises(tl.UsageError, match="hindsight needs an env"):
+        tl.train("dqn", None, dataset=dataset(), hindsight=True, **OFFLINE)
+    with pytest.raises(tl.UsageError, match="buffer does not apply"):
+        tl.train("dqn", Line, dataset=dataset(), buffer=Bonus, **OFFLINE)
 
 
 def test_objects_are_used_as_they_are_and_resume_asks_for_them(tmp_path):

@@ -17,6 +17,7 @@ _SETTINGS_HELP = """\
 Any setting is a flag; `tianshou-like settings ALGORITHM ENV` lists them with their values.
   --num-envs 8 --batch-size 256 --eval-every none      numbers (1e6 and 1_000 too), true, false, none
   --hidden-sizes 64,64                                 a list
+  --dataset data.h5 --total-updates 1e5                learn offline; ENV is then optional
   --lr 3e-4:0:1e6                                      a schedule: start, end, env steps
   --tensorboard --no-progress                          switches
   --log-info is_success,cost:sum                       keys of info to log
@@ -28,6 +29,7 @@ Any setting is a flag; `tianshou-like settings ALGORITHM ENV` lists them with th
 _RESUME_HELP = """\
 Rates, schedules, evaluation, logging, threads, workers and checkpoints take new values, as flags of train:
   tianshou-like resume runs/pole --total-steps 1e6 --lr 1e-4 --eval-every 5e4
+An offline run takes --total-updates, and --dataset if its file has moved.
 The run records each change. Code that the run names by import paths is imported.
 """
 _SWEEP_HELP = """\
@@ -99,6 +101,13 @@ def _show_warning(message: Warning | str, *args: Any, **kwargs: Any) -> None:
     print(f"warning: {message}", file=sys.stderr)
 
 
+def _add_env_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--env", help="default: the run's")
+    command.add_argument("--env-kwargs", type=parse_value, metavar="JSON", help="join or replace the run's")
+    command.add_argument("--max-episode-steps", type=parse_value, metavar="N", help="default: the run's")
+    command.add_argument("--wrappers", nargs="+", metavar="PATH", help="replace the run's; none for none")
+
+
 def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser(prog="tianshou-like", description="Train and score RL policies.")
     parser.add_argument("--version", action="version", version=tianshou_like.__version__)
@@ -137,16 +146,26 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     score.add_argument("--seed", type=parse_value, default=0, metavar="S", help="default: 0")
     score.add_argument("--best", action="store_true", help="score the best policy instead of the last")
     score.add_argument("--stochastic", action="store_true", help="explore as in training")
-    score.add_argument("--env", help="default: the run's")
-    score.add_argument("--env-kwargs", type=parse_value, metavar="JSON", help="join or replace the run's")
-    score.add_argument("--max-episode-steps", type=parse_value, metavar="N", help="default: the run's")
-    score.add_argument("--wrappers", nargs="+", metavar="PATH", help="replace the run's; none for none")
+    _add_env_flags(score)
     score.add_argument("--json", dest="as_json", action="store_true", help="print a list of results as JSON")
     score.add_argument(
         "--log-info", nargs="+", metavar="KEY", help="keys of info to average (default: the run's)"
     )
     score.add_argument("--video", metavar="FILE", help="film the episodes into a new .mp4 file")
     score.add_argument("--fps", type=parse_value, metavar="N", help="of the video (default: the env's)")
+
+    collect = verb(verbs, "collect", "record a dataset from a saved policy")
+    collect.add_argument("run", help="a run directory, or a policy file")
+    collect.add_argument("target", help="an .h5 file that does not exist yet")
+    collect.add_argument("--steps", type=parse_value, required=True, metavar="N", help="env steps to record")
+    acting = collect.add_mutually_exclusive_group()
+    acting.add_argument("--stochastic", action="store_true", help="explore as in training (default: greedy)")
+    acting.add_argument("--random", action="store_true", help="take uniformly random legal actions")
+    collect.add_argument("--best", action="store_true", help="play the best policy instead of the last")
+    collect.add_argument("--seed", type=parse_value, default=0, metavar="S", help="default: 0")
+    collect.add_argument("--num-envs", type=parse_value, default=1, metavar="N", help="default: 1")
+    collect.add_argument("--workers", type=parse_value, default=0, metavar="N", help="default: 0")
+    _add_env_flags(collect)
 
     export = verb(verbs, "export", "write a saved policy as an ONNX model")
     export.add_argument("run", help="a run directory, or a policy file")
@@ -173,7 +192,9 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     report = verb(verbs, "report", "plot, tabulate and compare runs")
     report.add_argument("folders", nargs="+", metavar="DIR", help="a run, or a folder with runs at any depth")
     report.add_argument("--out", default="report", metavar="DIR", help="default: report")
-    report.add_argument("--x", choices=("steps", "time"), default="steps", help="env steps, or wall time")
+    report.add_argument(
+        "--x", choices=("steps", "time"), default="steps", help="the runs' clock, or wall time"
+    )
     report.add_argument(
         "--format",
         dest="kind",

@@ -1,8 +1,9 @@
 """Instructions, and the views of memory that they work on."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -51,10 +52,15 @@ class View:
         wanted = _c_strides(self.shape)
         return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, wanted))
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is all of a buffer in scratch memory, in C order."""
+        return self.buffer.address is None and self.is_contiguous and self.size == self.buffer.size
+
     def permute(self, axes: Sequence[int]) -> "View":
         """Its `axes`, in that order. One that is left out stays at index 0."""
         shape = tuple(self.shape[axis] for axis in axes)
-        return replace(self, shape=shape, strides=tuple(self.strides[axis] for axis in axes))
+        return View(self.buffer, self.offset, shape, tuple(self.strides[axis] for axis in axes))
 
     def with_last(self, axis: int) -> "View":
         """With `axis` moved to the end. A single number becomes a line of one."""
@@ -70,11 +76,11 @@ class View:
     def expand(self, shape: Sequence[int]) -> "View":
         """Broadcast to `shape`."""
         own = [0 if n == 1 else stride for n, stride in zip(self.shape, self.strides)]
-        return replace(self, shape=tuple(shape), strides=(0,) * (len(shape) - len(own)) + tuple(own))
+        return View(self.buffer, self.offset, tuple(shape), (0,) * (len(shape) - len(own)) + tuple(own))
 
     def reshape(self, *shape: int) -> "View":
         """Another shape for a contiguous view."""
-        return replace(self, shape=shape, strides=_c_strides(shape))
+        return View(self.buffer, self.offset, shape, _c_strides(shape))
 
 
 @dataclass
@@ -92,6 +98,15 @@ class Instruction:
     def operands(self) -> list[View]:
         """The outputs and then the inputs."""
         return self.outputs + self.inputs
+
+
+def uses_of(code: list[Instruction], results: Iterable[View]) -> dict[Buffer, list[int]]:
+    """The instructions that touch each buffer, in order. A result is touched once more after the last."""
+    uses = defaultdict(list)
+    for index, views in enumerate([*(instruction.operands for instruction in code), results]):
+        for buffer in dict.fromkeys(view.buffer for view in views):
+            uses[buffer].append(index)
+    return uses
 
 
 def scratch(shape: Sequence[int], dtype: np.dtype[Any] = F32) -> View:
@@ -119,10 +134,11 @@ def merge_axes(views: Sequence[View], count: int) -> list[View]:
             lengths.append(n)
             strides.append(steps)
     return [
-        replace(
-            view,
-            shape=(*lengths, *view.shape[count:]),
-            strides=(*(steps[i] for steps in strides), *view.strides[count:]),
+        View(
+            view.buffer,
+            view.offset,
+            (*lengths, *view.shape[count:]),
+            (*(steps[i] for steps in strides), *view.strides[count:]),
         )
         for i, view in enumerate(views)
     ]

@@ -1,6 +1,5 @@
 """The replay buffer, for on-policy and off-policy work alike."""
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from itertools import pairwise
 from typing import Any, Self
@@ -19,7 +18,7 @@ from tianshou_like.data import buffer_file, relabel, replay, transfer
 from tianshou_like.data.batch import Batch
 from tianshou_like.data.layout import Layout, check_columns, check_info_keys
 from tianshou_like.data.options import SPACES, STORAGE_OPTIONS, FixedColumns, Options, check_seed
-from tianshou_like.data.sampler import BufferView, Sampler, check_sample
+from tianshou_like.data.sampler import BufferView, Sampler, check_sample, describe_sampler, restore_sampler
 from tianshou_like.data.storage import Storage
 
 __all__ = ["CachedReplayBuffer"]
@@ -345,9 +344,8 @@ class CachedReplayBuffer(Options):
         settings = self._settings() | (dict.fromkeys(SPACES) if self._storage is None else {})
         header = buffer_file.Header(settings, self._rng.bit_generator.state, self.env_spec_json)
         buffer_file.write(group, header, self._storage, compression)
-        if self.__sampler is not None:
-            saved = {"class": type(self.__sampler).__name__, "state": self.__sampler.get_state()}
-            write_state(group.create_group(_SAMPLER), saved)
+        if (sampler := describe_sampler(self.__sampler)) is not None:
+            write_state(group.create_group(_SAMPLER), sampler)
 
     @classmethod
     def read_from(cls, group: h5py.Group) -> Self:
@@ -379,10 +377,12 @@ class CachedReplayBuffer(Options):
             if not all(x is not None and x.spaces_inferred for x in (saved._storage, self._storage)):
                 saved.bind(self.observation_space, self.action_space, columns=self.columns)
         saved.env_spec_json = saved.env_spec_json or self.env_spec_json
-        sampler = self.__sampler
-        _restore_sampler(sampler, group)
-        if sampler is not None:
-            saved.sampler = sampler
+        if self.__sampler is not None:
+            saved.sampler = self.__sampler
+        if _SAMPLER in group:
+            with buffer_file.reading(group):
+                saved_sampler = read_state(hdf5.member(group, _SAMPLER))
+            restore_sampler(self.__sampler, saved_sampler)
         vars(self).update(vars(saved))
 
 
@@ -403,19 +403,6 @@ def _check_sampler(sampler: Any) -> Sampler:
     if not isinstance(sampler, Sampler):
         raise UsageError(f"sampler must be None or an instance of tl.Sampler, got {sampler!r:.80}")
     return sampler
-
-
-def _restore_sampler(sampler: Sampler | None, group: h5py.Group) -> None:
-    if _SAMPLER not in group:
-        return
-    with buffer_file.reading(group):
-        saved = read_state(hdf5.member(group, _SAMPLER))
-        name, state = saved["class"], saved["state"]
-    if sampler is not None and type(sampler).__name__ == name:
-        sampler.set_state(state)
-    else:
-        now = "none" if sampler is None else f"a {type(sampler).__name__}"
-        warnings.warn(f"the saved buffer had a {name} as its sampler, and this one has {now}", stacklevel=3)
 
 
 def _check_fraction(name: str, value: Any) -> float:

@@ -9,7 +9,7 @@ from gymnasium import Space
 from gymnasium.spaces import Dict
 
 from tianshou_like.core.errors import DivergenceError, UsageError, check_choice, check_number, unknown
-from tianshou_like.core.tree import Array
+from tianshou_like.core.tree import Array, Tree
 from tianshou_like.data.batch import Batch
 from tianshou_like.data.goal_function import GoalFunction
 from tianshou_like.data.sampler import BufferView, Sampler
@@ -81,6 +81,12 @@ class Hindsight(Sampler):
         if self.strategy == "final":
             return view.shift(rows, len(view))
         raise unknown("hindsight strategy", self.strategy, STRATEGIES)
+
+    def typical_obs(self, steps: Batch) -> Tree:
+        """Achieved goals stand in for the share of goals that is replaced, as the real ones may not vary."""
+        count = round(self.share * len(steps))
+        steps.obs[DESIRED][:count] = steps.obs_next[ACHIEVED][:count]
+        return steps.obs
 
     def _outcomes(self, view: BufferView, rows: Array, goals: Array) -> tuple[Array, Array]:
         """The reward of each step, and whether it terminates, under its goal in `goals`."""

@@ -1,5 +1,6 @@
 """Ways of sampling that a buffer can be given, and what they may ask of it."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from tianshou_like.data.batch import Batch
 from tianshou_like.data.ring import CURSOR, IN_MAIN
 from tianshou_like.data.storage import Storage
 
-__all__ = ["BufferView", "Sampler", "check_sample"]
+__all__ = ["BufferView", "Sampler", "check_sample", "describe_sampler", "restore_sampler"]
 
 _SHORT_WINDOW = 16  # up to here, repeating an episode's last step costs less than measuring the episodes
 
@@ -205,6 +206,10 @@ class Sampler:
     def check_spaces(self, observation_space: Space[Any], action_space: Space[Any]) -> None:
         """Raise `UsageError` if the sampler cannot serve a buffer with these spaces."""
 
+    def typical_obs(self, steps: Batch) -> Tree:
+        """The observations of `steps`, a copy, spread as in samples. A dataset is standardised by these."""
+        return steps.obs
+
     def get_state(self) -> State:
         """What a checkpoint should hold of the sampler: a dict of plain data and arrays."""
         return {}
@@ -224,6 +229,22 @@ def check_sample(batch: Any, sampler: Sampler, view: BufferView) -> Batch:
                 "keep the fields that view.read returns"
             )
     return batch
+
+
+def describe_sampler(sampler: Sampler | None) -> State | None:
+    """What a file holds of `sampler`."""
+    return None if sampler is None else {"class": type(sampler).__name__, "state": sampler.get_state()}
+
+
+def restore_sampler(sampler: Sampler | None, saved: State | None) -> None:
+    """Give `sampler` the state in a result of `describe_sampler`, or warn that it is another kind's."""
+    if saved is None:
+        return
+    if sampler is not None and type(sampler).__name__ == saved["class"]:
+        sampler.set_state(saved["state"])
+        return
+    now = "none" if sampler is None else type(sampler).__name__
+    warnings.warn(f"the saved buffer had the sampler {saved['class']}, and this one has {now}", stacklevel=3)
 
 
 def _integers(name: str, values: npt.ArrayLike) -> Array:

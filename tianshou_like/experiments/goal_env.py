@@ -72,7 +72,9 @@ def _build_one(env: Any, settings: Mapping[str, Any]) -> LocalPool:
         )
     options = {name: settings[name] for name in ("max_episode_steps", "env_kwargs", "wrappers")}
     pool = make_envs(source, seed=0, replay=True, **options)
-    assert isinstance(pool, LocalPool)
+    if not isinstance(pool, LocalPool):
+        pool.close()
+        raise UsageError(f"hindsight cannot ask an env of many agents for rewards; {_ADVICE}")
     return pool
 
 

@@ -16,7 +16,7 @@ from tianshou_like.envs import EnvPool
 from tianshou_like.experiments.goal_env import goal_functions
 from tianshou_like.policy import Policy
 
-__all__ = ["SETTINGS", "own_buffer", "set_sampler", "settled_by_buffer"]
+__all__ = ["SETTINGS", "drop_given_sampler", "own_buffer", "set_sampler", "settled_by_buffer"]
 
 SETTINGS = ("buffer", "sampler", "hindsight", "hindsight_share")
 
@@ -61,7 +61,7 @@ def own_buffer(usual: CachedReplayBuffer, envs: EnvPool, settings: Mapping[str, 
     if isinstance(given, CachedReplayBuffer):
         if settings["warm_start"] is not None:
             raise UsageError("a ready-made buffer begins with the steps that it holds; leave warm_start out")
-        _drop_given_sampler(given)
+        drop_given_sampler(given)
         given.bind(*spaces, columns=usual.columns, seed=usual.seed)
         return given
     factory = _factory(given, "buffer", "a tl.CachedReplayBuffer")
@@ -135,7 +135,8 @@ def _hindsight_options(settings: Mapping[str, Any]) -> dict[str, Any] | None:
     return options if share is None else options | {"share": share}
 
 
-def _drop_given_sampler(buffer: CachedReplayBuffer) -> None:
+def drop_given_sampler(buffer: CachedReplayBuffer) -> None:
+    """Take from `buffer` the sampler that an earlier run gave it."""
     given = _GIVEN.pop(buffer, None)
     if given is not None and given() is sampler_of(buffer):
         buffer.sampler = None

@@ -110,6 +110,7 @@ class Search:
         self._say = say
         self._running: dict[Path, optuna.Trial] = {}
         self._settings = start.resolved()
+        self._budget = start.budget()
         self._rungs: dict[int, int] = {}  # the last that each trial has reported
 
     def run(self, trials: int, workers: int, deadline: float) -> list[FrozenTrial]:
@@ -171,12 +172,12 @@ class Search:
         """
         trial = self._running[run_dir]
         for step, mean in read_evaluations(run_dir):
-            rung = step * RUNGS // self._settings["total_steps"]
+            rung = step * RUNGS // self._budget
             if rung > self._rungs.get(trial.number, 0):
                 self._rungs[trial.number] = rung
                 trial.report(mean, rung)
                 if rung < RUNGS and trial.should_prune():
-                    return f"was pruned at step {step:,} with {mean:.1f}"
+                    return f"was pruned at {self._start.unit.short} {step:,} with {mean:.1f}"
         return None
 
     def _prune(self, run_dir: Path, outcome: str) -> None:
@@ -188,7 +189,7 @@ class Search:
         if outcome := self._report(run_dir):
             self._prune(run_dir, outcome)
         elif failure is None:
-            score = final_return(run_dir, self._settings["total_steps"])
+            score = final_return(run_dir, self._budget)
             self._close(run_dir, TrialState.COMPLETE, f"scored {score:.1f}", score)
         else:
             # The sampler learns to avoid what was pruned, and learns nothing from what failed.
