@@ -44,7 +44,7 @@ class BitFlip(gym.Env):
 
 
 if __name__ == "__main__":
-    settings = {"hidden_sizes": [128], "gamma": 0.9, "n_step": 1, "eval_every": None}
-    policy = tl.train("dqn", BitFlip, hindsight=True, total_steps=10_000, **settings).policy
+    settings = {"preset": "plain", "hidden_sizes": [128], "gamma": 0.9, "target_every": 100}
+    policy = tl.train("dqn", BitFlip, hindsight=True, total_steps=8000, **settings).policy
     scores = tl.evaluate(policy, tl.make_envs(BitFlip, 10, seed=1), 100, log_info=["is_success"])
     print(f"arrived in {100 * scores.info_means['is_success']:.0f} of 100 episodes")

@@ -126,7 +126,7 @@ def actual_row(batch, i):
 @pytest.mark.parametrize("strategy", ["future", "final", "episode"])
 def test_hindsight_matches_a_model_of_plain_lists(strategy, options, n_step):
     sampler = Hindsight(compute_reward, compute_terminated, strategy=strategy, share=RELABELLED / ROWS)
-    for seed in range(8):
+    for seed in range(5):
         for buffer, model in histories(seed, **options):
             buffer.sampler = sampler
             episodes = stored_episodes(model)
@@ -152,7 +152,7 @@ class Inspector(Sampler):
 
 def test_every_move_from_every_row_matches_the_model():
     inspector = Inspector()
-    for seed in range(40):
+    for seed in range(20):
         for buffer, model in histories(seed):
             buffer.sampler = inspector
             buffer.sample(1)

@@ -137,9 +137,9 @@ def test_a_run_on_a_dataset_samples_as_asked_and_resumes_exactly(settings, tmp_p
 
 def test_a_dataset_is_standardised_by_goals_like_those_that_are_learned_from():
     data = dataset()
-    policy = tl.train("dqn", Line, dataset=data, hindsight=True, normalize_obs=True, **OFFLINE).policy
-    goals = [*data.transitions().obs_next["achieved_goal"][:32, 0], *[50] * 8]
-    assert policy.obs_moments.mean[1] == pytest.approx(sum(goals) / 40)
+    settings = OFFLINE | {"hindsight": True, "hindsight_share": 1.0, "normalize_obs": True}
+    policy = tl.train("dqn", Line, dataset=data, **settings).policy
+    assert policy.obs_moments.mean[1] == pytest.approx(data.transitions().obs_next["achieved_goal"].mean())
     assert data.sampler is None
 
 
