@@ -21,6 +21,7 @@ PRINTS = {
     "save_and_load_buffer": (r"1000 steps, equal: True\nobservations: \(1000, 3\)\n(100) updates", 100),
     "custom_env": (r"arrived in (\d+) of 100", 90),
     "custom_network": (r"backend fused, the same action for (\d+) of 100", 100),
+    "goals": (r"arrived in (\d+) of 100", 90),
     "many_agents": (r"fetched in (\d+) of 100", 90),
     "taxi": (r"DQN \d+\.\d, PPO (\d+)", 1),
     "new_algorithm": (r"return (\d+) after \d+ env steps\nbackend fused", 200),
