@@ -57,7 +57,7 @@ class DiscreteSACPolicy(Policy):
     )
     initial_alpha: float = setting(1.0, "Where a learned temperature starts.", above=0, fixed=True)
     target_entropy_ratio: float = setting(
-        0.5,
+        0.8,
         "The entropy that it aims at, as a share of the log of the number of legal actions.",
         at_least=0,
         at_most=1,
