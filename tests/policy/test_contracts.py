@@ -51,7 +51,6 @@ REFUSALS = {(name, kind): refusal(name, space) for name in ALGORITHMS for kind, 
 KINDS = {name: [kind for kind in ("box", "choice") if not REFUSALS[name, kind]] for name in ALGORITHMS}
 CASES = [(name, kind) for name in ALGORITHMS for kind in KINDS[name]]
 REPLAY_CASES = [(name, kind) for name, kind in CASES if not ALGORITHMS[name].on_policy]
-NEEDS_SECOND_DERIVATIVES = {"trpo"}
 FOR_COLLECTING = ("num_envs", "replay", "step_per_collect", "update_per_step", "start_steps", "buffer_size")
 
 each_algorithm = pytest.mark.parametrize("name", ALGORITHMS)
@@ -319,7 +318,9 @@ def test_importance_weights_change_the_step_unless_the_docstring_says_that_it_us
     if not uses_none:
         batch.weight[:5] = 0
         other_rew = batch.rew + 3 * (batch.weight == 0)
-        assert_same_weights(learn(make(name, kind), batch), learn(make(name, kind), batch, rew=other_rew))
+        first, second = (learn(make(name, kind), batch, rew=rew) for rew in (batch.rew, other_rew))
+        # Not the buffers, which may hold statistics of all rows.
+        assert all(a.equal(b) for a, b in zip(first.parameters(), second.parameters(), strict=True))
 
 
 @pytest.mark.parametrize(("name", "kind"), REPLAY_CASES)
@@ -362,14 +363,13 @@ def test_it_runs_fused_and_computes_what_torch_does(name, kind):
             for policy in (fused, plain)
         )
         np.testing.assert_allclose(got, wanted, atol=1e-4)
-    assert fused.backend == "fused" or name in NEEDS_SECOND_DERIVATIVES, fused.backend_reason
+    assert fused.backend == "fused", fused.backend_reason
 
 
 @each_algorithm
 @pytest.mark.parametrize("saved_on", BACKENDS)
 def test_a_file_carries_training_on_with_either_backend(name, saved_on, tmp_path, monkeypatch):
-    asked = {"fused": "auto" if name in NEEDS_SECOND_DERIVATIVES else "fused", "torch": "torch"}
-    settings = {"lr": tl.Schedule(1e-3, 0, 100), "activation": torch.nn.Tanh, "backend": asked[saved_on]}
+    settings = {"lr": tl.Schedule(1e-3, 0, 100), "activation": torch.nn.Tanh, "backend": saved_on}
     policy = make(name, **settings, **({"gamma": 0.9} if learns_from_rewards(name) else {}))
     policy.env_steps = 30
     for _ in range(3):  # which ends within a period
@@ -377,12 +377,11 @@ def test_a_file_carries_training_on_with_either_backend(name, saved_on, tmp_path
     policy.save(tmp_path / "policy.h5")
     for entry in ("load", "loads", "Unpickler"):
         monkeypatch.setattr(pickle, entry, None)
-    twins = {backend: tl.load_policy(tmp_path / "policy.h5", backend=asked[backend]) for backend in BACKENDS}
+    twins = {backend: tl.load_policy(tmp_path / "policy.h5", backend=backend) for backend in BACKENDS}
     monkeypatch.undo()
     for loaded_on, loaded in twins.items():
-        assert type(loaded) is type(policy)
-        assert loaded.backend == loaded_on or asked[loaded_on] == "auto"
-        assert loaded.settings == policy.settings | {"backend": asked[loaded_on]}
+        assert (type(loaded), loaded.backend) == (type(policy), loaded_on)
+        assert loaded.settings == policy.settings | {"backend": loaded_on}
         np.testing.assert_equal(loaded.get_state(), policy.get_state())
     batch = batch_for(policy, seed=1)
     update(policy, batch)
