@@ -263,9 +263,14 @@ DAMAGE = {
 }
 
 
+@pytest.fixture(scope="module")
+def sound_run(tmp_path_factory):
+    return train("dqn", tmp_path_factory.mktemp("sound"), total_steps=100).run_dir
+
+
 @pytest.mark.parametrize("message", DAMAGE)
-def test_a_damaged_run_is_refused_and_left_as_it_is(message, run):
-    train("dqn", run, total_steps=100)
+def test_a_damaged_run_is_refused_and_left_as_it_is(message, sound_run, run):
+    shutil.copytree(sound_run, run)
     DAMAGE[message](run)
     before = contents(run)
     with pytest.raises(tl.UsageError, match=message):

@@ -68,11 +68,10 @@ class Nested(Counter):
 def test_the_seed_alone_decides_the_weights(algorithm, tmp_path):
     first = train(algorithm)
     assert first.policy.backend == "fused"
-    for same in ({}, {"workers": 2}, {"run_dir": tmp_path, "checkpoint_every": 130, "log_every": 1}):
-        again = train(algorithm, **same)
-        assert (weights(again.policy), again.evaluations) == (weights(first.policy), first.evaluations)
+    again = train(algorithm, workers=2)
+    assert (weights(again.policy), again.evaluations) == (weights(first.policy), first.evaluations)
     assert weights(train(algorithm, eval_every=None).policy) == weights(first.policy)
-    often = train(algorithm, eval_every=30)
+    often = train(algorithm, tmp_path, eval_every=30, checkpoint_every=130, log_every=1)
     assert weights(often.policy) == weights(first.policy)
     assert set(often.evaluations) > set(first.evaluations)
     assert weights(train(algorithm, seed=1).policy) != weights(first.policy)

@@ -1,6 +1,7 @@
 """The fused backend runs only where it computes the same thing, and follows the networks when they change."""
 
 import copy
+import functools
 
 import numpy as np
 import pytest
@@ -69,13 +70,22 @@ def there_and_back(policy):
     return policy.to(torch.float64).to(torch.float32)
 
 
+@functools.cache
+def undisturbed(name):
+    """A policy after three updates, and their batches."""
+    policy, batches = make(name), []
+    for seed in range(3):
+        batches.append(batch_for(policy, seed=seed))
+        policy.update(batches[-1])
+    return policy, batches
+
+
 @algorithms
 @pytest.mark.parametrize("detach", [copy.deepcopy, assign, revector, there_and_back])
 def test_views_are_bound_again_after_torch_detaches_them(name, detach):
-    untouched, policy = make(name), make(name)
-    for seed in range(3):
-        batch = batch_for(untouched, seed=seed)
-        untouched.update(batch)
+    untouched, batches = undisturbed(name)
+    policy = make(name)
+    for batch in batches:
         policy.update(batch)
         policy = detach(policy)
     assert policy.backend == "fused"
