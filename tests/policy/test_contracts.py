@@ -51,7 +51,6 @@ REFUSALS = {(name, kind): refusal(name, space) for name in ALGORITHMS for kind, 
 KINDS = {name: [kind for kind in ("box", "choice") if not REFUSALS[name, kind]] for name in ALGORITHMS}
 CASES = [(name, kind) for name in ALGORITHMS for kind in KINDS[name]]
 REPLAY_CASES = [(name, kind) for name, kind in CASES if not ALGORITHMS[name].on_policy]
-FOR_COLLECTING = ("num_envs", "replay", "step_per_collect", "update_per_step", "start_steps", "buffer_size")
 
 each_algorithm = pytest.mark.parametrize("name", ALGORITHMS)
 each_kind_of_action = pytest.mark.parametrize(("name", "kind"), CASES)
@@ -119,27 +118,22 @@ def toy_env(kind):
     return partial(Drift, kind) if kind == "box" else partial(Masked, 7, n=5, start=-2)
 
 
-@functools.cache
 def needs_dataset(name):
-    try:
-        rehearse(name, toy_env(KINDS[name][0]), preset="plain", **narrow(ALGORITHMS[name], (8,)))
-    except tl.UsageError as error:
-        if "dataset" not in str(error):
-            raise
-        return True
-    return False
+    return getattr(ALGORITHMS[name], "offline_only", False)
 
 
-def source(name, env, folder):
-    """The settings of `train` that give the algorithm steps of `env`: none, or a dataset of random ones."""
-    if not needs_dataset(name):
-        return {}
+def random_dataset(env, folder):
     with tl.make_envs(env, seed=0) as envs:
         buffer = tl.CachedReplayBuffer(100)
         actor = helpers.make("ppo", envs.observation_space, envs.action_space)
         tl.Collector(actor, envs, buffer, seed=0).collect(n_step=100, random=True)
-    buffer.save(folder / "data.h5")
-    return {"dataset": folder / "data.h5"}
+    buffer.save_hdf5(folder / "data.h5")
+    return folder / "data.h5"
+
+
+def source(name, env, folder):
+    """The settings of `train` that give the algorithm steps of `env`: none, unless it needs a dataset."""
+    return {"dataset": random_dataset(env, folder)} if needs_dataset(name) else {}
 
 
 def first_other_named(name, message):
@@ -299,10 +293,10 @@ def test_masks_are_obeyed_in_acting_and_matter_in_learning(name):
 
 @pytest.mark.parametrize(("name", "kind"), REPLAY_CASES)
 def test_a_target_bootstraps_by_each_rows_own_discount(name, kind):
-    policy = make(name, kind, gamma=0.5)
     if not learns_from_rewards(name):
-        assert "n_step" not in policy.settings
+        assert "n_step" not in declared(ALGORITHMS[name])
         return
+    policy = make(name, kind, gamma=0.5)
     batch = batch_for(policy)
     learn(policy, batch, discount=np.where(batch.terminated, 0, 0.125))  # as for a sum of three rewards
     assert_same_weights(policy, learn(make(name, kind, gamma=0.125), batch))
@@ -390,27 +384,38 @@ def test_a_file_carries_training_on_with_either_backend(name, saved_on, tmp_path
         assert_same_weights(loaded, policy, atol=0 if saved_on == loaded_on else 3e-5)
 
 
-@each_kind_of_action
+@pytest.mark.parametrize(
+    ("name", "kind", "steps_from"),
+    [(name, kind, "env") for name, kind in CASES if not needs_dataset(name)]
+    + [(name, kind, "dataset") for name, kind in REPLAY_CASES],
+)
 @pytest.mark.filterwarnings("ignore:this run goes on without the callbacks")
-def test_a_run_resumes_to_the_same_bits(name, kind, tmp_path):
+def test_a_run_resumes_to_the_same_bits(name, kind, steps_from, tmp_path):
     whole, cut, env = tmp_path / "whole", tmp_path / "cut", toy_env(kind)
-    settings = tiny(name, total_steps=300, replay=True, **narrow(ALGORITHMS[name], (8,)))
-    settings |= dict.fromkeys(short_periods(name), 7)
+    if steps_from == "env":
+        settings = tiny(name, total_steps=300, replay=True, checkpoint_every=100)
+    else:
+        settings = {"dataset": random_dataset(env, tmp_path), "total_updates": 60, "checkpoint_every": 20}
+        settings |= {
+            "eval_every": 25,
+            "eval_episodes": 1,
+            "log_every": 15,
+            "batch_size": 8,
+            "progress": False,
+        }
+    settings |= narrow(ALGORITHMS[name], (8,)) | dict.fromkeys(short_periods(name), 7)
     if "n_step" in declared(ALGORITHMS[name]):
         settings["n_step"] = 3
     if learns_from_rewards(name) and not ALGORITHMS[name].on_policy:
         settings["prioritized"] = True
-    if needs_dataset(name):
-        settings = {key: value for key, value in settings.items() if key not in FOR_COLLECTING}
-        settings["total_updates"] = settings.pop("total_steps")
+    period = settings["checkpoint_every"]
 
     def copy_as_a_kill_would_leave_it(trainer):
-        if trainer.policy.env_steps >= 250 and not cut.exists():
+        if trainer.policy.env_steps >= 2.25 * period and not cut.exists():
             shutil.copytree(whole, cut)
 
-    settings |= source(name, env, tmp_path)
     wanted = tl.train(name, env, run_dir=whole, callbacks=[copy_as_a_kill_would_leave_it], **settings)
-    assert 200 <= tl.load_policy(cut).env_steps < 250
+    assert 2 * period <= tl.load_policy(cut).env_steps < 2.25 * period
     got = tl.resume(cut, env=env)
     assert (got.updates, got.evaluations) == (wanted.updates, wanted.evaluations)
     assert wanted.updates > 10
