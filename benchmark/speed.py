@@ -22,7 +22,7 @@ WORKS_OF_PART = {
     "contrib": CONTRIB_WORKS,
 }
 WITH_PEERS = ("one-core", "all-cores", "beyond-mlps", "contrib", "collecting", "buffer")
-PARTS = (*WITH_PEERS, "threads", "start-up", "released", "compiler", "td7")
+PARTS = (*WITH_PEERS, "threads", "start-up", "released", "compiler", "td7", "hindsight")
 IN_THE_PEERS_VENV = ("collecting", "buffer")  # they import envpool or Tianshou beside this library
 
 
@@ -59,6 +59,10 @@ def measure(part: str, args: argparse.Namespace) -> str:
         from timing.updates import td7_update
 
         return td7_update(args.repeat)
+    if part == "hindsight":
+        from timing.hindsight import hindsight_samples
+
+        return hindsight_samples(args.repeat)
     if part in ("one-core", "all-cores"):
         cores = training.CORES[:1] if part == "one-core" else training.CORES
         return training.against_peers(args.peers, works, args.repeat, cores)
