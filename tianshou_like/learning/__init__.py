@@ -6,6 +6,7 @@ from tianshou_like.learning.agent import Agent, legal_actions
 from tianshou_like.learning.base import Policy, Update
 from tianshou_like.learning.common import CommonSettings
 from tianshou_like.learning.continuous import ContinuousPolicy, learning_rates
+from tianshou_like.learning.ensembles import critic_ensemble
 from tianshou_like.learning.exploration import (
     best_legal,
     epsilon_greedy,
@@ -31,6 +32,7 @@ from tianshou_like.learning.returns import gae
 from tianshou_like.learning.rollout import Minibatch, Rollout
 from tianshou_like.learning.sampling import box_distribution, choice_distribution
 from tianshou_like.learning.settings import TrainingDefaults, setting
+from tianshou_like.learning.soft import SoftPolicy
 
 __all__ = [
     "Agent",
@@ -46,6 +48,7 @@ __all__ = [
     "Replay",
     "ReplayHooks",
     "Rollout",
+    "SoftPolicy",
     "TrainingDefaults",
     "Update",
     "add_temperature",
@@ -56,6 +59,7 @@ __all__ = [
     "choice_distribution",
     "clipped_value_loss",
     "compiled",
+    "critic_ensemble",
     "epsilon_greedy",
     "gae",
     "gaussian_noise",
