@@ -103,14 +103,17 @@ class CNN(nn.Module):
 
     def forward(self, *inputs: Tree) -> Tensor:
         """The outputs, one row for each row of the inputs."""
-        parts = [
-            self.towers[self._places[place]](leaf)
-            if place in self._places
-            else leaf.reshape(leaf.shape[0], -1)
-            for place, leaf in enumerate(tree_leaves(inputs))
-        ]
-        joined = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        joined = joined_features(self, inputs)
         return joined if self.head is None else self.head(joined)
+
+
+def joined_features(cnn: CNN, inputs: Tree) -> Tensor:
+    """What the head of `cnn` receives for `inputs`."""
+    parts = [
+        cnn.towers[cnn._places[place]](leaf) if place in cnn._places else leaf.reshape(leaf.shape[0], -1)
+        for place, leaf in enumerate(tree_leaves(inputs))
+    ]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
 
 class _Tower(nn.Module):
