@@ -1,0 +1,140 @@
+"""Behaviour cloning (Pomerleau 1988): supervised learning of a dataset's actions."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+from torch.distributions import Distribution
+
+from tianshou_like.core.acting import Action
+from tianshou_like.core.errors import UsageError
+from tianshou_like.core.schedule import Schedule
+from tianshou_like.core.tree import Array, Tree
+from tianshou_like.data import Batch
+from tianshou_like.learning import (
+    BoxActions,
+    Choices,
+    CommonSettings,
+    Policy,
+    TrainingDefaults,
+    Update,
+    action_codec,
+    choice_distribution,
+    compiled,
+    gaussian_noise,
+    legal_actions,
+    network_inputs,
+    refuse_unused,
+    setting,
+    taken_mask,
+)
+from tianshou_like.nets import acting, categorical, training_mode
+
+
+class BCPolicy(Policy):
+    """Imitates a dataset's actions, whatever their rewards: a Box by regression, choices by classification.
+
+    Args:
+        observation_space: That of one env.
+        action_space: That of one env.
+    """
+
+    actor: nn.Module = setting(
+        None,
+        "A module from observations to one unsquashed number for each dimension of a Box, or to a logit for "
+        "each value of each choice (two a bit for MultiBinary); None for an MLP.",
+    )
+    noise_std: float | Schedule = setting(
+        0.1, "Box only: the standard deviation of exploring noise, where the range is [-1, 1].", at_least=0
+    )
+    hidden_sizes = CommonSettings.hidden_sizes.changed(default=(256, 256))
+    normalize_obs = setting(True)
+    gamma = setting(0.99, "Unused, as rewards are.", search=None, fixed=True)
+    reward_clip = setting(None, "Unused, as rewards are.", fixed=True)
+
+    offline_only = True
+    edits_itself = False
+    defaults = TrainingDefaults(update_per_step=1.0, batch_size=256)
+    trainer_search: ClassVar[Mapping[str, Any]] = {"batch_size": [64, 128, 256]}
+
+    def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
+        super().__init__(observation_space, action_space, **settings)
+        refuse_unused(self, ["gamma", "reward_clip"], "BC ignores rewards (IQL and CQL use them)")
+        self.actions = action_codec(action_space)
+        if isinstance(self.actions, Choices):
+            refuse_unused(self, ["noise_std"], "BC explores discrete actions by sampling them")
+            self.__n_output = int(self.actions.bounds[-1])
+        else:
+            self.__n_output = self.actions.size
+        self.actor = self.network("actor", settings.get("actor"), self.__n_output)
+        self.add_optimizer("actor", "actor")
+
+    def act(
+        self,
+        obs: Tree,
+        *,
+        state: dict[str, Array] | None = None,
+        mask: Array | None = None,
+        rng: np.random.Generator | None = None,
+    ) -> Action:
+        """The actor's action, or its likeliest legal one; with `rng`, plus noise, or a sample."""
+        features = self.features(obs)
+        mask = self.actions.check_mask(mask, len(features))
+        out = self.__greedy(network_inputs(self, features, keep_bytes=True))
+        if isinstance(self.actions, BoxActions):
+            noise = self.now(self.noise_std) * gaussian_noise(rng, out.shape)
+            return Action(self.actions.to_env(out + noise))
+        if rng is not None:  # the largest logit after Gumbel noise is a sample of the softmax
+            out = out + rng.gumbel(size=out.shape)
+        if mask is not None:
+            out = np.where(mask, out, -np.inf)
+        best = [logits.argmax(1) for logits in np.split(out, self.actions.bounds[1:-1], 1)]
+        return Action(self.actions.to_env(np.stack(best, 1)))
+
+    @compiled(numpy=True, per_row=True)
+    def __greedy(self, obs: Tree) -> Any:
+        with acting(self.actor):
+            return self.greedy(obs).float()
+
+    def greedy(self, obs: Tree) -> Tensor:
+        """The action for a Box, through tanh if that is bounded; and otherwise the logits."""
+        out = self.actor(obs).reshape(-1, self.__n_output)
+        return out.tanh() if isinstance(self.actions, BoxActions) and self.actions.is_bounded else out
+
+    def row_losses(self, obs: Tree, act: Tensor, mask: Tensor | None) -> Tensor:
+        """Each row's squared error, averaged over a Box's dimensions; or -log pi(`act`) within `mask`."""
+        if isinstance(self.actions, BoxActions):
+            return (self.greedy(obs) - act).square().mean(1)
+        log_prob, _ = categorical(self.greedy(obs), self.actions.counts.tolist(), act, mask)
+        return -log_prob
+
+    def update(self, batch: Batch) -> Update:
+        """One gradient step on the `obs` and `act` of `batch`, and on its `mask` and `weight` if any."""
+        features = self.features(batch.obs)
+        act = self.actions.from_env(batch.act)
+        weight = np.array(vars(batch).get("weight", np.ones(len(act))), np.float32)
+        if weight.shape != (len(features),) or len(act) != len(features):
+            raise UsageError(f"each field needs one row a step, with one number a row in weight; got {batch}")
+        if not len(act):
+            raise UsageError("cannot update on an empty batch")
+        mask = taken_mask(self.actions, batch, act) if isinstance(self.actions, Choices) else None
+        obs = network_inputs(self, features, keep_bytes=True)
+        return Update({"loss": self.__learn(obs, act, mask, weight, self.now(self.lr))})
+
+    @compiled(numpy=True)
+    def __learn(self, obs: Tree, act: Tensor, mask: Tensor | None, weight: Tensor, lr: float) -> Any:
+        with training_mode(self.actor):
+            loss = (weight * self.row_losses(obs, act, mask)).mean()
+        self.optimizers["actor"].minimize(loss, lr)
+        return loss
+
+    def predict_distribution(self, obs: Tree, *, mask: Array | None = None) -> Distribution:
+        """The distribution over the env's legal discrete actions, for a batch of raw observations."""
+        if isinstance(self.actions, BoxActions):
+            raise UsageError("BCPolicy learns no distribution over a Box of actions; IQL and CQL do")
+        logits = torch.from_numpy(self.infer("actor", self.features(obs)))
+        mask = legal_actions(self.actions, obs, mask)
+        return choice_distribution(self.actions, logits, None if mask is None else torch.from_numpy(mask))
