@@ -5,11 +5,15 @@ They are import paths, as a user's would be, so that listing them does not impor
 
 ALGORITHM_PATHS = {
     "a2c": "tianshou_like.policy.a2c:A2CPolicy",
+    "bc": "tianshou_like.policy.bc:BCPolicy",
+    "cql": "tianshou_like.policy.cql:CQLPolicy",
     "ddpg": "tianshou_like.policy.ddpg:DDPGPolicy",
     "dqn": "tianshou_like.policy.dqn:DQNPolicy",
+    "iql": "tianshou_like.policy.iql:IQLPolicy",
     "ppo": "tianshou_like.policy.ppo:PPOPolicy",
     "sac": "tianshou_like.policy.sac:SACPolicy",
     "td3": "tianshou_like.policy.td3:TD3Policy",
+    "td3_bc": "tianshou_like.policy.td3_bc:TD3BCPolicy",
     "td7": "tianshou_like.policy.td7:TD7Policy",
     "tqc": "tianshou_like.policy.tqc:TQCPolicy",
 }

@@ -1,9 +1,10 @@
 """What algorithms are made of. The built-in ones use nothing else, so yours can do all that they do."""
 
 from tianshou_like.compiler import compiled
-from tianshou_like.learning.actions import BoxActions, Choices
+from tianshou_like.learning.actions import BoxActions, Choices, action_codec
 from tianshou_like.learning.agent import Agent, legal_actions
 from tianshou_like.learning.base import Policy, Update
+from tianshou_like.learning.checks import refuse_unused, taken_mask
 from tianshou_like.learning.common import CommonSettings
 from tianshou_like.learning.continuous import ContinuousPolicy, learning_rates
 from tianshou_like.learning.ensembles import critic_ensemble
@@ -24,6 +25,7 @@ from tianshou_like.learning.losses import (
     standardized,
     temperature_loss,
 )
+from tianshou_like.learning.many_actions import q_of_many
 from tianshou_like.learning.networks import build_mlp, network_inputs
 from tianshou_like.learning.on_policy import OnPolicy
 from tianshou_like.learning.parts import Critics, add_temperature, as_number, move_target
@@ -51,6 +53,7 @@ __all__ = [
     "SoftPolicy",
     "TrainingDefaults",
     "Update",
+    "action_codec",
     "add_temperature",
     "as_number",
     "best_legal",
@@ -70,10 +73,13 @@ __all__ = [
     "network_inputs",
     "noise_columns",
     "noisy_action",
+    "q_of_many",
     "quantile_huber_loss",
+    "refuse_unused",
     "setting",
     "squared_td_loss",
     "standardized",
+    "taken_mask",
     "temperature_loss",
     "to_replay",
 ]

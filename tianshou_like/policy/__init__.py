@@ -13,11 +13,15 @@ from tianshou_like.policy.registry import load_policy as load_policy
 
 if TYPE_CHECKING:  # for editors, which cannot follow the catalog
     from tianshou_like.policy.a2c import A2CPolicy as A2CPolicy
+    from tianshou_like.policy.bc import BCPolicy as BCPolicy
+    from tianshou_like.policy.cql import CQLPolicy as CQLPolicy
     from tianshou_like.policy.ddpg import DDPGPolicy as DDPGPolicy
     from tianshou_like.policy.dqn import DQNPolicy as DQNPolicy
+    from tianshou_like.policy.iql import IQLPolicy as IQLPolicy
     from tianshou_like.policy.ppo import PPOPolicy as PPOPolicy
     from tianshou_like.policy.sac import SACPolicy as SACPolicy
     from tianshou_like.policy.td3 import TD3Policy as TD3Policy
+    from tianshou_like.policy.td3_bc import TD3BCPolicy as TD3BCPolicy
     from tianshou_like.policy.td7 import TD7Policy as TD7Policy
     from tianshou_like.policy.tqc import TQCPolicy as TQCPolicy
 else:
