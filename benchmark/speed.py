@@ -14,9 +14,9 @@ ROOT = Path(__file__).resolve().parent.parent
 RELEASE = "c5a4ad4"  # 0.1.0
 MLP_WORKS = ("sac", "td3", "ppo", "dqn")
 WORKS = (*MLP_WORKS, "lstm", "pong")
-WITH_PEERS = ("one-core", "all-cores", "beyond-mlps", "collecting", "buffer")
+WITH_PEERS = ("one-core", "all-cores", "beyond-mlps", "collecting", "buffer", "offline")
 PARTS = (*WITH_PEERS, "threads", "start-up", "released", "compiler")
-IN_THE_PEERS_VENV = ("collecting", "buffer")  # they import envpool or Tianshou beside this library
+IN_THE_PEERS_VENV = ("collecting", "buffer", "offline")  # they import a peer beside this library
 
 
 def machine() -> str:
@@ -61,6 +61,10 @@ def measure(part: str, args: argparse.Namespace) -> str:
         from timing.collecting import collecting
 
         return collecting(args.repeat)
+    if part == "offline":
+        from timing.offline import against_d3rlpy
+
+        return against_d3rlpy(args.repeat)
     from timing import buffers
 
     return "\n\n".join(job(args.repeat) for job in (buffers.against_tianshou, buffers.scaling, buffers.files))
