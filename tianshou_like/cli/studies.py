@@ -20,7 +20,10 @@ def train(config: str | None, settings: dict[str, Any], **arguments: Any) -> Non
     # An argument that was left out is None, but for the seed: there None asks for a fresh one.
     given = {name: value for name, value in arguments.items() if value is not None or name == "seed"}
     merged: dict[str, Any] = {"total_steps": None, "seed": 0, "run_dir": None} | saved | given | settings
+    is_offline = merged.get("dataset") is not None
     for name in ("algorithm", "env"):
+        if name == "env" and is_offline and merged.setdefault(name, None) is None:
+            continue
         if not isinstance(merged.get(name), str):
             where = "or --config FILE" if config is None else f'or add {name} = "..." to {config}'
             raise UsageError(f"no {name} is given; run tianshou-like train ALGORITHM ENV, {where}")
@@ -68,7 +71,7 @@ def _list_runs(file: str, out: str | None, *, remote: bool) -> None:
     validate(jobs, folder, remote=remote)
     finished = [is_finished(folder / job.folder) for job in jobs]
     for job, is_done, steps in zip(jobs, finished, budgets(jobs)):
-        print(f"{'finished' if is_done else 'to do':10}{job}, {steps:,} env steps")
+        print(f"{'finished' if is_done else 'to do':10}{job}, {steps:,} {job.unit.noun}s")
     print(f"{count(len(jobs), 'run')}, of which {sum(finished)} finished")
 
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 def train(
     algorithm: str,
-    env: str,
+    env: str | None,
     total_steps: int | None,
     seed: int,
     run_dir: str | None,
@@ -36,7 +36,9 @@ def train(
             raise UsageError(f"--{name} is not a flag; write: tianshou-like train ALGORITHM ENV")
     if options["run_dir"] is None:
         # The token keeps apart the runs that a shell loop starts within one second.
-        stem = f"{algorithm.lower()}-{env}-seed{options['seed']}-{time.strftime('%Y%m%d-%H%M%S')}"
+        stem = (
+            f"{algorithm.lower()}-{env or 'offline'}-seed{options['seed']}-{time.strftime('%Y%m%d-%H%M%S')}"
+        )
         options["run_dir"] = os.path.join("runs", re.sub(r"[^\w.-]+", "_", f"{stem}-{secrets.token_hex(2)}"))
     from tianshou_like.experiments.runs import announcing
 
@@ -115,11 +117,14 @@ def _report(run_dir: str, run: Callable[[], "TrainResult"]) -> None:
         if Path(run_dir, "settings.json").expanduser().exists():
             print(f"stopped; carry on with: tianshou-like resume {shlex.quote(run_dir)}", file=sys.stderr)
         raise
-    counts = f"{result.env_steps:,} env steps and {result.updates:,} updates"
+    counts = f"{result.updates:,} updates"
+    if result.env_steps:
+        counts = f"{result.env_steps:,} env steps and {counts}"
     print(f"{counts} on the {result.policy.backend} backend")
     if result.best:
         last = result.evaluations[-1].return_mean
-        print(f"return: last {last:.1f}, best {result.best.return_mean:.1f} at step {result.best.env_step:,}")
+        best = result.best
+        print(f"return: last {last:.1f}, best {best.return_mean:.1f} at {best.unit.short} {best.clock:,}")
     print(f"run directory: {run_dir}")
 
 

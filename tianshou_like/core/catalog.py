@@ -8,13 +8,17 @@ ALGORITHM_PATHS = {
     "bc": "tianshou_like.policy.bc:BCPolicy",
     "cql": "tianshou_like.policy.cql:CQLPolicy",
     "ddpg": "tianshou_like.policy.ddpg:DDPGPolicy",
+    "discrete_sac": "tianshou_like.policy.discrete_sac:DiscreteSACPolicy",
     "dqn": "tianshou_like.policy.dqn:DQNPolicy",
     "iql": "tianshou_like.policy.iql:IQLPolicy",
     "ppo": "tianshou_like.policy.ppo:PPOPolicy",
+    "qrdqn": "tianshou_like.policy.qrdqn:QRDQNPolicy",
+    "rainbow": "tianshou_like.policy.rainbow:RainbowPolicy",
     "sac": "tianshou_like.policy.sac:SACPolicy",
     "td3": "tianshou_like.policy.td3:TD3Policy",
     "td3_bc": "tianshou_like.policy.td3_bc:TD3BCPolicy",
     "td7": "tianshou_like.policy.td7:TD7Policy",
     "tqc": "tianshou_like.policy.tqc:TQCPolicy",
+    "trpo": "tianshou_like.policy.trpo:TRPOPolicy",
 }
 CLASS_NAMES = [path.partition(":")[2] for path in ALGORITHM_PATHS.values()]
