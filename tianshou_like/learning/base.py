@@ -93,6 +93,8 @@ class Policy(WithNetworks):
 
     on_policy: bool = False
     """Whether `update` takes the latest rollout, once, instead of samples from the whole buffer."""
+    offline_only: bool = False
+    """Whether it makes no sense without a dataset, so that `train` refuses it without one."""
     defaults: ClassVar[TrainingDefaults] = TrainingDefaults()
     trainer_search: ClassVar[Mapping[str, Any]] = {}
     """The values of the trainer's settings that `tune` tries."""
