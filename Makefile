@@ -36,7 +36,9 @@ bench: setup
 agreement: $(PEERS)/.installed
 	$(PEERS)/bin/python benchmark/agreement.py $(ARGS)
 
+# Many tests start a Python, which reads bytecode even where it may not write any.
 test: setup
+	$(BIN)/python -m compileall -q tianshou_like
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 test-quick: setup

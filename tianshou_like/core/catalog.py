@@ -7,6 +7,7 @@ ALGORITHM_PATHS = {
     "a2c": "tianshou_like.policy.a2c:A2CPolicy",
     "bc": "tianshou_like.policy.bc:BCPolicy",
     "cql": "tianshou_like.policy.cql:CQLPolicy",
+    "crossq": "tianshou_like.policy.crossq:CrossQPolicy",
     "ddpg": "tianshou_like.policy.ddpg:DDPGPolicy",
     "discrete_sac": "tianshou_like.policy.discrete_sac:DiscreteSACPolicy",
     "dqn": "tianshou_like.policy.dqn:DQNPolicy",

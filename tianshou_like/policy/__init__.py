@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # for editors, which cannot follow the catalog
     from tianshou_like.policy.a2c import A2CPolicy as A2CPolicy
     from tianshou_like.policy.bc import BCPolicy as BCPolicy
     from tianshou_like.policy.cql import CQLPolicy as CQLPolicy
+    from tianshou_like.policy.crossq import CrossQPolicy as CrossQPolicy
     from tianshou_like.policy.ddpg import DDPGPolicy as DDPGPolicy
     from tianshou_like.policy.discrete_sac import DiscreteSACPolicy as DiscreteSACPolicy
     from tianshou_like.policy.dqn import DQNPolicy as DQNPolicy
