@@ -139,7 +139,7 @@ def source(name, env, folder):
         buffer = tl.CachedReplayBuffer(100)
         actor = helpers.make("ppo", envs.observation_space, envs.action_space)
         tl.Collector(actor, envs, buffer, seed=0).collect(n_step=100, random=True)
-    buffer.save(folder / "data.h5")
+    buffer.save_hdf5(folder / "data.h5")
     return {"dataset": folder / "data.h5"}
 
 
@@ -300,10 +300,10 @@ def test_masks_are_obeyed_in_acting_and_matter_in_learning(name):
 
 @pytest.mark.parametrize(("name", "kind"), REPLAY_CASES)
 def test_a_target_bootstraps_by_each_rows_own_discount(name, kind):
-    policy = make(name, kind, gamma=0.5)
     if not learns_from_rewards(name):
-        assert "n_step" not in policy.settings
+        assert "n_step" not in make(name, kind).settings
         return
+    policy = make(name, kind, gamma=0.5)
     batch = batch_for(policy)
     learn(policy, batch, discount=np.where(batch.terminated, 0, 0.125))  # as for a sum of three rewards
     assert_same_weights(policy, learn(make(name, kind, gamma=0.125), batch))
