@@ -25,6 +25,11 @@ def import_dataset(path: PathLike) -> CachedReplayBuffer:
         path: A Tianshou buffer's HDF5 file, a D4RL or d3rlpy 1 file, a Minari dataset's folder or HDF5
             file, or a buffer or checkpoint of this library's.
     """
+    return read_dataset(path, compact=False)
+
+
+def read_dataset(path: PathLike, *, compact: bool) -> CachedReplayBuffer:
+    """`import_dataset`. With `compact`, the buffer stores each observation once where the file does."""
     path = Path(path).expanduser()
     if path.is_dir():
         path = find_minari_file(path)
@@ -35,14 +40,14 @@ def import_dataset(path: PathLike) -> CachedReplayBuffer:
         if "_meta" in names:
             steps = read_tianshou(file)
         elif any(name.startswith("episode_") for name in names) and "observations" not in names:
-            steps = read_minari(file, path)
+            return read_minari(file, path, store_obs_next=not compact)
         elif "observations" in names:
             steps = read_d4rl(file)
         else:
             raise FileFormatError(
                 f"a foreign HDF5 file, not a Tianshou, Minari or D4RL dataset; it holds {sorted(names)[:8]}"
             )
-        buffer, doubts = to_buffer(steps)
+        buffer, doubts = to_buffer(steps, store_obs_next=not compact or "obs_next" in steps.rows)
     if doubts:
-        warnings.warn(f"{path}: {'; '.join(doubts)}", stacklevel=2)
+        warnings.warn(f"{path}: {'; '.join(doubts)}", stacklevel=3)
     return buffer

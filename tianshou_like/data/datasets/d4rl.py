@@ -7,7 +7,7 @@ from tianshou_like.core import hdf5
 from tianshou_like.core.errors import FileFormatError
 from tianshou_like.core.tree import Tree
 from tianshou_like.data.batch import Batch
-from tianshou_like.data.datasets.steps import Steps, as_flags, as_vector, load, open_tree
+from tianshou_like.data.datasets.steps import Steps, as_flags, as_vector, load, open_tree, select
 
 __all__ = ["read_d4rl"]
 
@@ -19,7 +19,8 @@ _OPTIONAL = (*_TIME_LIMITS, "episode_terminals", "next_observations")
 def read_d4rl(file: h5py.File) -> Steps:
     """The steps in `file`, as those of one env. Its `infos` and `metadata` are not read."""
     names = [*_REQUIRED, *(name for name in _OPTIONAL if name in file)]
-    data = load({name: open_tree(file, name) for name in names})
+    unread = ["observations", "next_observations", *([] if "discrete_action" in file else ["actions"])]
+    data = load({name: open_tree(file, name) for name in names}, unread=unread)
     terminated = as_flags("terminals", data["terminals"])
     truncated = np.zeros_like(terminated)
     for name in data.keys() & _TIME_LIMITS:
@@ -32,7 +33,7 @@ def read_d4rl(file: h5py.File) -> Steps:
         rew=as_vector("rewards", data["rewards"]),
         terminated=terminated,
         truncated=truncated,
-        env_id=np.zeros(len(terminated), np.int64),
+        env_id=np.broadcast_to(np.int64(0), len(terminated)),
         last=np.zeros_like(terminated),
     )
     doubts = [_doubt_about(file, name, rows) for name in file if name not in names]
@@ -69,7 +70,7 @@ def _from_arrivals(rows: Batch) -> Batch:
     The last row of an episode then holds its final observation, and is no step.
     """
     starts = np.flatnonzero(~(rows.terminated | rows.truncated)[:-1])
-    before, steps = rows[starts], rows[starts + 1]
+    before, steps = select(rows, starts), select(rows, starts + 1)
     steps.obs_next = steps.obs
     steps.obs = before.obs
     steps.act = before.act

@@ -17,7 +17,15 @@ from tianshou_like.core.errors import FileFormatError, require
 from tianshou_like.core.spaces import Leaf, assemble, leaves, space_from_json
 from tianshou_like.core.tree import Array, Tree, tree_leaves, tree_map
 from tianshou_like.data.batch import Batch
-from tianshou_like.data.datasets.steps import Steps, as_flags, as_vector, open_tree
+from tianshou_like.data.buffer import CachedReplayBuffer
+from tianshou_like.data.datasets.steps import (
+    Steps,
+    as_flags,
+    as_vector,
+    episodes_to_buffer,
+    open_tree,
+    to_buffer,
+)
 from tianshou_like.data.options import SPACES
 
 __all__ = ["MAIN", "METADATA", "find_minari_file", "leaf_name", "read_minari"]
@@ -36,7 +44,7 @@ def find_minari_file(folder: Path) -> Path:
     raise FileFormatError(f"{folder} is a directory, but not a Minari dataset: it has no data/{MAIN}")
 
 
-def read_minari(file: h5py.File, path: Path) -> Steps:
+def read_minari(file: h5py.File, path: Path, *, store_obs_next: bool) -> CachedReplayBuffer:
     """The episodes in `file`, in the order of their numbers, as those of one env."""
     beside = path.with_name(METADATA)
     metadata = json.loads(beside.read_bytes()) if beside.is_file() else file.attrs  # as before Minari 0.5
@@ -50,13 +58,22 @@ def read_minari(file: h5py.File, path: Path) -> Steps:
     def claim(nbytes: float) -> None:
         nonlocal total
         total += nbytes
-        hdf5.check_memory("importing it", 3 * total)  # the episodes, all of them joined, and the buffer
+        hdf5.check_memory("importing it", 3 * total)  # at most the episodes, all joined, and the buffer
 
-    episodes = [_read_episode(file, name, spaces, claim) for name in names]
-    if not episodes:
+    cache = file.id.get_mdc_config()  # each group is visited in turn, so HDF5 need not remember them all
+    cache.min_size = cache.initial_size = cache.max_size = 2**18
+    cache.set_initial_size = True
+    file.id.set_mdc_config(cache)
+    env_spec_json = metadata.get("env_spec")
+    episodes = (_read_episode(file, name, spaces, claim) for name in names)
+    if spaces is not None:
+        n_step = sum(hdf5.dataset(file, f"{name}/rewards").size for name in names)
+        batches = (Batch(**rows) for rows in episodes)
+        return episodes_to_buffer(batches, n_step, spaces, env_spec_json, store_obs_next=store_obs_next)
+    if not names:
         raise FileFormatError("holds no steps")
-    rows = Batch(**tree_map(lambda *parts: np.concatenate(parts), *episodes))
-    return Steps(rows, spaces, env_spec_json=metadata.get("env_spec"))
+    rows = Batch(**tree_map(lambda *parts: np.concatenate(parts), *episodes))  # to infer the spaces from
+    return to_buffer(Steps(rows, env_spec_json=env_spec_json), store_obs_next=store_obs_next)[0]
 
 
 def _read_episode(

@@ -1,6 +1,8 @@
 """What the importers share: checked reading, and the way from plain arrays to a buffer."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +16,21 @@ from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.core.tree import Array, Tree, tree_leaves, tree_map
 from tianshou_like.data.batch import Batch
 from tianshou_like.data.buffer import CachedReplayBuffer, storage_of
+from tianshou_like.data.datasets.file_rows import FileRows
 
-__all__ = ["Steps", "as_flags", "as_vector", "follows", "load", "open_tree", "to_buffer"]
+__all__ = [
+    "Steps",
+    "as_flags",
+    "as_vector",
+    "episodes_to_buffer",
+    "follows",
+    "load",
+    "open_tree",
+    "select",
+    "to_buffer",
+]
 
-_CHUNK_BYTES = 2**23
+_CHUNK_BYTES = 2**19
 _MAX_DEPTH = 16
 _MAX_ENVS = 2**20
 
@@ -28,15 +41,13 @@ class Steps:
 
     Args:
         rows: The steps by env and then time, with `last` where the source says that a run of steps stops.
-            `obs_next` is absent if the source has none.
-        spaces: The observation and action spaces, if the source states them.
+            `obs_next` is absent if the source has none. Observations and actions may be `FileRows`.
         caveat: What to add to the warning about rows left out.
         doubts: What to warn of in any case.
         env_spec_json: The env, if the source states it.
     """
 
     rows: Batch
-    spaces: tuple[Space[Any], Space[Any]] | None = None
     caveat: str = ""
     doubts: tuple[str, ...] = ()
     env_spec_json: str | None = None
@@ -63,13 +74,32 @@ def open_tree(group: h5py.Group, name: str) -> Tree:
     return visit(name, 0)
 
 
-def load(datasets: dict[str, Tree]) -> dict[str, Tree]:
-    """Read datasets that must all have the same number of rows."""
+def load(datasets: dict[str, Tree], *, unread: Collection[str] = ()) -> dict[str, Tree]:
+    """Read datasets that must all have the same number of rows.
+
+    Those named in `unread` become `FileRows`, if they have several numbers a row.
+    """
     leaves = tree_leaves(datasets)
     if len({leaf.shape[:1] for leaf in leaves}) != 1 or not leaves[0].shape:
         raise FileFormatError(f"its arrays differ in length: { {leaf.name: leaf.shape for leaf in leaves} }")
     hdf5.check_memory("importing it", 2.0 * sum(leaf.nbytes for leaf in leaves))
-    return tree_map(lambda leaf: leaf[()], datasets)
+
+    def read(leaf: h5py.Dataset) -> Array:
+        return leaf[()]
+
+    def defer(leaf: h5py.Dataset) -> Array | FileRows:
+        return FileRows(leaf) if math.prod(leaf.shape[1:]) > 1 else read(leaf)
+
+    return {name: tree_map(defer if name in unread else read, tree) for name, tree in datasets.items()}
+
+
+def select(rows: Batch, chosen: Array) -> Batch:
+    """`rows[chosen]`, in which `FileRows` stay unread."""
+
+    def pick(column: Array | FileRows) -> Array | FileRows:
+        return column.reordered(chosen) if isinstance(column, FileRows) else column[chosen]
+
+    return Batch(**tree_map(pick, vars(rows)))
 
 
 def as_vector(name: str, values: Tree) -> Array:
@@ -95,7 +125,7 @@ def follows(obs: Tree, obs_next: Tree) -> Array:
     return np.logical_and.reduce(same)
 
 
-def to_buffer(steps: Steps) -> tuple[CachedReplayBuffer, list[str]]:
+def to_buffer(steps: Steps, *, store_obs_next: bool) -> tuple[CachedReplayBuffer, list[str]]:
     """A buffer that holds `steps`, and what to warn of."""
     rows, doubts = steps.rows, list(steps.doubts)
     if not len(rows):
@@ -105,7 +135,6 @@ def to_buffer(steps: Steps) -> tuple[CachedReplayBuffer, list[str]]:
     if "obs_next" in rows:
         if tree_map(np.shape, rows.obs) != tree_map(np.shape, rows.obs_next):
             raise FileFormatError("its observations and next observations differ in keys or shapes")
-        rows.last[:-1] |= ~follows(rows.obs, rows.obs_next)  # a reset that left no flag
         usable = np.ones(len(rows), bool)
     else:
         usable = rows.terminated | ~rows.last  # nothing is bootstrapped after a terminal step
@@ -119,47 +148,85 @@ def to_buffer(steps: Steps) -> tuple[CachedReplayBuffer, list[str]]:
         if not usable.any():
             raise FileFormatError(doubts[-1])
     is_column = isinstance(rows.act, np.ndarray) and rows.act.shape[1:] == (1,)
-    if steps.spaces is None and is_column and rows.act.dtype.kind in "iu":  # discrete actions
+    if is_column and rows.act.dtype.kind in "iu":  # discrete actions
         rows.act = rows.act[:, 0]
 
-    try:
-        buffer = _empty_buffer(steps, int(usable.sum()))
+    with _blaming_the_file():
+        buffer = _empty_buffer(steps, int(usable.sum()), store_obs_next)
         for chunk in _chunks(rows, usable):
             buffer.add(chunk)
-    except UsageError as error:
-        raise FileFormatError(f"cannot be imported: {error}") from error
     return buffer, doubts
 
 
-def _empty_buffer(steps: Steps, size: int) -> CachedReplayBuffer:
+def episodes_to_buffer(
+    episodes: Iterable[Batch],
+    n_step: int,
+    spaces: tuple[Space[Any], Space[Any]],
+    env_spec_json: str | None,
+    *,
+    store_obs_next: bool,
+) -> CachedReplayBuffer:
+    """A buffer for `n_step` steps of one env, which takes in `episodes` one at a time."""
+    with _blaming_the_file():
+        buffer = CachedReplayBuffer(
+            max(n_step, 1), observation_space=spaces[0], action_space=spaces[1], store_obs_next=store_obs_next
+        )
+        buffer.env_spec_json = env_spec_json
+        for episode in episodes:
+            buffer.add(episode)
+    if not len(buffer):
+        raise FileFormatError("holds no steps")
+    return buffer
+
+
+@contextmanager
+def _blaming_the_file() -> Iterator[None]:
+    try:
+        yield
+    except FileFormatError:
+        raise
+    except UsageError as error:
+        raise FileFormatError(f"cannot be imported: {error}") from error
+
+
+def _empty_buffer(steps: Steps, size: int, store_obs_next: bool) -> CachedReplayBuffer:
     rows = steps.rows
     num_envs = max(int(rows.env_id.max()), 0) + 1
     if num_envs > _MAX_ENVS:
         raise UsageError(f"its env_id {num_envs - 1:,} is past the limit of {_MAX_ENVS:,} envs")
     seen = [rows.obs, *([rows.obs_next] if "obs_next" in rows else [])]
-    observation_space, action_space = steps.spaces or (_infer_space(*seen), _infer_space(rows.act))
+    observation_space, action_space = _infer_space(*seen), _infer_space(rows.act)
     buffer = CachedReplayBuffer(
-        size, num_envs, observation_space=observation_space, action_space=action_space
+        size,
+        num_envs,
+        observation_space=observation_space,
+        action_space=action_space,
+        store_obs_next=store_obs_next,
     )
     buffer.env_spec_json = steps.env_spec_json
     storage = storage_of(buffer)
     assert storage is not None
-    storage.spaces_inferred = steps.spaces is None
+    storage.spaces_inferred = True
     return buffer
 
 
 def _chunks(rows: Batch, usable: Array) -> Iterator[Batch]:
     """The usable rows, each with a next observation. A terminal row that lacks one repeats its own."""
-    kept = np.flatnonzero(usable)
-    step = max(1, _CHUNK_BYTES // sum(leaf[0].nbytes for leaf in tree_leaves(vars(rows))))
-    for start in range(0, len(kept), step):
-        chosen = kept[start : start + step]
-        chunk = rows[chosen]
-        if "obs_next" not in rows:
+    row_bytes = sum(leaf.dtype.itemsize * math.prod(leaf.shape[1:]) for leaf in tree_leaves(vars(rows)))
+    step = max(1, _CHUNK_BYTES // row_bytes)
+    for start in range(0, len(rows), step):
+        stop = min(start + step, len(rows))
+        window = rows[np.arange(start, min(stop + 1, len(rows)))]  # with the row that follows the chunk
+        chosen = np.flatnonzero(usable[start:stop])
+        if "obs_next" in rows:
+            window.last[:-1] |= ~follows(window.obs, window.obs_next)  # a reset that left no flag
+            yield window[: stop - start]
+        elif len(chosen):
+            chunk = window[chosen]
             following = np.where(chunk.terminated, chosen, chosen + 1)
-            chunk.obs_next = rows[following].obs
-            chunk.last = chunk.terminated | ~usable[following]
-        yield chunk
+            chunk.obs_next = window[following].obs
+            chunk.last = chunk.terminated | ~usable[start + following]
+            yield chunk
 
 
 def _infer_space(values: Tree, *more: Tree) -> Space[Any]:

@@ -7,7 +7,7 @@ from tianshou_like.core import hdf5
 from tianshou_like.core.errors import FileFormatError
 from tianshou_like.core.tree import Array, Tree, tree_leaves
 from tianshou_like.data.batch import Batch
-from tianshou_like.data.datasets.steps import Steps, as_flags, as_vector, load, open_tree
+from tianshou_like.data.datasets.steps import Steps, as_flags, as_vector, load, open_tree, select
 
 __all__ = ["read_tianshou"]
 
@@ -24,7 +24,7 @@ def read_tianshou(file: h5py.File) -> Steps:
     flags = ["terminated", "truncated"] if "terminated" in present else ["done"]
     optional = ["obs_next", "info/env_id", *(["info/TimeLimit.truncated"] if "done" in flags else [])]
     names = ["obs", "act", "rew", *flags, *(name for name in optional if name in present)]
-    data = load({name: _open_unpickled(meta, name) for name in names})
+    data = load({name: _open_unpickled(meta, name) for name in names}, unread=("obs", "obs_next", "act"))
 
     rew = as_vector("rew", data["rew"])
     segments = _segments(file, len(rew))
@@ -46,7 +46,8 @@ def read_tianshou(file: h5py.File) -> Steps:
     for segment in segments:
         rows.last[segment[-1:]] = True
     order = np.concatenate(segments)
-    rows = rows[order[rows.env_id[order].argsort(kind="stable")]]
+    order = order[rows.env_id[order].argsort(kind="stable")]
+    rows = select(rows, order.astype(np.min_scalar_type(len(rew))))
     rows.last[:-1] |= rows.env_id[:-1] != rows.env_id[1:]
     return Steps(rows)
 
