@@ -203,6 +203,19 @@ def test_the_env_supplies_the_bounds_that_a_file_lacks(data, tmp_path):
     assert space.high == -space.low == abs(steps.act).max()
 
 
+@pytest.mark.filterwarnings("ignore:.*left out")
+def test_a_file_without_next_observations_is_held_as_compactly(data, tmp_path):
+    path = write_d4rl(tmp_path / "d4rl.h5", tl.import_dataset(data).transitions())
+    with h5py.File(path, "r+") as file:
+        del file["next_observations"]
+    seen = []
+    train("td3", PENDULUM, path, total_updates=1, run_dir=tmp_path / "run", callbacks=[seen.append])
+    imported = tl.import_dataset(path)
+    assert (seen[0].dataset.store_obs_next, imported.store_obs_next) == (False, True)
+    np.testing.assert_equal(vars(seen[0].dataset.transitions()), vars(imported.transitions()))
+    assert tl.resume(tmp_path / "run", dataset=imported, callbacks=[seen.append]).updates == 1
+
+
 def test_a_dataset_that_does_not_fit_is_refused_by_field(data, tmp_path):
     steps = tl.import_dataset(data).transitions()
     poles = record(CARTPOLE).transitions()

@@ -107,12 +107,13 @@ def checksum(buffer: CachedReplayBuffer) -> str:
     digest = xxhash.xxh3_64()
     for rows in _chunks(storage):
         links = storage.ring.links[rows]
-        parts = [array[rows] for column, array in enumerate(storage.arrays) if column not in storage.side]
-        parts.append(links[:, r.NEXT])
-        if storage.frame_leaves:  # a saved buffer renumbers the side table, so its frames stand for it
+        if storage.frame_stack == 1:
+            parts = tree_leaves(storage.gather(rows, rows))
+        else:  # each frame once, and whole stacks only where they hold frames that lie in no row
             edges = rows[(links[:, r.PREV] < r.NONE) | (links[:, r.FINAL] != r.NONE)]
-            steps = storage.gather(edges, edges)
-            parts += tree_leaves((steps["obs"], steps["obs_next"]))
+            parts = [array[rows] for column, array in enumerate(storage.arrays) if column not in storage.side]
+            parts += tree_leaves(storage.gather(edges, edges))
+        parts.append(links[:, r.NEXT])
         for part in parts:
             digest.update(part.tobytes())
     return digest.hexdigest()

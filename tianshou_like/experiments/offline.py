@@ -11,7 +11,8 @@ from gymnasium.spaces import Box
 
 from tianshou_like.core.errors import UsageError, check_flag, check_number
 from tianshou_like.core.seeding import derive_seed
-from tianshou_like.data import CachedReplayBuffer, import_dataset, offline
+from tianshou_like.data import CachedReplayBuffer, offline
+from tianshou_like.data.datasets import read_dataset
 from tianshou_like.policy import Policy
 
 
@@ -26,7 +27,7 @@ def open_dataset(source: Any) -> CachedReplayBuffer:
     """The buffer that the setting `dataset` stands for."""
     if not isinstance(source, CachedReplayBuffer | str | os.PathLike):
         raise UsageError(f"dataset must be a buffer or the path of a dataset, got {source!r:.80}")
-    dataset = source if isinstance(source, CachedReplayBuffer) else import_dataset(source)
+    dataset = source if isinstance(source, CachedReplayBuffer) else read_dataset(source, compact=True)
     if not len(dataset):
         raise UsageError("the dataset holds no steps")
     return dataset
