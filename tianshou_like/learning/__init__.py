@@ -6,6 +6,7 @@ from tianshou_like.learning.agent import Agent, legal_actions
 from tianshou_like.learning.base import Policy, Update
 from tianshou_like.learning.common import CommonSettings
 from tianshou_like.learning.continuous import ContinuousPolicy, learning_rates
+from tianshou_like.learning.discrete import QLearningPolicy, at_actions, discrete_choices, q_of_actions
 from tianshou_like.learning.ensembles import critic_ensemble
 from tianshou_like.learning.exploration import (
     best_legal,
@@ -33,8 +34,11 @@ from tianshou_like.learning.rollout import Minibatch, Rollout
 from tianshou_like.learning.sampling import box_distribution, choice_distribution
 from tianshou_like.learning.settings import TrainingDefaults, setting
 from tianshou_like.learning.soft import SoftPolicy
+from tianshou_like.learning.support import project_onto_support
+from tianshou_like.learning.trust_region import ActorWeights, conjugate_gradient
 
 __all__ = [
+    "ActorWeights",
     "Agent",
     "BoxActions",
     "Choices",
@@ -45,6 +49,7 @@ __all__ = [
     "Minibatch",
     "OnPolicy",
     "Policy",
+    "QLearningPolicy",
     "Replay",
     "ReplayHooks",
     "Rollout",
@@ -53,13 +58,16 @@ __all__ = [
     "Update",
     "add_temperature",
     "as_number",
+    "at_actions",
     "best_legal",
     "box_distribution",
     "build_mlp",
     "choice_distribution",
     "clipped_value_loss",
     "compiled",
+    "conjugate_gradient",
     "critic_ensemble",
+    "discrete_choices",
     "epsilon_greedy",
     "gae",
     "gaussian_noise",
@@ -70,6 +78,8 @@ __all__ = [
     "network_inputs",
     "noise_columns",
     "noisy_action",
+    "project_onto_support",
+    "q_of_actions",
     "quantile_huber_loss",
     "setting",
     "squared_td_loss",
