@@ -3,6 +3,7 @@
 import functools
 import json
 import shutil
+import types
 
 import gymnasium as gym
 import h5py
@@ -47,7 +48,7 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(data, tmp_path_factory):
-    return train("td3", PENDULUM, data, run_dir=tmp_path_factory.mktemp("run"), snapshot_every=20)
+    return train("td3", PENDULUM, data, run_dir=tmp_path_factory.mktemp("run"), snapshot_every=20, tensorboard=True)
 
 
 class Rows(tl.Logger):
@@ -73,6 +74,15 @@ def test_the_files_and_the_result_count_updates(run):
     settings = json.loads((run.run_dir / "settings.json").read_text())
     assert settings["total_updates"] == 30
     assert "total_steps" not in json.dumps(settings)
+
+
+def test_tensorboard_holds_the_same_updates_after_a_resume(run, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    run_dir = shutil.copytree(run.run_dir, tmp_path / "run")
+    tl.resume(run_dir, total_updates=35)
+    events = EventAccumulator(str(run_dir)).Reload().Scalars("train/update")
+    assert [(event.step, event.value) for event in events] == [(n, n) for n in (10, 20, 30, 35)]
 
 
 def test_schedules_callbacks_loggers_and_the_bar_follow_the_updates(data, capsys):
@@ -136,8 +146,8 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(data, tmp_path, changes):
 def test_a_checkpoint_refers_to_the_data_and_refuses_other_data(data, tmp_path):
     path, run_dir = shutil.copy(data, tmp_path / "data.h5"), tmp_path / "run"
     train("td3", None, path, run_dir=run_dir, total_updates=10)
-    with h5py.File(run_dir / "checkpoint.h5") as file:
-        assert "buffer" not in file
+    with pytest.raises(tl.FileFormatError, match="only refers to its dataset"):
+        tl.import_dataset(run_dir / "checkpoint.h5")
     edited = tl.import_dataset(path)
     edited.relabel_rewards(edited.transitions().rew + (np.arange(120) == 77))
     edited.save_hdf5(path)
@@ -149,6 +159,10 @@ def test_a_checkpoint_refers_to_the_data_and_refuses_other_data(data, tmp_path):
     assert weights(tl.resume(run_dir, total_updates=30).policy) == weights(train("td3", None, data).policy)
     (change,) = json.loads((run_dir / "settings.json").read_text())["changes"]
     assert change == {"update": 10, "from": {"dataset": str(path)}, "to": {"dataset": str(data)}}
+    for name in ("checkpoint.h5", "policy.h5"):  # as if it had been killed before its first checkpoint
+        (run_dir / name).unlink()
+    with pytest.raises(tl.UsageError, match="the dataset has changed"):
+        tl.resume(run_dir, dataset=path)
 
 
 def test_a_buffer_that_is_given_stays_as_it_is(data, tmp_path):
@@ -240,10 +254,15 @@ class Cloner(tl.TD3Policy):
     offline_only = True
 
 
+class Remembering(tl.TD3Policy):
+    extra_columns = types.MappingProxyType({"log_prob": tl.Column()})
+
+
 def test_what_does_not_apply_is_refused(data):
     for algorithm, env, settings, message in [
         ("ppo", PENDULUM, {"dataset": data}, "on-policy, so it cannot learn from a dataset"),
         (Cloner, PENDULUM, {}, "learns only from a dataset"),
+        (Remembering, None, {"dataset": data}, "has no column 'log_prob'"),
         ("td3", None, {}, "give an env to train on"),
         ("td3", PENDULUM, {"total_updates": 5}, "total_updates is for a run that begins with a dataset"),
         ("td3", PENDULUM, {"dataset": data, "total_steps": 5}, "give total_updates"),

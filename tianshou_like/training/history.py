@@ -64,6 +64,17 @@ def check_same(saved: dict[str, Any], given: dict[str, Any], *, apart_from: Coll
         raise UsageError(f"this run began with {'; with '.join(problems)}")
 
 
+def check_same_dataset(saved: Record, given: Record) -> None:
+    """Refuse to resume on other data. `saved` may also be the state in a checkpoint."""
+    was, now = saved.get("dataset"), given.get("dataset")
+    if was != now and was and now:
+        raise UsageError(
+            f"the dataset has changed: this run learned from {was['steps']:,} steps with the checksum "
+            f"{was['checksum']}, and there are now {now['steps']:,} with {now['checksum']}; give the same "
+            "data, or start a new run with init_from"
+        )
+
+
 def revised(saved: Record, given: Record, names: Collection[str], clock: int) -> Record:
     """`saved` with the values that `given` has for `names`, and a note of those that differ.
 

@@ -107,6 +107,11 @@ def make_offline_plan(
             f"the dataset has frame_stack={dataset.frame_stack}, but the policy has "
             f"frame_stack={policy.frame_stack}; give both the same"
         )
+    if missing := sorted(policy.extra_columns.keys() - dataset.columns.keys()):
+        raise UsageError(
+            f"the dataset has no column {missing[0]!r}, which {type(policy).__name__} stores as it explores; "
+            "use the buffer of a run of that algorithm, or add the column with the buffer's bind"
+        )
     one_update = {"step_per_collect": 1, "update_per_step": 1.0, "start_steps": 0}
     return _resolve(policy, dataset, test_envs, given | one_update, {"batch_size": _ROWS})
 

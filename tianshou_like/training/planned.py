@@ -41,6 +41,7 @@ class Planned:
 
     plan: Plan
     collector: Collector
+    dataset: CachedReplayBuffer
     _source: Source
     step_per_collect = _Setting()
     update_per_step = _Setting()

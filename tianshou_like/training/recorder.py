@@ -153,9 +153,14 @@ class Recorder:
         restored = None
         if self.dir.checkpoint.exists():
             with hdf5.open_file(self.dir.checkpoint, "checkpoint", CHECKPOINT_VERSION) as file:
-                restored = self._restore(file, saved, policy, source, may_change)
+                state = read_state(file)
+                history.check_same_dataset(state, record)
+                restored = self._restore(file, state, saved, policy, source, may_change)
         elif self.dir.last.exists():
             raise UsageError(f"{self.dir.checkpoint} is missing, and starting again would overwrite the run")
+        else:
+            with blaming(self.dir.settings):
+                history.check_same_dataset(saved, record)
         history.warn_of_differences(saved, record)
         with blaming(self.dir.settings):
             clock = restored.state.clock if restored else 0
@@ -165,12 +170,12 @@ class Recorder:
     def _restore(
         self,
         file: h5py.File,
+        saved: State,
         record: Record,
         policy: Policy,
         source: Source,
         may_change: Collection[str],
     ) -> Restored:
-        saved = read_state(file)
         began_with = saved["began_with"]
         newer = history.changed_names(record, since=saved.get("n_change", 0))
         # Any other difference means that settings.json was edited, or that the checkpoint is another run's.

@@ -8,7 +8,6 @@ import h5py
 
 from tianshou_like.collect import Collector
 from tianshou_like.core import hdf5
-from tianshou_like.core.errors import UsageError
 from tianshou_like.core.seeding import derive_seed
 from tianshou_like.core.state import State
 from tianshou_like.data import CachedReplayBuffer, offline
@@ -156,13 +155,6 @@ class DatasetSource:
         """There are none."""
 
     def restore(self, file: h5py.File, saved: State) -> None:
-        was, now = saved["dataset"], self._identity()
-        if was != now:
-            raise UsageError(
-                f"the dataset has changed: this run learned from {was['steps']:,} steps with the checksum "
-                f"{was['checksum']}, and there are now {now['steps']:,} with {now['checksum']}; give the "
-                "same data, or start a new run with init_from"
-            )
         offline.set_sampling_state(self._dataset, saved["sampling"])
 
     def _identity(self) -> dict[str, Any]:
