@@ -48,7 +48,9 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(data, tmp_path_factory):
-    return train("td3", PENDULUM, data, run_dir=tmp_path_factory.mktemp("run"), snapshot_every=20, tensorboard=True)
+    return train(
+        "td3", PENDULUM, data, run_dir=tmp_path_factory.mktemp("run"), snapshot_every=20, tensorboard=True
+    )
 
 
 class Rows(tl.Logger):

@@ -36,7 +36,9 @@ def read_dataset(path: PathLike, *, compact: bool) -> CachedReplayBuffer:
     with hdf5.open_file(path) as file:
         kind, names = hdf5.kind_of(file), set(file)
         if kind == "checkpoint" and "buffer" not in names:
-            raise FileFormatError("'buffer' is missing; an offline run's checkpoint only refers to its dataset")
+            raise FileFormatError(
+                "'buffer' is missing; an offline run's checkpoint only refers to its dataset"
+            )
         if kind is not None:
             return CachedReplayBuffer.read_from(hdf5.member(file, "buffer") if kind == "checkpoint" else file)
         if "_meta" in names:
