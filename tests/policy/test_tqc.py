@@ -5,21 +5,15 @@ import math
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box
 from torch import nn
 
 import tianshou_like as tl
 from examples.tqc import TQC
 from tests.policy.helpers import BACKENDS, assert_same_weights, batch_for, learn, make
+from tests.policy.paper import UNIT, one_step, set_outputs
+from tianshou_like.learning import files
 
-UNIT = Box(-1, 1, (1,), np.float32)
 backends = pytest.mark.parametrize("backend", BACKENDS)
-
-
-def set_outputs(net, values):
-    with torch.no_grad():
-        net.layers[0].weight.zero_()
-        net.layers[0].bias.copy_(torch.tensor(values))
 
 
 def constant_tqc(quantiles, targets, **settings):
@@ -31,12 +25,6 @@ def constant_tqc(quantiles, targets, **settings):
     for net, values in zip(nets, quantiles + targets):
         set_outputs(net, values)
     return policy
-
-
-def one_step(rew=0.0, terminated=False, **extras):
-    zero = np.zeros((1, 1), np.float32)
-    flags = {"terminated": np.array([terminated]), "truncated": np.array([not terminated])}
-    return tl.Batch(obs=zero, act=zero, rew=np.array([rew]), obs_next=zero, **flags, **extras)
 
 
 def test_the_target_pools_all_critics_and_then_drops_some_for_each():
@@ -123,6 +111,15 @@ def test_a_factory_builds_any_number_of_a_users_critics(tmp_path):
         make("tqc", n_critics=3, critic1=Critic(8, 25), critic2=Critic(8, 25))
     with pytest.raises(tl.UsageError, match="critic2 was given with n_critics=1"):
         make("tqc", n_critics=1, critic1=Critic, critic2=Critic)
+
+
+@pytest.mark.parametrize("name", ["n_critics", "n_quantiles"])
+def test_a_file_that_claims_larger_critics_than_it_holds_is_refused(name, tmp_path):
+    saved = files.describe(make("tqc"))
+    saved["settings"][name] = 1000
+    files.write(saved, tmp_path / "policy.h5")
+    with pytest.raises(tl.FileFormatError, match=r"claim [\d,]+ critics"):
+        tl.load_policy(tmp_path / "policy.h5")
 
 
 def test_a_users_class_of_the_same_name_stays_apart(tmp_path):
