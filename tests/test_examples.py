@@ -24,6 +24,7 @@ PRINTS = {
     "many_agents": (r"fetched in (\d+) of 100", 90),
     "taxi": (r"DQN \d+\.\d, PPO (\d+)", 1),
     "new_algorithm": (r"return (\d+) after \d+ env steps\nbackend fused", 200),
+    "offline": (r"return (\d+) after 2000 updates", 200),
     "tqc": (r"return (-\d+), backend fused", -400),  # random actions earn about -1,200
 }
 
