@@ -98,7 +98,7 @@ def _in_blocks(chain: dict[int, Instruction], uses: dict[Buffer, list[int]]) -> 
         for buffer in _written(members)
         if len(uses[buffer]) > 1 and chain.keys() >= set(uses[buffer]) and buffer.size == total
     ]
-    blocked = []
+    blocked: list[Instruction] = []
     for pieces in zip(*(_pieces(instruction, size) for instruction in members)):
         small = {buffer: replace(buffer, size=size) for buffer in private}
         for piece in pieces:

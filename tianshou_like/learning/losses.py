@@ -45,7 +45,7 @@ def quantile_huber_loss(quantiles: Tensor, td_target: Tensor, weight: Tensor) ->
     return (weight * pairs.sum(-1)).mean() / pairs.shape[-1]
 
 
-def temperature_loss(log_alpha: Tensor, entropy: float | Tensor, target_entropy: float) -> Tensor:
+def temperature_loss(log_alpha: Tensor, entropy: float | Tensor, target_entropy: float | Tensor) -> Tensor:
     """Lowers alpha while the entropy is above its target (Haarnoja et al. 2018, equation 18)."""
     entropy = entropy.detach() if isinstance(entropy, Tensor) else entropy
     return log_alpha.sum() * (entropy - target_entropy)

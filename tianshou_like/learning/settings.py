@@ -155,7 +155,7 @@ def _declared_in(cls: type, inherited: Mapping[str, Setting]) -> dict[str, Setti
         earlier = inherited.get(name) or Setting(default=default, kinds=(type(default),))
         kinds = _members(annotations[name]) if name in annotations else earlier.kinds
         settles_none = earlier.settles_none or default is None
-        given = {"withdrawn": False} | declaration.given
+        given: dict[str, Any] = {"withdrawn": False} | declaration.given
         own[name] = dataclasses.replace(earlier, kinds=kinds, settles_none=settles_none, **given)
     return own
 

@@ -3,12 +3,15 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 from torch import nn
 
+M = TypeVar("M", bound=nn.Module)
 
-def frozen_copy(module: nn.Module) -> nn.Module:
+
+def frozen_copy(module: M) -> M:
     """A copy of `module` that takes no gradients, as a target network."""
     return copy.deepcopy(module).requires_grad_(False)
 
