@@ -12,14 +12,16 @@ from tianshou_like.nets.divergences import categorical_kl, gaussian_kl
 from tianshou_like.nets.embeddings import Embeddings, WithEmbeddings
 from tianshou_like.nets.encoded import Encoded
 from tianshou_like.nets.mlp import ACTIVATIONS, MLP
-from tianshou_like.nets.modules import acting, frozen_copy, training_mode
+from tianshou_like.nets.modules import acting, frozen_copy, seeded, training_mode
 from tianshou_like.nets.noisy import NoisyLinear, make_noisy, noise_size, perturbed
 from tianshou_like.nets.optim import Optimizer
+from tianshou_like.nets.renorm import BatchRenorm
 
 __all__ = [
     "ACTIVATIONS",
     "CNN",
     "MLP",
+    "BatchRenorm",
     "Embeddings",
     "Encoded",
     "NoisyLinear",
@@ -36,6 +38,7 @@ __all__ = [
     "mean_and_log_std",
     "noise_size",
     "perturbed",
+    "seeded",
     "squashed_gaussian",
     "training_mode",
 ]
