@@ -51,8 +51,6 @@ REFUSALS = {(name, kind): refusal(name, space) for name in ALGORITHMS for kind, 
 KINDS = {name: [kind for kind in ("box", "choice") if not REFUSALS[name, kind]] for name in ALGORITHMS}
 CASES = [(name, kind) for name in ALGORITHMS for kind in KINDS[name]]
 REPLAY_CASES = [(name, kind) for name, kind in CASES if not ALGORITHMS[name].on_policy]
-NEEDS_SECOND_DERIVATIVES = {"trpo"}
-FOR_COLLECTING = ("num_envs", "replay", "step_per_collect", "update_per_step", "start_steps", "buffer_size")
 
 each_algorithm = pytest.mark.parametrize("name", ALGORITHMS)
 each_kind_of_action = pytest.mark.parametrize(("name", "kind"), CASES)
@@ -120,27 +118,22 @@ def toy_env(kind):
     return partial(Drift, kind) if kind == "box" else partial(Masked, 7, n=5, start=-2)
 
 
-@functools.cache
 def needs_dataset(name):
-    try:
-        rehearse(name, toy_env(KINDS[name][0]), preset="plain", **narrow(ALGORITHMS[name], (8,)))
-    except tl.UsageError as error:
-        if "dataset" not in str(error):
-            raise
-        return True
-    return False
+    return getattr(ALGORITHMS[name], "offline_only", False)
 
 
-def source(name, env, folder):
-    """The settings of `train` that give the algorithm steps of `env`: none, or a dataset of random ones."""
-    if not needs_dataset(name):
-        return {}
+def random_dataset(env, folder):
     with tl.make_envs(env, seed=0) as envs:
         buffer = tl.CachedReplayBuffer(100)
         actor = helpers.make("ppo", envs.observation_space, envs.action_space)
         tl.Collector(actor, envs, buffer, seed=0).collect(n_step=100, random=True)
-    buffer.save(folder / "data.h5")
-    return {"dataset": folder / "data.h5"}
+    buffer.save_hdf5(folder / "data.h5")
+    return folder / "data.h5"
+
+
+def source(name, env, folder):
+    """The settings of `train` that give the algorithm steps of `env`: none, unless it needs a dataset."""
+    return {"dataset": random_dataset(env, folder)} if needs_dataset(name) else {}
 
 
 def first_other_named(name, message):
@@ -300,10 +293,10 @@ def test_masks_are_obeyed_in_acting_and_matter_in_learning(name):
 
 @pytest.mark.parametrize(("name", "kind"), REPLAY_CASES)
 def test_a_target_bootstraps_by_each_rows_own_discount(name, kind):
-    policy = make(name, kind, gamma=0.5)
     if not learns_from_rewards(name):
-        assert "n_step" not in policy.settings
+        assert "n_step" not in declared(ALGORITHMS[name])
         return
+    policy = make(name, kind, gamma=0.5)
     batch = batch_for(policy)
     learn(policy, batch, discount=np.where(batch.terminated, 0, 0.125))  # as for a sum of three rewards
     assert_same_weights(policy, learn(make(name, kind, gamma=0.125), batch))
@@ -319,7 +312,9 @@ def test_importance_weights_change_the_step_unless_the_docstring_says_that_it_us
     if not uses_none:
         batch.weight[:5] = 0
         other_rew = batch.rew + 3 * (batch.weight == 0)
-        assert_same_weights(learn(make(name, kind), batch), learn(make(name, kind), batch, rew=other_rew))
+        first, second = (learn(make(name, kind), batch, rew=rew) for rew in (batch.rew, other_rew))
+        # Not the buffers, which may hold statistics of all rows.
+        assert all(a.equal(b) for a, b in zip(first.parameters(), second.parameters(), strict=True))
 
 
 @pytest.mark.parametrize(("name", "kind"), REPLAY_CASES)
@@ -362,14 +357,13 @@ def test_it_runs_fused_and_computes_what_torch_does(name, kind):
             for policy in (fused, plain)
         )
         np.testing.assert_allclose(got, wanted, atol=1e-4)
-    assert fused.backend == "fused" or name in NEEDS_SECOND_DERIVATIVES, fused.backend_reason
+    assert fused.backend == "fused", fused.backend_reason
 
 
 @each_algorithm
 @pytest.mark.parametrize("saved_on", BACKENDS)
 def test_a_file_carries_training_on_with_either_backend(name, saved_on, tmp_path, monkeypatch):
-    asked = {"fused": "auto" if name in NEEDS_SECOND_DERIVATIVES else "fused", "torch": "torch"}
-    settings = {"lr": tl.Schedule(1e-3, 0, 100), "activation": torch.nn.Tanh, "backend": asked[saved_on]}
+    settings = {"lr": tl.Schedule(1e-3, 0, 100), "activation": torch.nn.Tanh, "backend": saved_on}
     policy = make(name, **settings, **({"gamma": 0.9} if learns_from_rewards(name) else {}))
     policy.env_steps = 30
     for _ in range(3):  # which ends within a period
@@ -377,12 +371,11 @@ def test_a_file_carries_training_on_with_either_backend(name, saved_on, tmp_path
     policy.save(tmp_path / "policy.h5")
     for entry in ("load", "loads", "Unpickler"):
         monkeypatch.setattr(pickle, entry, None)
-    twins = {backend: tl.load_policy(tmp_path / "policy.h5", backend=asked[backend]) for backend in BACKENDS}
+    twins = {backend: tl.load_policy(tmp_path / "policy.h5", backend=backend) for backend in BACKENDS}
     monkeypatch.undo()
     for loaded_on, loaded in twins.items():
-        assert type(loaded) is type(policy)
-        assert loaded.backend == loaded_on or asked[loaded_on] == "auto"
-        assert loaded.settings == policy.settings | {"backend": asked[loaded_on]}
+        assert (type(loaded), loaded.backend) == (type(policy), loaded_on)
+        assert loaded.settings == policy.settings | {"backend": loaded_on}
         np.testing.assert_equal(loaded.get_state(), policy.get_state())
     batch = batch_for(policy, seed=1)
     update(policy, batch)
@@ -391,27 +384,38 @@ def test_a_file_carries_training_on_with_either_backend(name, saved_on, tmp_path
         assert_same_weights(loaded, policy, atol=0 if saved_on == loaded_on else 3e-5)
 
 
-@each_kind_of_action
+@pytest.mark.parametrize(
+    ("name", "kind", "steps_from"),
+    [(name, kind, "env") for name, kind in CASES if not needs_dataset(name)]
+    + [(name, kind, "dataset") for name, kind in REPLAY_CASES],
+)
 @pytest.mark.filterwarnings("ignore:this run goes on without the callbacks")
-def test_a_run_resumes_to_the_same_bits(name, kind, tmp_path):
+def test_a_run_resumes_to_the_same_bits(name, kind, steps_from, tmp_path):
     whole, cut, env = tmp_path / "whole", tmp_path / "cut", toy_env(kind)
-    settings = tiny(name, total_steps=300, replay=True, **narrow(ALGORITHMS[name], (8,)))
-    settings |= dict.fromkeys(short_periods(name), 7)
+    if steps_from == "env":
+        settings = tiny(name, total_steps=300, replay=True, checkpoint_every=100)
+    else:
+        settings = {"dataset": random_dataset(env, tmp_path), "total_updates": 60, "checkpoint_every": 20}
+        settings |= {
+            "eval_every": 25,
+            "eval_episodes": 1,
+            "log_every": 15,
+            "batch_size": 8,
+            "progress": False,
+        }
+    settings |= narrow(ALGORITHMS[name], (8,)) | dict.fromkeys(short_periods(name), 7)
     if "n_step" in declared(ALGORITHMS[name]):
         settings["n_step"] = 3
     if learns_from_rewards(name) and not ALGORITHMS[name].on_policy:
         settings["prioritized"] = True
-    if needs_dataset(name):
-        settings = {key: value for key, value in settings.items() if key not in FOR_COLLECTING}
-        settings["total_updates"] = settings.pop("total_steps")
+    period = settings["checkpoint_every"]
 
     def copy_as_a_kill_would_leave_it(trainer):
-        if trainer.policy.env_steps >= 250 and not cut.exists():
+        if trainer.policy.env_steps >= 2.25 * period and not cut.exists():
             shutil.copytree(whole, cut)
 
-    settings |= source(name, env, tmp_path)
     wanted = tl.train(name, env, run_dir=whole, callbacks=[copy_as_a_kill_would_leave_it], **settings)
-    assert 200 <= tl.load_policy(cut).env_steps < 250
+    assert 2 * period <= tl.load_policy(cut).env_steps < 2.25 * period
     got = tl.resume(cut, env=env)
     assert (got.updates, got.evaluations) == (wanted.updates, wanted.evaluations)
     assert wanted.updates > 10
