@@ -18,8 +18,9 @@ from tianshou_like.core.state import State
 from tianshou_like.core.tree import Array, Tree, tree_leaves
 from tianshou_like.data import ring as r
 from tianshou_like.data.batch import Batch
-from tianshou_like.data.buffer import CachedReplayBuffer, storage_of
+from tianshou_like.data.buffer import CachedReplayBuffer, sampler_of, storage_of
 from tianshou_like.data.layout import Layout
+from tianshou_like.data.sampler import describe_sampler, restore_sampler
 from tianshou_like.data.storage import Storage
 
 __all__ = [
@@ -55,7 +56,7 @@ def stacked(buffer: CachedReplayBuffer, frame_stack: int) -> CachedReplayBuffer:
     """A copy of a buffer of single frames that reads them back in stacks. It stores each frame once."""
     source = _steps(buffer)
     settings: dict[str, Any] = buffer._settings() | {"size": len(buffer), "frame_stack": frame_stack}
-    other = CachedReplayBuffer(**settings)
+    other = CachedReplayBuffer(**settings, sampler=sampler_of(buffer))
     ordered = source.rows()
     step = _chunk_rows(source)
     for start in range(0, len(ordered), step):
@@ -95,10 +96,11 @@ def action_range(buffer: CachedReplayBuffer) -> tuple[Array, Array]:
 
 
 def observations(buffer: CachedReplayBuffer) -> Iterator[Tree]:
-    """Every stored observation once, in batches."""
-    storage = _steps(buffer)
+    """Every stored observation once, in batches, as the buffer's sampler would show it."""
+    storage, sampler = _steps(buffer), sampler_of(buffer)
     for rows in _chunks(storage):
-        yield storage.gather(rows, rows)["obs"]
+        steps = Batch(**storage.gather(rows, rows))
+        yield steps.obs if sampler is None else sampler.typical_obs(steps)
 
 
 def checksum(buffer: CachedReplayBuffer) -> str:
@@ -107,27 +109,32 @@ def checksum(buffer: CachedReplayBuffer) -> str:
     digest = xxhash.xxh3_64()
     for rows in _chunks(storage):
         links = storage.ring.links[rows]
-        parts = [array[rows] for column, array in enumerate(storage.arrays) if column not in storage.side]
-        parts.append(links[:, r.NEXT])
-        if storage.frame_leaves:  # a saved buffer renumbers the side table, so its frames stand for it
+        if storage.frame_stack == 1:
+            parts = tree_leaves(storage.gather(rows, rows))
+        else:  # each frame once, and whole stacks only where they hold frames that lie in no row
             edges = rows[(links[:, r.PREV] < r.NONE) | (links[:, r.FINAL] != r.NONE)]
-            steps = storage.gather(edges, edges)
-            parts += tree_leaves((steps["obs"], steps["obs_next"]))
+            parts = [array[rows] for column, array in enumerate(storage.arrays) if column not in storage.side]
+            parts += tree_leaves(storage.gather(edges, edges))
+        parts.append(links[:, r.NEXT])
         for part in parts:
             digest.update(part.tobytes())
     return digest.hexdigest()
 
 
 def get_sampling_state(buffer: CachedReplayBuffer) -> State:
-    """What sampling changes in a buffer: its generator, and any priorities."""
-    tree = _steps(buffer).ring.tree
-    return {"generator": buffer._rng.bit_generator.state, "priorities": tree if buffer.prioritized else None}
+    """What sampling changes in a buffer: its generator, any priorities, and any sampler."""
+    return {
+        "generator": buffer._rng.bit_generator.state,
+        "priorities": _steps(buffer).ring.tree if buffer.prioritized else None,
+        "sampler": describe_sampler(sampler_of(buffer)),
+    }
 
 
 def set_sampling_state(buffer: CachedReplayBuffer, state: State) -> None:
     """Take over a result of `get_sampling_state` for the same steps."""
     storage = _steps(buffer)
     buffer._rng.bit_generator.state = state["generator"]
+    restore_sampler(sampler_of(buffer), state.get("sampler"))
     tree = state["priorities"]
     if tree is None or not buffer.prioritized:
         return

@@ -11,6 +11,7 @@ from tianshou_like.collect.info import check_log_info
 from tianshou_like.core.errors import UsageError, check_count, check_number
 from tianshou_like.core.schedule import Schedule, check_schedule
 from tianshou_like.data import CachedReplayBuffer
+from tianshou_like.data.buffer import sampler_of
 from tianshou_like.envs import EnvPool
 from tianshou_like.policy import Policy
 
@@ -107,6 +108,11 @@ def make_offline_plan(
             f"the dataset has frame_stack={dataset.frame_stack}, but the policy has "
             f"frame_stack={policy.frame_stack}; give both the same"
         )
+    if missing := sorted(policy.extra_columns.keys() - dataset.columns.keys()):
+        raise UsageError(
+            f"the dataset has no column {missing[0]!r}, which {type(policy).__name__} stores as it explores; "
+            "use the buffer of a run of that algorithm, or add the column with the buffer's bind"
+        )
     one_update = {"step_per_collect": 1, "update_per_step": 1.0, "start_steps": 0}
     return _resolve(policy, dataset, test_envs, given | one_update, {"batch_size": _ROWS})
 
@@ -187,6 +193,8 @@ def _check_rollout(n_step: int, collector: Collector) -> None:
             f"these envs can only step all together, so step_per_collect ({n_step}) must be a multiple of "
             f"{collector.rollout_multiple}"
         )
+    if sampler_of(collector.buffer) is not None:
+        raise UsageError("an on-policy algorithm uses every step once, so it has no use for a sampler")
     if collector.buffer.prioritized:
         raise UsageError(
             "an on-policy algorithm uses every step once, so it has no use for a prioritised buffer"
