@@ -21,9 +21,9 @@ WORKS_OF_PART = {
     "released": RELEASED_WORKS,
     "contrib": CONTRIB_WORKS,
 }
-WITH_PEERS = ("one-core", "all-cores", "beyond-mlps", "contrib", "collecting", "buffer")
-PARTS = (*WITH_PEERS, "threads", "start-up", "released", "compiler", "td7")
-IN_THE_PEERS_VENV = ("collecting", "buffer")  # they import envpool or Tianshou beside this library
+WITH_PEERS = ("one-core", "all-cores", "beyond-mlps", "contrib", "collecting", "buffer", "offline")
+PARTS = (*WITH_PEERS, "threads", "start-up", "released", "compiler", "td7", "hindsight")
+IN_THE_PEERS_VENV = ("collecting", "buffer", "offline")  # they import a peer beside this library
 
 
 def machine() -> str:
@@ -59,6 +59,10 @@ def measure(part: str, args: argparse.Namespace) -> str:
         from timing.updates import td7_update
 
         return td7_update(args.repeat)
+    if part == "hindsight":
+        from timing.hindsight import hindsight_samples
+
+        return hindsight_samples(args.repeat)
     if part in ("one-core", "all-cores"):
         cores = training.CORES[:1] if part == "one-core" else training.CORES
         return training.against_peers(args.peers, works, args.repeat, cores)
@@ -74,6 +78,10 @@ def measure(part: str, args: argparse.Namespace) -> str:
         from timing.collecting import collecting
 
         return collecting(args.repeat)
+    if part == "offline":
+        from timing.offline import against_d3rlpy
+
+        return against_d3rlpy(args.repeat)
     from timing import buffers
 
     return "\n\n".join(job(args.repeat) for job in (buffers.against_tianshou, buffers.scaling, buffers.files))

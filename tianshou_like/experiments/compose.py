@@ -19,6 +19,7 @@ from tianshou_like.core.seeding import derive_seed
 from tianshou_like.data import CachedReplayBuffer, import_dataset
 from tianshou_like.envs import EnvPool, make_envs
 from tianshou_like.envs.team_pool import teams_of
+from tianshou_like.experiments import replay
 from tianshou_like.experiments import settings as flat
 from tianshou_like.experiments.offline import Spaces, open_dataset, spaces_of, view_for
 from tianshou_like.learning.settings import keywords
@@ -71,7 +72,8 @@ def compose(
         stack.enter_context(envs)
         policy = make_policy(envs)
         _initialize(policy, settings["init_from"])
-        buffer = _buffer(policy, envs, seed, settings)
+        buffer = replay.own_buffer(_buffer(policy, envs, seed, settings), envs, settings)
+        replay.set_sampler(buffer, policy, env, envs, settings, stack)
         asynchronous = check_flag("asynchronous", settings["asynchronous"])
         collector = (AsyncCollector if asynchronous else Collector)(
             policy, envs, buffer, seed=derive_seed(seed, "collector")
@@ -102,7 +104,10 @@ def _offline_trainer(
         dataset = open_dataset(settings["dataset"])
         test_envs = None if settings["eval_every"] is None else envs
     _initialize(policy, settings["init_from"])
-    return Trainer(policy, view_for(policy, dataset, seed, settings), test_envs=test_envs, **options)
+    replay.drop_given_sampler(dataset)
+    view = view_for(policy, dataset, seed, settings)
+    replay.set_sampler(view, policy, env, None, settings, stack)
+    return Trainer(policy, view, test_envs=test_envs, **options)
 
 
 def _initialize(policy: Policy, init_from: Any) -> None:

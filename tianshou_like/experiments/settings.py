@@ -11,6 +11,7 @@ from typing import Any
 from tianshou_like.core.errors import UsageError, check_choice, check_count, unknown
 from tianshou_like.core.imports import import_path, is_path
 from tianshou_like.core.schedule import is_schedule_table
+from tianshou_like.experiments import replay
 from tianshou_like.experiments.families import family_of
 from tianshou_like.learning.settings import keywords
 from tianshou_like.policy import Policy
@@ -40,7 +41,7 @@ OTHER_DEFAULTS: dict[str, Any] = {
 }
 OPTIONAL_DEFAULTS: dict[str, Any] = dict.fromkeys(
     ("preset", "wrappers", "test_env_kwargs", "eval_num_envs", "init_from", "dataset", "total_updates")
-)
+) | dict.fromkeys(replay.SETTINGS)
 TRAINER_DEFAULTS = {
     name: parameter.default
     for name, parameter in keywords(Trainer).items()
@@ -48,7 +49,7 @@ TRAINER_DEFAULTS = {
 }
 ONLINE_ONLY = (
     *("total_steps", "num_envs", "replay", "asynchronous", "warm_start"),
-    *("buffer_size", "cache_size", "info_keys", "life_lost", *OF_COLLECTING),
+    *("buffer", "buffer_size", "cache_size", "info_keys", "life_lost", *OF_COLLECTING),
 )
 """The settings that say how steps are collected and stored, which a run on a dataset does not have."""
 TOTAL_UPDATES = 100_000  # where the preset has no such budget
@@ -175,7 +176,7 @@ def choose(cls: type[Policy], env: object, given: Mapping[str, Any]) -> Choice:
         preset["start_steps"] = 0
     unused = {*(ONLINE_ONLY if unit is UPDATES else ["total_updates"])} - policy_defaults(cls).keys()
     preset = {name: value for name, value in preset.items() if name not in unused}
-    settings = defaults(cls) | preset | dict(given)
+    settings = defaults(cls) | preset | dict(given) | replay.settled_by_buffer(asked)
     if unit is UPDATES:
         settings = {name: value for name, value in settings.items() if name not in unused}
         if settings["total_updates"] is None:
