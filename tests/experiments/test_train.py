@@ -226,7 +226,7 @@ def test_given_settings_beat_the_preset_which_beats_the_defaults(tmp_path):
         ("ppo", {"env": "Cartpole-v1"}, "did you mean 'CartPole-v1'"),
         ("ppo", {"env": Counter()}, "give its id or a factory"),
         ("ppo", {"gama": 0.9}, "did you mean 'gamma'"),
-        ("ppo", {"double": True}, "a setting of dqn, not of PPOPolicy"),
+        ("ppo", {"double": True}, "a setting of dqn, qrdqn, rainbow, not of PPOPolicy"),
         ("sac", {}, "SAC needs a bounded Box action space, not Discrete"),
         ("ppo", {"total_steps": 0}, "total_steps must be"),
         ("ppo", {"seed": -1}, "seed must be"),

@@ -4,6 +4,7 @@ import pytest
 
 import tianshou_like as tl
 from tests.training.helpers import tiny, train
+from tianshou_like.experiments.runs import announcing
 
 
 class Branching(tl.DQNPolicy):
@@ -18,7 +19,8 @@ class Branching(tl.DQNPolicy):
 
 @pytest.mark.parametrize("total_steps", [44, 200])
 def test_a_fallback_at_a_methods_first_call_is_said_once(total_steps, capsys):
-    policy = tl.train(Branching, "CartPole-v1", **tiny("dqn", total_steps=total_steps)).policy
+    with announcing():
+        policy = tl.train(Branching, "CartPole-v1", **tiny("dqn", total_steps=total_steps)).policy
     first, second = capsys.readouterr().err.splitlines()
     assert first.endswith("backend fused")
     assert second == f"the backend is now torch ({policy.backend_reason})"
@@ -26,7 +28,8 @@ def test_a_fallback_at_a_methods_first_call_is_said_once(total_steps, capsys):
 
 @pytest.mark.parametrize("backend", ["auto", "torch"])
 def test_a_backend_that_stays_is_named_only_at_the_start(backend, capsys):
-    train("dqn", total_steps=100, backend=backend)
+    with announcing():
+        train("dqn", total_steps=100, backend=backend)
     assert len(capsys.readouterr().err.splitlines()) == 1
 
 
