@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tianshou_like.compiler.arguments import convert, flatten
 from tianshou_like.compiler.code import F64, Buffer, View, scratch
 from tianshou_like.compiler.snapshot import Snapshot
+from tianshou_like.core.interrupts import postponed
 from tianshou_like.core.recording import RECORDING, Unsupported
 
 _ONE_AT_A_TIME = threading.RLock()
@@ -31,6 +32,7 @@ class Trace:
         vet: Told each attribute of `owner` before it is read. It may raise `Unsupported`.
     """
 
+    @postponed()  # an interrupt inside torch's hooks would leave them in place
     def __init__(
         self,
         owner: nn.Module,
