@@ -9,8 +9,6 @@ from tianshou_like.compiler.code import F32, F64, constant, scratch
 from tianshou_like.compiler.emitter import Emitter
 from tianshou_like.compiler.plan import Plan
 from tianshou_like.kernels.formulas import CODES
-from tianshou_like.kernels.machine import run
-from tianshou_like.kernels.matmul import link
 
 aten = torch.ops.aten
 EPS, TINY = 2.0**-23, 1e-35  # results near the denormals are flushed to zero
@@ -61,8 +59,7 @@ def evaluate(formula, inputs, dtype):
     emit, out = Emitter(), scratch(inputs[0].shape, dtype)
     emit.map(formula, out, *(constant(x, dtype) for x in inputs))
     plan = Plan(emit.code, [], [out])
-    link()
-    assert run(plan.start, plan.end) == 0
+    plan.run()
     return plan.array(out).copy()
 
 

@@ -47,6 +47,11 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     return dispatcher(function, targetoptions=dict(_OPTIONS))
 
 
+def kernel_without_gil(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A kernel that lets other threads run Python meanwhile. It must return None or a number."""
+    return _Kernel(function, targetoptions=_OPTIONS | {"nogil": True})
+
+
 class _Kernel(CPUDispatcher):
     def __init__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         super().__init__(function, *args, **kwargs)

@@ -12,7 +12,7 @@ from tianshou_like.kernels.matmul import NO_FLOOR, matmul
 from tianshou_like.kernels.optim import step
 from tianshou_like.kernels.rows import layer_norm, layer_norm_backward, sum_columns
 
-FLIP_A, FLIP_B, RELU = 1, 2, 4  # the bits of a product's variant
+FLIP_A, FLIP_B, RELU, PIECE = 1, 2, 4, 8  # the bits of a product's variant
 
 
 @kernel
@@ -58,7 +58,10 @@ def _rows(instruction: Pointer, operand: int, i: int, j: int) -> tuple[int, int,
 
 @kernel
 def _product(instruction: Pointer) -> None:
-    """The operands are the result and scratch memory; and the two matrices and the bias."""
+    """The operands are the result and scratch memory; and the two matrices and the bias.
+
+    A piece of a product has a further one: the left-hand matrix, of which it takes only some rows.
+    """
     m, k, n = instruction[e.SIZES], instruction[e.SIZES + 1], instruction[e.SIZES + 2]
     variant = instruction[e.VARIANT]
     flip_a, flip_b = variant & FLIP_A != 0, variant & FLIP_B != 0
@@ -67,4 +70,8 @@ def _product(instruction: Pointer) -> None:
     a = carray(floats(address_of(instruction, 2), 0), (k, m) if flip_a else (m, k))
     b = carray(floats(address_of(instruction, 3), 0), (n, k) if flip_b else (k, n))
     bias = carray(floats(address_of(instruction, 4), 0), instruction[e.HEADER + 4 * e.OPERAND + e.LENGTH])
-    matmul(a, flip_a, b, flip_b, bias, np.float32(0) if variant & RELU else NO_FLOOR, out, scratch)
+    whole = a
+    if variant & PIECE:
+        size = instruction[e.HEADER + 5 * e.OPERAND + e.LENGTH]
+        whole = carray(floats(address_of(instruction, 5), 0), (size // k, k))
+    matmul(a, flip_a, b, flip_b, bias, np.float32(0) if variant & RELU else NO_FLOOR, out, scratch, whole)

@@ -9,13 +9,12 @@ import functools
 from typing import Any
 
 import numpy as np
-from llvmlite import binding
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from tianshou_like.core.jit import kernel
 from tianshou_like.core.tree import Array
+from tianshou_like.kernels import linking
 from tianshou_like.kernels.simd import (
     LANES,
     SET_BITS,
@@ -34,9 +33,10 @@ WIDE = 4 * LANES  # a sparse row has only its own sums to keep the CPU busy, so 
 DEPTH = 5632 // WIDE // 8 * 8  # and at most this deep, to stay within 22 kB
 MAX_DENSITY = 0.45 if LANES == 32 else 0.6  # above this share of non-zeros, skipping the zeros no longer pays
 FEW_ROWS, FEW_COLUMNS = 2, 4  # for so few, plain dot products are faster than a panel
+LARGE = 64  # from so many rows and terms on, it pays to look for zeros
 _MATRIX, _VECTOR = types.float32[:, ::1], types.float32[::1]
 _SIGNATURE = types.none(
-    _MATRIX, types.boolean, _MATRIX, types.boolean, _VECTOR, types.float32, _MATRIX, _VECTOR
+    _MATRIX, types.boolean, _MATRIX, types.boolean, _VECTOR, types.float32, _MATRIX, _VECTOR, _MATRIX
 )
 _SYMBOL = "tianshou_like_matmul"
 
@@ -50,31 +50,43 @@ def scratch_size(m: int, k: int, flip_a: bool) -> int:
 @functools.cache
 def link() -> None:
     """Make `matmul` callable. No kernel that uses it may run before this has."""
-    dispatcher: Any = multiply
-    dispatcher.compile(_SIGNATURE)
-    compiled = dispatcher.overloads[_SIGNATURE.args]
-    binding.add_symbol(_SYMBOL, compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
+    linking.define(_SYMBOL, multiply, _SIGNATURE)
 
 
 @intrinsic
 def matmul(
-    typing: Any, a: Any, flip_a: Any, b: Any, flip_b: Any, bias: Any, floor: Any, out: Any, scratch: Any
+    typing: Any,
+    a: Any,
+    flip_a: Any,
+    b: Any,
+    flip_b: Any,
+    bias: Any,
+    floor: Any,
+    out: Any,
+    scratch: Any,
+    whole: Any,
 ) -> Any:
-    """Call `multiply` through a symbol. numba would copy it into each caller, and compile it there again."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        prototype = context.call_conv.get_function_type(types.none, signature.args)
-        function = cgutils.get_or_insert_function(builder.module, prototype, _SYMBOL)
-        context.call_conv.call_function(builder, function, types.none, signature.args, values)
-
-    return _SIGNATURE, generate
+    """Call `multiply`."""
+    return _SIGNATURE, functools.partial(linking.call, _SYMBOL)
 
 
 @kernel
 def multiply(
-    a: Array, flip_a: bool, b: Array, flip_b: bool, bias: Array, floor: float, out: Array, scratch: Array
+    a: Array,
+    flip_a: bool,
+    b: Array,
+    flip_b: bool,
+    bias: Array,
+    floor: float,
+    out: Array,
+    scratch: Array,
+    whole: Array,
 ) -> None:
-    """out = max(a @ b + bias, floor), each matrix transposed first if flipped. `bias` may be empty."""
+    """out = max(a @ b + bias, floor), each matrix transposed first if flipped. `bias` may be empty.
+
+    `whole` is `a`, or a matrix of which `a` is at least LARGE rows. It decides whether zeros are skipped, so
+    that those rows get the same bits as they would within it.
+    """
     m, n = out.shape
     k = a.shape[0] if flip_a else a.shape[1]
     if not flip_a and (n == 1 or (flip_b and (m <= FEW_ROWS or n <= FEW_COLUMNS))):
@@ -83,17 +95,18 @@ def multiply(
     if m == 1 and not flip_b:
         _weighted_rows(a.reshape(-1), b, bias, floor, out.reshape(-1))
         return
-    is_large = min(m, k) >= 64 and n >= max(128, WIDE)
+    is_large = min(m, k) >= LARGE and n >= max(128, WIDE)
     if is_large and flip_a:  # walking down its columns for each panel would miss the cache at every step
         upright = scratch[: m * k].reshape(m, k)
         _transpose(a, ZERO, ZERO, k, m, upright)
-        a, flip_a = upright, False
+        a = whole = upright
+        flip_a = False
         scratch = scratch[m * k + -(m * k) % 16 :]
     rows = scratch[:m].view(np.int32)
     scratch = scratch[m + -m % 16 :]
     rows = rows[: _rows_to_compute(a, is_large, bias, floor, out, rows)]
     done = ZERO
-    if is_large and _density(a, rows) < MAX_DENSITY:
+    if is_large and _density(whole) < MAX_DENSITY:
         done = n - n % WIDE
         _sparse(a, rows, b, flip_b, bias, floor, out, scratch)
     panel = scratch[: (k + 1) * LANES].reshape(k + 1, LANES)
@@ -129,13 +142,16 @@ def _nonzero_count(values: Array) -> int:
 
 
 @kernel
-def _density(a: Array, rows: Array) -> float:
-    """The share of non-zeros in the first 8 of `rows`."""
-    sample = rows[:8]
-    count = 0
-    for i in range(len(sample)):
-        count += _nonzero_count(a[sample[i]])
-    return count / max(len(sample) * a.shape[1], 1)
+def _density(a: Array) -> float:
+    """The share of non-zeros in the first 8 rows that have any."""
+    total = n_row = 0
+    for i in range(len(a)):
+        count = _nonzero_count(a[i])
+        total += count
+        n_row += count > 0
+        if n_row == 8:
+            break
+    return total / max(n_row * a.shape[1], 1)
 
 
 @kernel
