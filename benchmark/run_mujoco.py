@@ -12,9 +12,9 @@ import json
 import re
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import tianshou_like
 from tianshou_like.cli.values import parse_value
@@ -86,7 +86,7 @@ def choose(
 ) -> list[Job]:
     """The jobs that pass every filter given, in their order, with `steps` as their length if it is given."""
     for job in jobs:
-        if job.variant != job.algorithm:
+        if job.variant not in (job.algorithm, "auto"):
             raise UsageError(
                 f"the benchmark has one set of settings for each algorithm, so not {job.variant}"
             )
@@ -123,11 +123,18 @@ def result_path(results: Path, job: Job) -> Path:
     )
 
 
-def write_result(path: Path, run_dir: Path, commit: str) -> None:
-    """Write a finished run's evaluations, below lines of "# name: JSON" that say where they came from."""
+def write_result(
+    path: Path, run_dir: Path, commit: str, *, columns: Sequence[str] = (), **facts: Any
+) -> None:
+    """Write a finished run's evaluations, below lines of "# name: JSON" that say where they came from.
+
+    `columns` names further columns of its eval.csv, and `facts` are further lines.
+    """
+    columns = ["return_mean", "return_std", *columns]
     job, record, run = read_record(run_dir), RunDir(run_dir).read_settings(), read_run(run_dir)
     about = {name: job[name] for name in ("algorithm", "env", "seed", "cpu_seconds", "wall_seconds")} | {
         run.unit.budget: record[run.unit.budget],
+        **facts,
         "commit": commit,
         "cpu": job["cpu"],
         "blas": job["blas"],
@@ -137,12 +144,10 @@ def write_result(path: Path, run_dir: Path, commit: str) -> None:
     text = io.StringIO()
     text.writelines(f"# {name}: {json.dumps(value)}\n" for name, value in about.items())
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow([run.unit.column, "return_mean", "return_std"])
+    writer.writerow([run.unit.column, *columns])
     with RunDir(run_dir).evaluations.open(newline="") as file:
         for row in csv.DictReader(file):
-            writer.writerow(
-                [row[run.unit.column], *(f"{float(row[k]):.7g}" for k in ("return_mean", "return_std"))]
-            )
+            writer.writerow([row[run.unit.column], *(f"{float(row[k]):.7g}" for k in columns)])
     write_text(path, text.getvalue())
 
 
@@ -168,12 +173,17 @@ def library_commit() -> str:
     return git("rev-parse", "HEAD").strip() + ("-dirty" if git("status", "--porcelain", ".") else "")
 
 
-if __name__ == "__main__":
+def exit_with(program: Callable[[], int]) -> NoReturn:
+    """Run `program`, and end with its status, or with one line on an error."""
     try:
-        sys.exit(main())
+        sys.exit(program())
     except (UsageError, ConnectionError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except KeyboardInterrupt:
         print("stopped; run the same command to carry on", file=sys.stderr)
         sys.exit(130)
+
+
+if __name__ == "__main__":
+    exit_with(main)

@@ -26,13 +26,18 @@ PARTS = (*WITH_PEERS, "threads", "start-up", "released", "compiler", "td7", "hin
 IN_THE_PEERS_VENV = ("collecting", "buffer", "offline")  # they import a peer beside this library
 
 
+def vector_unit() -> str:
+    """The widest SIMD instructions of this CPU."""
+    info = Path("/proc/cpuinfo").read_text()
+    return "AVX-512" if "avx512f" in info else "AVX2" if "avx2" in info else "other"
+
+
 def machine() -> str:
     import numpy  # noqa: F401 (loads the BLAS to be described)
     import threadpoolctl
 
-    info = Path("/proc/cpuinfo").read_text()
-    name = re.search(r"model name\s*: (.*)", info)
-    vectors = next((flag for flag in ("avx512f", "avx2") if flag in info), "other")
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    vectors = vector_unit()
     blas = [(i["internal_api"], i["version"], i.get("architecture")) for i in threadpoolctl.threadpool_info()]
     return f"CPU: {name and name[1]}, {len(os.sched_getaffinity(0))} cores, {vectors}. NumPy's BLAS: {blas}"
 

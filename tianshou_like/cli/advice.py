@@ -8,8 +8,9 @@ from typing import Any
 
 from tianshou_like.cli.values import parse_value
 
-__all__ = ["VERBS", "add_parsers"]
+__all__ = ["ALGORITHM_HELP", "VERBS", "add_parsers"]
 
+ALGORITHM_HELP = "a name such as ppo, dqn or sac; auto; or module:Class"
 _ENV_HELP = "a Gymnasium id, or package.module:factory"
 _TUNE_HELP = """\
 Any setting of train is a flag too. The search starts from those, and keeps the ones that it does not vary.
@@ -36,7 +37,7 @@ def add_parsers(verb: Callable[..., argparse.ArgumentParser]) -> None:
     option(check, "--env-kwargs", "JSON", "the env's keyword arguments, as for train")
 
     tune = verb("tune", "search for good settings with Optuna", _TUNE_HELP)
-    tune.add_argument("algorithm", nargs="?", help="a2c, ddpg, dqn, ppo, sac, td3, or module:Class")
+    tune.add_argument("algorithm", nargs="?", help=ALGORITHM_HELP)
     tune.add_argument("env", nargs="?", help=_ENV_HELP)
     option(tune, "--config", "FILE", "a config file of train to start from", type=str)
     option(tune, "--total-steps", "N", "env steps of each trial (default: the preset's)")

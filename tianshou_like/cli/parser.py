@@ -16,6 +16,7 @@ from tianshou_like.core.errors import DivergenceError, EnvError, UsageError, unk
 _SETTINGS_HELP = """\
 Any setting is a flag; `tianshou-like settings ALGORITHM ENV` lists them with their values.
   --num-envs 8 --batch-size 256 --eval-every none      numbers (1e6 and 1_000 too), true, false, none
+  --preset fast                                        on MuJoCo, save time instead of env steps
   --hidden-sizes 64,64                                 a list
   --dataset data.h5 --total-updates 1e5                learn offline; ENV is then optional
   --lr 3e-4:0:1e6                                      a schedule: start, end, env steps
@@ -122,7 +123,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     train = verb(verbs, "train", "train a policy and write a run directory", _SETTINGS_HELP)
     settings = verb(verbs, "settings", "list the settings that train would use", _SETTINGS_HELP)
     for command, nargs in ((train, "?"), (settings, None)):
-        command.add_argument("algorithm", nargs=nargs, help="a2c, ddpg, dqn, ppo, sac, td3, or module:Class")
+        command.add_argument("algorithm", nargs=nargs, help=advice.ALGORITHM_HELP)
         command.add_argument("env", nargs=nargs, help="a Gymnasium id, or package.module:factory")
     train.add_argument("--config", metavar="FILE", help="a TOML file of settings; arguments override it")
     train.add_argument(

@@ -6,6 +6,7 @@ import re
 import textwrap
 from typing import Any
 
+from tianshou_like.experiments.fast import is_auto
 from tianshou_like.experiments.recipe import stored
 from tianshou_like.experiments.settings import policy_class, policy_defaults
 from tianshou_like.learning.settings import declared
@@ -15,6 +16,8 @@ _ARGUMENT = re.compile(r"^    (\w+): (.*(?:\n {8}.*)*)", re.MULTILINE)
 
 def describe_algorithm(algorithm: str) -> str:
     """Each setting of the algorithm as a flag, with its default and its meaning."""
+    if is_auto(algorithm):
+        return "auto chooses an algorithm for the env; `tianshou-like settings auto ENV` shows which."
     cls = policy_class(algorithm)
     meanings: dict[str, str] = {}
     for base in reversed(cls.__mro__):

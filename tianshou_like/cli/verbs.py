@@ -57,8 +57,12 @@ def list_settings(algorithm: str, env: str, settings: dict[str, Any]) -> None:
     """Print each setting as a flag, with the value that `train` would give it."""
     from tianshou_like.cli.settings_help import as_flag
     from tianshou_like.experiments.compose import build_policy
+    from tianshou_like.experiments.fast import is_auto, settle_auto
     from tianshou_like.experiments.settings import choose, policy_class
 
+    if is_auto(algorithm):
+        algorithm, settings = settle_auto(algorithm, env, settings)
+        print(f"auto chooses {algorithm}", file=sys.stderr)
     cls = policy_class(algorithm)
     choice = choose(cls, env, settings)
     listed = choice.settings | {"preset": choice.preset}

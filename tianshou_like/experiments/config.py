@@ -11,6 +11,7 @@ from typing import Any
 
 from tianshou_like.core.errors import UsageError, check_count
 from tianshou_like.core.files import PathLike
+from tianshou_like.experiments.fast import AUTO, settle_auto
 from tianshou_like.experiments.jobs import MOST_RUNS, Job
 from tianshou_like.experiments.plain import as_plain, clean_table, read_toml, respell, split_algorithm
 from tianshou_like.experiments.settings import algorithm_label, policy_class
@@ -120,7 +121,8 @@ class _Part:
                 settings["env_kwargs"] = _env_kwargs(settings) | env_point
             name = labels[algorithm] if self.name is None else f"{labels[algorithm]} {self.name}"
             env_label = label(env, env_point) if env_point else None
-            yield Job(algorithm, env, 0, settings, label(name, own | point), env_label)
+            chosen, settings = settle_auto(algorithm, env, settings)
+            yield Job(chosen, env, 0, settings, label(name, own | point), env_label)
 
 
 def _jobs(table: dict[str, Any]) -> list[Job]:
@@ -233,7 +235,8 @@ def _env_kwargs(table: dict[str, Any]) -> dict[str, Any]:
 
 def _labels(algorithms: set[str]) -> dict[str, str]:
     """What each algorithm is called: its class's name, or its import path where two have the same."""
-    labels = {algorithm: algorithm_label(policy_class(algorithm)) for algorithm in algorithms}
+    labels = {algorithm: algorithm_label(policy_class(algorithm)) for algorithm in algorithms - {AUTO}}
+    labels |= {AUTO: AUTO} if AUTO in algorithms else {}
     uses = Counter(labels.values())
     return {algorithm: name if uses[name] == 1 else algorithm for algorithm, name in labels.items()}
 

@@ -15,14 +15,18 @@ _MARKS = {"mujoco": "init_qpos", "atari": "continuous_action_threshold"}
 
 def family_of(env: object, env_kwargs: object = None) -> str:
     """The family that an id or a spec shows, before anything is built. A factory shows none."""
-    if isinstance(env, str) and env.startswith("envpool:"):
-        name: Any = env.removeprefix("envpool:")
-    else:
-        name = env.rpartition(":")[2] if isinstance(env, str) else getattr(env, "id", None)  # of an EnvSpec
-        if _is_game(env, name) and wants_frames(env_kwargs if isinstance(env_kwargs, Mapping) else {}):
-            return "atari"
-    specs = [spec for spec in gymnasium.registry.values() if name in (spec.id, spec.name)]
-    return "mujoco" if any(".mujoco." in str(spec.entry_point) for spec in specs) else "classic"
+    is_envpool = isinstance(env, str) and env.startswith("envpool:")
+    keywords = env_kwargs if isinstance(env_kwargs, Mapping) else {}
+    if not is_envpool and _is_game(env, _id_of(env)) and wants_frames(keywords):
+        return "atari"
+    return "mujoco" if mujoco_name(env) else "classic"
+
+
+def mujoco_name(env: object) -> str | None:
+    """Such as "Hopper" for any version of one of Gymnasium's MuJoCo envs, and None for any other env."""
+    name = _id_of(env)
+    specs = (spec for spec in gymnasium.registry.values() if name in (spec.id, spec.name))
+    return next((spec.name for spec in specs if ".mujoco." in str(spec.entry_point)), None)
 
 
 def family_of_built(envs: EnvPool, env: object) -> str:
@@ -37,6 +41,11 @@ def family_of_built(envs: EnvPool, env: object) -> str:
             continue
         return family
     return "classic"
+
+
+def _id_of(env: object) -> Any:
+    """The id in "envpool:id", "module:id" or an EnvSpec."""
+    return env.rpartition(":")[2] if isinstance(env, str) else getattr(env, "id", None)
 
 
 def _is_game(env: object, name: object) -> bool:

@@ -17,6 +17,7 @@ from tianshou_like.core.errors import FileFormatError, UsageError, unknown
 from tianshou_like.core.files import PathLike
 from tianshou_like.core.imports import is_path, path_of
 from tianshou_like.core.schedule import Schedule
+from tianshou_like.experiments.fast import AUTO, is_auto
 from tianshou_like.experiments.jobs import MOST_RUNS
 from tianshou_like.experiments.settings import algorithm_label, defaults, policy_class
 from tianshou_like.experiments.text import read_text
@@ -39,6 +40,8 @@ _THOUSANDS = re.compile(r"[1-9]\d{0,2}\.000")
 
 def split_algorithm(value: Any) -> tuple[str, dict[str, Any]]:
     """An algorithm's built-in name or import path, and the settings that came with the path as `kwargs`."""
+    if is_auto(value):
+        return AUTO, {}
     cls = policy_class(value.strip() if isinstance(value, str) else value)
     if cls in ALGORITHMS.values():
         name = algorithm_label(cls)
@@ -61,7 +64,7 @@ def clean_table(
         algorithms: Those whose settings it may hold, beside the built-in ones'.
     """
     own_keys = set(own_keys)
-    valid = own_keys | _setting_names(frozenset(map(policy_class, algorithms)))
+    valid = own_keys | _setting_names(frozenset(policy_class(name) for name in algorithms if name != AUTO))
     cleaned: dict[str, Any] = {}
     for written, value in table.items():
         key = str(written).replace("-", "_")

@@ -15,6 +15,7 @@ from tianshou_like.envs import EnvPool
 from tianshou_like.experiments import settings as flat
 from tianshou_like.experiments.compose import build_policy, compose, is_one_kind
 from tianshou_like.experiments.families import family_of_built
+from tianshou_like.experiments.fast import FAST, settle_auto
 from tianshou_like.experiments.offline import Spaces
 from tianshou_like.experiments.recipe import write_recipe
 from tianshou_like.experiments.resuming import resume
@@ -57,13 +58,15 @@ def train(
     method turns out to need torch, a second line says why.
 
     Args:
-        algorithm: "a2c", "ddpg", "dqn", "ppo", "sac", "td3", a Policy subclass, or its import path.
+        algorithm: A name such as "ppo" or "sac", a Policy subclass, or its import path. "auto" chooses the
+            one that learns `env` in the least time, with the preset "fast" unless another is given.
         env: As for `make_envs`. With `dataset` it is only evaluated on, and None means no evaluation.
         total_steps: The env steps to train for; None for the preset's.
         seed: Seeds everything; None for a fresh one.
         run_dir: Where logs, policies and the checkpoint go; None to write nothing.
         **settings: Keywords of the policy, of `Trainer` and of `make_envs`, where `wrappers`, `callbacks`
-            and `loggers` may hold import paths; `preset`, which is "classic", "mujoco", "atari" or "plain";
+            and `loggers` may hold import paths; `preset`, which is "classic", "mujoco", "atari", "plain",
+            or "fast" to save time instead of env steps;
             the buffer's `buffer_size`, `cache_size`, `info_keys`, `prioritized` and `priority_alpha`;
             `buffer` and `sampler`, to use your own; `hindsight` and `hindsight_share`, for goal envs;
             `life_lost`, to stop bootstrapping where `info["life_lost"]` is set; `warm_start`, a buffer or
@@ -91,6 +94,7 @@ def rehearse(algorithm: str | Mapping[str, Any] | type[Policy], env: Any, **sett
 def _new_run(
     algorithm: Any, env: Any, seed: int, given: dict[str, Any], run_dir: PathLike | None, **options: Any
 ) -> Iterator[tuple[Trainer, flat.Choice]]:
+    algorithm, given = settle_auto(algorithm, env, given)
     cls = flat.policy_class(algorithm)
     if isinstance(algorithm, Mapping):
         given = {**algorithm.get("kwargs", {}), **given}
@@ -101,7 +105,7 @@ def _new_run(
         choice.settings["num_envs"] = given.get("num_envs", 1)  # the envs say how many they are
 
     def make_policy(envs: EnvPool | Spaces) -> Policy:
-        if choice.preset == "classic" and given.get("preset") is None and isinstance(envs, EnvPool):
+        if choice.preset == "classic" and given.get("preset") in (None, FAST) and isinstance(envs, EnvPool):
             _warn_of_family(cls, envs, env)
         return build_policy(cls, envs, seed, choice.settings, choice.chosen)
 
@@ -124,7 +128,8 @@ def _warn_of_family(cls: type[Policy], envs: EnvPool, env: Any) -> None:
 def _starting_line(policy: Policy, choice: flat.Choice) -> str:
     name = flat.algorithm_label(type(policy))
     preset = choice.preset
-    if choice.family != preset:
-        preset += f" ({choice.family} has no settings for {name})"
+    if choice.asked != preset:
+        where = " on this env" if choice.asked == FAST else ""
+        preset += f" ({choice.asked} has no settings for {name}{where})"
     offline = " offline" if choice.unit is UPDATES else ""
     return f"training {name}{offline} with preset {preset}, backend {describe_backend(policy)}"

@@ -13,6 +13,7 @@ from tianshou_like.core.imports import import_path, is_path
 from tianshou_like.core.schedule import is_schedule_table
 from tianshou_like.experiments import replay
 from tianshou_like.experiments.families import family_of
+from tianshou_like.experiments.fast import FAST, fast_settings
 from tianshou_like.learning.settings import keywords
 from tianshou_like.policy import Policy
 from tianshou_like.policy.registry import ALGORITHMS
@@ -53,7 +54,7 @@ ONLINE_ONLY = (
 )
 """The settings that say how steps are collected and stored, which a run on a dataset does not have."""
 TOTAL_UPDATES = 100_000  # where the preset has no such budget
-PRESETS = ("atari", "classic", "mujoco", "plain")
+PRESETS = ("atari", "classic", FAST, "mujoco", "plain")
 
 
 @dataclass(frozen=True)
@@ -63,15 +64,16 @@ class Choice:
     Args:
         settings: Every setting: those given, then the preset's, then the defaults.
         chosen: The names of those that are no defaults.
-        family: The preset that was asked for, or else the env's family.
-        preset: The preset in use. It is "plain" where the family has none for the algorithm.
+        asked: The preset that was asked for, or else the env's family.
+        preset: The preset in use. Where "fast" has nothing for the algorithm it is the env's family, and
+            where a family has nothing it is "plain".
         stretching: The preset's schedules that run down to 0, and so stretch to a longer budget.
         unit: What the run's clock counts.
     """
 
     settings: dict[str, Any]
     chosen: frozenset[str]
-    family: str
+    asked: str
     preset: str
     stretching: list[str]
     unit: Unit
@@ -164,14 +166,16 @@ def choose(cls: type[Policy], env: object, given: Mapping[str, Any]) -> Choice:
     unit = unit_of(cls, given)
     check_apply(cls, given, unit)
     asked = without_policys_own(cls, given)
-    if asked.get("preset") is None:
-        family = family_of(env, given.get("env_kwargs"))
-    else:
-        family = check_choice("preset", asked["preset"], PRESETS)
+    wanted = None if asked.get("preset") is None else check_choice("preset", asked["preset"], PRESETS)
+    family = wanted if wanted and wanted != FAST else family_of(env, given.get("env_kwargs"))
+    in_use = family if has_preset(cls, family) else "plain"
     algorithm = algorithm_name(cls)
     preset = copy.deepcopy(_presets().get(family, {}).get(algorithm, {}))
     if family == "classic" and given.get("recurrent"):
         preset |= copy.deepcopy(_presets().get("recurrent", {}).get(algorithm, {}))
+    if wanted == FAST and unit is ENV_STEPS and (faster := fast_settings(algorithm, env, family)):
+        preset |= faster
+        in_use = FAST
     if asked.get("init_from") is not None:
         preset["start_steps"] = 0
     unused = {*(ONLINE_ONLY if unit is UPDATES else ["total_updates"])} - policy_defaults(cls).keys()
@@ -190,8 +194,7 @@ def choose(cls: type[Policy], env: object, given: Mapping[str, Any]) -> Choice:
         settings[name]["horizon"] = max(
             settings[name]["horizon"], check_count(unit.budget, settings[unit.budget])
         )
-    in_use = family if has_preset(cls, family) else "plain"
-    return Choice(settings, frozenset((*preset, *given)), family, in_use, stretching, unit)
+    return Choice(settings, frozenset((*preset, *given)), wanted or family, in_use, stretching, unit)
 
 
 def has_preset(cls: type[Policy], family: str) -> bool:

@@ -39,6 +39,9 @@ class Callback:
             batch: The rollout, ordered by env and then time. The update learns from any edit to it.
         """
 
+    def before_evaluation(self, trainer: Any) -> None:
+        """Called just before each evaluation."""
+
     def on_evaluation(self, trainer: Any, record: EvalRecord) -> None:
         """Called after each evaluation, the last too. What it records joins that evaluation's row.
 

@@ -343,6 +343,8 @@ class Trainer(Planned):
         plan, state = self.plan, self.run_state
         if self.test_envs is None or plan.eval_every is None or state.evaluated_step == state.clock:
             return
+        for callback in hooked(self.callbacks):
+            callback.before_evaluation(self)
         checks.check_weights(self.policy, state)
         seed = derive_seed(state.eval_seed, "evaluation", state.clock)
         scores = evaluate(self.policy, self.test_envs, plan.eval_episodes, seed=seed, log_info=plan.log_info)

@@ -14,6 +14,7 @@ from tianshou_like.core.errors import UsageError, check_count, check_flag, check
 from tianshou_like.core.files import PathLike, write_text
 from tianshou_like.core.seeding import derive_seed
 from tianshou_like.experiments.config import read_config
+from tianshou_like.experiments.fast import settle_auto
 from tianshou_like.experiments.jobs import MOST_RUNS, Job
 from tianshou_like.experiments.plain import as_plain, as_toml, split_algorithm
 from tianshou_like.experiments.runner import check_workers
@@ -187,6 +188,7 @@ def _starting_point(
         raise UsageError(f'env must be an id or "package.module:factory", which a file can hold; got {env!r}')
     seed = check_count("seed", given.pop("seed", 0), 0)
     given = as_json(as_plain("settings", given | own_settings | settings))
+    algorithm, given = settle_auto(algorithm, env, given)
     as_toml("settings", given)  # so that best.toml can be written at the end
     job = Job(algorithm, env, seed, given, f"{algorithm_label(policy_class(algorithm))} start")
     total = given[job.unit.budget] = job.budget()
