@@ -17,12 +17,12 @@ RELEASED_WORKS = (*MLP_WORKS, "lstm", "pong")
 CONTRIB_WORKS = ("tqc", "crossq", "qrdqn", "qrdqn-zoo", "trpo")
 WORKS = (*RELEASED_WORKS, *CONTRIB_WORKS)
 WORKS_OF_PART = {
-    **dict.fromkeys(("one-core", "all-cores", "threads"), MLP_WORKS),
+    **dict.fromkeys(("one-core", "all-cores", "two-cores", "threads"), MLP_WORKS),
     "released": RELEASED_WORKS,
     "contrib": CONTRIB_WORKS,
 }
 WITH_PEERS = ("one-core", "all-cores", "beyond-mlps", "contrib", "collecting", "buffer", "offline")
-PARTS = (*WITH_PEERS, "threads", "start-up", "released", "compiler", "td7", "hindsight")
+PARTS = (*WITH_PEERS, "two-cores", "threads", "start-up", "released", "compiler", "td7", "hindsight")
 IN_THE_PEERS_VENV = ("collecting", "buffer", "offline")  # they import a peer beside this library
 
 
@@ -75,6 +75,8 @@ def measure(part: str, args: argparse.Namespace) -> str:
         return training.against_sb3(args.peers, ("lstm", "pong"), args.repeat)
     if part == "contrib":
         return training.against_sb3(args.peers, works, args.repeat)
+    if part == "two-cores":
+        return training.two_cores(works, args.repeat)
     if part == "threads":
         return training.default_threads(works, args.repeat)
     if part == "start-up":

@@ -1,4 +1,4 @@
-"""One library's side of a race: reads `WORK` lines, trains a further stretch, and prints its steps a second.
+"""One library's side of a race: for each line "WORK STRETCHES", trains further and prints its steps a second.
 
 Run by speed.py as `python contestant.py LIBRARY THREADS`, with the interpreter that has that library.
 """
@@ -319,16 +319,18 @@ def main(library: str, threads: int | None) -> None:
     }[library]
     runs: dict[str, Advance] = {}
     for line in sys.stdin:
-        name, answer = line.strip(), None
+        name, _, stretches = line.strip().partition(" ")
+        answer = None
         if name == "versions":
             answer = versions()
         elif name not in runs:
             runs[name] = build(name, WORK[name])
             runs[name](WORK[name].warm_up)
         else:
+            steps = int(stretches) * WORK[name].stretch
             start = time.perf_counter()
-            runs[name](WORK[name].stretch)
-            answer = WORK[name].stretch / (time.perf_counter() - start)
+            runs[name](steps)
+            answer = steps / (time.perf_counter() - start)
         print("answer", json.dumps(answer), flush=True)
 
 

@@ -6,7 +6,8 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,7 @@ class Contestant:
 
 
 def race(
-    contestants: dict[str, Contestant], works: Sequence[str], repeat: int
+    contestants: Mapping[str, "Contestant | Pair"], works: Sequence[str], repeat: int, stretches: int = 1
 ) -> dict[str, dict[str, float]]:
     """The median env steps a second of each contestant at each work."""
     medians = {}
@@ -51,7 +52,8 @@ def race(
         for contestant in contestants.values():
             stack.callback(contestant.close)
         for work in works:
-            rounds = [{name: one.ask(work) for name, one in contestants.items()} for _ in range(repeat + 1)]
+            line = f"{work} {stretches}"
+            rounds = [{name: one.ask(line) for name, one in contestants.items()} for _ in range(repeat + 1)]
             medians[work] = {name: statistics.median(r[name] for r in rounds[1:]) for name in contestants}
     return medians
 
@@ -89,6 +91,42 @@ def against_sb3(peers: str, works: Sequence[str], repeat: int) -> str:
             {"Work": work, **{name: f"{value:,.{int(value < 100)}f}" for name, value in speed.items()}}
             | {"ours / sb3": f"{speed['ours'] / speed['sb3']:.2f}"}
             for work, speed in race(contestants, works, repeat).items()
+        ]
+    )
+
+
+class Pair:
+    """Two contestants on the same two cores that train at the same time. The slower one's speed counts."""
+
+    def __init__(self, threads: int) -> None:
+        self._both = [Contestant(sys.executable, "fused", CORES[:2], threads) for _ in range(2)]
+
+    def ask(self, line: str) -> Any:
+        with ThreadPoolExecutor(2) as pool:
+            answers = list(pool.map(lambda one: one.ask(line), self._both))
+        return None if None in answers else min(answers)
+
+    def close(self) -> None:
+        for one in self._both:
+            one.close()
+
+
+def two_cores(works: Sequence[str], repeat: int) -> str:
+    """The speed with `threads=2` over that with one thread, for one run and for two at a time."""
+    if len(CORES) < 2:
+        return "This needs two cores."
+    contestants: dict[str, Contestant | Pair] = {}
+    for threads in (1, 2):
+        contestants[f"one run {threads}"] = Contestant(sys.executable, "fused", CORES[:2], threads)
+        contestants[f"two runs at a time {threads}"] = Pair(threads)
+    speeds = race(
+        contestants, works, repeat, stretches=5
+    )  # each call first sets the threads, which takes time
+    return table(
+        [
+            {"Two threads / one, on two cores": label}
+            | {work.upper(): f"{s[f'{label} 2'] / s[f'{label} 1']:.2f}" for work, s in speeds.items()}
+            for label in ("one run", "two runs at a time")
         ]
     )
 

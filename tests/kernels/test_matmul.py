@@ -28,7 +28,8 @@ def test_every_path_equals_the_exact_product(m, k, n, density, flip_a, flip_b, b
     floor = np.float32(0 if relu else -np.inf)
     (out_fence, out), (scratch_fence, scratch) = guarded(m * n), guarded(scratch_size(m, k, flip_a))
     left, right = (x.T.copy() if flip else x for x, flip in ((a, flip_a), (b, flip_b)))
-    multiply(left, flip_a, right, flip_b, bias if biased else bias[:0], floor, out.reshape(m, n), scratch)
+    added = bias if biased else bias[:0]
+    multiply(left, flip_a, right, flip_b, added, floor, out.reshape(m, n), scratch, left)
     np.testing.assert_array_equal(out.reshape(m, n), np.maximum(a @ b + bias * biased, floor))
     for fence in (out_fence, scratch_fence):
         assert (fence[:GUARD] == 7).all()
@@ -47,6 +48,7 @@ def test_a_nan_is_not_taken_for_a_zero_or_lost_in_the_relu():
         np.float32(0),
         out,
         guarded(scratch_size(128, 128, False))[1],
+        a,
     )
     assert np.isnan(out).all(1).nonzero()[0].tolist() == [100]
 
@@ -55,7 +57,7 @@ def product(a, b, bias, *, flip_b, relu):
     (m, k), n = a.shape, b.shape[1]
     out, scratch = guarded(m * n)[1].reshape(m, n), guarded(scratch_size(m, k, False))[1]
     floor = np.float32(0 if relu else -np.inf)
-    multiply(a, False, b.T.copy() if flip_b else b, flip_b, bias, floor, out, scratch)
+    multiply(a, False, b.T.copy() if flip_b else b, flip_b, bias, floor, out, scratch, a)
     return out
 
 
