@@ -9,6 +9,7 @@ import signal
 import statistics
 import sys
 import time
+import types
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,8 @@ import tianshou_like as tl
 from tianshou_like.cli import main
 from tianshou_like.core.errors import UsageError
 from tianshou_like.experiments.config import read_config
-from tianshou_like.experiments.tuning import TuneResult, tune
+from tianshou_like.experiments.jobs import Job
+from tianshou_like.experiments.tuning import TuneResult, pace, tune
 
 optuna = pytest.importorskip("optuna")
 
@@ -223,3 +225,46 @@ def test_without_optuna_tune_says_what_to_install(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "optuna", None)
     assert main(["tune", "ppo", "CartPole-v1"]) == 2
     assert "pip install '.[tune]'" in capsys.readouterr().err
+
+
+class Meter(tl.Callback):
+    """Stands in for the CPU's clock: an env step takes a second for each unit of the hidden layer."""
+
+    seconds = 0
+
+    def __call__(self, trainer):
+        Meter.seconds = trainer.env_steps * trainer.policy.settings["hidden_sizes"][0]
+
+
+@pytest.mark.skipif(
+    multiprocessing.get_start_method() != "fork", reason="the children need the patched clock"
+)
+def test_with_a_budget_of_time_cheaper_settings_train_for_longer(monkeypatch):
+    monkeypatch.setattr(pace, "time", types.SimpleNamespace(process_time=lambda: Meter.seconds))
+    settings = {name: value for name, value in SMALL.items() if name != "total_steps"}
+    settings |= {
+        "lr": tl.Schedule(1e-3, 0, 500),
+        "callbacks": ["tests.cli.test_advice:Meter"],
+        "trial_minutes": 10,
+    }
+    options = {"out": "out", "fixed": ["step_per_collect"], "workers": 1, "finalists": 1, "prune": False}
+    options |= {"space": {"hidden_sizes": [[2], [6]]}, "trials": 5, "check_seeds": 1}
+    result = tune("a2c", LEVER, **settings, **options)
+
+    lengths = {2: 10 + 300, 4: 10 + 150, 6: 10 + 100}  # the first collect, and 600 seconds
+    found = set()
+    for run in Path("out").rglob("eval.csv"):
+        record = json.loads(run.with_name("settings.json").read_text())
+        [width] = tl.load_policy(run.with_name("policy.h5")).settings["hidden_sizes"]
+        found.add((width, record["total_steps"]))
+    assert found == set(lengths.items())
+    assert result.settings["total_steps"] == lengths[result.settings["hidden_sizes"][0]]
+    usual_length = Job("a2c", LEVER, 0, {}, "").budget()
+    assert result.settings["lr"]["horizon"] == max(
+        1, round(500 * result.settings["total_steps"] / usual_length)
+    )
+
+    with pytest.raises(UsageError, match="trial_minutes"):
+        tune("a2c", LEVER, **(settings | {"trial_minutes": 5}), **options)
+    with pytest.raises(UsageError, match="give only one of the two"):
+        search(trial_minutes=1)

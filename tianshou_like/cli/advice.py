@@ -43,6 +43,7 @@ def add_parsers(verb: Callable[..., argparse.ArgumentParser]) -> None:
     option(tune, "--total-steps", "N", "env steps of each trial (default: the preset's)")
     option(tune, "--trials", "N", "trials in all (default: 40)")
     option(tune, "--minutes", "T", "start no trial after this long")
+    option(tune, "--trial-minutes", "T", "CPU time of each trial, in place of --total-steps")
     option(tune, "--workers", "N", "runs at a time (default: one a core)")
     option(tune, "--space", "FILE", "TOML entries that join or replace those of the search space", type=str)
     option(tune, "--fixed", "A,B", "settings that keep their starting values", type=_names, action="extend")

@@ -21,7 +21,7 @@ from tianshou_like.experiments.runner import check_workers
 from tianshou_like.experiments.settings import algorithm_label, defaults, policy_class
 from tianshou_like.experiments.sweep import run_sweep, validate
 from tianshou_like.experiments.text import check_path, folder_name
-from tianshou_like.experiments.tuning.scores import RUNGS, final_return
+from tianshou_like.experiments.tuning.scores import final_return
 from tianshou_like.experiments.tuning.space import corners, make_space
 from tianshou_like.policy import Policy
 from tianshou_like.training.rundir import RunDir, as_json
@@ -77,6 +77,7 @@ def tune(
     fixed: Sequence[str] = (),
     trials: int = 40,
     minutes: float | None = None,
+    trial_minutes: float | None = None,
     workers: int | None = None,
     prune: bool = True,
     finalists: int = 5,
@@ -98,6 +99,8 @@ def tune(
         fixed: The settings to take out of the search space, so that they keep their starting values.
         trials: How many trials the study should hold in all, counting those of earlier calls.
         minutes: Start no trial after this long; None for no limit. The play-off and the check come on top.
+        trial_minutes: Give each trial as many steps as it gets through in this much CPU time, in place of
+            `total_steps`, and scale its schedules to that length. Cheaper settings then train for longer.
         workers: How many runs go at a time, each in a process of its own; None for one a core.
         prune: Stop a trial once it lags behind the median of the finished ones.
         finalists: How many of the best trials are trained on three more seeds, whose mean picks the winner.
@@ -120,6 +123,10 @@ def tune(
     finalists = check_count("finalists", finalists)
     workers = check_workers(workers)
     seconds = math.inf if minutes is None else 60 * check_number("minutes", minutes, 0, above=True)
+    if trial_minutes is not None:
+        trial_minutes = check_number("trial_minutes", trial_minutes, 0, above=True)
+        for name in settings.keys() & {"total_steps", "total_updates"}:
+            raise UsageError(f"trial_minutes decides each trial's {name}; give only one of the two")
     prune = check_flag("prune", prune)
     progress = check_flag("progress", progress)
     if isinstance(fixed, str) or not all(isinstance(name, str) for name in fixed):
@@ -144,15 +151,18 @@ def tune(
             print(line, file=sys.stderr, flush=True)
 
     with RunDir(folder).locked():
-        with open_study(folder / "study.db", start, dimensions, prune=prune) as study:
-            say(f"{start.budget():,} {start.unit.noun}s a trial, in {folder}, searching:")
+        with open_study(
+            folder / "study.db", start, dimensions, prune=prune, trial_minutes=trial_minutes
+        ) as study:
+            steps = f"{start.budget():,} {start.unit.noun}s"
+            say(f"{f'{trial_minutes:g} min' if trial_minutes else steps} a trial, in {folder}, searching:")
             for name, dimension in dimensions.items():
                 say(f"  {name:22}{dimension}")
             if both := [name for name in given if name in dimensions]:
                 say(f"given, and searched all the same: {', '.join(both)}; to keep one, name it as fixed")
-            ranked = Search(study, start, dimensions, folder / "trials", say).run(
-                trials, workers, began + seconds
-            )
+            search = Search(study, start, dimensions, folder / "trials", say)
+            ranked = search.run(trials, workers, began + seconds)
+            rival = search.starting_job()
             n_trial = len(study.trials)
         jobs = [trial_job(start, trial) for trial in ranked[:finalists]]
         place = 0
@@ -166,7 +176,7 @@ def tune(
         write_text(path, "".join(f"{key} = {as_toml(key, value)}\n" for key, value in table.items()))
 
         seeds = tuple(range(start.seed + 1, start.seed + 1 + check_seeds))
-        returns = _check([jobs[place], start], seeds, folder / "check", workers, progress)
+        returns = _check([jobs[place], rival], seeds, folder / "check", workers, progress)
     assert best.value is not None
     return TuneResult(found, path, best.number, best.value, n_trial, seeds, *returns)
 
@@ -174,7 +184,7 @@ def tune(
 def _starting_point(
     config: PathLike | None, settings: dict[str, Any], **arguments: Any
 ) -> tuple[dict[str, Any], Job]:
-    """The settings that were given, and the job that runs them with the evaluations that a trial needs."""
+    """The settings that were given, and the job that runs them."""
     if "run_dir" in settings:
         raise UsageError("a search names its runs' folders itself; give out instead of run_dir")
     given = {} if config is None else read_config(config, arguments["algorithm"])
@@ -191,10 +201,10 @@ def _starting_point(
     algorithm, given = settle_auto(algorithm, env, given)
     as_toml("settings", given)  # so that best.toml can be written at the end
     job = Job(algorithm, env, seed, given, f"{algorithm_label(policy_class(algorithm))} start")
-    total = given[job.unit.budget] = job.budget()
+    given[job.unit.budget] = job.budget()
     if given.get("eval_every", 0) is None:
         raise UsageError("trials are scored by their evaluations, so eval_every cannot be none")
-    return given, replace(job, settings={"eval_every": math.ceil(total / RUNGS)} | given)
+    return given, replace(job, settings=given)
 
 
 def _play_off(finalists: list[Job], folder: Path, workers: int, progress: bool) -> list[float]:
@@ -211,8 +221,8 @@ def _check(
     rows = [[replace(variant, seed=seed) for seed in seeds] for variant in variants]
     jobs = [job for row in rows for job in row]
     failures = run_sweep(jobs, folder, workers=workers, keep_checkpoints=False, progress=progress)
-    failed, total = [job for job, _ in failures], variants[0].budget()
+    failed = [job for job, _ in failures]
     return [
-        tuple(math.nan if job in failed else final_return(folder / job.folder, total) for job in row)
+        tuple(math.nan if job in failed else final_return(folder / job.folder, job.budget()) for job in row)
         for row in rows
     ]

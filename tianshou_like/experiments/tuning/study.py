@@ -1,9 +1,10 @@
 """An Optuna study whose trials are jobs in processes of their own. Only this process opens the study."""
 
 import functools
+import math
 import sqlite3
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -19,11 +20,12 @@ from tianshou_like.experiments.processes import LOG, Failure
 from tianshou_like.experiments.runner import LocalWorkers, run_jobs
 from tianshou_like.experiments.settings import algorithm_label, policy_class
 from tianshou_like.experiments.text import label, show
+from tianshou_like.experiments.tuning.pace import fit_to_time
 from tianshou_like.experiments.tuning.scores import RUNGS, final_return, read_evaluations
 from tianshou_like.experiments.tuning.space import Space, suggest
 from tianshou_like.training.rundir import RunDir
 
-__all__ = ["Search", "open_study", "trial_job"]
+__all__ = ["Search", "evaluated", "open_study", "trial_job"]
 
 _NAME = "tune"
 _RANDOM_TRIALS = 8  # before the sampler has enough to model
@@ -33,7 +35,9 @@ _HOPELESS = 5  # trials that all failed
 
 
 @contextmanager
-def open_study(path: Path, start: Job, space: Space, *, prune: bool) -> Iterator[optuna.Study]:
+def open_study(
+    path: Path, start: Job, space: Space, *, prune: bool, trial_minutes: float | None
+) -> Iterator[optuna.Study]:
     """Create or load a study.
 
     Args:
@@ -41,6 +45,7 @@ def open_study(path: Path, start: Job, space: Space, *, prune: bool) -> Iterator
         start: The job that each trial varies. A study is carried on only for the same.
         space: What it varies, likewise.
         prune: Whether to stop trials that lag behind the median.
+        trial_minutes: The time that each trial trains for, if that is its budget. It too must stay the same.
     """
     median = optuna.pruners.MedianPruner(_UNPRUNED_TRIALS, _UNPRUNED_RUNGS)
     verbosity = optuna.logging.get_verbosity()
@@ -58,7 +63,7 @@ def open_study(path: Path, start: Job, space: Space, *, prune: bool) -> Iterator
         except Exception as error:
             reason = str(error).partition("\n")[0]
             raise FileFormatError(f"{path} cannot be opened as a study: {reason}") from error
-        _check_same(study, start, space, path.parent)
+        _check_same(study, start, space, trial_minutes, path.parent)
         yield study
     finally:
         optuna.logging.set_verbosity(verbosity)
@@ -66,14 +71,18 @@ def open_study(path: Path, start: Job, space: Space, *, prune: bool) -> Iterator
             storage.engine.dispose()
 
 
-def _check_same(study: optuna.Study, start: Job, space: Space, folder: Path) -> None:
+def _check_same(
+    study: optuna.Study, start: Job, space: Space, trial_minutes: float | None, folder: Path
+) -> None:
     """Refuse a study whose trials' scores mean something else than the new ones' would."""
+    start = evaluated(start, {})
     question: dict[str, Any] = {"algorithm": start.algorithm, "env": start.env, "seed": start.seed}
+    question["trial_minutes"] = trial_minutes
     question["search space"] = sorted(space)
     question |= {f"the space of {name}": str(dimension) for name, dimension in space.items()}
     if "question" not in study.user_attrs:
         study.set_user_attr("question", question | start.resolved())
-    old = study.user_attrs["question"]
+    old = {"trial_minutes": None} | study.user_attrs["question"]
     changes = [(name, old[name], value) for name, value in question.items() if old.get(name, value) != value]
     if change := next(iter(changes), None) or start.changed_since(old):
         name, was, now = change
@@ -86,7 +95,13 @@ def _check_same(study: optuna.Study, start: Job, space: Space, folder: Path) -> 
 def trial_job(start: Job, trial: optuna.Trial | FrozenTrial) -> Job:
     """The job that runs a trial whose settings have been drawn."""
     variant = f"{algorithm_label(policy_class(start.algorithm))} trial {trial.number}"
-    return replace(start, settings=start.settings | trial.user_attrs["settings"], variant=variant)
+    return replace(evaluated(start, trial.user_attrs["settings"]), variant=variant)
+
+
+def evaluated(start: Job, changes: Mapping[str, Any]) -> Job:
+    """`start` with `changes`. Unless it says how often to evaluate, that is once for each rung."""
+    job = replace(start, settings={**start.settings, **changes})
+    return replace(job, settings={"eval_every": math.ceil(job.budget() / RUNGS)} | job.settings)
 
 
 class Search:
@@ -110,7 +125,8 @@ class Search:
         self._say = say
         self._running: dict[Path, optuna.Trial] = {}
         self._settings = start.resolved()
-        self._budget = start.budget()
+        self._trial_minutes = study.user_attrs["question"].get("trial_minutes")
+        self._budgets: dict[Path, int] = {}
         self._rungs: dict[int, int] = {}  # the last that each trial has reported
 
     def run(self, trials: int, workers: int, deadline: float) -> list[FrozenTrial]:
@@ -131,7 +147,7 @@ class Search:
                     pool.kill(run_dir)
                     self._prune(run_dir, outcome)
 
-        jobs = map(self._draw, self._trials(trials, deadline))
+        jobs = filter(None, map(self._draw, self._trials(trials, deadline)))
         run_jobs(jobs, pool, on_ended=self._score, on_progress=prune_laggards)
         if not self._all(TrialState.COMPLETE):
             raise UsageError(f"no trial has finished; the last {self._all()[-1].user_attrs.get('outcome')}")
@@ -159,11 +175,38 @@ class Search:
         seed = derive_seed(self._start.seed, "tune", number) % 2**32
         self._study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS)
 
-    def _draw(self, trial: optuna.Trial) -> tuple[Job, Path]:
-        trial.set_user_attr("settings", suggest(self._space, trial, self._settings))
+    def _draw(self, trial: optuna.Trial) -> tuple[Job, Path] | None:
+        """A trial's job and its directory; None if it failed while it was timed."""
+        point = suggest(self._space, trial, self._settings)
+        trial.set_user_attr("settings", point)
         run_dir = self._folder / f"{trial.number:03}"
         self._running[run_dir] = trial
-        return trial_job(self._start, trial), run_dir
+        if self._trial_minutes is not None:
+            fitted = self._fit(trial, trial_job(self._start, trial), run_dir / LOG)
+            if isinstance(fitted, Failure):
+                self._score(run_dir, fitted)
+                return None
+            trial.set_user_attr("settings", point | fitted)
+        job = trial_job(self._start, trial)
+        self._budgets[run_dir] = job.budget()
+        return job, run_dir
+
+    def starting_job(self) -> Job:
+        """The starting settings, with a budget and evaluations like those of a trial."""
+        if self._trial_minutes is None:
+            return evaluated(self._start, {})
+        fitted = self._fit(self._study, self._start, self._folder / f"start-{LOG}")
+        # Settings that fail while they are timed will fail in the check too, which says so.
+        return evaluated(self._start, {} if isinstance(fitted, Failure) else fitted)
+
+    def _fit(self, keeper: optuna.Study | optuna.Trial, job: Job, log: Path) -> dict[str, Any] | Failure:
+        """As `fit_to_time`, but only once, so that an interrupted run carries on with the same budget."""
+        if "fitted" not in keeper.user_attrs:
+            fitted = fit_to_time(job, 60 * self._trial_minutes, log)
+            if isinstance(fitted, Failure):
+                return fitted
+            keeper.set_user_attr("fitted", fitted)
+        return dict(keeper.user_attrs["fitted"])
 
     def _report(self, run_dir: Path) -> str | None:
         """Report a trial's new evaluations, and return its outcome if it should be pruned.
@@ -172,7 +215,7 @@ class Search:
         """
         trial = self._running[run_dir]
         for step, mean in read_evaluations(run_dir):
-            rung = step * RUNGS // self._budget
+            rung = step * RUNGS // self._budgets[run_dir]
             if rung > self._rungs.get(trial.number, 0):
                 self._rungs[trial.number] = rung
                 trial.report(mean, rung)
@@ -189,7 +232,7 @@ class Search:
         if outcome := self._report(run_dir):
             self._prune(run_dir, outcome)
         elif failure is None:
-            score = final_return(run_dir, self._budget)
+            score = final_return(run_dir, self._budgets[run_dir])
             self._close(run_dir, TrialState.COMPLETE, f"scored {score:.1f}", score)
         else:
             # The sampler learns to avoid what was pruned, and learns nothing from what failed.
