@@ -11,7 +11,8 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from benchmark import publish
+from benchmark.publishing.pictures import small_png
+from benchmark.publishing.results import read_result
 from tianshou_like import Policy, Schedule, TrainingDefaults, UsageError
 from tianshou_like.experiments.report import figures
 from tianshou_like.experiments.report.cells import Cell
@@ -83,7 +84,7 @@ def read_cells(folder):
     """The runs in `folder` in cells of seeds, with the longest first. A cell's variant names any dataset."""
     groups = defaultdict(list)
     for path in sorted(folder.glob("*.csv")):
-        run, facts = publish.read_result(path)
+        run, facts = read_result(path)
         dataset = facts.get("dataset") or run.settings.get("dataset") or ""
         groups[-facts[run.unit.budget], run.env, dataset].append(run)
     for first, *others in groups.values():
@@ -164,7 +165,7 @@ def main(argv=None):
         page_path(name).write_text(current_page(name), encoding="utf-8")
         plot = page_path(name).with_suffix(".png")
         if cells := read_cells(RESULTS / name):
-            plot.write_bytes(publish.compact(figures.render(functools.partial(draw, cells), "png")))
+            plot.write_bytes(small_png(functools.partial(draw, cells)))
         else:
             plot.unlink(missing_ok=True)
 

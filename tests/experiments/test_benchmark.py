@@ -1,13 +1,16 @@
 """The benchmark's scripts, on one tiny run and on made-up results in temporary folders."""
 
-import importlib.util
+import functools
+import importlib
 import io
 import json
 import re
 import shutil
 import subprocess
+import sys
 from itertools import groupby
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,18 +22,19 @@ ROOT = Path(__file__).parents[2]
 
 
 def script(name):
-    spec = importlib.util.spec_from_file_location(name, ROOT / "benchmark" / f"{name}.py")
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
+    with mock.patch.object(sys, "path", [str(ROOT / "benchmark"), *sys.path]):
+        return importlib.import_module(name)
 
 
-run_mujoco, publish = script("run_mujoco"), script("publish")
+run_mujoco, time_to_score, publish = script("run_mujoco"), script("time_to_score"), script("publish")
+results, pictures = script("publishing.results"), script("publishing.pictures")
 
 
 @pytest.fixture
 def page(tmp_path):
-    (tmp_path / "page.md").write_text(f"above\n{publish.BEGIN}\nstale\n{publish.END}\nbelow\n")
+    names = ("the time to score", "the protocol's results")
+    parts = "".join(f"{publish.BEGIN.format(name)}\nstale\n{publish.END}\n" for name in names)
+    (tmp_path / "page.md").write_text(f"above\n{parts}below\n")
 
     def published():
         publish.main(["--results", str(tmp_path / "results"), "--page", str(tmp_path / "page.md")])
@@ -63,7 +67,7 @@ def test_the_protocol_takes_the_presets_and_the_slice_keeps_its_order():
         assert (job.resolved()["eval_every"], job.resolved()["eval_episodes"]) == (every, 10)
     stages = groupby(part, lambda job: (job.algorithm in ("ppo", "a2c"), job.settings["total_steps"]))
     assert [len(list(jobs)) for _, jobs in stages] == [45, 3, 27, 6, 27, 1]
-    assert all(publish.published(job.algorithm, job.env, job.settings["total_steps"]) for job in part)
+    assert all(results.published(job.algorithm, job.env, job.settings["total_steps"]) for job in part)
 
 
 def test_filters_narrow_a_sweep():
@@ -84,7 +88,7 @@ def test_a_run_becomes_a_result_that_is_skipped_anywhere_and_published(tmp_path,
     arguments = ["--algorithms", "sac", "--envs", "InvertedPendulum", "--seeds", "3", "--steps", "50"]
     arguments += ["--results", str(tmp_path / "results"), "--runs", str(tmp_path / "runs"), "--commit", "abc"]
     assert run_mujoco.main(arguments) == 0
-    run, facts = publish.read_result(tmp_path / "results/sac/InvertedPendulum-v4-50-seed3.csv")
+    run, facts = results.read_result(tmp_path / "results/sac/InvertedPendulum-v4-50-seed3.csv")
     [log] = tmp_path.rglob("eval.csv")
     assert run.returns.tolist() == pytest.approx([float(log.read_text().split()[1].split(",")[1])])
     assert (facts["commit"], facts["seed"], facts["settings"]["start_steps"]) == ("abc", 3, 10_000)
@@ -126,7 +130,7 @@ def test_without_results_the_page_claims_none(page, tmp_path):
     (tmp_path / "page-1000.png").touch()
     text = page()
     assert "No run has been recorded" in text
-    assert text.count("not run") == 45
+    assert text.count("not run") == 45 + 27
     assert (text[:5], text[-6:], "stale" in text) == ("above", "below\n", False)
     assert not list(tmp_path.glob("*.png"))
 
@@ -134,7 +138,7 @@ def test_without_results_the_page_claims_none(page, tmp_path):
 def test_cells_stand_beside_the_published_figure_at_their_own_length(add, page, tmp_path):
     add("ppo", "Hopper-v4", 0, {500_000: 2000, 10**6: 1000})
     add("ppo", "Hopper-v4", 1, {500_000: 1800, 10**6: 2000})
-    add("td3", "Ant-v4", 0, {10**6: 3600})
+    add("td3", "Ant-v4", 0, {300_000: 0, 10**6: 3600})
     add("sac", "Reacher-v4", 0, {50_000: -4.2})
     add("sac", "Reacher-v4", 1, {50_000: -4.3})
     text = page()
@@ -142,10 +146,84 @@ def test_cells_stand_beside_the_published_figure_at_their_own_length(add, page, 
     assert f"| 2 | 1900 ± 141 | 1500 ± 707 | {time} | 2609.3 ± 700.8 (v3) | \\~1850 |" in text
     assert f"| Ant-v4 † | 1,000,000 | 1 | 3600 | 3600 | {time} | 5116.4 ± 799.9 (v3) |" in text
     assert f"| 50,000 | 2 | -4.25 ± 0.07 | -4.25 ± 0.07 | {time} | -3.9 ± 0.2 (v2) |" in text
-    assert text.count("not run") == 43
+    assert text.count("not run") == 43 + 26
     assert "2 of the 45 cells" in text
     assert "the peak is above Tianshou's mean in 0, equal to it in 0 and below it in 3." in text
     assert sorted(path.name for path in tmp_path.glob("*.png")) == ["page-1000000.png", "page-50000.png"]
+
+
+def test_the_short_table_cuts_longer_runs_and_marks_what_is_below(add, page):
+    add("td3", "Hopper-v4", 0, {300_000: 700, 10**6: 3400})
+    add("sac", "Hopper-v4", 0, {100_000: 3000, 300_000: 3300, 10**6: 9000})
+    add("sac", "Hopper-v4", 1, {100_000: 3900, 300_000: 3310})
+    add("sac", "Hopper-v4", 2, {100_000: 3000, 300_000: 3320})
+    add("sac", "Hopper-v4", 3, {100_000: 0, 300_000: 0})
+    add("ddpg", "Hopper-v4", 0, {50_000: 3000})
+    text = page()
+    cells = "3310 ± 10 | 3403 ± 95 | 700.0 (1 seed) ▼ | 1697 ± 968 | not run | 2055 ± 796"
+    assert f"| Hopper-v4 | 300,000 | {cells} |" in text
+    assert "Of the 27 cells, 1 have all three seeds, 1 have fewer, and 25 have none. ▼ marks the 1 " in text
+
+
+@pytest.fixture
+def add_race(add, tmp_path):
+    def add_timed(env, seed, returns, minutes, pace=0.03, **settings):
+        curve = {1000 * (i + 1): f"{value},{60 * t}" for i, (value, t) in enumerate(zip(returns, minutes))}
+        add("ppo", env, seed, curve, folder="fast", **settings)
+        path = tmp_path / f"results/fast/ppo-{env}-{seed}.csv"
+        text = path.read_text().replace("return_mean", "return_mean,train_seconds")
+        path.write_text(f"# tianshou_step_seconds: {pace}\n{text}")
+
+    return add_timed
+
+
+def test_a_score_is_reached_when_the_mean_of_three_seeds_has_it_in_time(add_race, page):
+    add_race("Swimmer-v4", 0, [360, 360, 360], [1, 3, 6], pace=0.02)
+    add_race("Swimmer-v4", 1, [0, 330, 360], [1, 4, 6], pace=0.03)
+    add_race("Swimmer-v4", 2, [360, 330, 330], [1, 8, 9], pace=0.04)
+    for seed in range(3):
+        add_race("Hopper-v4", seed, [3000, 3541], [1, 2])  # short of it
+        add_race("Walker2d-v4", seed, [0, 6000], [1, 51])  # late
+    add_race("Ant-v4", 0, [6000], [1])  # too few
+    text = page()
+    assert "**1 of the 6 scores are reached" in text
+    assert (
+        "| Swimmer-v4 | PPO | 3 | 340 | 5.0 | 500 | 100 | 2,000 | 350.0 ± 17.3 | 350.0 ± 17.3 | 7.0 min |"
+        in text
+    )
+    assert "| Hopper-v4 | PPO | 3 | 3542 | not reached | 500 | | | 3541 ± 0 |" in text
+    assert "No run has been recorded" in text  # of the protocol
+    add_race("Ant-v4", 1, [6000], [1], lr=1)
+    with pytest.raises(tl.UsageError, match="differ in their settings"):
+        page()
+
+
+def test_a_timed_run_becomes_a_result(tmp_path, page, monkeypatch):
+    pytest.importorskip("mujoco")
+    monkeypatch.syspath_prepend(ROOT / "benchmark")
+    monkeypatch.setattr(time_to_score, "tianshou_pace", lambda python, env: 0.06)
+    arguments = f"--envs Hopper --seeds 1 --steps 64 --peers none --commit abc --runs {tmp_path}/runs"
+    assert time_to_score.main([*arguments.split(), "--results", str(tmp_path / "results/fast")]) == 0
+    [race] = publish.scores.read_races(tmp_path / "results")
+    assert 0 < race.cell.wall_time() < race.facts[0]["cpu_seconds"]
+    assert "| Hopper-v4 | PPO | 1 | 3542 | not reached | 1000 |" in page()
+
+
+def test_the_stopwatch_leaves_out_evaluations_and_carries_on_after_a_resume(monkeypatch):
+    stopwatch, now, trainer = script("timing.stopwatch"), [100], mock.Mock()
+    monkeypatch.setattr(stopwatch, "time", mock.Mock(process_time=lambda: now[0]))
+    watch = stopwatch.Stopwatch()
+    for _ in range(2):
+        watch.on_start(trainer)
+        now[0] += 3
+        watch.before_evaluation(trainer)
+        now[0] += 50
+        watch.on_evaluation(trainer, None)
+        now[0] += 1
+        state, watch = watch.get_state(), stopwatch.Stopwatch()
+        watch.set_state(state)
+        now[0] += 20
+    assert [call.args[1] for call in trainer.record.call_args_list] == [3, 7]
 
 
 def test_a_game_that_stopped_at_its_target_stands_apart_from_the_protocol(add, page):
@@ -156,7 +234,7 @@ def test_a_game_that_stopped_at_its_target_stands_apart_from_the_protocol(add, p
     add("ppo", "PongNoFrameskip-v4", 0, {1000: -21, 2000: 16.5}, **game)
     text = page()
     assert "| PPO | PongNoFrameskip-v4 | 0 | 2,000 | 16.5 | 2.0 min (60 s) |" in text
-    assert text.count("not run") == 45
+    assert text.count("not run") == 45 + 27
 
 
 def test_results_that_are_cut_off_or_of_mixed_settings_are_refused(add, page):
@@ -173,14 +251,15 @@ def test_a_compact_figure_is_smaller_and_looks_the_same():
     from matplotlib.image import imread
 
     entries = publish.read_entries(ROOT / "benchmark/results/td3")[:2]
-    full = publish.figures.render(lambda figure: publish.draw(entries, figure), "png")
-    small = publish.compact(full)
+    draw = functools.partial(publish.protocol.draw, entries)
+    full, small = publish.figures.render(draw, "png"), pictures.small_png(draw)
     before, after = (imread(io.BytesIO(png))[..., :3] for png in (full, small))
     assert len(small) < 0.6 * len(full)
     assert np.abs(after - before).mean() < 0.5 / 255
 
 
 def test_the_tables_in_the_docs_are_those_of_the_recorded_results():
-    entries, text = publish.read_entries(ROOT / "benchmark/results"), (ROOT / "docs/benchmark.md").read_text()
-    tables = [publish.table(algorithm, entries).markdown() for algorithm in publish.PROTOCOL["algorithms"]]
-    assert all(block in text for block in [publish.headline(entries), *tables]), "run benchmark/publish.py"
+    text = (ROOT / "docs/benchmark.md").read_text()
+    for part in (publish.score_blocks, publish.protocol_blocks):
+        blocks = part(ROOT / "benchmark/results", lambda suffix, *_: f"(benchmark-{suffix}.png)")
+        assert all(block in text for block in blocks), "run benchmark/publish.py"

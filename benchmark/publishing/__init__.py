@@ -1,0 +1,1 @@
+"""The parts of docs/benchmark.md that publish.py writes."""

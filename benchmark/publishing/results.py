@@ -1,0 +1,101 @@
+"""Reading our results and the published ones."""
+
+import json
+import re
+import tomllib
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tianshou_like.core.errors import FileFormatError, UsageError
+from tianshou_like.experiments.report.cells import Cell, Score
+from tianshou_like.experiments.report.loading import Run, read_curve
+from tianshou_like.experiments.text import read_text
+from tianshou_like.training.units import ENV_STEPS, unit_of_record
+
+BENCHMARK = Path(__file__).resolve().parents[1]
+PUBLISHED = tomllib.loads(read_text(BENCHMARK / "published.toml"))
+PROTOCOL = tomllib.loads(read_text(BENCHMARK / "sweeps/protocol.toml"))
+ATARI, FAST = "atari", "fast"  # the folders of results/ that are no part of the protocol
+_CHANGED = ("Ant-v4", "Humanoid-v4")  # since the version that the published figures are from
+_FACTS = {
+    **{"algorithm": str, "env": str, "seed": int, "commit": str, "cpu": str},
+    **{"cpu_seconds": float, "wall_seconds": float, "versions": dict, "settings": dict},
+}
+_NOT_CHOSEN = ("total_steps", "target_entropy")  # these follow from the cell and from the env
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Our runs of one algorithm on one env for one number of steps, and the header of each one's file."""
+
+    cell: Cell
+    facts: list[dict[str, Any]]
+
+    @property
+    def reference(self) -> Score | None:
+        """Tianshou's peak within the same number of steps."""
+        found = published(self.cell.variant.lower(), self.cell.env, self.cell.steps).get("tianshou")
+        return None if found is None else Score(*found)
+
+
+def read_entries(results: Path) -> list[Entry]:
+    """Every result of the protocol, grouped and in its order. The algorithms' own pages show the others."""
+    groups: dict[tuple[int, int, int], dict[int, tuple[Run, dict[str, Any]]]] = defaultdict(dict)
+    first: dict[tuple[str, str], tuple[Any, Path]] = {}
+    for path in sorted(results.rglob("*.csv")):
+        if path.relative_to(results).parts[0] in (ATARI, FAST):
+            continue
+        run, facts = read_result(path)
+        is_online = run.unit is ENV_STEPS
+        if not (is_online and facts["algorithm"] in PROTOCOL["algorithms"] and run.env in PROTOCOL["envs"]):
+            continue
+        for name, value in run.decisive_settings().items():
+            other, where = first.setdefault((run.variant, name), (value, path))
+            if other != value and name not in _NOT_CHOSEN:
+                raise UsageError(
+                    f"{path} has {name}={value} and {where} has {other}; one set of settings must serve "
+                    "all of an algorithm's runs, so remove the stale ones"
+                )
+        order = PROTOCOL["envs"].index(run.env), PROTOCOL["algorithms"].index(facts["algorithm"])
+        twin, _ = groups[*order, -facts["total_steps"]].setdefault(facts["seed"], (run, facts))
+        if twin is not run:
+            raise UsageError(f"{path} and {twin.path} are the same seed of the same cell")
+    entries = []
+    for _, by_seed in sorted(groups.items()):
+        runs, headers = zip(*by_seed.values())
+        entries.append(Entry(Cell(runs[0].env, runs[0].variant, runs), list(headers)))
+    return entries
+
+
+def read_result(path: Path) -> tuple[Run, dict[str, Any]]:
+    """A file of run_mujoco.py's: its curve, and the facts above it."""
+    try:
+        facts = {name: json.loads(text) for name, text in re.findall(r"(?m)^# (\w+): (.*)$", read_text(path))}
+    except json.JSONDecodeError as error:
+        raise FileFormatError(f"{path} has a damaged header: {error.doc!r:.60} is not JSON") from None
+    unit = unit_of_record(facts)
+    for name, kind in (_FACTS | {unit.budget: int}).items():
+        if not isinstance(facts.get(name), kind):
+            raise FileFormatError(
+                f"{path} lacks a valid line '# {name}: ...'; run_mujoco.py writes these files"
+            )
+    steps, returns = read_curve(path, "return_mean")
+    total, target = facts[unit.budget], facts["settings"].get("target_return")
+    if not len(steps) or (steps[-1] != total and (target is None or returns[-1] < target)):
+        raise FileFormatError(f"{path} is cut off: it has no evaluation at {unit.short} {total:,}")
+    variant = facts["algorithm"].upper()
+    return Run(
+        path, facts["env"], variant, facts["seed"], facts["settings"], steps, returns, unit=unit
+    ), facts
+
+
+def published(algorithm: str, env: str, steps: int) -> dict[str, Any]:
+    """The published figures for a cell, by source."""
+    return PUBLISHED["returns"][algorithm].get(str(steps), {}).get(env.partition("-")[0], {})
+
+
+def marked(env: str) -> str:
+    """The env's name, with a dagger if its published figures are only loosely comparable."""
+    return f"{env} †" if env in _CHANGED else env

@@ -1,0 +1,73 @@
+"""SAC, TD3 and DDPG on every env, at the lengths of sweeps/table.toml."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tianshou_like.experiments.config import read_sweep
+from tianshou_like.experiments.report.cells import Cell, Score
+from tianshou_like.experiments.report.loading import Run
+from tianshou_like.experiments.report.tables import Table
+from tianshou_like.experiments.text import count
+
+from .results import BENCHMARK, PROTOCOL, Entry, marked, published
+
+_BELOW = "▼"
+
+
+def blocks(entries: Sequence[Entry]) -> list[str]:
+    """The table, under a line on how much of it has been run."""
+    seeds: dict[tuple[str, str], list[int]] = defaultdict(list)
+    lengths = {}
+    for job in read_sweep(BENCHMARK / "sweeps/table.toml"):
+        seeds[job.algorithm, job.env].append(job.seed)
+        lengths[job.env] = job.budget()
+    algorithms = [name for name in PROTOCOL["algorithms"] if any(name == key[0] for key in seeds)]
+
+    rows = []
+    complete = begun = below = 0
+    for env in PROTOCOL["envs"]:
+        steps = lengths[env]
+        row = [marked(env), f"{steps:,}"]
+        for algorithm in algorithms:
+            theirs = Score(*published(algorithm, env, steps)["tianshou"])
+            runs = _runs_that_cover(entries, algorithm, env, steps, seeds[algorithm, env])
+            if not runs:
+                row += ["not run", str(theirs)]
+                continue
+            peak = Cell(env, algorithm, runs).peak()
+            ours = str(peak)
+            begun += 1
+            if len(runs) == len(seeds[algorithm, env]):
+                complete += 1
+            else:
+                ours += f" ({count(len(runs), 'seed')})"
+            if round(peak.mean, 1) < round(theirs.mean - theirs.std, 1):  # as the published ones are rounded
+                below += 1
+                ours += f" {_BELOW}"
+            row += [ours, str(theirs)]
+        rows.append(row)
+
+    header = ["Env", "Steps", *(name for algorithm in algorithms for name in (algorithm.upper(), "Tianshou"))]
+    summary = (
+        f"Peaks within these steps, over seeds 0 to 2. Of the {len(seeds)} cells, {complete} have all three "
+        f"seeds, {begun - complete} have fewer, and {len(seeds) - begun} have none. {_BELOW} marks the "
+        f"{below} below Tianshou's mean less one standard deviation."
+    )
+    return [summary, Table(header, rows, header[1:]).markdown()]
+
+
+def _runs_that_cover(
+    entries: Sequence[Entry], algorithm: str, env: str, steps: int, seeds: Sequence[int]
+) -> tuple[Run, ...]:
+    """The first `steps` of each seed's shortest run that has as many."""
+    runs = {}
+    for entry in sorted(entries, key=lambda entry: -entry.cell.steps):
+        if (entry.cell.variant, entry.cell.env) == (algorithm.upper(), env) and entry.cell.steps >= steps:
+            runs |= {run.seed: run for run in entry.cell.runs if run.seed in seeds}
+    return tuple(_cut(run, steps) for run in runs.values())
+
+
+def _cut(run: Run, steps: int) -> Run:
+    kept = run.steps <= steps
+    return replace(run, steps=run.steps[kept], returns=run.returns[kept])
