@@ -26,6 +26,9 @@ class Diary(tl.Callback):
         self.events.append(("rollout", batch.obs[:, 0].tolist(), trainer.updates))
         batch.rew += 1
 
+    def before_evaluation(self, trainer):
+        self.events.append(("before", len(trainer.evaluations)))
+
     def on_evaluation(self, trainer, record):
         self.events.append(("evaluation", record.env_step))
         trainer.record("half", record.return_mean / 2)
@@ -44,9 +47,9 @@ def test_the_order_of_the_hooks(tmp_path):
     result = compose(TEN, RolloutSpy, test_env=TEN, callbacks=[diary], **settings).run(5)
     assert diary.events == [
         ("start", 0),
-        *(("collect", 3, 0), ("rollout", [0, 1, 2], 0), ("evaluation", 3), ("call", 1)),
+        *(("collect", 3, 0), ("rollout", [0, 1, 2], 0), ("before", 0), ("evaluation", 3), ("call", 1)),
         *(("collect", 2, 1), ("rollout", [3, 4], 1), ("call", 2)),
-        *(("evaluation", 5), ("end", 2)),
+        *(("before", 1), ("evaluation", 5), ("end", 2)),
     ]
     assert [batch.rew.tolist() for batch in result.policy.batches] == [[2, 2, 2], [2, 2]]
     assert [row["half"] for row in rows(tmp_path / "eval.csv")] == ["5.0", "5.0"]
