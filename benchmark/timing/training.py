@@ -119,9 +119,8 @@ def two_cores(works: Sequence[str], repeat: int) -> str:
     for threads in (1, 2):
         contestants[f"one run {threads}"] = Contestant(sys.executable, "fused", CORES[:2], threads)
         contestants[f"two runs at a time {threads}"] = Pair(threads)
-    speeds = race(
-        contestants, works, repeat, stretches=5
-    )  # each call first sets the threads, which takes time
+    # Each call first sets the threads, which takes time, so the calls are long.
+    speeds = race(contestants, works, repeat, stretches=5)
     return table(
         [
             {"Two threads / one, on two cores": label}

@@ -74,8 +74,8 @@ class Trainer(Planned):
         checkpoint_every: The env steps between checkpoints. With None there is one only at the end and on
             SIGINT or SIGTERM.
         snapshot_every: The env steps between copies of the policy that stay in `run_dir`; None for none.
-        threads: The threads for torch and BLAS during `run`. None means one for networks of under a million
-            parameters, and no change for larger ones.
+        threads: The threads for torch, BLAS and compiled methods during `run`. None means one for networks of
+            under a million parameters, and no change for larger ones.
         callbacks: Functions called with the trainer after each collect and its updates, or `Callback`
             objects, which have more hooks. An import path stands for either, as it does for a logger.
         progress: Show a progress bar.
