@@ -36,14 +36,15 @@ def settle_auto(algorithm: Any, env: Any, settings: Mapping[str, Any]) -> tuple[
 
 def fast_settings(algorithm: str | None, env: object, family: str) -> dict[str, Any]:
     """What the preset "fast" changes in the preset of the env's family."""
-    tables = [_tables().get(name, {}).get(algorithm, {}) for name in (family, mujoco_name(env))]
+    tables = [_tables().get(name, {}).get(algorithm, {}) for name in (family, mujoco_name(env) or family)]
     return copy.deepcopy(tables[0] | tables[1])
 
 
 def _fastest_algorithm(env: Any, settings: Mapping[str, Any]) -> str:
     family = family_of(env, settings.get("env_kwargs"))
     if family == "mujoco":
-        return str(next(iter(_tables().get(mujoco_name(env), _tables()[family]))))
+        by_algorithm = _tables().get(mujoco_name(env) or family, _tables()[family])
+        return str(next(iter(by_algorithm)))
     if family == "atari" or settings.get("recurrent"):
         return "ppo"
     # On small control tasks SAC learns with its usual settings, where PPO needs tuning.
@@ -61,5 +62,5 @@ def _action_space(env: Any, settings: Mapping[str, Any]) -> Space[Any]:
 
 
 @functools.cache
-def _tables() -> dict[str | None, Any]:
-    return {**tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))}
+def _tables() -> dict[str, Any]:
+    return tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))

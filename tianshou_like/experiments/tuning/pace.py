@@ -47,7 +47,8 @@ def fit_to_time(job: Job, seconds: float, log: Path) -> dict[str, Any] | Failure
 
 def _time_briefly(job: Job, seconds: float) -> None:
     timer = _LapTimer(_LAP_SHARE * seconds)
-    settings = job.settings | _SILENT | {"threads": 1, "snapshot_every": None, job.unit.budget: 10**12}
+    settings: dict[str, Any] = job.settings | _SILENT
+    settings |= {"threads": 1, "snapshot_every": None, job.unit.budget: 10**12}
     settings["callbacks"] = [*as_list(settings.get("callbacks")), timer]
     with thread_limit(1):
         train(job.algorithm, job.env, seed=job.seed, **settings)
