@@ -9,7 +9,7 @@ import tianshou_like as tl
 from tianshou_like.cli import main
 from tianshou_like.experiments.config import read_sweep
 from tianshou_like.experiments.fast import _tables, settle_auto
-from tianshou_like.experiments.jobs import Job
+from tianshou_like.experiments.settings import policy_class, resolve
 from tianshou_like.training.rundir import RunDir
 
 ENVS = ["Ant", "HalfCheetah", "Hopper", "Humanoid", "Swimmer", "Walker2d"]
@@ -17,7 +17,7 @@ ENVS = ["Ant", "HalfCheetah", "Hopper", "Humanoid", "Swimmer", "Walker2d"]
 
 def resolved(algorithm, env, **settings):
     algorithm, settings = settle_auto(algorithm, env, settings)
-    return Job(algorithm, env, 0, settings, "").resolved() | {"algorithm": algorithm}
+    return resolve(policy_class(algorithm), env, settings) | {"algorithm": algorithm}
 
 
 @pytest.mark.parametrize("name", ENVS)
