@@ -206,7 +206,7 @@ def test_a_timed_run_becomes_a_result(tmp_path, page, monkeypatch):
     assert time_to_score.main([*arguments.split(), "--results", str(tmp_path / "results/fast")]) == 0
     [race] = publish.scores.read_races(tmp_path / "results")
     assert 0 < race.cell.wall_time() < race.facts[0]["cpu_seconds"]
-    assert "| Hopper-v4 | PPO | 1 | 3542 | not reached | 1000 |" in page()
+    assert "| Hopper-v4 | TRPO | 1 | 3542 | not reached | 1000 |" in page()
 
 
 def test_the_stopwatch_leaves_out_evaluations_and_carries_on_after_a_resume(monkeypatch):
