@@ -125,8 +125,8 @@ def tune(
     seconds = math.inf if minutes is None else 60 * check_number("minutes", minutes, 0, above=True)
     if trial_minutes is not None:
         trial_minutes = check_number("trial_minutes", trial_minutes, 0, above=True)
-        for name in settings.keys() & {"total_steps", "total_updates"}:
-            raise UsageError(f"trial_minutes decides each trial's {name}; give only one of the two")
+        if budgets := settings.keys() & {"total_steps", "total_updates"}:
+            raise UsageError(f"trial_minutes decides each trial's {min(budgets)}; give only one of the two")
     prune = check_flag("prune", prune)
     progress = check_flag("progress", progress)
     if isinstance(fixed, str) or not all(isinstance(name, str) for name in fixed):
@@ -154,8 +154,8 @@ def tune(
         with open_study(
             folder / "study.db", start, dimensions, prune=prune, trial_minutes=trial_minutes
         ) as study:
-            steps = f"{start.budget():,} {start.unit.noun}s"
-            say(f"{f'{trial_minutes:g} min' if trial_minutes else steps} a trial, in {folder}, searching:")
+            length = f"{trial_minutes:g} min" if trial_minutes else f"{start.budget():,} {start.unit.noun}s"
+            say(f"{length} a trial, in {folder}, searching:")
             for name, dimension in dimensions.items():
                 say(f"  {name:22}{dimension}")
             if both := [name for name in given if name in dimensions]:

@@ -25,7 +25,7 @@ from tianshou_like.experiments.tuning.scores import RUNGS, final_return, read_ev
 from tianshou_like.experiments.tuning.space import Space, suggest
 from tianshou_like.training.rundir import RunDir
 
-__all__ = ["Search", "evaluated", "open_study", "trial_job"]
+__all__ = ["Search", "open_study", "trial_job"]
 
 _NAME = "tune"
 _RANDOM_TRIALS = 8  # before the sampler has enough to model
