@@ -6,7 +6,7 @@ BIN = $(VENV)/bin
 # These two pin OpenBLAS to an older, slower kernel where they are set.
 FULL_SPEED = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 
-.PHONY: setup demo test test-quick test-oldest lint docs peers bench agreement
+.PHONY: setup demo test test-quick test-oldest lint docs peers bench publish agreement
 
 setup: $(VENV)/.installed
 
@@ -32,6 +32,11 @@ peers: $(PEERS)/.installed
 # The parts that time other libraries call `make peers` themselves.
 bench: setup
 	$(FULL_SPEED) $(BIN)/python benchmark/speed.py $(ARGS)
+
+# The figures and tables of the docs, from benchmark/results.
+publish: setup
+	$(BIN)/python benchmark/publish.py
+	$(BIN)/python -m docs.algorithm_pages
 
 agreement: $(PEERS)/.installed
 	$(PEERS)/bin/python benchmark/agreement.py $(ARGS)

@@ -11,6 +11,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
+from benchmark.publishing.lengths import with_longer_runs
 from benchmark.publishing.pictures import small_png
 from benchmark.publishing.results import read_result
 from tianshou_like import Policy, Schedule, TrainingDefaults, UsageError
@@ -95,7 +96,8 @@ def read_cells(folder):
                 )
     if len({run.unit for runs in groups.values() for run in runs}) > 1:
         raise UsageError(f"{folder} mixes curves over env steps with curves over updates")
-    return [Cell(env, dataset, tuple(runs)) for (_, env, dataset), runs in sorted(groups.items())]
+    cells = [Cell(env, dataset, tuple(runs)) for (_, env, dataset), runs in sorted(groups.items())]
+    return with_longer_runs(cells)
 
 
 def curves_section(name, cells):

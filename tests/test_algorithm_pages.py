@@ -13,7 +13,7 @@ from tianshou_like.learning.settings import declared
 from tianshou_like.policy.registry import ALGORITHMS
 from tianshou_like.training.units import ENV_STEPS, UPDATES
 
-ADVICE = "run: python -m docs.algorithm_pages"
+ADVICE = "run: make publish"
 
 
 def write_result(folder, env, seed, curve, *, unit=ENV_STEPS, algorithm="new", **facts):
@@ -64,6 +64,14 @@ def test_scores_are_those_of_the_mean_curve(tmp_path):
     write_result(tmp_path, "CartPole-v1", 2, {1000: 500}, settings={"lr": 1})
     with pytest.raises(tl.UsageError, match="differ in their settings"):
         scores(tmp_path)
+
+
+def test_a_longer_run_counts_in_a_shorter_row_if_its_seed_is_new_and_its_settings_are_equal(tmp_path):
+    write_result(tmp_path, "CartPole-v1", 0, {500: 100}, settings={"lr": 2, "betas": None})
+    write_result(tmp_path, "CartPole-v1", 0, {500: 0, 1000: 0}, settings={"lr": 2})
+    write_result(tmp_path, "CartPole-v1", 1, {400: 200, 1000: 800}, settings={"lr": 2})
+    write_result(tmp_path, "CartPole-v1", 2, {500: 0, 2000: 0}, settings={"lr": 1})
+    assert "| CartPole-v1 | 500 | 2 | 200.0 ± 141.4 |" in scores(tmp_path)
 
 
 def test_offline_curves_count_updates_and_have_a_line_for_each_dataset(tmp_path):

@@ -14,6 +14,8 @@ from tianshou_like.experiments.report.loading import Run, read_curve
 from tianshou_like.experiments.text import read_text
 from tianshou_like.training.units import ENV_STEPS, unit_of_record
 
+from .lengths import with_longer_runs
+
 BENCHMARK = Path(__file__).resolve().parents[1]
 PUBLISHED = tomllib.loads(read_text(BENCHMARK / "published.toml"))
 PROTOCOL = tomllib.loads(read_text(BENCHMARK / "sweeps/protocol.toml"))
@@ -28,7 +30,10 @@ _NOT_CHOSEN = ("total_steps", "target_entropy")  # these follow from the cell an
 
 @dataclass(frozen=True)
 class Entry:
-    """Our runs of one algorithm on one env for one number of steps, and the header of each one's file."""
+    """Our runs of one algorithm on one env for one number of steps.
+
+    `cell` includes the first part of longer runs. `facts` has the headers of the runs of just this length.
+    """
 
     cell: Cell
     facts: list[dict[str, Any]]
@@ -62,11 +67,13 @@ def read_entries(results: Path) -> list[Entry]:
         twin, _ = groups[*order, -facts["total_steps"]].setdefault(facts["seed"], (run, facts))
         if twin is not run:
             raise UsageError(f"{path} and {twin.path} are the same seed of the same cell")
-    entries = []
+    cells = []
+    headers = []
     for _, by_seed in sorted(groups.items()):
-        runs, headers = zip(*by_seed.values())
-        entries.append(Entry(Cell(runs[0].env, runs[0].variant, runs), list(headers)))
-    return entries
+        runs, own_headers = zip(*by_seed.values())
+        cells.append(Cell(runs[0].env, runs[0].variant, runs))
+        headers.append(list(own_headers))
+    return list(map(Entry, with_longer_runs(cells), headers))
 
 
 def read_result(path: Path) -> tuple[Run, dict[str, Any]]:

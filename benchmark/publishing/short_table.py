@@ -2,14 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 
 from tianshou_like.experiments.config import read_sweep
 from tianshou_like.experiments.report.cells import Cell, Score
-from tianshou_like.experiments.report.loading import Run
 from tianshou_like.experiments.report.tables import Table
 from tianshou_like.experiments.text import count
 
+from .lengths import runs_within
 from .results import BENCHMARK, PROTOCOL, Entry, marked, published
 
 _BELOW = "▼"
@@ -24,6 +23,7 @@ def blocks(entries: Sequence[Entry]) -> list[str]:
         lengths[job.env] = job.budget()
     algorithms = [name for name in PROTOCOL["algorithms"] if any(name == key[0] for key in seeds)]
 
+    all_runs = [run for entry in entries for run in entry.cell.runs]
     rows = []
     complete = begun = below = 0
     for env in PROTOCOL["envs"]:
@@ -31,7 +31,8 @@ def blocks(entries: Sequence[Entry]) -> list[str]:
         row = [marked(env), f"{steps:,}"]
         for algorithm in algorithms:
             theirs = Score(*published(algorithm, env, steps)["tianshou"])
-            runs = _runs_that_cover(entries, algorithm, env, steps, seeds[algorithm, env])
+            recorded = [run for run in all_runs if (run.variant, run.env) == (algorithm.upper(), env)]
+            runs = runs_within([run for run in recorded if run.seed in seeds[algorithm, env]], steps)
             if not runs:
                 row += ["not run", str(theirs)]
                 continue
@@ -55,19 +56,3 @@ def blocks(entries: Sequence[Entry]) -> list[str]:
         f"{below} below Tianshou's mean less one standard deviation."
     )
     return [summary, Table(header, rows, header[1:]).markdown()]
-
-
-def _runs_that_cover(
-    entries: Sequence[Entry], algorithm: str, env: str, steps: int, seeds: Sequence[int]
-) -> tuple[Run, ...]:
-    """The first `steps` of each seed's shortest run that has as many."""
-    runs = {}
-    for entry in sorted(entries, key=lambda entry: -entry.cell.steps):
-        if (entry.cell.variant, entry.cell.env) == (algorithm.upper(), env) and entry.cell.steps >= steps:
-            runs |= {run.seed: run for run in entry.cell.runs if run.seed in seeds}
-    return tuple(_cut(run, steps) for run in runs.values())
-
-
-def _cut(run: Run, steps: int) -> Run:
-    kept = run.steps <= steps
-    return replace(run, steps=run.steps[kept], returns=run.returns[kept])

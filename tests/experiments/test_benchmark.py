@@ -155,11 +155,20 @@ def test_cells_stand_beside_the_published_figure_at_their_own_length(add, page, 
 def test_the_headline_counts_a_cell_once_at_its_longest(add, page):
     add("td3", "Hopper-v4", 0, {300_000: 700, 10**6: 3600})
     add("td3", "Hopper-v4", 1, {300_000: 700})
-    add("sac", "Reacher-v4", 0, {50_000: -9})
+    add("sac", "Reacher-v4", 0, {50_000: -9}, folder="shorter")
     add("sac", "Reacher-v4", 0, {100_000: -3.5})
     text = page()
     assert "1 of the 45 cells have been run at 1,000,000 env steps, and 1 more at another length" in text
     assert "the peak is above Tianshou's mean in 1, equal to it in 1 and below it in 0." in text
+
+
+def test_a_shorter_row_includes_the_seeds_of_longer_runs(add, page):
+    add("td3", "Hopper-v4", 0, {300_000: 400, 10**6: 3600})
+    add("td3", "Hopper-v4", 1, {300_000: 1600})
+    text = page()
+    assert "| Hopper-v4 | 1,000,000 | 1 | 3600 |" in text
+    assert "| Hopper-v4 | 300,000 | 2 | 1000 ± 849 |" in text
+    assert "| 2 | 2.0 min | abc | abacus |" in text  # each run's time counts once
 
 
 def test_the_short_table_cuts_longer_runs_and_marks_what_is_below(add, page):
@@ -272,4 +281,4 @@ def test_the_tables_in_the_docs_are_those_of_the_recorded_results():
     text = (ROOT / "docs/benchmark.md").read_text()
     for part in (publish.score_blocks, publish.protocol_blocks):
         blocks = part(ROOT / "benchmark/results", lambda suffix, *_: f"(benchmark-{suffix}.png)")
-        assert all(block in text for block in blocks), "run benchmark/publish.py"
+        assert all(block in text for block in blocks), "run: make publish"
