@@ -16,7 +16,7 @@ from tianshou_like.core.errors import UsageError
 from tianshou_like.core.files import PathLike
 from tianshou_like.core.recording import RECORDING
 from tianshou_like.core.schedule import Schedule, value_at
-from tianshou_like.core.seeding import generator
+from tianshou_like.core.seeding import derive_seed, generator
 from tianshou_like.core.state import State
 from tianshou_like.core.tree import Array, Tree, tree_leaves
 from tianshou_like.data import Batch
@@ -26,6 +26,7 @@ from tianshou_like.learning.clock import Clock
 from tianshou_like.learning.frames import StackingAct
 from tianshou_like.learning.networks import WithNetworks, observe
 from tianshou_like.learning.settings import TrainingDefaults, setting
+from tianshou_like.nets.modules import TorchGenerators
 from tianshou_like.nets.optim import DEFAULT_EPS, Optimizer, to_array
 
 _OPTIMIZER_OPTIONS = {  # by the setting that holds each
@@ -113,6 +114,7 @@ class Policy(WithNetworks):
         super().__init__(observation_space, action_space, **settings)
         self.rng = generator(self.seed, "update")
         self._predict_rng = generator(self.seed, "predict")
+        self.generators = TorchGenerators(derive_seed(self.seed, "torch"))
         self._clock = Clock()
 
     def _finish_building(self) -> None:
@@ -274,6 +276,7 @@ class Policy(WithNetworks):
             "weights": {name: to_array(tensor) for name, tensor in self.state_dict().items()},
             "optimizers": {name: optimizer.get_state() for name, optimizer in self.optimizers.items()},
             "rng": self.rng.bit_generator.state,
+            "torch_rng": self.generators.get_state(),
             "env_steps": self._clock.env_steps,
         }
 
@@ -292,6 +295,7 @@ class Policy(WithNetworks):
         for name, optimizer in self.optimizers.items():
             optimizer.set_state(state["optimizers"][name])
         self.rng.bit_generator.state = state["rng"]
+        self.generators.set_state(state.get("torch_rng", {}))
         self._clock.set(state["env_steps"])
 
 

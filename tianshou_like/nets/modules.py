@@ -8,7 +8,64 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from tianshou_like.core.state import State
+
 M = TypeVar("M", bound=nn.Module)
+
+
+class TorchGenerators:
+    """One policy's own streams of torch's random numbers, one for each kind of device.
+
+    Layers such as dropout take no generator, so a stream is loaded into torch's default one while in use.
+
+    Args:
+        seed: Where each stream starts.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._states: State = {}
+        self._loaded: dict[str, torch.Generator] = {}
+
+    @contextmanager
+    def in_use(self, device: torch.device) -> Iterator[None]:
+        """Let the block draw from these streams, and then restore the caller's. Blocks may be nested."""
+        if self._loaded:
+            yield
+            return
+        defaults = {"cpu": torch.default_generator}
+        if device.type == "cuda":
+            defaults["cuda"] = torch.cuda.default_generators[device.index]
+        before = {kind: generator.get_state() for kind, generator in defaults.items()}
+        try:
+            self._loaded = defaults
+            self._load()
+            yield
+        finally:
+            self._states, self._loaded = self.get_state(), {}
+            for kind, generator in defaults.items():
+                generator.set_state(before[kind])
+
+    def get_state(self) -> State:
+        """Where each stream that has been used stands."""
+        return self._states | {kind: source.get_state().numpy() for kind, source in self._loaded.items()}
+
+    def set_state(self, state: State) -> None:
+        """Take over a result of `get_state`. A damaged one raises, and changes nothing."""
+        if "cpu" in state:
+            torch.Generator().set_state(torch.from_numpy(state["cpu"]))
+        self._states = dict(state)
+        self._load()
+
+    def _load(self) -> None:
+        for kind, generator in self._loaded.items():
+            if kind in self._states:
+                generator.set_state(torch.from_numpy(self._states[kind]))
+            else:
+                generator.manual_seed(self._seed)
+
+    def __getstate__(self) -> State:
+        return {"_seed": self._seed, "_states": self.get_state(), "_loaded": {}}
 
 
 def frozen_copy(module: M) -> M:
