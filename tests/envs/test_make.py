@@ -1,6 +1,7 @@
 """The sources that `make_envs` takes, its seeds, and its refusals."""
 
 import sys
+import time
 
 import gymnasium as gym
 import numpy as np
@@ -78,6 +79,7 @@ ONE = Counter()
         (lambda: Counter(action_space=gym.spaces.Text(3)), {}, "not supported"),
         (Counter, {"num_envs": 0}, "num_envs"),
         (Counter, {"seed": -1}, "seed"),
+        (Counter, {"worker": 1}, "did you mean 'workers'"),
         (Counter, {"workers": -1}, "workers"),
         (Counter, {"step_timeout": 1}, "step_timeout cannot be used without workers"),
         (Counter, {"max_restarts": 1}, "max_restarts cannot be used without workers"),
@@ -143,3 +145,18 @@ def test_the_work_of_building_grows_linearly():
 
     make_envs(Asked, 200)
     assert Asked.times <= 3 * 200
+
+
+def test_an_assigned_setting_takes_effect_or_raises():
+    with make_envs(Counter, 2, seed=1) as envs:
+        for name, value in {"num_envs": 3, "seed": 2, "workers": 1, "replay": True, "wrappers": [id]}.items():
+            with pytest.raises(UsageError, match=f"{name} cannot be changed.*give it to make_envs"):
+                setattr(envs, name, value)
+        with pytest.raises(UsageError, match="step_timeout cannot be used without workers"):
+            envs.step_timeout = 1
+    with make_envs(lambda: Tagged(on_step=lambda _: time.sleep(60)), workers=1) as envs:
+        with pytest.raises(UsageError, match="step_timeout must be"):
+            envs.step_timeout = 0
+        envs.step_timeout = 0.1
+        with pytest.raises(EnvError, match="stuck"):
+            evaluate(Fake(envs), envs, 1)

@@ -13,7 +13,7 @@ class AsyncCollector(Collector):
 
     def _collect_steps(self, remaining: int, random: bool) -> None:
         envs = self.envs
-        if not envs.has_workers:
+        if not envs.workers:
             super()._collect_steps(remaining, random)
             return
         while remaining:

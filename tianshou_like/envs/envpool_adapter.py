@@ -12,7 +12,7 @@ from tianshou_like.envs.changes import Outcome, Request
 from tianshou_like.envs.claims import Claims
 from tianshou_like.envs.episode import Origin
 from tianshou_like.envs.faults import blame
-from tianshou_like.envs.pool import EnvPool, env_seed
+from tianshou_like.envs.pool import NO_LIMIT, EnvPool, env_seed
 
 __all__ = ["EnvpoolAdapter", "is_envpool"]
 
@@ -26,16 +26,14 @@ class EnvpoolAdapter(EnvPool):
     """With a `batch_size` of all its envs, envpool steps any subset. With a smaller one it is asynchronous.
 
     It then answers only in whole batches, so every ready env must be sent on, and some are always under way.
-
-    Args:
-        env: A pool from `envpool.make_gymnasium`. Its seeds stay those that it was made with.
-        seed: As for `EnvPool`.
+    A pool from `envpool.make_gymnasium` keeps the seeds that it was made with.
     """
 
-    def __init__(self, env: Any, *, seed: int | None = None) -> None:
+    def __init__(self, env: Any, **settings: Any) -> None:
         if not hasattr(env, "single_action_space") or env.config.get("max_num_players", 1) != 1:
             raise UsageError("an envpool pool must have one player and come from envpool.make_gymnasium")
-        super().__init__(env.observation_space, env.action_space, len(env), seed=seed)
+        super().__init__(**settings)
+        self._set_spaces(env.observation_space, env.action_space)
         self._claims = Claims()
         self._claims.add(env)
         self._env = env
@@ -47,16 +45,22 @@ class EnvpoolAdapter(EnvPool):
         self._torn = False  # an interrupt can leave `_under_way` wrong, and `recv` would then wait for ever
 
     @classmethod
-    def from_id(cls, name: str, num_envs: int, *, seed: int | None, options: Mapping[str, Any]) -> Self:
+    def from_id(cls, name: str, **settings: Any) -> Self:
         """Build the pool, and build it again for each seeded reset, since envpool cannot be reseeded."""
         envpool = require("envpool", "envpool")
         if name not in envpool.list_all_envs():
             raise unknown("envpool env", name, envpool.list_all_envs())
+        limit = settings["max_episode_steps"]
+        if limit == NO_LIMIT:
+            raise UsageError("max_episode_steps=-1 cannot be used with envpool; give a large limit")
+        options = ({"max_episode_steps": limit} if limit else {}) | dict(settings["env_kwargs"] or {})
         try:
-            rebuild = functools.partial(envpool.make_gymnasium, name, num_envs=num_envs, **options)
-            pool = cls(rebuild(), seed=seed)
+            rebuild = functools.partial(
+                envpool.make_gymnasium, name, num_envs=settings["num_envs"], **options
+            )
+            pool = cls(rebuild(), **settings)
         except (TypeError, ValueError, AssertionError) as error:
-            raise UsageError(f"envpool cannot build {name} with {dict(options)}: {error!r}") from error
+            raise UsageError(f"envpool cannot build {name} with {options}: {error!r}") from error
         pool._rebuild = rebuild
         pool._claims.release()  # nobody else has it, and a claim would keep its threads alive
         return pool

@@ -16,20 +16,15 @@ __all__ = ["LocalPool"]
 
 
 class LocalPool(EnvPool):
-    """Steps its envs one after another.
-
-    Args:
-        factories: What builds each env.
-        seed: As for `EnvPool`.
-        replay: As for `EnvPool`.
-    """
+    """Builds an env with each of `factories`, and steps them one after another."""
 
     can_reset_subset = True
 
-    def __init__(self, factories: Sequence[Factory], *, seed: int | None = None, replay: bool = False):
-        self._group = EnvGroup(dict(enumerate(factories)), seed)
+    def __init__(self, factories: Sequence[Factory], **settings: Any) -> None:
+        super().__init__(**settings)
+        self._group = EnvGroup(dict(enumerate(factories)), self.seed)
         try:
-            super().__init__(*common_spaces(self._group.spaces), len(factories), seed=seed, replay=replay)
+            self._set_spaces(*common_spaces(self._group.spaces))
         except BaseException:
             self._group.close()
             raise

@@ -1,24 +1,28 @@
 """What all env pools share: seeding and resetting the envs, and reaching their attributes."""
 
+import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import filterfalse
 from typing import Any, Self
 
 import numpy as np
 from gymnasium import Space
 
 from tianshou_like.core.acting import Column
-from tianshou_like.core.errors import UsageError, check_count
+from tianshou_like.core.errors import DivergenceError, UsageError, check_count
 from tianshou_like.core.seeding import derive_seed, resolve_seed
+from tianshou_like.core.settings import document_settings, init_settings, setting
 from tianshou_like.core.state import State
 from tianshou_like.core.tree import Tree, tree_map
-from tianshou_like.envs.board import Board, check_spaces
+from tianshou_like.envs.board import MASK, Board, check_spaces
 from tianshou_like.envs.changes import History, Outcome, Request, private_copy, warn_of_losses
-from tianshou_like.envs.episode import MAX_REPLAY_STEPS, Episode, Origin, Tally
-from tianshou_like.envs.stages import Stages
+from tianshou_like.envs.episode import MAX_REPLAY_STEPS, Episode, Origin, Start, Tally
 
-__all__ = ["MAX_REPLAY_STEPS", "EnvPool", "Episode", "Tally", "env_seed"]
+NO_LIMIT = -1
+"""As `max_episode_steps`, it takes an id's time limit away, as in `gymnasium.make`."""
 
 
 def env_seed(seed: int, *keys: str | int) -> int:
@@ -26,8 +30,22 @@ def env_seed(seed: int, *keys: str | int) -> int:
     return derive_seed(seed, *keys) % 2**31
 
 
-class EnvPool(Stages, ABC):
-    """Envs with the same spaces, stepped together. `make_envs` builds one.
+def _check_limit(limit: Any) -> int | None:
+    return limit if limit in (None, NO_LIMIT) else check_count("max_episode_steps", limit)
+
+
+def _check_kwargs(kwargs: Any) -> Mapping[str, Any] | None:
+    if not isinstance(kwargs, Mapping | None):
+        raise UsageError(f"env_kwargs must be a dict, got {kwargs!r}")
+    return kwargs
+
+
+_fixed = partial(setting, fixed=True, advice="give it to make_envs")
+
+
+@document_settings
+class EnvPool(ABC):
+    """Envs with the same spaces, stepped together. `make_envs` builds one, and takes its settings.
 
     A collector writes actions on `board`, calls `send` and `wait`, reads the steps of the envs in `stepped`
     off the board, and hands those envs to `advance`. The pool resets an env whose episode ends.
@@ -38,44 +56,100 @@ class EnvPool(Stages, ABC):
         can_step_subset: Whether `send` may leave out envs that are ready.
         can_reset_subset: Whether envs can be left without an episode.
         can_pause: Whether `wait` can leave no step under way, as on-policy learning needs.
-        has_workers: Whether envs go on stepping after `send` has returned.
+        stepping: The envs whose step is under way.
+        stepped: The envs whose step lies on the board, oldest first.
+        resetting: The envs that do not have the first observation of their episode yet.
+        started: The envs that have got it since the caller last emptied this list, other than by `advance`.
+        idle: The envs that have no episode, and get none before the next reset.
         owner: Whoever may carry on from the current observations. Any reset sets it to None.
         unplayed_options: The `options` of the last `reset`, until a collector starts episodes with them.
-
-    Args:
-        observation_space: The space of one env.
-        action_space: The space of one env.
-        num_envs: How many envs there are.
-        seed: What the first reset is seeded from. None takes a seed from the operating system.
-        replay: Whether to record running episodes, so that a checkpoint can restore them.
     """
+
+    num_envs: int = _fixed(
+        1,
+        "How many envs to build. A list, a `VectorEnv` and an envpool pool have their own number.",
+        at_least=1,
+    )
+    seed: int | None = _fixed(
+        None, "What each env's seed is derived from. None takes one from the operating system.", at_least=0
+    )
+    max_episode_steps: int | None = _fixed(
+        None,
+        "Truncate episodes at this length. It replaces the limit of a registered id, and -1 removes that.",
+        validate=_check_limit,
+    )
+    env_kwargs: Mapping[str, Any] | None = _fixed(
+        None, "Keyword arguments for the env's constructor or the factory.", validate=_check_kwargs
+    )
+    wrappers: Sequence[Any] | None = _fixed(
+        None,
+        "What to wrap each env in, in order, on top of its own preprocessing and time limit. Each is a class "
+        'or function that takes the env, or an import path: "module:Name", or {"path": ..., "kwargs": ...}.',
+    )
+    replay: bool | None = _fixed(
+        None,
+        "Whether a resumed run may restore running episodes by sending their actions again. None means yes "
+        "for registered ids, and no for factories, whose envs may drive real hardware.",
+    )
+    workers: int = _fixed(
+        0,
+        "The number of processes to spread the envs over, at most one an env; 0 steps them in this one.",
+        at_least=0,
+        affects="running",
+    )
+    start_method: str | None = _fixed(
+        None,
+        "How workers start. None means fork on Linux, and spawn elsewhere.",
+        choices=("fork", "spawn", "forkserver"),
+        affects="running",
+    )
+    step_timeout: float | None = setting(
+        None,
+        "The seconds after which a worker counts as stuck, for each env that it steps or resets.",
+        above=0,
+        affects="running",
+    )
+    max_restarts: int = setting(
+        0,
+        "How many times in all a worker that died, hung or raised is replaced.",
+        at_least=0,
+        affects="running",
+    )
 
     can_step_subset = True
     can_reset_subset = False
     can_pause = True
-    has_workers = False
 
-    def __init__(
-        self,
-        observation_space: Space[Any],
-        action_space: Space[Any],
-        num_envs: int,
-        *,
-        seed: int | None = None,
-        replay: bool = False,
-    ) -> None:
-        check_spaces(observation_space, action_space)
-        super().__init__(num_envs, replay=replay)
-        self.observation_space, self.action_space = observation_space, action_space
-        self.seed = seed
-        self.root_seed = resolve_seed(seed)
+    def __init__(self, **settings: Any) -> None:
+        init_settings(self, settings)
+        self.root_seed = resolve_seed(self.seed)
+        self.ids = list(range(self.num_envs))
         self.seeds: list[int] = []
-        self.histories = [History(keeps_calls=replay) for _ in self.ids]
+        self.episodes = [Episode(None, False) for _ in self.ids]
+        self.histories = [History(keeps_calls=bool(self.replay)) for _ in self.ids]
+        self.stepping: set[int] = set()
+        self.stepped: list[int] = []
+        self.resetting: set[int] = set()
+        self.idle: set[int] = set()
+        self.started: list[int] = []
+        self.masked: bool | None = None
         self.owner: object = None
         self.unplayed_options: dict[str, Any] | None = None
         self.closed = False
+        self._unseeded: set[int] = set()  # the envs that have yet to begin an episode from their seed
+        self._starts: dict[int, Start] = {}
+        self._options: dict[int, dict[str, Any] | None] = {}  # of the resets under way
+
+    def _set_spaces(self, observation_space: Space[Any], action_space: Space[Any]) -> None:
+        """The last step of a subclass's constructor, once its envs are built."""
+        check_spaces(observation_space, action_space)
+        self.observation_space, self.action_space = observation_space, action_space
         self.board = self._make_board({})
         self._board_is_attached = True
+
+    def _apply_setting(self, name: str, value: Any) -> None:
+        if value and not self.workers:
+            raise UsageError(f"{name} cannot be used without workers")
 
     def reset(self, seed: int | None = None, *, options: dict[str, Any] | None = None) -> Tree:
         """Start a new episode in every env, and return the observations, one row an env.
@@ -245,8 +319,100 @@ class EnvPool(Stages, ABC):
     def send(self, ids: list[int]) -> None:
         """Start a step of the ready envs `ids`, in ascending order, with their rows of `board.act`."""
 
-    def wait(self, *, everything: bool = True) -> None:
+    def wait(self, *, everything: bool = True) -> None:  # noqa: B027
         """Wait for all that is under way, or with `everything=False` for at least one result."""
+
+    def ready(self) -> list[int]:
+        """The envs that wait for an action."""
+        if not (self.stepping or self.stepped or self.resetting or self.idle):
+            return self.ids
+        busy = self.stepping.union(self.stepped, self.resetting, self.idle)
+        return [i for i in self.ids if i not in busy]
+
+    def check(self, ids: list[int]) -> None:
+        """Refuse a NaN or an infinity in the steps of `ids`."""
+        for i in ids:
+            field = self.board.next.non_finite(i) if math.isfinite(self.board.rew[i]) else "rew"
+            if field is not None:
+                kind = "reward" if field == "rew" else "observation"
+                raise DivergenceError(
+                    f"env {i} returned a NaN or infinite {kind} ({field}) "
+                    f"at step {self.episodes[i].length + 1} of its episode"
+                ) from None
+
+    def advance(self, ids: list[int]) -> list[tuple[int, Episode]]:
+        """Move the stepped envs `ids` on to their next observation. Returns the episodes that ended."""
+        board, ended = self.board, []
+        moves = board.moves_with_mask if self.masked else board.moves
+        if len(ids) == self.num_envs:
+            for now, following in moves:
+                now[...] = following
+            self.stepped = []
+        else:
+            rows, done = np.array(ids, np.intp), set(ids)
+            for now, following in moves:
+                now[rows] = following.take(rows, 0)
+            self.stepped = list(filterfalse(done.__contains__, self.stepped))
+        if board.tallied:
+            self._tally(ids)
+        rew, terminated, truncated = board.outcome
+        for i in ids:
+            episode = self.episodes[i]
+            episode.total += rew[i]
+            episode.length += 1
+            if terminated[i] or truncated[i]:
+                ended.append((i, episode))
+                if board.is_last_episode[i]:
+                    self.idle.add(i)
+                elif i not in self.resetting:
+                    self._begin_episode(i)
+            elif episode.actions is not None:
+                episode.actions += board.act_bytes[i]
+                if episode.length > MAX_REPLAY_STEPS:
+                    episode.actions = None
+        return ended
+
+    def _tally(self, ids: list[int]) -> None:
+        for key, array in self.board.tallied.items():
+            values = array.tolist()
+            for i in ids:
+                if not math.isnan(values[i]):
+                    info = self.episodes[i].info
+                    (info.get(key) or info.setdefault(key, Tally())).add(values[i])
+
+    def _begin_episode(self, i: int) -> None:
+        board = self.board
+        if field := board.first.non_finite(i):
+            raise DivergenceError(
+                f"env {i} returned a NaN or infinite observation ({field}) from reset, "
+                "at step 0 of its episode"
+            )
+        masked = bool(board.masked[i])
+        if self.masked not in (None, masked):
+            raise UsageError(
+                f"the reset of env {i} gave {'an' if masked else 'no'} info[{MASK!r}], unlike an earlier "
+                "reset; either all give one or none does"
+            )
+        self.masked = masked
+        for now, first in zip(board.now.arrays, board.first.arrays):
+            now[i] = first[i]
+        if masked:
+            board.now.mask[i] = board.first.mask[i]
+        self.episodes[i] = Episode(self._starts.pop(i, None), bool(self.replay))
+
+    def _land_steps(self, ids: list[int], starts: Mapping[int, Start]) -> None:
+        self.stepped += ids
+        if starts:
+            self._starts.update(starts)
+
+    def _land_resets(self, ids: list[int], starts: Mapping[int, Start]) -> None:
+        self._starts.update(starts)
+        for i in ids:
+            self._begin_episode(i)
+            self.episodes[i].options = self._options.pop(i, None)
+            self._unseeded.discard(i)
+            self.resetting.discard(i)
+            self.started.append(i)
 
     def _check_open(self) -> None:
         if self.closed:
@@ -290,7 +456,7 @@ class EnvPool(Stages, ABC):
     def _make_board(self, info: Mapping[str, Column]) -> Board:
         return Board(self.observation_space, self.action_space, self.num_envs, info)
 
-    def _settle(self) -> None:
+    def _settle(self) -> None:  # noqa: B027
         """Make sure that nothing is under way."""
 
     @abstractmethod

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from typing import IO, Generic, TypeVar
 
-from tianshou_like.core.errors import UsageError, check_choice
+from tianshou_like.core.errors import UsageError
 
 __all__ = ["Listener", "SharedFile", "choose_start_method", "receive_memory"]
 
@@ -24,7 +24,7 @@ def choose_start_method(wanted: str | None) -> str:
     available = multiprocessing.get_all_start_methods() if hasattr(os, "fork") else ["spawn"]
     if wanted is None:
         return "fork" if sys.platform == "linux" and "fork" in available else "spawn"
-    if check_choice("start_method", wanted, ("fork", "spawn", "forkserver")) not in available:
+    if wanted not in available:
         raise UsageError(f"this system has no start_method {wanted!r}; use 'spawn'")
     return wanted
 

@@ -15,10 +15,10 @@ from tianshou_like.envs.atari import build_game, check_preprocessed_once, is_gam
 from tianshou_like.envs.faults import failed_instruction, layers
 from tianshou_like.envs.group import Factory, check_built
 from tianshou_like.envs.parallel import is_pettingzoo
+from tianshou_like.envs.pool import NO_LIMIT
 from tianshou_like.envs.team_env import TeamEnv, TeamSpace
 
 __all__ = [
-    "NO_LIMIT",
     "Wrapper",
     "as_gymnasium",
     "creator_of",
@@ -29,9 +29,6 @@ __all__ = [
 ]
 
 Wrapper = Callable[[Any], Any]
-
-NO_LIMIT = -1
-"""As `max_episode_steps`, it takes an id's time limit away, as in `gymnasium.make`."""
 
 
 def resolve(name: str) -> EnvSpec | Callable[..., Any]:

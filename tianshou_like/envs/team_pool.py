@@ -8,6 +8,7 @@ import numpy as np
 
 from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import DivergenceError
+from tianshou_like.core.settings import settings_of
 from tianshou_like.core.spaces import leaves
 from tianshou_like.core.state import State
 from tianshou_like.core.tree import Array
@@ -47,12 +48,14 @@ class TeamPool(EnvPool):
         self.teams = teams
         self.agents = teams.observation_space.agents
         self.size = len(self.agents)
-        self.has_workers = teams.has_workers
-        spaces = teams.observation_space.of_one_agent
-        super().__init__(*spaces, teams.num_envs * self.size, seed=teams.seed, replay=teams.replay)
+        super().__init__(**settings_of(teams) | {"num_envs": teams.num_envs * self.size})
+        self._set_spaces(*teams.observation_space.of_one_agent)
         self.root_seed = teams.root_seed
         self._landed: set[int] = set()  # the stepped envs whose rows have been put in `stepped`
         self._last_rows: dict[int, int] = {}  # for each env, the last row that acted in its latest round
+
+    def _apply_setting(self, name: str, value: Any) -> None:
+        setattr(self.teams, name, value)
 
     @property
     def owner(self) -> object:

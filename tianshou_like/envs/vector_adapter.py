@@ -25,17 +25,13 @@ _NO_GUARD = nullcontext()
 
 
 class VectorAdapter(EnvPool):
-    """Steps all envs of a `VectorEnv` at once, and closes it when closed.
-
-    Args:
-        env: The vector env.
-        seed: As for `EnvPool`.
-    """
+    """Steps all envs of a `VectorEnv` at once, and closes it when closed."""
 
     can_step_subset = False
 
-    def __init__(self, env: VectorEnv[Any, Any, Any], *, seed: int | None = None) -> None:
-        super().__init__(env.single_observation_space, env.single_action_space, env.num_envs, seed=seed)
+    def __init__(self, env: VectorEnv[Any, Any, Any], **settings: Any) -> None:
+        super().__init__(**settings)
+        self._set_spaces(env.single_observation_space, env.single_action_space)
         self._env = env
         self._core: Any = env.unwrapped
         batch_size = getattr(self._core, "batch_size", None)

@@ -11,7 +11,6 @@ import numpy as np
 
 from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import EnvError
-from tianshou_like.core.seeding import resolve_seed
 from tianshou_like.envs.board import Board
 from tianshou_like.envs.changes import Outcome, Request, warn_of_losses
 from tianshou_like.envs.episode import Origin
@@ -29,37 +28,16 @@ _UNTIMED = ("construction", "repeat")
 
 
 class WorkerPool(EnvPool):
-    """Steps go through shared memory; a worker's pipe carries only which envs to step, and "done".
+    """Builds an env with each of `factories`. Each worker gets a run of neighbouring envs.
 
-    Args:
-        factories: What builds each env.
-        workers: The number of processes. Each gets a run of neighbouring envs.
-        seed: As for `EnvPool`.
-        replay: As for `EnvPool`.
-        start_method: As for `make_envs`.
-        step_timeout: As for `make_envs`.
-        max_restarts: As for `make_envs`.
+    Steps go through shared memory; a worker's pipe carries only which envs to step, and "done".
     """
 
-    has_workers = True
     can_reset_subset = True
 
-    def __init__(
-        self,
-        factories: Sequence[Factory],
-        workers: int,
-        *,
-        seed: int | None = None,
-        replay: bool = False,
-        start_method: str | None = None,
-        step_timeout: float | None = None,
-        max_restarts: int = 0,
-    ) -> None:
-        self.start_method = choose_start_method(start_method)
-        self.step_timeout = step_timeout
-        self.max_restarts = max_restarts
+    def __init__(self, factories: Sequence[Factory], **settings: Any) -> None:
+        super().__init__(**settings | {"start_method": choose_start_method(settings["start_method"])})
         self.restarts = 0
-        self._construction_seed = resolve_seed(seed)
         self._factories = factories
         self._workers: list[Worker] = []
         self._files: list[SharedFile] = []
@@ -73,9 +51,9 @@ class WorkerPool(EnvPool):
         self._outcomes: dict[int, list[Outcome]] = {}
         self._patrolled = time.monotonic()
         try:
-            for ids in np.array_split(np.arange(len(factories)), workers):
+            for ids in np.array_split(self.ids, self.workers):
                 self._workers.append(self._start(ids.tolist(), report_spaces=True))
-            super().__init__(*common_spaces(self._gather_spaces()), len(factories), seed=seed, replay=replay)
+            self._set_spaces(*common_spaces(self._gather_spaces()))
         except BaseException:
             self._shut_down()
             raise
@@ -110,7 +88,7 @@ class WorkerPool(EnvPool):
 
     def _start(self, ids: list[int], *, report_spaces: bool = False) -> Worker:
         factories = {i: self._factories[i] for i in ids}
-        return Worker(factories, self.start_method, self._construction_seed, report_spaces)
+        return Worker(factories, str(self.start_method), self.root_seed, report_spaces)
 
     def _watch(self) -> None:
         self._listener = Listener({worker.connection: worker for worker in self._workers if not worker.ended})
@@ -171,7 +149,7 @@ class WorkerPool(EnvPool):
 
     def _fail(self, worker: Worker, error: Exception) -> None:
         """Raise `error`, or replace `worker` and start new episodes in its envs."""
-        if not isinstance(error, EnvError) or self.restarts == self.max_restarts:
+        if not isinstance(error, EnvError) or self.restarts >= self.max_restarts:
             self._failed = True
             self._watch()
             self._torn = False
