@@ -74,7 +74,7 @@ def test_unless_is_decided_at_each_replay(limits):
     fused, plain = Learner(backend="fused"), Learner(backend="torch")
     for step, limit in zip(steps(4), limits):
         assert float(fused.learn(*step, limit)) == pytest.approx(plain.learn(*step, limit), rel=1e-4)
-    assert fused.optimizers["net"].steps[0] == 2
+    assert fused.optimizers["net"].steps == 2
     assert_same_state(fused, plain)
 
 

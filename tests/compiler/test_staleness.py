@@ -13,7 +13,8 @@ from gymnasium.spaces import Box
 from torch import nn
 
 import tianshou_like as tl
-from tianshou_like.compiler import recordings
+from tianshou_like.compiler import Deferred
+from tianshou_like.compiler import executor as recordings
 from tianshou_like.learning.backend import left_alone
 
 SCALE = 1.0
@@ -107,8 +108,7 @@ def test_an_edit_takes_effect_at_the_next_call(edit, backend):
     EDITS[edit](fused)
     EDITS[edit](plain)
     assert_same_learning(fused, plain)
-    brings_code = edit in ("method", "network", "forward", "hook", "gradient hook")
-    assert fused.backend == ("torch" if brings_code and backend == "auto" else "fused")
+    assert fused.backend == "fused"
 
 
 def test_a_layers_own_option_and_its_mode_are_followed():
@@ -128,14 +128,6 @@ def test_an_attribute_of_the_class_is_followed(monkeypatch):
     fused, plain = Fit(), Fit(backend="torch")
     assert_same_learning(fused, plain)
     monkeypatch.setattr(Fit, "shift", 4.0)
-    assert_same_learning(fused, plain)
-
-
-def test_a_removed_hook_gives_the_kernels_back():
-    fused, plain = Fit(), Fit(backend="torch")
-    with fused.net.register_forward_hook(lambda module, inputs, out: out * 0):
-        assert fused.backend_reason.startswith("net has hooks")
-    assert fused.backend_reason is None
     assert_same_learning(fused, plain)
 
 
@@ -314,7 +306,7 @@ def test_threads_that_share_a_policy_each_get_their_own_result():
 def test_a_trainer_notices_the_edits_of_a_subclass_which_inherits_no_promise():
     class Swapping(tl.DQNPolicy):
         def update(self, batch):
-            if self.optimizers["Q"].steps[0] == 3:
+            if self.optimizers["Q"].steps == 3:
                 self.q_net.layers[1] = nn.Tanh()
             return super().update(batch)
 
@@ -342,3 +334,20 @@ def test_an_assignment_is_noticed_even_where_nothing_is_meant_to_be_edited():
             setattr(fused, name, value)
             setattr(plain, name, value)
             assert_same_learning(fused, plain)
+
+
+@pytest.mark.parametrize("backend", ["fused", "torch"])
+def test_a_deferred_argument_is_evaluated_inside_the_method(backend):
+    class Own(Fit):
+        def scaled(self, x, name):
+            return x * getattr(self, name)
+
+        @tl.compiled(numpy=True, per_row=True)
+        def total(self, pair):
+            return pair["a"] + pair["b"]
+
+    policy = Own(backend=backend)
+    for policy.factor, count in ((2.0, 1), (2.0, 300), (3.0, 1)):
+        x = rows(count, count).numpy()
+        got = policy.total({"a": Deferred("scaled", (x, "factor")), "b": x})
+        np.testing.assert_allclose(got, x * (policy.factor + 1), rtol=1e-6)

@@ -30,11 +30,6 @@ def test_auto_is_fused_for_the_default_networks(name):
     assert make(name, activation=nn.Tanh).backend == "fused"
 
 
-def test_a_custom_module_means_torch():
-    assert make("ppo", actor=nn.Linear(5, 3)).backend == "torch"
-    assert "actor is a custom module" in make("ppo", actor=nn.Linear(5, 3)).backend_reason
-
-
 def test_an_overridden_loss_is_used():
     class Frozen(tl.SACPolicy):
         def actor_loss(self, obs, act, log_prob):
@@ -49,10 +44,9 @@ def test_an_overridden_loss_is_used():
     for policy in (Frozen(OBS, BOX), patched, vouched):
         before = weights(policy)["actor.layers.0.weight"]
         policy.update(batch_for(policy))
-        assert policy.backend == ("fused" if policy is vouched else "torch")
+        assert policy.backend == "fused"
         assert (weights(policy)["actor.layers.0.weight"] == before).all()
     assert Renamed(OBS, BOX).backend == "fused"
-    assert "actor_loss is overridden" in patched.backend_reason
 
 
 def assign(policy):

@@ -160,7 +160,7 @@ class OwnUpdate(tl.DQNPolicy):
         loss = self.loss(q, self.tensor(batch.rew).float(), torch.ones(len(q)))
         norm = self.optimizers["Q"].minimize(loss, self.now(self.lr))
         assert isinstance(norm, float)
-        return tl.Update({"loss": loss.item(), "norm": norm}, None, int(self.optimizers["Q"].steps[0]))
+        return tl.Update({"loss": loss.item(), "norm": norm}, None, int(self.optimizers["Q"].steps))
 
 
 # Names that were free in the release

@@ -53,7 +53,7 @@ def test_a_quarter_update_a_step_with_evaluation_counted_apart(tmp_path):
     trainer = compose(TEN, num_envs=4, test_env=TEN, update_per_step=0.25, eval_every=300, run_dir=tmp_path)
     result = trainer.run(1000)
     assert (result.env_steps, result.updates, len(trainer.collector.buffer)) == (1000, 250, 1000)
-    assert result.policy.optimizers["Q"].steps[0] == 250
+    assert result.policy.optimizers["Q"].steps == 250
     (row,) = rows(tmp_path / "progress.csv")
     wanted = {"env_step": 1000, "updates": 250, "episodes": 100, "return_mean": 10, "length_mean": 10}
     assert {name: float(row[name]) for name in wanted} == wanted

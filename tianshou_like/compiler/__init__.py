@@ -5,6 +5,8 @@ those into instructions, `plan` tidies them and gives them memory, and `replay` 
 them for the decorator in `method`, and `watch` notices when one has gone stale.
 """
 
-from tianshou_like.compiler.method import compiled
+from tianshou_like.compiler.arguments import Deferred
+from tianshou_like.compiler.executor import Executor
+from tianshou_like.compiler.method import compiled, live_number
 
-__all__ = ["compiled"]
+__all__ = ["Deferred", "Executor", "compiled", "live_number"]

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -13,6 +13,25 @@ from tianshou_like.core.recording import Unsupported
 _FLOATS = (float, np.floating)
 _SELECTORS = (int, str, np.integer, np.bool_, enum.Enum)
 _SEQUENCES = (tuple, list)
+
+
+class Deferred(NamedTuple):
+    """An argument that a compiled method receives as `getattr(owner, method_name)(*arguments)`.
+
+    That call is part of the compiled method, so it is replayed with it, and gets tensors for arrays.
+    """
+
+    method_name: str
+    arguments: tuple[Any, ...]
+
+
+def evaluate_deferred(owner: Any, node: Any) -> Any:
+    """`node` with the value of each `Deferred` in its place."""
+
+    def evaluate(deferred: Deferred) -> Any:
+        return getattr(owner, deferred.method_name)(*evaluate_deferred(owner, deferred.arguments))
+
+    return convert(node, Deferred, evaluate)
 
 
 def flatten(items: Any, leaves: list[Any], key: list[Any]) -> None:

@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tianshou_like.compiler.arguments import convert
+from tianshou_like.compiler.arguments import convert, evaluate_deferred
 from tianshou_like.core.errors import UsageError
+from tianshou_like.core.recording import RECORDING
 
 _INSIDE = ContextVar("inside a compiled method", default=False)
 
@@ -30,14 +31,15 @@ class Method:
         token = _INSIDE.set(True)
         try:
             with torch.set_grad_enabled(torch.is_grad_enabled() and not self.per_row):
+                args, kwargs = evaluate_deferred(owner, (args, kwargs))
                 return self.function(owner, *args, **kwargs)
         finally:
             _INSIDE.reset(token)
 
     def in_torch(self, owner: Any, args: Any, kwargs: Any) -> Any:
         """Call it with tensors for arrays, and return what a replay would."""
-        args = [convert(argument, np.ndarray, owner._to_tensor) for argument in args]
-        result = self.run(owner, args, kwargs and convert(kwargs, np.ndarray, owner._to_tensor))
+        args = [convert(argument, np.ndarray, owner.tensor) for argument in args]
+        result = self.run(owner, args, kwargs and convert(kwargs, np.ndarray, owner.tensor))
         return convert(result, Tensor, _to_numpy) if self.numpy else result
 
 
@@ -64,17 +66,23 @@ def compiled(function: Any = None, *, numpy: bool = False, per_row: bool = False
     @functools.wraps(function)
     def call(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            recordings = owner._recordings
+            executor = owner.executor
         except AttributeError:
             raise UsageError(
                 f"{function.__qualname__} is compiled, so it must be a method of a Policy"
             ) from None
         if _INSIDE.get():
             return method.in_torch(owner, args, kwargs)
-        return recordings.call(owner, method, args, kwargs)
+        return executor.call(owner, method, args, kwargs)
 
     call.compiled = method  # type: ignore[attr-defined]
     return call
+
+
+def live_number(compute: Callable[[], float]) -> Any:
+    """What `compute` returns. In a compiled method it is a 0-d tensor, computed afresh at each call."""
+    recording = RECORDING.get()
+    return recording.number(compute) if recording else compute()
 
 
 def compiled_methods(cls: type) -> dict[Method, type]:

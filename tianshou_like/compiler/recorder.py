@@ -94,7 +94,7 @@ class Recorder:
                 raise Unsupported(f"a parameter of the {optimizer.name} optimiser is not contiguous float32")
             norm = torch.zeros((), dtype=torch.float32)
             self._floats.add(norm)
-            steps = torch.from_numpy(contextvars.Context().run(lambda: optimizer.steps))
+            steps = torch.frombuffer(optimizer._steps, dtype=torch.int64)
             outputs = [self._memory.new(norm), self.view(steps), *map(self.view, moved)]
             options = (optimizer.eps, optimizer.max_grad_norm, *optimizer.betas, optimizer.weight_decay)
             given = self._memory.views([loss, lr, unless, *grads.values()])

@@ -29,7 +29,6 @@ class Trace:
         owner: The module whose method it is.
         call: Calls the method with the leaves of its arguments.
         leaves: Those arrays and floats.
-        vet: Told each attribute of `owner` before it is read. It may raise `Unsupported`.
     """
 
     @postponed()  # an interrupt inside torch's hooks would leave them in place
@@ -38,7 +37,6 @@ class Trace:
         owner: nn.Module,
         call: Callable[[list[Any]], Any],
         leaves: list[Any],
-        vet: Callable[[str], None],
     ) -> None:
         from tianshou_like.compiler.recorder import Recorder  # here, so that a failure of it means torch
 
@@ -52,7 +50,7 @@ class Trace:
         ]
         before = Snapshot(owner)
         try:
-            with _ONE_AT_A_TIME, self._noting_reads(owner, vet), recorder.active():
+            with _ONE_AT_A_TIME, self._noting_reads(owner), recorder.active():
                 result = call(tensors)
         finally:
             modes = {module: module.training for module in before.modules}
@@ -80,14 +78,13 @@ class Trace:
         return Result(len(self.results) - 1)
 
     @contextmanager
-    def _noting_reads(self, owner: nn.Module, vet: Callable[[str], None]) -> Iterator[None]:
+    def _noting_reads(self, owner: nn.Module) -> Iterator[None]:
         cls = type(owner)
         own, usual = vars(cls).get("__getattribute__"), cls.__getattribute__
 
         def noting(instance: Any, name: str) -> Any:
             if instance is owner and RECORDING.get() is self.recorder and name not in self.names:
                 self.names[name] = None
-                vet(name)
             return usual(instance, name)
 
         cls.__getattribute__ = noting  # type: ignore[method-assign]

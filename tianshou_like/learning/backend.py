@@ -1,27 +1,20 @@
 """Whether a policy's compiled methods are replayed, decided again whenever its networks change."""
 
 import functools
-import inspect
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tianshou_like.compiler.method import Method, compiled_methods
-from tianshou_like.compiler.recordings import Compilable
-from tianshou_like.compiler.watch import Watch
+from tianshou_like.compiler import Executor
 from tianshou_like.core.errors import UsageError, unknown
-from tianshou_like.core.recording import RECORDING, Unsupported
-from tianshou_like.learning.unseen import redefinition, unseen_in_methods, unseen_in_networks
 from tianshou_like.nets.optim import Optimizer
 
-_NOT_COMPILED = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase)
 
-
-class TwoBackends(Compilable):
+class TwoBackends(nn.Module):
     """A module whose optimisers follow its parameters, and whose compiled methods replay where they may."""
 
     device: torch.device
@@ -36,53 +29,27 @@ class TwoBackends(Compilable):
         self._replaced: dict[str, bool] = {}  # each network that was, and whether after the constructor
         self._built_types: set[type] = set()  # of the modules that the constructor built
         self._dtype = torch.get_default_dtype()
-        self._structure: Watch | None = None
-        self._unseen: str | None = None
-        self._reason: str | None = None
+        self._unseen = None
+        self.executor = Executor("auto")
 
     @property
     def backend(self) -> str:
         """The backend in use: "fused" or "torch"."""
-        return "torch" if self._obstacle() or self._recordings.reason() else "fused"
+        return "torch" if self.executor.reason(self) else "fused"
 
     @property
     def backend_reason(self) -> str | None:
         """Why the policy runs in torch; None if it is fused. What a method does shows at its first call."""
-        return self._obstacle() or self._recordings.reason()
-
-    def _obstacle(self) -> str | None:
-        self._follow_networks()
-        if self._reason:
-            self._note_fallback(self._reason)
-        return self._reason
+        return self.executor.reason(self)
 
     def _follow_networks(self) -> None:
-        if RECORDING.get() is None and not (self._structure and self._recordings.holds(self._structure)):
-            self._settle()
+        self.executor.refresh(self)
 
-    def _settle(self) -> None:
+    def follow_networks(self) -> None:
         """Follow the networks as they now are."""
-        self._structure = None
-        self._recordings.clear()
         self._note_device()
         for name, attributes in self._optimized.items():
             self._attach(name, attributes)
-        self._unseen = next(self._unseen_code(), None)
-        self._reason = next(self._reasons(), None)
-        self._structure = Watch(self, [*self._modules, *self._parameters], structure_only=True)
-
-    def _switch_backend(self, backend: str) -> None:
-        """Ask for another backend. If it cannot serve, nothing changes."""
-        before, self._backend = self._backend, backend
-        self._structure = None
-        self._recordings.clear()
-        try:
-            if self._is_built:
-                self._obstacle()
-        except UsageError:
-            self._backend = before
-            self._structure = None
-            raise
 
     def _note_device(self) -> None:
         if (first := next(self.parameters(), None)) is not None:
@@ -96,41 +63,6 @@ class TwoBackends(Compilable):
         are_same = _ids(parameters) == _ids(optimizer.parameters)
         if not (are_same and _layouts(parameters.values()) == _layouts(moments)):
             optimizer.attach(parameters)
-
-    def _unseen_code(self) -> Iterator[str]:
-        """Code that the author of the compiled methods did not see, and that may read Python state."""
-        yield from (f"{name} is a custom module" for name in self._custom)
-        yield from unseen_in_methods(self)
-        yield from unseen_in_networks(self, self._built_types)
-
-    def _reasons(self) -> Iterator[str]:
-        if self._backend == "torch":
-            yield "backend='torch' was asked for"
-        if len(compiled_methods(type(self))) == 1:  # that behind `infer`, which every policy has
-            yield f"{type(self).__name__} has no compiled method"
-        for name, tensor in self.named_parameters():
-            if not tensor.is_cpu:
-                yield f"{name} is on {tensor.device}, and the kernels run on the CPU"
-            if tensor.dtype != torch.float32:
-                yield f"{name} is {tensor.dtype}, and the kernels take float32"
-        if any(isinstance(part, _NOT_COMPILED) for part in self.modules()):
-            yield "it has a CNN or a recurrent core"
-        if self._unseen and self._backend == "auto":
-            yield f"{self._unseen}; backend='fused' compiles it if it depends only on tensors and attributes"
-
-    def _vet(self, method: Method, name: str) -> None:
-        author = compiled_methods(type(self)).get(method, type(self))
-        if self._backend != "auto":
-            return
-        if reason := redefinition(self, author, name):
-            raise Unsupported(reason)
-        for key, optimizer in vars(self)["optimizers"].items():  # not as an attribute, which would be vetted
-            if type(optimizer).minimize is not Optimizer.minimize or "minimize" in vars(optimizer):
-                raise Unsupported(f"minimize of the {key} optimiser is overridden")
-
-    def _note_fallback(self, reason: str) -> None:
-        if self._backend == "fused":
-            raise UsageError(f"backend='fused' cannot serve this policy: {reason}; use 'auto' or 'torch'")
 
     def _to_tensor(self, array: Any) -> Tensor:
         if isinstance(array, np.ndarray) and not array.flags.writeable:
@@ -161,7 +93,7 @@ class TwoBackends(Compilable):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if self._is_built:
-            self._recordings.note_edit()
+            self.executor.note_edit()
         if isinstance(value, nn.Module) and "_built_types" in vars(self):
             is_new = name not in self._modules
             if not is_new and self._modules[name] is not value:
@@ -176,16 +108,10 @@ class TwoBackends(Compilable):
         self._note_device()
         return self
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_structure": None}  # a copy watches its own networks
-
 
 def left_alone(policy: TwoBackends) -> AbstractContextManager[None]:
     """For a block that only acts and updates. Recordings are checked once, if the class allows that."""
-    policy._follow_networks()
-    is_promised = vars(type(policy)).get("edits_itself") is False and not policy._unseen
-    is_patched = any(inspect.isroutine(value) for value in vars(policy).values())
-    return policy._recordings.unedited() if is_promised and not is_patched else nullcontext()
+    return policy.executor.check_staleness_once(policy)
 
 
 def check_device(device: str | torch.device) -> torch.device:

@@ -185,7 +185,7 @@ class Policy(WithNetworks):
         self.optimizers[name] = Optimizer(name, parameters, kind=self._optimizer, **options)
         if self._is_built:
             self._check_optimized()
-            self._settle()
+            self.follow_networks()
         return self.optimizers[name]
 
     @property

@@ -132,7 +132,7 @@ class Configurable(TwoBackends):
         if not (one.fixed and (self._is_built or self.optimizers)):
             self._apply_setting(name, value)
             vars(self)[one.key(name)] = value
-            self._recordings.note_edit()
+            self.executor.note_edit()
         elif str(value) != str(getattr(self, one.key(name))):  # as text, so that a device equals its name
             advice = (
                 "call policy.to(device)" if name == "device" else f"give it to {type(self).__name__}(...)"

@@ -114,12 +114,12 @@ class WithNetworks(Configurable):
         self._custom += [name for name, value in given if isinstance(value, nn.Module)]
         super()._finish_building()
         self.to(self.device)
-        self._structure = None
-        self._obstacle()
+        self.executor.set_backend(self, self._backend)
+        self.executor.refresh(self)
 
     def _apply_setting(self, name: str, value: Any) -> None:
         if name == "backend" and value != self._backend:
-            self._switch_backend(value)
+            self.executor.set_backend(self, value)
 
     def network(
         self,
@@ -276,7 +276,7 @@ def network_inputs(policy: WithNetworks, features: Features, *, keep_bytes: bool
     if not isinstance(features, ImageFeatures):
         return policy.codec.unflatten(features)
     policy._follow_networks()
-    return policy.codec.with_images(features, policy._to_tensor, keep_bytes=keep_bytes and not policy._unseen)
+    return policy.codec.with_images(features, policy._to_tensor, keep_bytes=keep_bytes and not policy._custom)
 
 
 def observe(policy: WithNetworks, obs: Tree) -> None:

@@ -208,7 +208,7 @@ class OnPolicy(Policy):
     def __is_actor_alone(self) -> bool:
         """Whether exploring can be one replay. After a simulator's step, each further call runs from cold."""
         is_usual = type(self).infer is Policy.infer and "infer" not in vars(self)
-        return is_usual and self._reason is None and "value" not in self.extra_columns  # as with a body
+        return is_usual and self.executor._obstacle is None and "value" not in self.extra_columns
 
     @compiled(numpy=True, per_row=True)
     def __explore_box(self, obs: Tree, noise: Tensor) -> Any:

@@ -8,8 +8,7 @@ import torch
 from gymnasium.spaces import MultiBinary
 from torch import Tensor, distributions
 
-from tianshou_like.compiler import compiled
-from tianshou_like.compiler.recordings import Compilable
+from tianshou_like.compiler import Executor, compiled
 from tianshou_like.core.tree import Array
 from tianshou_like.learning.actions import BoxActions, Choices
 from tianshou_like.nets.distributions import HALF_LOG_2PI, log_softmaxes
@@ -22,7 +21,7 @@ def sample_gaussian(mean: Array, log_std: Array, rng: np.random.Generator) -> tu
     return mean + np.exp(log_std) * noise, -0.5 * np.vecdot(noise, noise) - constant
 
 
-class ChoiceSampler(Compilable):
+class ChoiceSampler(torch.nn.Module):
     """Draws from independent choices. It holds no network, so it is replayed even beside those that are not.
 
     Args:
@@ -33,7 +32,7 @@ class ChoiceSampler(Compilable):
     def __init__(self, counts: Sequence[int], *, replays: bool) -> None:
         super().__init__()
         self.counts = tuple(counts)
-        self.replays = replays
+        self.executor = Executor("auto" if replays else "torch")
 
     @compiled(numpy=True, per_row=True)
     def sample(self, logits: Tensor, mask: Tensor | None, uniform: Tensor) -> Any:
@@ -48,10 +47,11 @@ class ChoiceSampler(Compilable):
             log_prob = log_prob + span.gather(1, indices[-1])[:, 0]
         return torch.cat(indices, 1).float(), log_prob
 
-    def _obstacle(self) -> str | None:
-        return None if self.replays else "backend='torch' was asked for"
+    def follow_networks(self) -> None:
+        """It has none."""
 
-    def _to_tensor(self, array: Array) -> Tensor:
+    def tensor(self, array: Array) -> Tensor:
+        """An array argument as `sample` receives it in torch."""
         return torch.from_numpy(array)
 
 

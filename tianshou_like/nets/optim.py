@@ -13,7 +13,6 @@ from torch.optim.adam import adam
 from tianshou_like.core.errors import DivergenceError, UsageError, check_choice, check_number
 from tianshou_like.core.recording import RECORDING, Unsupported
 from tianshou_like.core.state import State
-from tianshou_like.core.tree import Array
 
 DEFAULT_EPS = {"adam": 1e-8, "adamw": 1e-8, "rmsprop": 1e-8, "rmsprop_tf": 1e-10}
 DEFAULT_BETAS = (0.9, 0.999)
@@ -64,15 +63,15 @@ class Optimizer:
         self.attach(parameters)
 
     @property
-    def steps(self) -> Array:
-        """The number of steps taken, as an array of one."""
+    def steps(self) -> int:
+        """The number of steps taken."""
         if RECORDING.get():
             raise Unsupported("an optimiser's count of steps is read; do that outside the compiled method")
-        return np.frombuffer(self._steps, np.int64)
+        return self._steps[0]
 
     @steps.setter
-    def steps(self, steps: Any) -> None:
-        self.steps[:] = steps
+    def steps(self, steps: int) -> None:
+        self._steps[0] = steps
 
     def configure(self, **options: Any) -> None:
         """Change any of the constructor's `eps`, `max_grad_norm`, `betas` and `weight_decay`."""
@@ -148,7 +147,7 @@ class Optimizer:
         if grads:
             with torch.no_grad():
                 self._step(grads, min(1.0, self.max_grad_norm / (norm + 1e-6)), float(lr))
-            self.steps[0] += 1
+            self.steps += 1
         return norm
 
     def _step(self, by_name: dict[str, Tensor], clip: float, lr: float) -> None:
@@ -167,7 +166,7 @@ class Optimizer:
             grads = list(torch._foreach_add(grads, weights, alpha=self.weight_decay))
         if self.kind.startswith("adam"):
             device = weights[0].device
-            steps = torch.full((len(weights),), float(self.steps[0]), dtype=torch.float32, device=device)
+            steps = torch.full((len(weights),), float(self.steps), dtype=torch.float32, device=device)
             adam(
                 *(weights, grads, first, second, [], list(steps.unbind())),
                 fused=device.type in ("cpu", "cuda"),
@@ -189,13 +188,11 @@ class Optimizer:
         """A copy of the step count, of both moments of each parameter, and of any option assigned here."""
         moments = {name: [to_array(moment) for moment in pair] for name, pair in self.moments.items()}
         assigned = {name: None if value == math.inf else value for name, value in self._assigned.items()}
-        return {"steps": int(self.steps[0]), "moments": moments} | (
-            {"assigned": assigned} if assigned else {}
-        )
+        return {"steps": self.steps, "moments": moments} | ({"assigned": assigned} if assigned else {})
 
     def set_state(self, state: State) -> None:
         """Take over `state`, a result of `get_state`."""
-        self.steps[0] = state["steps"]
+        self.steps = state["steps"]
         for name, pair in self.moments.items():
             for moment, saved in zip(pair, state["moments"][name]):
                 moment.copy_(torch.from_numpy(saved))

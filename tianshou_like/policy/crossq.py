@@ -87,7 +87,7 @@ class CrossQPolicy(SoftPolicy):
         metrics, td_errors = self.__learn_critics(
             replay, gaussian_noise(self.rng, replay.act.shape), critic_lr
         )
-        if self.optimizers["critic"].steps[0] % self.actor_every == 0:
+        if self.optimizers["critic"].steps % self.actor_every == 0:
             metrics |= self.__learn_actor(replay.obs, gaussian_noise(self.rng, replay.act.shape), lr)
         return Update(metrics | {"alpha": self.temperature}, td_errors)
 

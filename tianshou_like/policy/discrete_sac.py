@@ -136,7 +136,7 @@ class DiscreteSACPolicy(Policy):
         mask_next = self.choices.check_mask(vars(batch).get("mask_next"), len(replay.rew))
         critic_lr = self.lr if self.critic_lr is None else self.critic_lr
         metrics, td_errors = self.__learn(replay, mask, mask_next, self.now(self.lr), self.now(critic_lr))
-        if self.optimizers["critic"].steps[0] % self.target_every == 0:
+        if self.optimizers["critic"].steps % self.target_every == 0:
             self.__move_targets(self.tau)
         return Update(metrics | {"alpha": self.temperature}, td_errors)
 

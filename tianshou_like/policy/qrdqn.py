@@ -105,7 +105,7 @@ class QRDQNPolicy(QLearningPolicy):
         replay = to_replay(self, batch, self.choices.from_env(batch.act).reshape(-1), keep_bytes=True)
         mask_next = self.choices.check_mask(vars(batch).get("mask_next"), len(replay.rew))
         loss, mean_q, td_errors = self.__learn(replay, mask_next, self.now(self.lr))
-        if self.optimizers["Q"].steps[0] % self.target_every == 0:
+        if self.optimizers["Q"].steps % self.target_every == 0:
             self.__move_target(self.tau)
         return Update({"loss": loss, "q": mean_q, "epsilon": self.now(self.epsilon)}, td_errors)
 

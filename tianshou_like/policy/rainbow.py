@@ -148,7 +148,7 @@ class RainbowPolicy(QLearningPolicy):
         mask_next = self.choices.check_mask(vars(batch).get("mask_next"), len(replay.rew))
         noise = gaussian_noise(self.rng, (3, self._noise_size)) if self.noisy else None
         metrics, priorities = self.__learn(replay, mask_next, noise, self.now(self.lr))
-        if self.optimizers["Q"].steps[0] % self.target_every == 0:
+        if self.optimizers["Q"].steps % self.target_every == 0:
             self.__move_target(self.tau)
         return Update(metrics | {"epsilon": self.now(self.epsilon)}, priorities)
 

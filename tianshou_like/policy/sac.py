@@ -110,7 +110,7 @@ class SACPolicy(SoftPolicy):
         replay = to_replay(self, batch, self.actions.from_env(batch.act), keep_bytes=True)
         noise_next = self.rng.standard_normal(replay.act.shape, np.float32)
         every = self._actor_every_setting
-        is_actors_turn = every == 1 or (self.optimizers["critic"].steps[0] + 1) % every == 0
+        is_actors_turn = every == 1 or (self.optimizers["critic"].steps + 1) % every == 0
         noise = self.rng.standard_normal(replay.act.shape, np.float32) if is_actors_turn else None
         torch_draws = self._critic_dropout_setting or self._n_target_critics_setting
         with seeded(int(self.rng.integers(2**63))) if torch_draws else nullcontext():

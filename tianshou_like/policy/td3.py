@@ -90,7 +90,7 @@ class TD3Policy(ContinuousPolicy):
         noise = noise.clip(-self.target_noise_clip, self.target_noise_clip)
         lr, critic_lr = learning_rates(self)
         metrics, td_errors = self.__learn_critics(replay, noise, critic_lr)
-        if self.optimizers["critic"].steps[0] % self.actor_every == 0:
+        if self.optimizers["critic"].steps % self.actor_every == 0:
             metrics["actor_loss"] = self.__learn_actor(replay.obs, lr, self.tau)
         return Update(metrics, td_errors)
 

@@ -97,7 +97,7 @@ class TD3BCPolicy(ContinuousPolicy):
         lr, critic_lr = learning_rates(self)
         noise = gaussian_noise(self.rng, replay.act.shape)
         metrics, td_errors = self.__learn_critics(replay, noise, critic_lr)
-        if self.optimizers["critic"].steps[0] % self.actor_every == 0:
+        if self.optimizers["critic"].steps % self.actor_every == 0:
             metrics |= self.__learn_actor(replay.obs, replay.act, replay.weight, lr, self.tau)
         return Update(metrics, td_errors)
 

@@ -198,7 +198,7 @@ class TD7Policy(ContinuousPolicy, ReplayHooks):
         return metrics, (q - td_target).abs().amax(0).clamp(min=1)
 
     def _updates(self) -> int:
-        return int(self.optimizers["critic"].steps[0])
+        return self.optimizers["critic"].steps
 
     def _move_targets(self) -> None:
         move_target(self.actor_target, self.actor, self.tau)
