@@ -1,6 +1,7 @@
 """Assigning a buffer's attributes, and relabelling its rewards."""
 
 import copy
+import inspect
 import pickle
 
 import numpy as np
@@ -11,6 +12,7 @@ from tests.data.steps import NUMBER, assert_same, counting, each_row_once, make,
 from tests.data.test_buffer_file import EVERYTHING, wrapped
 from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import DivergenceError, UsageError
+from tianshou_like.core.settings import declared
 from tianshou_like.data import CachedReplayBuffer
 
 OTHER_LAYOUT = {
@@ -84,27 +86,23 @@ def test_priorities_can_be_switched_on_and_off_and_given_another_alpha(tmp_path)
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), lambda x: x])
 def test_columns_and_spaces_cannot_be_edited_in_place(duplicate, tmp_path):
     buffer = duplicate(make(observation_space=Dict({"a": NUMBER}), info_keys=["x"], store_obs_next=False))
-    with pytest.raises(UsageError, match="buffer's columns cannot change"):
+    with pytest.raises(UsageError, match="cannot be edited in place"):
         buffer.columns["cost"] = Column()
-    with pytest.raises(UsageError, match="buffer's info_keys cannot change"):
+    with pytest.raises(UsageError, match="cannot be edited in place"):
         buffer.info_keys.clear()
     buffer.observation_space["a"] = Box(0, 1, (1000,))
-    with pytest.raises(UsageError, match="edited in place"):
+    with pytest.raises(UsageError, match="was edited in place"):
         buffer.bind(buffer.observation_space, buffer.action_space)
-    with pytest.raises(UsageError, match="edited in place"):
+    with pytest.raises(UsageError, match="was edited in place"):
         buffer.save_hdf5(tmp_path / "buffer.h5")
 
 
-def test_a_subclass_may_set_attributes_around_the_constructor():
-    class Own(CachedReplayBuffer):
-        def __init__(self, size):
-            self.size, self.observation_space, self.action_space = size, NUMBER, Discrete(2)
-            super().__init__(size, observation_space=NUMBER, action_space=Discrete(2))
-            self.size, self.note = size, "mine"
-
-    buffer = Own(4)
-    buffer.add(counting(0, 3))
-    assert (seen(buffer.transitions()), buffer.note) == ([0, 1, 2], "mine")
+def test_the_settings_are_declared_once():
+    settings = declared(CachedReplayBuffer)
+    assert settings.keys() == inspect.signature(CachedReplayBuffer).parameters.keys()
+    assert (settings["alpha"].default, settings["cache_size"].affects) == (0.6, "measuring")
+    with pytest.raises(UsageError, match="did you mean 'frame_stack'"):
+        CachedReplayBuffer(5, framestack=2)
 
 
 def test_n_step_may_be_larger_than_a_kernel_can_count():

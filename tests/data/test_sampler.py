@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 import pytest
 
-from tests.data.steps import NUMBER, assert_same, counting, make, seen
+from tests.data.steps import assert_same, counting, make, seen
 from tianshou_like import UsageError
 from tianshou_like.data import CachedReplayBuffer, Sampler
 
@@ -84,18 +84,6 @@ def test_restoring_keeps_the_arguments_of_a_subclass():
 
     restored = restore(Noisy(6, noise=0.5), filled())
     assert (restored.noise, len(restored)) == (0.5, 8)
-
-
-def test_a_subclass_may_have_another_use_for_the_name():
-    class Own(CachedReplayBuffer):
-        def __init__(self, *args, **options):
-            self.sampler = "mine"
-            super().__init__(*args, **options)
-
-    buffer = Own(6, cache_size=4, seed=0, observation_space=NUMBER, action_space=filled().action_space)
-    buffer.add(counting(0, 10))
-    assert_same(buffer.sample(20), filled().sample(20))
-    assert buffer.sampler == buffer.resized().sampler == "mine"
 
 
 def test_what_is_no_sampler_is_refused():

@@ -4,6 +4,7 @@ import difflib
 import importlib
 import math
 import numbers
+import os
 import re
 from collections.abc import Iterable
 from types import ModuleType
@@ -16,6 +17,10 @@ class UsageError(ValueError):
 
 class FileFormatError(UsageError):
     """A file is foreign, damaged, cut off, too large, or written by a newer release."""
+
+
+class TooLargeError(UsageError):
+    """A size needs more memory than the machine has. `files.blaming` turns it into a FileFormatError."""
 
 
 class DivergenceError(ValueError):
@@ -92,6 +97,17 @@ def check_number(
         wanted = f"a finite number {' and '.join(bounds)}".rstrip()
         raise UsageError(f"{name} must be {wanted}, got {value!r}")
     return float(value)
+
+
+def check_memory(what: str, nbytes: float) -> None:
+    """Refuse, before allocating them, more bytes than this machine has. `what` names them in the error."""
+    if hasattr(os, "sysconf"):
+        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        if nbytes > total:
+            needed = min(nbytes, 1e300) / 1e9  # a larger int has no float
+            raise TooLargeError(
+                f"{what} needs {needed:,.1f} GB, more than this machine's {total / 1e9:,.1f} GB of memory"
+            )
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeAlias
 
-from tianshou_like.core.errors import FileFormatError, UsageError
+from tianshou_like.core.errors import FileFormatError, TooLargeError, UsageError
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -76,7 +76,7 @@ def blaming(path: PathLike) -> Iterator[None]:
     """
     try:
         yield
-    except FileFormatError as error:
+    except (FileFormatError, TooLargeError) as error:
         if str(error).startswith(os.fspath(path)):
             raise
         raise FileFormatError(f"{path}: {error}") from error

@@ -14,7 +14,7 @@ import h5py
 import numpy as np
 
 from tianshou_like.core import interrupts
-from tianshou_like.core.errors import FileFormatError
+from tianshou_like.core.errors import FileFormatError, check_memory
 from tianshou_like.core.files import PathLike, blaming, is_due_to_contents, replacing
 from tianshou_like.core.tree import Array
 
@@ -170,17 +170,6 @@ def read_json(group: h5py.Group, name: str) -> Any:
 def file_size(group: h5py.Group) -> int:
     """The bytes in the file of `group`, which bound all that is stored there uncompressed."""
     return int(group.file.id.get_filesize())
-
-
-def check_memory(what: str, nbytes: float) -> None:
-    """Refuse a size, claimed by a file, that this machine's memory cannot hold."""
-    if hasattr(os, "sysconf"):
-        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        if nbytes > total:
-            raise FileFormatError(
-                f"{what} needs {nbytes / 1e9:,.1f} GB, more than this machine's "
-                f"{total / 1e9:,.1f} GB of memory"
-            )
 
 
 class _DeferredErrors(io.FileIO):

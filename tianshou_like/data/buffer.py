@@ -1,6 +1,6 @@
 """The replay buffer, for on-policy and off-policy work alike."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import Any, Self
 
@@ -11,100 +11,129 @@ from gymnasium import Space
 
 from tianshou_like.core import hdf5
 from tianshou_like.core.acting import Column
-from tianshou_like.core.errors import UsageError, check_count, check_number, unknown
+from tianshou_like.core.errors import UsageError, check_count, check_number
 from tianshou_like.core.files import PathLike
+from tianshou_like.core.seeding import generator, resolve_seed
+from tianshou_like.core.settings import declared, document_settings, init_settings, setting, settings_of
 from tianshou_like.core.state import read_state, write_state
 from tianshou_like.data import buffer_file, relabel, replay, transfer
 from tianshou_like.data.batch import Batch
-from tianshou_like.data.layout import Layout, check_columns, check_info_keys
-from tianshou_like.data.options import SPACES, STORAGE_OPTIONS, FixedColumns, Options, check_seed
+from tianshou_like.data.layout import SPACES, Layout, check_columns, check_info_keys, check_obs_dtype
 from tianshou_like.data.sampler import BufferView, Sampler, check_sample, describe_sampler, restore_sampler
 from tianshou_like.data.storage import Storage
 
-__all__ = ["CachedReplayBuffer"]
-
 _SAMPLER = "sampler_state"  # the group in a file
+_STORAGE_SETTINGS = ("size", "num_envs", "cache_size", "prioritized", "store_obs_next", "frame_stack")
+_ALWAYS_ASSIGNABLE = ("seed", "prioritized", "alpha", "sampler")  # the others decide how arrays are laid out
 
 
-class CachedReplayBuffer(Options):
+def _check_sampler(sampler: Any) -> Sampler | None:
+    if not isinstance(sampler, Sampler | None):
+        raise UsageError(f"sampler must be None or an instance of tl.Sampler, got {sampler!r:.80}")
+    return sampler
+
+
+@document_settings
+class CachedReplayBuffer:
     """Steps in one main ring and a cache for each env. A step is visible as soon as it is added.
 
-    Each argument is also an attribute. `seed`, `prioritized`, `alpha` and `sampler` may be assigned at any
+    Each setting is also an attribute. `seed`, `prioritized`, `alpha` and `sampler` may be assigned at any
     time, and the others until the buffer has its spaces.
-
-    Attributes:
-        env_spec_json: The env that the steps come from, as its `spec.to_json()`, or None. It is saved with
-            the buffer, and `export_minari` passes it on.
-
-    Args:
-        size: The rows of the main ring. The caches come on top.
-        num_envs: How many envs add steps.
-        cache_size: The rows of each env's cache; a longer episode spills into the ring. By default the
-            caches together take a 32nd of `size`, each with 1 to 1,000 rows.
-        seed: Seeds sampling. Without one, the first collector's is taken.
-        observation_space: The space of one env's observation, or of one frame. Without the spaces, the
-            first collector's are taken.
-        action_space: The space of one env's action.
-        obs_dtype: The dtype that floating observations are stored in; by default their space's.
-        columns: Extra values to store with each step, by name.
-        info_keys: The values to keep from `info`: names of float32 numbers, or a Column for each name.
-        prioritized: Whether to sample in proportion to priority.
-        alpha: A priority is (|TD error| + 1e-6) ** alpha.
-        store_obs_next: If False, each observation is stored once. Results are the same either way.
-        frame_stack: How many frames make up an observation that is read back, up to 1,024. More than 1
-            implies `store_obs_next=False`.
-        sampler: What `sample` leaves its work to, such as a `Hindsight`. A file holds no code, so assign
-            it again after `load_hdf5`.
     """
 
-    sampler: Sampler | None = None
-    __sampler: Sampler | None = None  # a subclass may have another use for the name `sampler`
+    size: int = setting(None, "The rows of the main ring; required. The caches come on top.", at_least=1)
+    num_envs: int = setting(1, "How many envs add steps.", at_least=1)
+    cache_size: int = setting(
+        None,
+        "The rows of each env's cache; a longer episode spills into the ring. By default the caches "
+        "together take a 32nd of the ring's size, each with 1 to 1,000 rows.",
+        at_least=1,
+        affects="measuring",
+    )
+    seed: int | None = setting(None, "Seeds sampling; by default the first collector's seed.", at_least=0)
+    observation_space: Space[Any] | None = setting(
+        None, "The space of one env's observation, or of one frame; by default the first collector's."
+    )
+    action_space: Space[Any] | None = setting(None, "The space of one env's action; likewise.")
+    obs_dtype: Any = setting(
+        None,
+        "The dtype that floating observations are stored in, if not their own.",
+        validate=check_obs_dtype,
+    )
+    columns: dict[str, Column] = setting({}, "Extra values to store with each step.", validate=check_columns)
+    info_keys: dict[str, Column] = setting(
+        (),
+        "The values to keep from `info`: names of float32 numbers, or a Column for each name.",
+        validate=check_info_keys,
+    )
+    prioritized: bool = setting(False, "Whether to sample in proportion to priority.")
+    alpha: float = setting(0.6, "A priority is (|TD error| + 1e-6) ** alpha.", at_least=0, at_most=1)
+    store_obs_next: bool = setting(
+        True, "If False, each observation is stored once, with the same results.", affects="running"
+    )
+    frame_stack: int = setting(
+        1,
+        "How many frames make up an observation that is read back. Above 1, each frame is stored once.",
+        at_least=1,
+        at_most=1024,
+    )
+    sampler: Sampler | None = setting(
+        None,
+        "Another way of sampling, such as a `Hindsight`. Assign it again after `load_hdf5`.",
+        validate=_check_sampler,
+    )
 
-    def __init__(
-        self,
-        size: int,
-        num_envs: int = 1,
-        *,
-        cache_size: int | None = None,
-        seed: int | None = None,
-        observation_space: Space[Any] | None = None,
-        action_space: Space[Any] | None = None,
-        obs_dtype: npt.DTypeLike | None = None,
-        columns: Mapping[str, Column] | None = None,
-        info_keys: Iterable[str] | Mapping[str, Column] | None = None,
-        prioritized: bool = False,
-        alpha: float = 0.6,
-        store_obs_next: bool = True,
-        frame_stack: int = 1,
-        sampler: Sampler | None = None,
-    ) -> None:
-        vars(self).update(_storage=None, observation_space=None, action_space=None, frame_stack=1)
-        self.size = size
-        self.num_envs = num_envs
-        default = min(max(self.size // (32 * self.num_envs), 1), 1000)
-        self.cache_size = default if cache_size is None else cache_size
-        self.seed = seed
-        self.obs_dtype = obs_dtype
-        self.columns = check_columns(columns)
-        self.info_keys = check_info_keys(info_keys)
-        self.prioritized = prioritized
-        self.alpha = alpha
-        self.store_obs_next = store_obs_next
-        self.frame_stack = frame_stack
-        if sampler is not None:
-            self.sampler = _check_sampler(sampler)
-        if observation_space is not None and action_space is not None:
-            self.bind(observation_space, action_space)
-        elif observation_space is not None or action_space is not None:
+    def __init__(self, size: int, num_envs: int = 1, **settings: Any) -> None:
+        init_settings(self, {"size": check_count("size", size), "num_envs": num_envs, **settings})
+        self._storage: Storage | None = None
+        self._env_spec_json: str | None = None
+        self._seed_sampling(self.seed)
+        if self.cache_size is None:
+            self.cache_size = min(max(self.size // (32 * self.num_envs), 1), 1000)
+        if self.frame_stack > 1:
+            self.store_obs_next = False
+        if self.observation_space is not None and self.action_space is not None:
+            self.bind(self.observation_space, self.action_space)
+        elif self.observation_space is not None or self.action_space is not None:
             raise UsageError("give both observation_space and action_space, or leave both to a collector")
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "sampler" and (isinstance(value, Sampler | None) or type(self) is CachedReplayBuffer):
-            sampler = None if value is None else _check_sampler(value)
-            if sampler is not None and self.observation_space is not None and self.action_space is not None:
-                sampler.check_spaces(self.observation_space, self.action_space)
-            self.__sampler = sampler
-        super().__setattr__(name, value)
+    def _apply_setting(self, name: str, value: Any) -> None:
+        """Make an assignment take effect, or refuse it."""
+        storage = self._storage
+        if storage is not None and name not in _ALWAYS_ASSIGNABLE and value != getattr(self, name):
+            advice = f"resized({name}=...) makes a copy with another"
+            if name == "frame_stack":
+                advice = "add its transitions() to a new buffer"
+            raise UsageError(f"a buffer's {name} cannot change once it has its spaces; {advice}")
+        if name == "seed":
+            self._seed_sampling(value)
+        elif name == "prioritized" and value and storage is not None:
+            storage.keep_priorities()
+        elif name == "sampler" and value is not None and storage is not None:
+            value.check_spaces(self.observation_space, self.action_space)
+        elif name == "frame_stack" and value > 1:
+            self.store_obs_next = False
+        elif name == "store_obs_next" and value and self.frame_stack > 1:
+            raise UsageError(f"store_obs_next cannot be True with frame_stack={self.frame_stack}")
+        elif name in SPACES:
+            spaces = [value if each == name else getattr(self, each) for each in SPACES]
+            if None not in spaces:
+                self.bind(*spaces)
+
+    def _seed_sampling(self, seed: int | None) -> None:
+        self._rng = generator(resolve_seed(seed), "buffer")
+        self._is_seeded = seed is not None
+
+    @property
+    def env_spec_json(self) -> str | None:
+        """The env that the steps come from, as its `spec.to_json()`. Saving and `export_minari` keep it."""
+        return self._env_spec_json
+
+    @env_spec_json.setter
+    def env_spec_json(self, text: str | None) -> None:
+        if not isinstance(text, str | None):
+            raise UsageError(f"env_spec_json must be None or the text of spec.to_json(), got {text!r:.80}")
+        self._env_spec_json = text
 
     def __len__(self) -> int:
         return 0 if self._storage is None else len(self._storage)
@@ -129,16 +158,15 @@ class CachedReplayBuffer(Options):
                 `mask_next`, and otherwise 0.
             seed: Seeds sampling, unless the buffer was seeded or loaded before.
         """
-        seed = check_seed(seed)
-        merged = check_columns(self.columns)
+        seed = None if seed is None else check_count("seed", seed, 0)
+        merged = dict(self.columns)
         for name, column in check_columns(columns).items():
             if merged.setdefault(name, column) != column:
                 raise UsageError(f"the buffer holds {name!r} as {merged[name]}, not as {column}")
-        info_keys = check_info_keys(self.info_keys)
-        layout = Layout(observation_space, action_space, self.obs_dtype, merged, info_keys)
+        layout = Layout(observation_space, action_space, self.obs_dtype, merged, self.info_keys)
         spaces = {"observation_space": observation_space, "action_space": action_space}
-        if self.__sampler is not None:
-            self.__sampler.check_spaces(observation_space, action_space)
+        if self.sampler is not None:
+            self.sampler.check_spaces(observation_space, action_space)
         storage = self._storage
         if storage is not None and storage.spaces_inferred:
             transfer.check_contents(storage, observation_space, action_space)
@@ -148,12 +176,8 @@ class CachedReplayBuffer(Options):
                 if getattr(self, name) not in (None, given):
                     raise UsageError(f"the buffer's {name} is {getattr(self, name)}, but got {given}")
         if storage is None:
-            storage = Storage(layout, **{name: getattr(self, name) for name in STORAGE_OPTIONS})
-        bound = spaces | {
-            "columns": FixedColumns("columns", merged),
-            "info_keys": FixedColumns("info_keys", info_keys),
-            "_storage": storage,
-        }
+            storage = Storage(layout, **{name: getattr(self, name) for name in _STORAGE_SETTINGS})
+        bound = spaces | {"columns": check_columns(merged), "_storage": storage}
         try:
             if layout.fields != storage.layout.fields:
                 storage.change_layout(layout)
@@ -163,8 +187,19 @@ class CachedReplayBuffer(Options):
                 vars(self).update(bound)
             raise
         storage.spaces_inferred = False
-        if seed is not None and not self._seeded:
+        if seed is not None and not self._is_seeded:
             self.seed = seed
+
+    def _check_spaces_unedited(self) -> None:
+        """A Dict space can be edited in place, which the arrays would not follow."""
+        if self._storage is None or self.observation_space is None or self.action_space is None:
+            return
+        now = Layout(self.observation_space, self.action_space, self.obs_dtype, self.columns, self.info_keys)
+        if now.fields != self._storage.layout.fields:
+            raise UsageError(
+                "the buffer's observation_space or action_space was edited in place, and no longer describes "
+                "its steps; undo that, and edit a copy of the space"
+            )
 
     def add(self, batch: Batch) -> None:
         """Store steps. After an error the buffer is unchanged.
@@ -231,9 +266,9 @@ class CachedReplayBuffer(Options):
         if not storage:
             raise UsageError("cannot sample from an empty buffer; collect or add steps first")
         exponent = beta if self.prioritized else None
-        if self.__sampler is not None:
+        if self.sampler is not None:
             view = BufferView(storage, self._rng, n_step, gamma, exponent, clip)
-            return check_sample(self.__sampler.sample(view, batch_size), self.__sampler, view)
+            return check_sample(self.sampler.sample(view, batch_size), self.sampler, view)
         rows, extras = replay.draw(storage, self._rng.random(batch_size), exponent)
         batch = replay.read(storage, rows, n_step, gamma, clip)
         batch.__dict__.update(extras)
@@ -298,20 +333,13 @@ class CachedReplayBuffer(Options):
             **options: As for the constructor; by default this one's, except for `cache_size`. `columns`
                 and `info_keys` are added to those stored, and `frame_stack` cannot change.
         """
-        sampler = options.pop("sampler", self.__sampler)
-        settings: dict[str, Any] = self._settings() | {"cache_size": None}
-        for name in options:
-            if name not in settings:
-                raise unknown("buffer option", name, settings)
-        settings |= options
+        settings = settings_of(self) | {"cache_size": None} | options
         settings["size"] = self.size if size is None else size
         settings["num_envs"] = self.num_envs if num_envs is None else num_envs
         settings["columns"] = self.columns | check_columns(options.get("columns"))
         settings["info_keys"] = self.info_keys | check_info_keys(options.get("info_keys"))
         other = type(self)(**settings)
         other.env_spec_json = self.env_spec_json
-        if sampler is not None:
-            other.sampler = _check_sampler(sampler)
         if self._storage is not None and other._storage is not None:
             other._storage.spaces_inferred = self._storage.spaces_inferred and "action_space" not in options
         if self._storage:
@@ -341,10 +369,12 @@ class CachedReplayBuffer(Options):
     def write_to(self, group: h5py.Group, *, compression: str | None = None) -> None:
         """Like `save_hdf5` with the same `compression`, into an empty `group` of an open file."""
         self._check_spaces_unedited()
-        settings = self._settings() | (dict.fromkeys(SPACES) if self._storage is None else {})
+        settings = {name: getattr(self, name) for name in declared(CachedReplayBuffer)}
+        settings |= dict.fromkeys(SPACES) if self._storage is None else {}
+        del settings["sampler"]
         header = buffer_file.Header(settings, self._rng.bit_generator.state, self.env_spec_json)
         buffer_file.write(group, header, self._storage, compression)
-        if (sampler := describe_sampler(self.__sampler)) is not None:
+        if (sampler := describe_sampler(self.sampler)) is not None:
             write_state(group.create_group(_SAMPLER), sampler)
 
     @classmethod
@@ -354,7 +384,7 @@ class CachedReplayBuffer(Options):
             header = buffer_file.read_header(group, stored)
             buffer = cls(**header.settings)
             buffer._rng.bit_generator.state = header.generator
-            buffer._seeded = True
+            buffer._is_seeded = True
             buffer.env_spec_json = header.env_spec_json
             if buffer._storage is not None:
                 buffer_file.read_steps(group, stored, buffer._storage)
@@ -365,9 +395,7 @@ class CachedReplayBuffer(Options):
 
         It keeps its sampler, which takes the state of the saved one.
         """
-        # A subclass that reads nothing of its own keeps its attributes, which a new instance would reset.
-        reads_more = getattr(self.read_from, "__func__", None) is not _READ_FROM
-        saved = self.read_from(group) if reads_more else CachedReplayBuffer.read_from(group)
+        saved = CachedReplayBuffer.read_from(group)  # a new instance of a subclass would reset its attributes
         if self.observation_space is not None and self.action_space is not None:
             for name in ("num_envs", "frame_stack", "info_keys"):
                 if getattr(saved, name) != getattr(self, name):
@@ -377,16 +405,12 @@ class CachedReplayBuffer(Options):
             if not all(x is not None and x.spaces_inferred for x in (saved._storage, self._storage)):
                 saved.bind(self.observation_space, self.action_space, columns=self.columns)
         saved.env_spec_json = saved.env_spec_json or self.env_spec_json
-        if self.__sampler is not None:
-            saved.sampler = self.__sampler
+        saved.sampler = self.sampler
         if _SAMPLER in group:
             with buffer_file.reading(group):
                 saved_sampler = read_state(hdf5.member(group, _SAMPLER))
-            restore_sampler(self.__sampler, saved_sampler)
+            restore_sampler(self.sampler, saved_sampler)
         vars(self).update(vars(saved))
-
-
-_READ_FROM = vars(CachedReplayBuffer)["read_from"].__func__
 
 
 def storage_of(buffer: CachedReplayBuffer) -> Storage | None:
@@ -395,14 +419,8 @@ def storage_of(buffer: CachedReplayBuffer) -> Storage | None:
 
 
 def sampler_of(buffer: CachedReplayBuffer) -> Sampler | None:
-    """The sampler that `buffer` uses, also if a subclass has another use for the name."""
-    return vars(buffer).get("_CachedReplayBuffer__sampler")
-
-
-def _check_sampler(sampler: Any) -> Sampler:
-    if not isinstance(sampler, Sampler):
-        raise UsageError(f"sampler must be None or an instance of tl.Sampler, got {sampler!r:.80}")
-    return sampler
+    """The sampler that `buffer` uses."""
+    return buffer.sampler
 
 
 def _check_fraction(name: str, value: Any) -> float:

@@ -14,15 +14,14 @@ import h5py
 import numpy as np
 
 from tianshou_like.core import hdf5
-from tianshou_like.core.errors import FileFormatError, check_choice, check_count, check_number
+from tianshou_like.core.errors import FileFormatError, check_choice, check_count, check_memory, check_number
 from tianshou_like.core.files import is_due_to_contents
 from tianshou_like.core.spaces import space_from_json, space_to_json
 from tianshou_like.core.tree import Array
 from tianshou_like.data import ring as r
 from tianshou_like.data import side_table
 from tianshou_like.data.checksums import Checksums, write_parts
-from tianshou_like.data.layout import Field, Path
-from tianshou_like.data.options import SPACES
+from tianshou_like.data.layout import SPACES, Field, Path
 from tianshou_like.data.sampling import MAX_PRIORITY, set_priorities
 from tianshou_like.data.storage import Storage
 
@@ -223,7 +222,7 @@ def _read_side(storage: Storage, group: h5py.Group, checksums: Checksums) -> Non
     _require(unlinked and (depth > 0 or not histories), "a frame stack has two histories")
 
     used = len(finals) + histories * depth
-    hdf5.check_memory("its side table", used * sum(storage.layout.fields[c].nbytes + 4 for c in storage.side))
+    check_memory("its side table", used * sum(storage.layout.fields[c].nbytes + 4 for c in storage.side))
     storage.reset_side(used)
     for name, start, stop in (("final", 0, len(finals)), ("history", len(finals), used)):
         for column in storage.side:

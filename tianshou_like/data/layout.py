@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from operator import itemgetter, length_hint
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from gymnasium import Space
@@ -16,6 +16,8 @@ from tianshou_like.core.tree import Tree, tree_map
 __all__ = ["Field", "Layout", "Path", "check_columns", "check_info_keys", "check_obs_dtype"]
 
 Path = tuple[str | int, ...]
+
+SPACES = ("observation_space", "action_space")
 
 _STEP = ("env_id", "terminated", "truncated", "rew", "act", "obs", "obs_next")
 _RESERVED = (*_STEP, "info", "last", "discount", "weight", "row_index", "row_serial")
@@ -155,6 +157,21 @@ def _spell(path: Path) -> str:
     return str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])
 
 
+class FrozenColumns(dict[str, Column]):
+    """A buffer's `columns` or `info_keys`. Its arrays would not follow an edit in place."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FrozenColumns, (dict(self),)
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UsageError(
+            "a buffer's columns and info_keys cannot be edited in place; "
+            "resized(columns=..., info_keys=...) makes a copy with others"
+        )
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+
 def check_obs_dtype(value: Any) -> str | None:
     """The name of a floating dtype, or None."""
     if value is None:
@@ -197,7 +214,7 @@ def _check_mapping(what: str, columns: Any) -> dict[str, Column]:
             raise UsageError(f"{what}[{name!r}] must be a Column whose shape is a tuple, got {column!r}")
         shape = tuple(check_count(f"a length in the shape of {name!r}", n, 0) for n in column[0])
         checked[name] = Column(shape, _dtype(f"the dtype of {name!r}", column[1]).name)
-    return checked
+    return FrozenColumns(checked)
 
 
 def _dtype(what: str, value: Any) -> np.dtype[Any]:

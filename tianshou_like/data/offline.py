@@ -13,12 +13,13 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiBinary
 
 from tianshou_like.core.errors import FileFormatError, UsageError
+from tianshou_like.core.settings import declared
 from tianshou_like.core.spaces import Leaf, leaves
 from tianshou_like.core.state import State
 from tianshou_like.core.tree import Array, Tree, tree_leaves
 from tianshou_like.data import ring as r
 from tianshou_like.data.batch import Batch
-from tianshou_like.data.buffer import CachedReplayBuffer, sampler_of, storage_of
+from tianshou_like.data.buffer import CachedReplayBuffer, storage_of
 from tianshou_like.data.layout import Layout
 from tianshou_like.data.sampler import describe_sampler, restore_sampler
 from tianshou_like.data.storage import Storage
@@ -55,8 +56,8 @@ def view_of(buffer: CachedReplayBuffer, *, seed: int, prioritized: bool, alpha: 
 def stacked(buffer: CachedReplayBuffer, frame_stack: int) -> CachedReplayBuffer:
     """A copy of a buffer of single frames that reads them back in stacks. It stores each frame once."""
     source = _steps(buffer)
-    settings: dict[str, Any] = buffer._settings() | {"size": len(buffer), "frame_stack": frame_stack}
-    other = CachedReplayBuffer(**settings, sampler=sampler_of(buffer))
+    settings = {name: getattr(buffer, name) for name in declared(CachedReplayBuffer)}
+    other = CachedReplayBuffer(**settings | {"size": len(buffer), "frame_stack": frame_stack})
     ordered = source.rows()
     step = _chunk_rows(source)
     for start in range(0, len(ordered), step):
@@ -97,7 +98,7 @@ def action_range(buffer: CachedReplayBuffer) -> tuple[Array, Array]:
 
 def observations(buffer: CachedReplayBuffer) -> Iterator[Tree]:
     """Every stored observation once, in batches, as the buffer's sampler would show it."""
-    storage, sampler = _steps(buffer), sampler_of(buffer)
+    storage, sampler = _steps(buffer), buffer.sampler
     for rows in _chunks(storage):
         steps = Batch(**storage.gather(rows, rows))
         yield steps.obs if sampler is None else sampler.typical_obs(steps)
@@ -126,7 +127,7 @@ def get_sampling_state(buffer: CachedReplayBuffer) -> State:
     return {
         "generator": buffer._rng.bit_generator.state,
         "priorities": _steps(buffer).ring.tree if buffer.prioritized else None,
-        "sampler": describe_sampler(sampler_of(buffer)),
+        "sampler": describe_sampler(buffer.sampler),
     }
 
 
@@ -134,7 +135,7 @@ def set_sampling_state(buffer: CachedReplayBuffer, state: State) -> None:
     """Take over a result of `get_sampling_state` for the same steps."""
     storage = _steps(buffer)
     buffer._rng.bit_generator.state = state["generator"]
-    restore_sampler(sampler_of(buffer), state.get("sampler"))
+    restore_sampler(buffer.sampler, state.get("sampler"))
     tree = state["priorities"]
     if tree is None or not buffer.prioritized:
         return

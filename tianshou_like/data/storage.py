@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tianshou_like.core.errors import FileFormatError, UsageError
-from tianshou_like.core.hdf5 import check_memory
+from tianshou_like.core.errors import UsageError, check_memory
 from tianshou_like.core.tree import Array, Tree
 from tianshou_like.data import ring as r
 from tianshou_like.data import side_table
@@ -326,9 +325,8 @@ class Storage:
         rows = [slots if i in self.side else self.capacity for i in range(len(layout.fields))]
         nbytes = sum(n * field.nbytes for n, field in zip(rows, layout.fields))
         nbytes += self.capacity * (32 if prioritized else 16) + 32 * self.num_envs
-        try:
-            check_memory(f"a buffer of {self.capacity:,} rows", nbytes)
-        except FileFormatError as error:
-            raise UsageError(f"{error}; lower its size") from None
+        check_memory(
+            f"a buffer with size={self.size:,} and {self.capacity - self.size:,} cached rows", nbytes
+        )
         if max(self.capacity, slots) >= 2**31 - 1:
             raise UsageError(f"a buffer holds fewer than 2**31 rows, caches included; got {self.capacity:,}")

@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium import Space
 
 from tianshou_like.core import hdf5
-from tianshou_like.core.errors import FileFormatError, require
+from tianshou_like.core.errors import FileFormatError, check_memory, require
 from tianshou_like.core.spaces import Leaf, assemble, leaves, space_from_json
 from tianshou_like.core.tree import Array, Tree, tree_leaves, tree_map
 from tianshou_like.data.batch import Batch
@@ -26,7 +26,7 @@ from tianshou_like.data.datasets.steps import (
     open_tree,
     to_buffer,
 )
-from tianshou_like.data.options import SPACES
+from tianshou_like.data.layout import SPACES
 
 __all__ = ["MAIN", "METADATA", "find_minari_file", "leaf_name", "read_minari"]
 
@@ -58,7 +58,7 @@ def read_minari(file: h5py.File, path: Path, *, store_obs_next: bool) -> CachedR
     def claim(nbytes: float) -> None:
         nonlocal total
         total += nbytes
-        hdf5.check_memory("importing it", 3 * total)  # at most the episodes, all joined, and the buffer
+        check_memory("importing it", 3 * total)  # at most the episodes, all joined, and the buffer
 
     cache = file.id.get_mdc_config()  # each group is visited in turn, so HDF5 need not remember them all
     cache.min_size = cache.initial_size = cache.max_size = 2**18

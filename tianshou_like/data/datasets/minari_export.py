@@ -26,7 +26,7 @@ from tianshou_like.data.batch import Batch
 from tianshou_like.data.buffer import CachedReplayBuffer, storage_of
 from tianshou_like.data.datasets.minari import MAIN, METADATA, leaf_name
 from tianshou_like.data.datasets.steps import follows
-from tianshou_like.data.options import SPACES
+from tianshou_like.data.layout import SPACES
 from tianshou_like.data.storage import Storage
 from tianshou_like.data.transfer import check_contents
 

@@ -12,7 +12,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
 from tianshou_like.core import hdf5
-from tianshou_like.core.errors import FileFormatError, UsageError
+from tianshou_like.core.errors import FileFormatError, UsageError, check_memory
 from tianshou_like.core.tree import Array, Tree, tree_leaves, tree_map
 from tianshou_like.data.batch import Batch
 from tianshou_like.data.buffer import CachedReplayBuffer, storage_of
@@ -82,7 +82,7 @@ def load(datasets: dict[str, Tree], *, unread: Collection[str] = ()) -> dict[str
     leaves = tree_leaves(datasets)
     if len({leaf.shape[:1] for leaf in leaves}) != 1 or not leaves[0].shape:
         raise FileFormatError(f"its arrays differ in length: { {leaf.name: leaf.shape for leaf in leaves} }")
-    hdf5.check_memory("importing it", 2.0 * sum(leaf.nbytes for leaf in leaves))
+    check_memory("importing it", 2.0 * sum(leaf.nbytes for leaf in leaves))
 
     def read(leaf: h5py.Dataset) -> Array:
         return leaf[()]
