@@ -1,60 +1,30 @@
-"""Runs that were stored in each released format still open whole, and without pickle."""
+"""What the releases stored opens whole, acts as it did and resumes, on either backend."""
 
-import json
-import pickle
-import shutil
-from pathlib import Path
-
-import numpy as np
 import pytest
 
-import tianshou_like as tl
-from tests.training.helpers import steps_in
-from tianshou_like.learning import files
-from tianshou_like.training import recorder, rundir
+from tests.formats import stored_files, stored_runs
+from tests.formats.records import assert_matches, golden, policy_record
 
-HERE = Path(__file__).parent
-STORED = sorted(HERE.glob("v*/*.json"))
-
-
-@pytest.fixture(params=STORED, ids=lambda path: f"{path.parent.name}-{path.stem}")
-def stored(request, tmp_path):
-    run = shutil.copytree(request.param.with_suffix(""), tmp_path / "run")
-    return run, json.loads(request.param.read_text())
+pytestmark = [
+    pytest.mark.parametrize("backend", ["auto", "torch"]),
+    pytest.mark.filterwarnings("ignore:this run began with other versions"),
+    pytest.mark.filterwarnings("ignore:this run goes on without the callbacks.*_crash"),
+]
 
 
-def test_the_newest_formats_are_among_those_kept():
-    newest = max(files.FORMAT_VERSION, recorder.CHECKPOINT_VERSION, rundir.FORMAT_VERSION)
-    assert {path.parent.name for path in STORED} == {f"v{n + 1}" for n in range(newest)}
+@pytest.mark.parametrize("name", stored_runs.RUNS)
+def test_a_stored_run_opens_whole_and_acts_as_it_did(name, backend, tmp_path):
+    run = stored_runs.unpack(name, tmp_path)
+    assert policy_record(stored_runs.load(run, backend)) == golden("runs")[name]["stored"]
+    assert_matches(stored_runs.opened(run, backend), golden("opened")[name])
 
 
-def test_the_policy_has_its_weights_and_takes_its_actions(stored):
-    run, expected = stored
-    for backend in ("fused", "torch"):
-        policy = tl.load_policy(run, backend=backend)
-        sums = {name: weight.sum(dtype=float) for name, weight in policy.get_state()["weights"].items()}
-        assert sums == pytest.approx(expected["weight_sums"], rel=1e-12)
-        actions = [policy.predict(np.array(obs)) for obs in expected["observations"]]
-        np.testing.assert_allclose(actions, expected["actions"], atol=1e-5)
+@pytest.mark.parametrize("name", stored_runs.RUNS)
+def test_a_stored_run_resumes(name, backend, tmp_path):
+    run = stored_runs.unpack(name, tmp_path)
+    assert_matches(stored_runs.resume(run, backend), golden("runs")[name]["resumed"])
 
 
-def test_the_checkpoint_holds_its_steps(stored):
-    run, expected = stored
-    assert tl.import_dataset(run / "checkpoint.h5").transitions().rew.tolist() == expected["rewards"]
-
-
-@pytest.mark.filterwarnings(
-    "ignore:this run began with other versions", "ignore:the running episodes were cut"
-)
-def test_the_run_carries_on_with_unpickling_disabled(stored, monkeypatch):
-    run, expected = stored
-    tl.resume(shutil.copytree(run, run.with_name("warm-up")), total_steps=200)  # numba's cache is a pickle
-    for entry in ("load", "loads", "Unpickler"):
-        monkeypatch.setattr(pickle, entry, None)
-    result = tl.resume(run, total_steps=200)
-    assert (result.env_steps, tl.load_policy(run).env_steps) == (200, 200)
-    assert result.updates > expected["updates"]
-    assert [record.return_mean for record in result.evaluations][: len(expected["returns"])] == expected[
-        "returns"
-    ]
-    assert steps_in(run / "eval.csv") == [record.env_step for record in result.evaluations]
+def test_a_policy_with_assigned_settings_learns_on_from_a_saved_buffer(backend, tmp_path):
+    folder = stored_runs.unpack("files", tmp_path)
+    assert_matches(stored_files.opened(folder, backend), golden("opened")["files"])

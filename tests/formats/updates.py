@@ -1,10 +1,8 @@
 """A few updates of each algorithm under each of its main options, in a loop of the user's own."""
 
-import numpy as np
-
 import tianshou_like as tl
-from tests.released.envs import NOISE, Noise
-from tests.released.records import numbers, policy_record
+from tests.formats.envs import NOISE, Noise
+from tests.formats.records import greedy_actions, numbers, policy_record
 
 # Batch norm cancels the bias ahead of it, whose gradient is then rounding alone. Adam would magnify that.
 BATCH_NORM = {"norm": "batch", "optimizer_eps": 1e-2}
@@ -57,6 +55,8 @@ OPTIONS = {
         "rmsprop": RMSPROP,
         "rmsprop-tf": RMSPROP_TF,
         "cnn": {**CNN, "obs": "image-and-box"},
+        "ensemble": {"n_critics": 4, "actor_q": "mean", "actor_every": 2, "critic_norm": "layer"},
+        "adamw-normalized": {"optimizer": "adamw", "weight_decay": 0.5, "normalize_obs": True},
     },
     tl.PPOPolicy: {
         "plain": {},
@@ -92,7 +92,62 @@ OPTIONS = {
         "rmsprop-tf": {**RMSPROP_TF, "gae_lambda": 1.0},
         "gru": {"recurrent": "gru", "recurrent_size": 4},
     },
+    tl.TRPOPolicy: {
+        "plain": {},
+        "masks": {"act": "discrete", "masked": True, "entropy_weight": 0.1, "max_kl": 0.003},
+        "multi-discrete": {"act": "multi-discrete", "cg_steps": 4, "cg_subsample": 2, "cg_damping": 0.3},
+    },
+    tl.QRDQNPolicy: {
+        "plain": {"n_quantiles": 5},
+        "double-masks": {"n_quantiles": 4, "double": True, "masked": True, "epsilon": 0.3, "tau": 0.3},
+        "prioritized-n-step": {"prioritized": True, "n_step": 3, "target_every": 2, "lr": FALLING},
+    },
+    tl.RainbowPolicy: {
+        "plain": {"prioritized": True, "target_every": 2},
+        "masks": {"masked": True, "n_atoms": 7, "v_min": -2, "v_max": 3, "noisy_sigma": 0.2},
+        "c51": {"dueling": False, "noisy": False, "double": False, "n_step": 1, "epsilon": 0.3, "tau": 0.3},
+    },
+    tl.DiscreteSACPolicy: {
+        "plain": {},
+        "masks": {"masked": True, "target_entropy_ratio": 0.5, "initial_alpha": 0.2, "tau": 0.3},
+        "fixed-alpha": {"alpha": 0.3, "prioritized": True, "n_step": 2, "target_every": 2, "act": "offset"},
+    },
+    tl.TQCPolicy: {
+        "plain": {},
+        "three-critics": {"n_critics": 3, "n_quantiles": 5, "n_dropped": 1, "critic_hidden_sizes": (9,)},
+        "prioritized-n-step": {"prioritized": True, "n_step": 3, "alpha": 0.3, "tau": 0.3},
+    },
+    tl.CrossQPolicy: {
+        "plain": {"optimizer_eps": 1e-2},
+        "renorm": {"optimizer_eps": 1e-2, "renorm_warmup": 2, "renorm_momentum": 0.3, "actor_every": 1},
+        "prioritized-n-step": {"optimizer_eps": 1e-2, "prioritized": True, "n_step": 2, "alpha": 0.3},
+    },
+    tl.TD7Policy: {
+        "plain": {"embedding_size": 4, "target_every": 2, "prioritized": True},
+        "no-checkpoints": {"embedding_size": 5, "checkpoints": False, "target_every": 3, "actor_every": 1},
+        "cloning": {"embedding_size": 4, "bc_weight": 0.1, "n_step": 2, "checkpoints": False},
+    },
+    tl.BCPolicy: {
+        "plain": {},
+        "masks": {"act": "discrete", "masked": True},
+        "multi-discrete": {"act": "multi-discrete", "obs": "nested", "normalize_obs": False},
+    },
+    tl.TD3BCPolicy: {
+        "plain": {},
+        "weighted": {"q_weight": tl.Schedule(0.5, 5, 100), "actor_every": 1, "tau": 0.3, "prioritized": True},
+    },
+    tl.IQLPolicy: {
+        "plain": {},
+        "weighted": {"expectile": 0.9, "inverse_temperature": 10, "max_weight": 1.5, "critic_lr": 1e-2},
+        "prioritized-n-step": {"prioritized": True, "n_step": 3, "tau": 0.3, "normalize_obs": False},
+    },
+    tl.CQLPolicy: {
+        "plain": {},
+        "fixed-alpha": {"alpha": 0.3, "n_action_samples": 3, "conservative_weight": 0.5, "tau": 0.3},
+        "masks": {"act": "discrete", "masked": True, "epsilon": 0.3, "prioritized": True},
+    },
 }
+DISCRETE_ONLY = (tl.DQNPolicy, tl.QRDQNPolicy, tl.RainbowPolicy, tl.DiscreteSACPolicy)
 CASES = {
     f"{cls.__name__.removesuffix('Policy').lower()}-{name}": (cls, options)
     for cls, cases in OPTIONS.items()
@@ -103,7 +158,7 @@ CASES = {
 def play(cls, options, backend):
     """Collect and update by turns, and return the record of what happened."""
     settings = {"hidden_sizes": (6, 5), "lr": 3e-3, "seed": 3, "backend": backend, **options}
-    act = "discrete" if issubclass(cls, tl.DQNPolicy) else "box"
+    act = "discrete" if issubclass(cls, DISCRETE_ONLY) else "box"
     env_kwargs = {"act": settings.pop("act", act)}
     env_kwargs |= {name: settings.pop(name) for name in ("obs", "masked") if name in settings}
     prioritized = settings.pop("prioritized", False)
@@ -113,20 +168,23 @@ def play(cls, options, backend):
         buffer = tl.CachedReplayBuffer(99, 3, seed=2, prioritized=prioritized, frame_stack=policy.frame_stack)
         collector = tl.Collector(policy, envs, buffer, seed=4)
         for env_steps in (0, 24, 48):
-            policy.env_steps = env_steps
+            policy.set_clock(env_steps)
             collector.collect(n_step=24)
+            policy.set_clock(env_steps)  # the releases updated at the clock that the collect began with
             record["actions"] += numbers(buffer.transitions().act[::3])
             for update in _learn(policy, buffer):
                 record["metrics"].append({name: float(value) for name, value in update.metrics.items()})
                 record["priorities"] += [] if update.priorities is None else numbers(update.priorities[:4])
                 record["updates"].append(update.updates)
-        record["greedy_actions"] = _greedy_actions(policy, env_kwargs)
+        record["greedy_actions"] = greedy_actions(policy, Noise(**env_kwargs), 4)
     return record | policy_record(policy)
 
 
 def _learn(policy, buffer):
     if policy.on_policy:
-        minibatches = {"batch_size": 10, "repeat": 2} if isinstance(policy, tl.PPOPolicy) else {}
+        minibatches = (
+            {"batch_size": 10, "repeat": 2} if isinstance(policy, tl.PPOPolicy | tl.TRPOPolicy) else {}
+        )
         yield policy.update(buffer.transitions(), **minibatches)
         buffer.clear()
         return
@@ -136,9 +194,3 @@ def _learn(policy, buffer):
         if buffer.prioritized:
             buffer.update_priorities(batch, update.priorities)
         yield update
-
-
-def _greedy_actions(policy, env_kwargs):
-    env, agent = Noise(**env_kwargs), policy.agent()
-    shown = [env.reset(seed=seed) for seed in range(4)]
-    return numbers(np.array([agent.predict(obs, mask=info.get("action_mask")) for obs, info in shown]))

@@ -1,12 +1,14 @@
 """Results as plain data: making them, storing them, and comparing them within rounding."""
 
+import functools
 import json
 import lzma
+import zlib
 from pathlib import Path
 
 import numpy as np
 
-GOLDEN = Path(__file__).with_name("golden")
+HERE = Path(__file__).parent
 SAMPLED = 24
 
 
@@ -70,9 +72,36 @@ def _close(got, wanted, limit, what):
     np.testing.assert_allclose(got, wanted, rtol=0, atol=limit, err_msg=what)
 
 
-def read(name):
-    return json.loads(lzma.decompress((GOLDEN / f"{name}.json.xz").read_bytes()))
+def greedy_actions(policy, env, count=8):
+    """What `policy.agent()` does on `count` observations of `env`, taken as one episode."""
+    agent = policy.agent()
+    shown = [env.reset(seed=seed) for seed in range(count)]
+    return numbers(np.array([agent.predict(obs, mask=info.get("action_mask")) for obs, info in shown]))
 
 
-def write(name, records):
-    (GOLDEN / f"{name}.json.xz").write_bytes(lzma.compress(json.dumps(records).encode()))
+def rows_record(steps):
+    """A checksum of each column of `steps`. Stored rows must come back bit for bit."""
+    columns = ("obs", "act", "rew", "obs_next", "terminated", "truncated")
+    return {"count": len(steps)} | {name: _checksum(getattr(steps, name)) for name in columns}
+
+
+def _checksum(tree):
+    if isinstance(tree, dict):
+        return {key: _checksum(child) for key, child in tree.items()}
+    if isinstance(tree, tuple):
+        return [_checksum(child) for child in tree]
+    return [str(tree.dtype), list(tree.shape), zlib.crc32(np.ascontiguousarray(tree).tobytes())]
+
+
+@functools.cache
+def golden(kind):
+    """The records of one kind that any release wrote, by the name of their case."""
+    found = {}
+    for path in sorted(HERE.glob(f"*/{kind}.json.xz")):
+        found |= json.loads(lzma.decompress(path.read_bytes()))
+    return found
+
+
+def write(release, kind, records):
+    with open(HERE / release / f"{kind}.json.xz", "xb") as file:
+        file.write(lzma.compress(json.dumps(records).encode()))
