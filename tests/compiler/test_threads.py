@@ -14,7 +14,7 @@ from tests.compiler.programs import Program, outcomes, with_gradients
 from tests.compiler.test_random_programs import random_program
 from tianshou_like.compiler import plan, scheduling, threads
 from tianshou_like.kernels.machine import PIECE
-from tianshou_like.training.process import thread_limit
+from tianshou_like.training.settings import thread_limit
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from torch import nn
 import tianshou_like as tl
 from tests.policy.helpers import BOX, CLASSES, OBS, assert_same_weights, batch_for, make, weights
 from tests.toy_envs import Counter
-from tianshou_like.training.process import thread_limit
+from tianshou_like.training.settings import thread_limit
 
 algorithms = pytest.mark.parametrize("name", CLASSES)
 

@@ -1,6 +1,5 @@
 """Assigning a trainer's settings and parts, and the policy's clock under a trainer."""
 
-import dataclasses
 from functools import partial
 
 import pytest
@@ -9,6 +8,7 @@ import tianshou_like as tl
 from tests.toy_envs import Counter
 from tests.training.helpers import at_step, compose, rows, steps_in
 from tests.training.test_trainer import TEN, RolloutSpy, Spy
+from tianshou_like.core.settings import settings_of
 
 
 def assign(step, **values):
@@ -25,7 +25,9 @@ def test_assigned_settings_take_effect_from_the_next_collect(tmp_path):
         [6, 12, 14],
         [6, 10, 14],
     )
-    trainer.plan = dataclasses.replace(trainer.plan, batch_size=7)
+    trainer.batch_size = None
+    assert trainer.batch_size == 256
+    trainer.batch_size = 7
     assert (len(trainer.run(16).policy.batches[-1]), trainer.batch_size) == (7, 7)
 
 
@@ -45,10 +47,11 @@ def test_assigned_parts_take_effect():
     ("name", "value", "message"),
     [
         ("batch_size", 0, "batch_size must be"),
+        ("step_per_collect", None, "step_per_collect must be"),
         ("repeat", 2, "repeat does not apply"),
         ("snapshot_every", 5, "snapshot_every needs a run_dir"),
         ("run_dir", "elsewhere", "run_dir cannot change"),
-        ("tensorboard", True, "tensorboard cannot change"),
+        ("tensorboard", True, "tensorboard cannot be changed"),
         ("threads", 2, "threads cannot change during"),
         ("total_steps", 99, "total_steps cannot change during"),
         ("loggers", [], "loggers cannot change during"),
@@ -57,22 +60,10 @@ def test_assigned_parts_take_effect():
 )
 def test_any_other_assignment_is_refused_by_name(name, value, message):
     trainer = compose(TEN, Spy, callbacks=[assign(2, **{name: value})])
-    before = trainer.plan
+    before = settings_of(trainer)
     with pytest.raises(tl.UsageError, match=message):
         trainer.run(10)
-    assert (trainer.plan, trainer.run(10).updates) == (before, 10)
-
-
-def test_a_subclass_keeps_attributes_of_its_own(tmp_path):
-    class Mine(tl.Trainer):
-        def __init__(self, *parts, run_dir):
-            self.repeat = "mine"
-            super().__init__(*parts, run_dir=str(run_dir), progress=False)
-            self.run_dir, self.total_steps, self.record = run_dir, 4, []
-
-    parts = compose(TEN, Spy)
-    trainer = Mine(parts.policy, parts.collector, run_dir=tmp_path)
-    assert (trainer.run(trainer.total_steps).updates, trainer.repeat, trainer.record) == (4, "mine", [])
+    assert (settings_of(trainer), trainer.run(10).updates) == (before, 10)
 
 
 @pytest.mark.parametrize("name", ["batch_size", "repeat"])
@@ -101,6 +92,6 @@ def test_a_loaded_policys_schedules_go_on_under_a_new_trainer(start_steps, rando
 
 
 def test_a_callback_may_move_the_clock():
-    rewind = at_step(2, lambda trainer: setattr(trainer.policy, "env_steps", 100))
+    rewind = at_step(2, lambda trainer: trainer.policy.set_clock(100))
     trainer = compose(TEN, Spy, callbacks=[rewind])
     assert (trainer.run(5).env_steps, trainer.metrics["clock"]) == (5, 103)

@@ -76,7 +76,7 @@ def collect(
     """Record a saved policy's steps as a buffer file. `changes` are keywords of `make_envs`, as for eval."""
     from tianshou_like.data import describe
     from tianshou_like.experiments.recipe import load_run_policy, read_recipe
-    from tianshou_like.training.process import thread_limit
+    from tianshou_like.training.settings import thread_limit
 
     steps = check_count("--steps", steps)
     _parse_env_flags(changes)
@@ -102,7 +102,7 @@ def export(run: str, target: str, best: bool, mask: bool | None, float32: bool) 
     """Write a saved policy as an ONNX model, and list the model's inputs and outputs."""
     from tianshou_like.experiments.export import export_onnx
     from tianshou_like.experiments.recipe import load_run_policy
-    from tianshou_like.training.process import thread_limit
+    from tianshou_like.training.settings import thread_limit
 
     verbs.refuse_existing(target)
     path = _one_run(run)
@@ -181,7 +181,7 @@ def _score(
     """One policy's scores as plain data. `changes` are keywords of `make_envs`, with None for the run's."""
     from tianshou_like.experiments.recipe import load_run_policy, read_recipe
     from tianshou_like.experiments.settings import algorithm_label
-    from tianshou_like.training.process import thread_limit
+    from tianshou_like.training.settings import thread_limit
 
     policy = load_run_policy(path, best=best)
     folder = _folder(path)

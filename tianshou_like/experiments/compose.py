@@ -27,7 +27,7 @@ from tianshou_like.nets.mlp import check_sizes
 from tianshou_like.policy import Policy
 from tianshou_like.training import Trainer
 from tianshou_like.training.building import as_list
-from tianshou_like.training.plan import ROLLOUT, check_learns_from
+from tianshou_like.training.settings import ROLLOUT, check_learns_from
 from tianshou_like.training.units import UPDATES
 
 _OF_EVALUATION = (

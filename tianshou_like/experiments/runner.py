@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Protocol
 
 from tianshou_like.core.errors import check_count
+from tianshou_like.core.interrupts import deferred_signals
 from tianshou_like.experiments.jobs import Job, run_job
 from tianshou_like.experiments.processes import LOG, Child, Failure, tell_parent, wait
-from tianshou_like.training.process import deferred_signals
 
 __all__ = ["LocalWorkers", "Workers", "check_workers", "run_jobs"]
 

@@ -11,6 +11,7 @@ from typing import Any
 from tianshou_like.core.errors import UsageError, check_choice, check_count, unknown
 from tianshou_like.core.imports import import_path, is_path
 from tianshou_like.core.schedule import is_schedule_table
+from tianshou_like.core.settings import declared
 from tianshou_like.experiments import replay
 from tianshou_like.experiments.families import family_of
 from tianshou_like.experiments.fast import FAST, fast_settings
@@ -18,7 +19,7 @@ from tianshou_like.learning.settings import keywords
 from tianshou_like.policy import Policy
 from tianshou_like.policy.registry import ALGORITHMS
 from tianshou_like.training import Trainer
-from tianshou_like.training.plan import OF_COLLECTING
+from tianshou_like.training.settings import OF_COLLECTING
 from tianshou_like.training.units import ENV_STEPS, UPDATES, Unit
 
 ENV_DEFAULTS: dict[str, Any] = {"max_episode_steps": None, "env_kwargs": None}
@@ -43,11 +44,7 @@ OTHER_DEFAULTS: dict[str, Any] = {
 OPTIONAL_DEFAULTS: dict[str, Any] = dict.fromkeys(
     ("preset", "wrappers", "test_env_kwargs", "eval_num_envs", "init_from", "dataset", "total_updates")
 ) | dict.fromkeys(replay.SETTINGS)
-TRAINER_DEFAULTS = {
-    name: parameter.default
-    for name, parameter in keywords(Trainer).items()
-    if name not in ("test_envs", "run_dir", "resume", "may_change")
-}
+TRAINER_DEFAULTS = {name: one.default for name, one in declared(Trainer).items()}
 ONLINE_ONLY = (
     *("total_steps", "num_envs", "replay", "asynchronous", "warm_start"),
     *("buffer", "buffer_size", "cache_size", "info_keys", "life_lost", *OF_COLLECTING),

@@ -14,13 +14,13 @@ from tqdm import tqdm
 
 from tianshou_like.core.errors import UsageError, check_flag
 from tianshou_like.core.files import PathLike
+from tianshou_like.core.interrupts import deferred_signals
 from tianshou_like.experiments.cluster import Cluster, check_address
 from tianshou_like.experiments.config import read_sweep
 from tianshou_like.experiments.jobs import RECORD, Job, check_jobs, is_finished, run_job
 from tianshou_like.experiments.processes import LOG, Child, Failure, wait
 from tianshou_like.experiments.runner import LocalWorkers, Workers, check_workers, run_jobs
 from tianshou_like.experiments.text import check_path, count
-from tianshou_like.training.process import deferred_signals
 
 __all__ = ["SweepResult", "sweep"]
 

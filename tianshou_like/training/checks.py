@@ -37,7 +37,7 @@ def has_learned(policy: Policy) -> bool:
 
 def describe_backend(policy: Policy) -> str:
     """The backend in use, and for torch the reason, on one line."""
-    reason = Policy.backend_reason.__get__(policy)  # a subclass may have another use for the name
+    reason = policy.backend_reason
     return policy.backend if reason is None else f"{policy.backend} ({' '.join(reason.split())})"
 
 

@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 
 from tianshou_like.core.errors import UsageError
 from tianshou_like.policy import Policy
-from tianshou_like.training.plan import Plan
 from tianshou_like.training.rundir import as_json, versions
 from tianshou_like.training.sources import Source
 from tianshou_like.training.units import unit_of_record
@@ -20,13 +19,15 @@ FREE = {"policy": {"seed", "device", "backend"}, "trainer": {"checkpoint_every",
 _OF_THE_RUN = ("env", "env_kwargs", "max_episode_steps", "wrappers", "test_env", "test_env_kwargs", "seed")
 
 
-def describe_run(policy: Policy, source: Source, plan: Plan, recipe: dict[str, Any] | None) -> Record:
+def describe_run(
+    policy: Policy, source: Source, trainer: dict[str, Any], recipe: dict[str, Any] | None
+) -> Record:
     """The record of a run that begins with these parts."""
     described = source.describe()
     settings = {
         "policy": {"class": type(policy).__name__, **policy.settings},
         "buffer": described.pop("buffer"),
-        "trainer": {"collector": described.pop("collector"), **vars(plan)},
+        "trainer": {"collector": described.pop("collector"), **trainer},
     }
     return as_json({"versions": versions(), "settings": settings, "train": recipe, **described})
 

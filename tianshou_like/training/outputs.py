@@ -1,8 +1,11 @@
 """Making the rows of the logs, and sending each to the run directory, the loggers and the progress bar."""
 
+import sys
 import time
 from collections.abc import Mapping, Sequence
 
+from tianshou_like.policy import Policy
+from tianshou_like.training.checks import describe_backend
 from tianshou_like.training.loggers import Logger, tagged
 from tianshou_like.training.progress import ProgressBar
 from tianshou_like.training.recorder import Recorder
@@ -19,24 +22,34 @@ class Outputs:
         recorder: The run directory's, or None.
         loggers: The trainer's.
         bar: The progress bar.
+        backend: The policy's, as the run starts.
     """
 
     def __init__(
-        self, state: TrainerState, recorder: Recorder | None, loggers: Sequence[Logger], bar: ProgressBar
+        self,
+        state: TrainerState,
+        recorder: Recorder | None,
+        loggers: Sequence[Logger],
+        bar: ProgressBar,
+        backend: str,
     ) -> None:
         self._state = state
         self._recorder = recorder
         self._loggers = loggers
         self._bar = bar
+        self._is_fused = backend == "fused"
         self._origin = time.perf_counter() - max(state.elapsed, state.logged_time)
 
     def wall_time(self) -> float:
         """The seconds that the run has taken, earlier attempts included."""
         return time.perf_counter() - self._origin
 
-    def show_steps(self) -> None:
-        """Move the progress bar to where the run stands."""
+    def show_progress(self, policy: Policy) -> None:
+        """Move the bar, and say once if the policy has fallen back to torch."""
         self._bar.update(self._state.clock - self._bar.n)
+        if self._is_fused and policy.backend != "fused":
+            self._is_fused = False
+            ProgressBar.write(f"the backend is now {describe_backend(policy)}", file=sys.stderr)
 
     def log_evaluation(self, record: EvalRecord, recorded: Mapping[str, float]) -> None:
         """Write the row of an evaluation, with the values that callbacks recorded for it."""

@@ -15,10 +15,8 @@ from tianshou_like.training import history
 from tianshou_like.training.history import Record
 from tianshou_like.training.loggers import EventFile, tagged
 from tianshou_like.training.logs import CsvLog, eval_columns, progress_columns
-from tianshou_like.training.plan import Plan, update_ratio
-from tianshou_like.training.process import check_torch_rng
 from tianshou_like.training.rundir import RunDir, as_json
-from tianshou_like.training.sources import Source
+from tianshou_like.training.sources import Source, update_ratio
 from tianshou_like.training.state import TrainerState
 
 CHECKPOINT_VERSION = 1
@@ -125,13 +123,15 @@ class Recorder:
         """Keep `policy` as it is at this point of the run's clock."""
         files.write(files.describe(policy), self.dir.snapshot(clock))
 
-    def checkpoint(self, policy: Policy, source: Source, plan: Plan, state: TrainerState) -> None:
+    def checkpoint(
+        self, policy: Policy, source: Source, settings: dict[str, Any], state: TrainerState
+    ) -> None:
         """Save all that the run consists of in one file, and then the policy in its own."""
         described = files.describe(policy)
         saved = {
             "began_with": history.decisive_settings(self._record),
             "n_change": len(self._record.get("changes", ())),
-            "plan": vars(plan),
+            "plan": settings,
             "trainer": state.to_saved(),
             "policy": described,
             "best": self._best,
@@ -198,7 +198,8 @@ class Recorder:
         plan = saved.get("plan", began_with["trainer"])
         remainder_unit = update_ratio(plan["update_per_step"])[1]
         state = TrainerState.from_saved(saved["trainer"], source.unit, remainder_unit)
-        check_torch_rng(state.torch_rng)
+        if "torch_rng" in saved["trainer"]:  # in older checkpoints; the policy's state holds it now
+            policy.generators.set_state(saved["trainer"]["torch_rng"])
         return Restored(state, assigned("trainer", plan))
 
     def _checkpoint_stamp(self) -> object:

@@ -1,65 +1,28 @@
-"""What a trainer learns from: envs, through a collector, or a fixed dataset."""
+"""What a trainer learns from, and one iteration on each: envs through a collector, or a fixed dataset."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Protocol
+import functools
+from contextlib import AbstractContextManager, nullcontext
+from fractions import Fraction
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import h5py
 
-from tianshou_like.collect import Collector
+from tianshou_like.collect import Collector, CollectResult
 from tianshou_like.core import hdf5
+from tianshou_like.core.errors import UsageError
+from tianshou_like.core.schedule import value_at
 from tianshou_like.core.seeding import derive_seed
 from tianshou_like.core.state import State
 from tianshou_like.data import CachedReplayBuffer, offline
+from tianshou_like.learning import ReplayHooks
 from tianshou_like.learning.standardizing import standardized_by
-from tianshou_like.policy import Policy
+from tianshou_like.policy import Policy, Update
 from tianshou_like.training.callbacks import hooked
-from tianshou_like.training.learners import (
-    learn_from_dataset,
-    learn_from_replay,
-    learn_from_rollout,
-    steps_to_learn,
-)
-from tianshou_like.training.plan import Plan
-from tianshou_like.training.state import TrainerState
-from tianshou_like.training.units import ENV_STEPS, UPDATES, Unit
+from tianshou_like.training.settings import rollout_options
+from tianshou_like.training.units import ENV_STEPS, UPDATES
 
-
-class Loop(Protocol):
-    """The attributes of `Trainer` that a source reads. A callback may replace `plan` during a step."""
-
-    policy: Policy
-    plan: Plan
-    run_state: TrainerState
-    callbacks: list[Any]
-
-
-class Source(Protocol):
-    """The part of training that depends on where the batches come from."""
-
-    unit: Unit
-
-    @property
-    def is_masked(self) -> bool:
-        """Whether the steps come with action masks."""
-
-    def describe(self) -> dict[str, Any]:
-        """Its share of settings.json: "collector", "buffer", and for a dataset "dataset"."""
-
-    def in_use(self, policy: Policy) -> AbstractContextManager[None]:
-        """Make ready for a call of `Trainer.run`, which lasts as long as the block."""
-
-    def advance(self, trainer: Loop, total: int) -> None:
-        """Move the clock on, but not past `total`."""
-
-    def get_state(self) -> State:
-        """Its keys in a checkpoint's state."""
-
-    def write_steps(self, file: h5py.File) -> None:
-        """Add to a checkpoint the steps that exist nowhere else."""
-
-    def restore(self, file: h5py.File, saved: State) -> None:
-        """Carry on from a checkpoint and the state in it."""
+if TYPE_CHECKING:
+    from tianshou_like.training.trainer import Trainer
 
 
 class EnvSource:
@@ -67,62 +30,74 @@ class EnvSource:
 
     unit = ENV_STEPS
 
-    def __init__(self, collector: Collector) -> None:
+    def __init__(self, collector: Collector, policy: Policy) -> None:
         self._collector = collector
+        self._policy = policy
+        self._hooks = policy if isinstance(policy, ReplayHooks) else None
 
     @property
     def is_masked(self) -> bool:
+        """Whether the steps come with action masks."""
         return bool(self._collector.envs.masked)
 
     def describe(self) -> dict[str, Any]:
+        """Its entries for settings.json."""
         names = ("size", "num_envs", "cache_size", "prioritized", "alpha")
         buffer = {name: getattr(self._collector.buffer, name) for name in names}
         return {"collector": type(self._collector).__name__, "buffer": buffer}
 
-    @contextmanager
-    def in_use(self, policy: Policy) -> Iterator[None]:
-        if policy.on_policy:
+    def in_use(self) -> AbstractContextManager[None]:
+        """Make ready for a run, which lasts as long as the block."""
+        if self._policy.on_policy:
             self._collector.buffer.clear()
-        yield
+        return nullcontext()
 
-    def advance(self, trainer: Loop, total: int) -> None:
-        policy, plan, state = trainer.policy, trainer.plan, trainer.run_state
-        is_starting = state.env_steps < plan.start_steps
-        left = (min(plan.start_steps, total) if is_starting else total) - state.env_steps
-        n_step = left if left < plan.step_per_collect else plan.step_per_collect
-        clock = policy.env_steps
-        collector = self._collector
-        buffer = collector.buffer
+    def advance(self, trainer: "Trainer", total: int) -> int:
+        """Collect once, not past `total`, and learn from it. Return where the run then stands."""
+        policy, state, collector = self._policy, trainer.run_state, self._collector
+        is_starting = state.env_steps < trainer.start_steps
+        left = (min(trainer.start_steps, total) if is_starting else total) - state.env_steps
+        n_step = left if left < trainer.step_per_collect else trainer.step_per_collect
         result = collector.collect(n_step=n_step, random=is_starting and state.random_start)
-        Policy.set_clock(policy, clock + result.n_step)  # a subclass may have another use for the name
         state.env_steps += result.n_step
         if result.n_episode:
             state.add_episodes(result)
-        callbacks = hooked(trainer.callbacks) if trainer.callbacks else ()
-        for callback in callbacks:
-            callback.on_collect(trainer, result)
+        if trainer.callbacks:
+            for callback in hooked(trainer.callbacks):
+                callback.on_collect(trainer, result)
         if policy.on_policy:
-            rollout = buffer.transitions()
-            for callback in callbacks:
-                callback.on_rollout(trainer, rollout)
-            learn_from_rollout(policy, rollout, trainer.plan, state)
-            buffer.clear()
+            self._learn_from_rollout(trainer)
         elif not is_starting:
-            learn_from_replay(policy, buffer, steps_to_learn(policy, result, state), trainer.plan, state)
+            n_step = result.n_step if self._hooks is None else _release_steps(self._hooks, result, trainer)
+            for _ in range(state.earn_updates(n_step, update_ratio(trainer.update_per_step))):
+                update = _update_on_sample(trainer, collector.buffer, self._hooks)
+                state.add_update(update.metrics, update.updates)
+        return state.env_steps
 
     def get_state(self) -> State:
+        """Its keys in a checkpoint's state."""
         return {"collector": self._collector.get_state()}
 
     def write_steps(self, file: h5py.File) -> None:
+        """Add the buffer to a checkpoint."""
         self._collector.buffer.write_to(file.create_group("buffer"))
 
     def restore(self, file: h5py.File, saved: State) -> None:
+        """Carry on from a checkpoint and the state in it."""
         self._collector.buffer.restore_from(hdf5.member(file, "buffer"))
         self._collector.set_state(saved["collector"])
 
+    def _learn_from_rollout(self, trainer: "Trainer") -> None:
+        rollout = self._collector.buffer.transitions()
+        for callback in hooked(trainer.callbacks):
+            callback.on_rollout(trainer, rollout)
+        update = self._policy.update(rollout, **rollout_options(vars(trainer)))
+        trainer.run_state.add_update(update.metrics, update.updates)
+        self._collector.buffer.clear()
+
 
 class DatasetSource:
-    """Learns from samples of a buffer that nothing adds to. A checkpoint holds only its checksum."""
+    """Learns from samples of a buffer that nothing adds to. Its methods are those of `EnvSource`."""
 
     unit = UPDATES
 
@@ -131,6 +106,8 @@ class DatasetSource:
         offline.fit_to_spaces(dataset, *spaces)
         dataset.bind(*spaces, seed=derive_seed(policy.seed, "buffer"))
         self._dataset = dataset
+        self._policy = policy
+        self._hooks = policy if isinstance(policy, ReplayHooks) else None
 
     @property
     def is_masked(self) -> bool:
@@ -140,22 +117,69 @@ class DatasetSource:
         buffer = {name: getattr(self._dataset, name) for name in ("prioritized", "alpha")}
         return {"collector": None, "buffer": buffer, "dataset": self._identity()}
 
-    def in_use(self, policy: Policy) -> AbstractContextManager[None]:
-        return standardized_by(policy, offline.observations(self._dataset))
+    def in_use(self) -> AbstractContextManager[None]:
+        return standardized_by(self._policy, offline.observations(self._dataset))
 
-    def advance(self, trainer: Loop, total: int) -> None:
-        policy = trainer.policy
-        learn_from_dataset(policy, self._dataset, trainer.plan, trainer.run_state)
-        Policy.set_clock(policy, policy.env_steps + 1)
+    def advance(self, trainer: "Trainer", total: int) -> int:
+        """Update on one sample. That counts as one update, however many gradient steps it takes."""
+        update = _update_on_sample(trainer, self._dataset, self._hooks)
+        trainer.run_state.add_update(update.metrics, 1)
+        self._policy.set_clock(self._policy.env_steps + 1)
+        return trainer.run_state.updates
 
     def get_state(self) -> State:
         return {"dataset": self._identity(), "sampling": offline.get_sampling_state(self._dataset)}
 
     def write_steps(self, file: h5py.File) -> None:
-        """There are none."""
+        """A checkpoint holds only the dataset's checksum."""
 
     def restore(self, file: h5py.File, saved: State) -> None:
         offline.set_sampling_state(self._dataset, saved["sampling"])
 
     def _identity(self) -> dict[str, Any]:
         return {"steps": len(self._dataset), "checksum": offline.checksum(self._dataset)}
+
+
+Source: TypeAlias = EnvSource | DatasetSource
+
+
+@functools.cache
+def update_ratio(update_per_step: float | None) -> tuple[int, int]:
+    """`update_per_step` as a numerator and a denominator."""
+    return Fraction(update_per_step or 0).limit_denominator(10**6).as_integer_ratio()
+
+
+def _release_steps(hooks: ReplayHooks, result: CollectResult, trainer: "Trainer") -> int:
+    """The env steps whose updates are due after a collect, for a policy that may hold them back."""
+    state = trainer.run_state
+    if result.n_episode:
+        hooks.on_episodes(result.returns, result.lengths)
+    n_step = state.held_steps + result.n_step
+    state.held_steps = n_step if hooks.holds_updates(n_step) else 0
+    return n_step - state.held_steps
+
+
+def _update_on_sample(trainer: "Trainer", buffer: CachedReplayBuffer, hooks: ReplayHooks | None) -> Update:
+    policy, is_prioritized = trainer.policy, buffer.prioritized
+    batch = buffer.sample(
+        trainer.batch_size or 0,
+        n_step=policy.n_step,
+        gamma=policy.gamma,
+        beta=_beta(trainer) if is_prioritized else 1.0,
+        reward_clip=policy.reward_clip,
+    )
+    update = policy.update(batch)
+    if is_prioritized:
+        if update.priorities is None:
+            raise UsageError(f"{type(policy).__name__} returns no priorities for a prioritised buffer")
+        buffer.update_priorities(batch, update.priorities)
+    if hooks is not None:
+        hooks.on_update(buffer)
+    return update
+
+
+def _beta(trainer: "Trainer") -> float:
+    """A given schedule follows the policy's clock, like any other. The default spans the trainer's budget."""
+    if trainer.priority_beta is None:
+        return value_at(trainer.run_state.default_beta or 0.0, trainer.run_state.clock)
+    return value_at(trainer.priority_beta, trainer.policy.env_steps)

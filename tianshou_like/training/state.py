@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass, field
-from typing import Any, Generic, Self, TypeVar
+from typing import Self
 
 import numpy as np
 
@@ -13,8 +13,6 @@ from tianshou_like.core.state import State
 from tianshou_like.training.progress import Averages
 from tianshou_like.training.results import EvalRecord
 from tianshou_like.training.units import ENV_STEPS, Unit
-
-T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -38,7 +36,6 @@ class TrainerState:
         evaluations: Every evaluation so far.
         averages: The metrics and returns since the last row.
         recorded: Likewise the values of `Trainer.record`; None until there has been one.
-        torch_rng: The run's own stream of torch's global generators, as of the last checkpoint.
         callbacks: The state of each callback that has one, as of the last checkpoint.
         test_env_changes: What `call` and `set_attr` did to the test envs, as of the last checkpoint.
         metrics: Those of the latest update. They are not saved.
@@ -60,7 +57,6 @@ class TrainerState:
     evaluations: list[EvalRecord] = field(default_factory=list)
     averages: Averages = field(default_factory=Averages)
     recorded: Averages | None = None
-    torch_rng: State = field(default_factory=dict)
     callbacks: State = field(default_factory=dict)
     test_env_changes: list[State] = field(default_factory=list)
     metrics: dict[str, float] = field(default_factory=dict)
@@ -89,10 +85,20 @@ class TrainerState:
             if count := int(np.count_nonzero(~np.isnan(values))):
                 self.averages.add({f"info/{name}": np.nansum(values)}, count)
 
-    def set_remainder_unit(self, unit: int) -> None:
-        """Keep the same fraction of an update, rounded down, under another denominator."""
-        self.update_remainder = self.update_remainder * unit // self.remainder_unit
-        self.remainder_unit = unit
+    def earn_updates(self, n_step: int, ratio: tuple[int, int]) -> int:
+        """The updates that are due for `n_step` more env steps. Fractions carry over without rounding."""
+        numerator, denominator = ratio
+        if denominator != self.remainder_unit:  # update_per_step has changed
+            self.update_remainder = self.update_remainder * denominator // self.remainder_unit
+            self.remainder_unit = denominator
+        n_update, self.update_remainder = divmod(self.update_remainder + n_step * numerator, denominator)
+        return n_update
+
+    def add_update(self, metrics: dict[str, float], n_gradient_step: int) -> None:
+        """Count an update, and its metrics towards the next row."""
+        self.updates += n_gradient_step
+        self.metrics = metrics
+        self.averages.add(metrics)
 
     def to_saved(self) -> State:
         """The trainer's part of a checkpoint."""
@@ -110,7 +116,6 @@ class TrainerState:
             "evaluations": [dataclasses.asdict(record) for record in self.evaluations],
             "averages": self.averages.totals,
             "recorded": None if self.recorded is None else self.recorded.totals,
-            "torch_rng": self.torch_rng,
             "callbacks": self.callbacks,
             "test_env_changes": self.test_env_changes,
         }
@@ -140,20 +145,6 @@ class TrainerState:
             evaluations=[EvalRecord(**record) for record in saved["evaluations"]],
             averages=Averages(saved["averages"]),
             recorded=None if recorded is None else Averages(recorded),
-            torch_rng=saved["torch_rng"],
             callbacks=dict(saved.get("callbacks", {})),
             test_env_changes=list(saved.get("test_env_changes", ())),
         )
-
-
-class StateField(Generic[T]):
-    """An attribute of a trainer that is the field of the same name in its `run_state`."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, trainer: Any, owner: type | None = None) -> T:
-        return self if trainer is None else getattr(trainer.run_state, self._name)  # type: ignore[return-value]
-
-    def __set__(self, trainer: Any, value: T) -> None:
-        setattr(trainer.run_state, self._name, value)

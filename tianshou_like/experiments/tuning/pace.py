@@ -14,7 +14,7 @@ from tianshou_like.experiments.plugins import as_list
 from tianshou_like.experiments.processes import Child, Failure, tell_parent, wait
 from tianshou_like.experiments.runs import train
 from tianshou_like.training import Trainer
-from tianshou_like.training.process import thread_limit
+from tianshou_like.training.settings import thread_limit
 
 __all__ = ["fit_to_time"]
 
