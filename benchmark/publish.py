@@ -14,9 +14,9 @@ from run_mujoco import exit_with
 
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.files import replacing, write_text
-from tianshou_like.experiments.report import figures
-from tianshou_like.experiments.report.cells import Cell
-from tianshou_like.experiments.text import read_text
+from tianshou_like.studies import figures
+from tianshou_like.studies.curves import Cell
+from tianshou_like.studies.text import read_text
 
 BEGIN, END = "<!-- benchmark/publish.py writes {} from here -->", "<!-- to here -->"
 Picture = Callable[[str, str, Callable[[Any], object]], str]  # draws, and returns the line that shows it

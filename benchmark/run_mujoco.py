@@ -20,11 +20,11 @@ import tianshou_like
 from tianshou_like.cli.values import parse_value
 from tianshou_like.core.errors import UsageError, check_choice, check_count
 from tianshou_like.core.files import write_text
-from tianshou_like.experiments.config import parse_seeds, read_sweep
-from tianshou_like.experiments.jobs import Job, read_record
-from tianshou_like.experiments.report.loading import read_run
-from tianshou_like.experiments.sweep import run_sweep
-from tianshou_like.experiments.text import count, folder_name
+from tianshou_like.studies.curves import read_run
+from tianshou_like.studies.grid import parse_seeds, read_sweep
+from tianshou_like.studies.jobs import Job, read_record
+from tianshou_like.studies.sweep import run_sweep
+from tianshou_like.studies.text import count, folder_name
 from tianshou_like.training.rundir import RunDir
 
 HERE = Path(__file__).resolve().parent

@@ -12,10 +12,10 @@ from pathlib import Path
 from run_mujoco import HERE, choose, exit_with, library_commit, write_result
 from speed import install_peers, vector_unit
 
-from tianshou_like.experiments.config import read_sweep
-from tianshou_like.experiments.jobs import Job
-from tianshou_like.experiments.sweep import run_sweep
-from tianshou_like.experiments.text import count, folder_name
+from tianshou_like.studies.grid import read_sweep
+from tianshou_like.studies.jobs import Job
+from tianshou_like.studies.sweep import run_sweep
+from tianshou_like.studies.text import count, folder_name
 
 
 def main(argv: Sequence[str] | None = None) -> int:

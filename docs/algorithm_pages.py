@@ -15,11 +15,11 @@ from benchmark.publishing.lengths import with_longer_runs
 from benchmark.publishing.pictures import small_png
 from benchmark.publishing.results import read_result
 from tianshou_like import Policy, Schedule, TrainingDefaults, UsageError
-from tianshou_like.experiments.report import figures
-from tianshou_like.experiments.report.cells import Cell
-from tianshou_like.experiments.report.tables import Table
 from tianshou_like.learning.settings import declared
 from tianshou_like.policy.registry import ALGORITHMS
+from tianshou_like.studies import figures
+from tianshou_like.studies.curves import Cell
+from tianshou_like.studies.report import Table
 
 DOCS = Path(__file__).resolve().parent
 OVERVIEW = DOCS / "algorithms.md"

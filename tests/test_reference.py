@@ -8,9 +8,7 @@ from docs import reference
 def test_every_public_name_has_an_entry():
     pages, entries = reference.pages(), {id(entry.value): entry for entry in reference.entries()}
     names = reference.public_names()
-    assert {"tianshou_like.train", "tianshou_like.nets.CNN", "tianshou_like.experiments.tuning.tune"} < set(
-        names
-    )
+    assert {"tianshou_like.train", "tianshou_like.nets.CNN", "tianshou_like.tune"} < set(names)
     for value in names.values():
         entry = entries[id(value)]
         assert f"::: {entry.definition}\n" in pages[f"api/{entry.package}.md"]

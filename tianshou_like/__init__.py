@@ -19,15 +19,16 @@ _EXPORTS = {
     "core.schedule": ["Schedule"],
     "data": ["Batch", "CachedReplayBuffer", "Hindsight", "Sampler", "export_minari", "import_dataset"],
     "envs": ["EnvPool", "check_env", "make_envs"],
-    "experiments": ["export_onnx", "resume", "train", "tune"],
-    "experiments.report.output": ["Report", "report"],
-    "experiments.sweep": ["SweepResult", "sweep"],
+    "experiments": ["export_onnx", "resume", "train"],
     "learning": [
         *("Agent", "ContinuousPolicy", "OnPolicy", "Policy", "TrainingDefaults", "Update"),
         *("compiled", "gae", "setting"),
     ],
     "nets": ["MLP", "Optimizer"],
     "policy": [*CLASS_NAMES, "load_policy"],
+    "studies.report": ["Report", "report"],
+    "studies.sweep": ["SweepResult", "sweep"],
+    "studies.tune": ["TuneResult", "tune"],
     "training": ["Callback", "EvalRecord", "Logger", "MLflowLogger", "TrainResult", "Trainer", "WandbLogger"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
@@ -46,11 +47,12 @@ if TYPE_CHECKING:
     from tianshou_like.data import *  # noqa: F403
     from tianshou_like.envs import *  # noqa: F403
     from tianshou_like.experiments import *  # noqa: F403
-    from tianshou_like.experiments.report.output import *  # noqa: F403
-    from tianshou_like.experiments.sweep import *  # noqa: F403
     from tianshou_like.learning import *  # noqa: F403
     from tianshou_like.nets import *  # noqa: F403
     from tianshou_like.policy import *  # noqa: F403
+    from tianshou_like.studies.report import *  # noqa: F403
+    from tianshou_like.studies.sweep import *  # noqa: F403
+    from tianshou_like.studies.tune import *  # noqa: F403
     from tianshou_like.training import *  # noqa: F403
 
 

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tianshou_like.experiments.report.cells import Cell
-from tianshou_like.experiments.report.loading import Run
+from tianshou_like.studies.curves import Cell, Run
 
 
 def with_longer_runs(cells: Sequence[Cell]) -> list[Cell]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from PIL import Image  # comes with matplotlib
 
-from tianshou_like.experiments.report import figures
+from tianshou_like.studies import figures
 
 
 def small_png(draw: Callable[[Any], object]) -> bytes:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from tianshou_like.experiments.report import figures
-from tianshou_like.experiments.report.loading import Run
-from tianshou_like.experiments.report.tables import Table, duration
-from tianshou_like.experiments.text import count
+from tianshou_like.studies import figures
+from tianshou_like.studies.curves import Run
+from tianshou_like.studies.report import Table, duration
+from tianshou_like.studies.text import count
 
 from .results import PROTOCOL, PUBLISHED, Entry, marked, published
 

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from tianshou_like.core.errors import FileFormatError, UsageError
-from tianshou_like.experiments.report.cells import Cell, Score
-from tianshou_like.experiments.report.loading import Run, read_curve
-from tianshou_like.experiments.text import read_text
+from tianshou_like.studies.curves import Cell, Run, Score, read_curve
+from tianshou_like.studies.text import read_text
 from tianshou_like.training.units import ENV_STEPS, unit_of_record
 
 from .lengths import with_longer_runs

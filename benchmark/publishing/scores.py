@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from tianshou_like.core.errors import FileFormatError, UsageError
-from tianshou_like.experiments.report import figures
-from tianshou_like.experiments.report.cells import Cell
-from tianshou_like.experiments.report.loading import Run, read_curve
-from tianshou_like.experiments.report.tables import Table
-from tianshou_like.experiments.text import count
+from tianshou_like.studies import figures
+from tianshou_like.studies.curves import Cell, Run, read_curve
+from tianshou_like.studies.report import Table
+from tianshou_like.studies.text import count
 
 from .results import FAST, PROTOCOL, PUBLISHED, marked, read_result
 

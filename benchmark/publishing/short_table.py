@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from tianshou_like.experiments.config import read_sweep
-from tianshou_like.experiments.report.cells import Cell, Score
-from tianshou_like.experiments.report.tables import Table
-from tianshou_like.experiments.text import count
+from tianshou_like.studies.curves import Cell, Score
+from tianshou_like.studies.grid import read_sweep
+from tianshou_like.studies.report import Table
+from tianshou_like.studies.text import count
 
 from .lengths import runs_within
 from .results import BENCHMARK, PROTOCOL, Entry, marked, published

@@ -17,9 +17,9 @@ import pytest
 import tianshou_like as tl
 from tianshou_like.cli import main
 from tianshou_like.core.errors import UsageError
-from tianshou_like.experiments.config import read_config
-from tianshou_like.experiments.jobs import Job
-from tianshou_like.experiments.tuning import TuneResult, pace, tune
+from tianshou_like.studies.config import read_config
+from tianshou_like.studies.jobs import Job
+from tianshou_like.studies.tune import TuneResult, tune
 
 optuna = pytest.importorskip("optuna")
 
@@ -240,7 +240,10 @@ class Meter(tl.Callback):
     multiprocessing.get_start_method() != "fork", reason="the children need the patched clock"
 )
 def test_with_a_budget_of_time_cheaper_settings_train_for_longer(monkeypatch):
-    monkeypatch.setattr(pace, "time", types.SimpleNamespace(process_time=lambda: Meter.seconds))
+    monkeypatch.setattr(
+        "tianshou_like.studies.trials.time",
+        types.SimpleNamespace(process_time=lambda: Meter.seconds, monotonic=time.monotonic),
+    )
     settings = {name: value for name, value in SMALL.items() if name != "total_steps"}
     settings |= {
         "lr": tl.Schedule(1e-3, 0, 500),

@@ -16,8 +16,8 @@ import tianshou_like as tl
 from tests.cli.cluster import cluster
 from tests.cli.test_sweep import MOODY, finished, is_running, logs, until, write_sweep
 from tianshou_like.cli import main
-from tianshou_like.experiments.cluster import store
-from tianshou_like.experiments.remote import read_files
+from tianshou_like.studies.cluster import store
+from tianshou_like.studies.launcher import read_files
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -85,7 +85,7 @@ def test_a_failed_run_comes_back_and_resumes_and_a_stopped_sweep_stops_its_runs(
         (there / "raise").unlink()
         before = json.loads((run / "job.json").read_text())["cpu_seconds"]
         with monkeypatch.context() as patch:
-            patch.setattr("tianshou_like.experiments.cluster.source_digest", lambda: "another")
+            patch.setattr("tianshou_like.studies.cluster.source_digest", lambda: "another")
             assert sweep(address) == 1
             assert "has other tianshou_like code" in capsys.readouterr().out
         assert sweep(address) == 0
@@ -101,9 +101,7 @@ def test_a_failed_run_comes_back_and_resumes_and_a_stopped_sweep_stops_its_runs(
 
         processes[1].kill()
         until(lambda: "Lost all workers" in (there / "dask.log").read_text())
-        monkeypatch.setattr(
-            "tianshou_like.experiments.sweep._Display.show", lambda *_, **__: processes[0].kill()
-        )
+        monkeypatch.setattr("tianshou_like.studies.sweep._Display.show", lambda *_, **__: processes[0].kill())
         assert sweep(address, "--out", "stopped") == 1
         errors = capsys.readouterr().err
         assert "has no worker yet" in errors

@@ -10,11 +10,11 @@ import tianshou_like as tl
 from tests.cli import own_code
 from tests.cli.test_sweep import toml
 from tianshou_like.cli import main
-from tianshou_like.experiments.config import read_config, read_sweep
-from tianshou_like.experiments.report.cells import group
-from tianshou_like.experiments.report.loading import find_runs
 from tianshou_like.experiments.settings import defaults
-from tianshou_like.experiments.tuning.space import make_space
+from tianshou_like.studies.config import read_config
+from tianshou_like.studies.curves import find_runs, group
+from tianshou_like.studies.grid import read_sweep
+from tianshou_like.studies.search_space import make_space
 
 MY = "tests.cli.own_code"
 TINY = {"total_steps": 60, "num_envs": 1, "step_per_collect": 20, "eval_every": 60, "eval_episodes": 1}

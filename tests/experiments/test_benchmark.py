@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import tianshou_like as tl
-from tianshou_like.experiments.config import read_sweep
+from tianshou_like.studies.grid import read_sweep
 
 ROOT = Path(__file__).parents[2]
 

@@ -7,9 +7,9 @@ import pytest
 
 import tianshou_like as tl
 from tianshou_like.cli import main
-from tianshou_like.experiments.config import read_sweep
 from tianshou_like.experiments.fast import _tables, settle_auto
 from tianshou_like.experiments.settings import policy_class, resolve
+from tianshou_like.studies.grid import read_sweep
 from tianshou_like.training.rundir import RunDir
 
 ENVS = ["Ant", "HalfCheetah", "Hopper", "Humanoid", "Swimmer", "Walker2d"]

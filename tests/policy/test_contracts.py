@@ -36,9 +36,9 @@ from tests.training.helpers import rows, state_in, tiny
 from tianshou_like.core.spaces import space_from_json
 from tianshou_like.experiments.runs import rehearse
 from tianshou_like.experiments.settings import defaults, has_preset
-from tianshou_like.experiments.tuning.space import corners, make_space
 from tianshou_like.learning.settings import declared
 from tianshou_like.policy.registry import ALGORITHMS
+from tianshou_like.studies.search_space import corners, make_space
 
 SPACES = {
     "box": LOPSIDED,

@@ -3,38 +3,30 @@
 import json
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tianshou_like as tl
-from tianshou_like.cli import verbs
-from tianshou_like.cli.values import parse_settings
+from tianshou_like.cli.runs import refuse_existing
+from tianshou_like.cli.values import parse_names, parse_settings
 from tianshou_like.core.errors import DivergenceError, EnvError, UsageError, check_count
-from tianshou_like.experiments.text import count
+from tianshou_like.studies.text import count
 
 if TYPE_CHECKING:
     from tianshou_like.experiments.recipe import Recipe
     from tianshou_like.training.rundir import RunDir
 
-__all__ = ["VERBS"]
 
-
-def score(
-    run: Sequence[str],
-    episodes: int | None,
-    video: str | None,
-    fps: float | None,
-    as_json: bool,
-    **options: Any,
-) -> int:
+def score(run: Sequence[str], episodes: int | None = None, as_json: bool = False, **options: Any) -> int:
     """Evaluate saved policies, and return 1 if one of several could not be. `_score` takes the `options`."""
+    video = options.get("video")
     episodes = (10 if video is None else 1) if episodes is None else check_count("--episodes", episodes)
-    if fps is not None and video is None:
+    if "fps" in options and video is None:
         raise UsageError("--fps needs --video")
     _parse_env_flags(options)
-    verbs.refuse_existing(video)
+    refuse_existing(video)
     runs = _find_runs(run)
     if video is not None and len(runs) > 1:
         raise UsageError(f"--video films one run, and there are {len(runs)}; give one, such as {runs[0]}")
@@ -44,7 +36,7 @@ def score(
         try:
             # What an env prints must not end up in the JSON.
             with redirect_stdout(sys.stderr if as_json else sys.stdout):
-                result = _score(path, episodes=episodes, video=video, fps=fps, **options)
+                result = _score(path, episodes=episodes, **options)
         except (UsageError, DivergenceError, EnvError, OSError) as error:
             if len(runs) == 1:
                 raise
@@ -64,27 +56,28 @@ def collect(
     run: str,
     target: str,
     steps: int,
-    stochastic: bool,
-    random: bool,
-    best: bool,
-    seed: int,
-    num_envs: int,
-    workers: int,
-    env: str | None,
+    stochastic: bool = False,
+    random: bool = False,
+    best: bool = False,
+    seed: int = 0,
+    num_envs: int = 1,
+    workers: int = 0,
+    env: str | None = None,
     **changes: Any,
 ) -> None:
     """Record a saved policy's steps as a buffer file. `changes` are keywords of `make_envs`, as for eval."""
     from tianshou_like.data import describe
-    from tianshou_like.experiments.recipe import load_run_policy, read_recipe
+    from tianshou_like.experiments.recipe import find_recipe, load_run_policy
     from tianshou_like.training.settings import thread_limit
 
     steps = check_count("--steps", steps)
+    if stochastic and random:
+        raise UsageError("give only one of --stochastic and --random")
     _parse_env_flags(changes)
-    verbs.refuse_existing(target)
+    refuse_existing(target)
     path = _one_run(run)
     policy = load_run_policy(path, best=best)
-    folder = _folder(path)
-    recipe = read_recipe(folder) if folder.settings.exists() else None
+    recipe = find_recipe(_folder(path))
     source, building = _env_arguments(path, recipe, env, changes)
     storing: dict[str, Any] = {"store_obs_next": not policy.codec.images}
     if recipe and env is None and recipe.settings.get("life_lost"):
@@ -98,13 +91,15 @@ def collect(
     print(describe(dataset))
 
 
-def export(run: str, target: str, best: bool, mask: bool | None, float32: bool) -> None:
+def export(
+    run: str, target: str, best: bool = False, mask: bool | None = None, float32: bool = False
+) -> None:
     """Write a saved policy as an ONNX model, and list the model's inputs and outputs."""
     from tianshou_like.experiments.export import export_onnx
     from tianshou_like.experiments.recipe import load_run_policy
     from tianshou_like.training.settings import thread_limit
 
-    verbs.refuse_existing(target)
+    refuse_existing(target)
     path = _one_run(run)
     policy = load_run_policy(path, best=best)
     folder = _folder(path)
@@ -125,11 +120,11 @@ def export(run: str, target: str, best: bool, mask: bool | None, float32: bool) 
 
 
 def _parse_env_flags(options: dict[str, Any]) -> None:
-    if not isinstance(options["env_kwargs"], dict | None):
+    if not isinstance(options.get("env_kwargs"), dict | None):
         raise UsageError(
             f"""--env-kwargs must be JSON such as '{{"g": 9.81}}', got {options["env_kwargs"]!r}"""
         )
-    if options["wrappers"] is not None:
+    if "wrappers" in options:
         options["wrappers"] = parse_settings(["--wrappers", *options["wrappers"]])["wrappers"] or []
 
 
@@ -142,7 +137,7 @@ def _one_run(name: str) -> Path:
 
 def _find_runs(names: Sequence[str]) -> list[Path]:
     """The policy files and run directories that `names` stand for, each once."""
-    from tianshou_like.experiments.report.loading import run_directories
+    from tianshou_like.studies.curves import run_directories
 
     found: dict[Path, Path] = {}
     for name in names:
@@ -167,28 +162,26 @@ def _folder(path: Path) -> "RunDir":
 
 def _score(
     path: Path,
-    *,
     episodes: int,
-    seed: int,
-    best: bool,
-    stochastic: bool,
-    env: str | None,
-    log_info: list[str] | None,
-    video: str | None,
-    fps: float | None,
+    seed: int = 0,
+    best: bool = False,
+    stochastic: bool = False,
+    env: str | None = None,
+    log_info: list[str] | None = None,
+    video: str | None = None,
+    fps: float | None = None,
     **changes: Any,
 ) -> dict[str, Any]:
     """One policy's scores as plain data. `changes` are keywords of `make_envs`, with None for the run's."""
-    from tianshou_like.experiments.recipe import load_run_policy, read_recipe
+    from tianshou_like.experiments.recipe import find_recipe, load_run_policy
     from tianshou_like.experiments.settings import algorithm_label
     from tianshou_like.training.settings import thread_limit
 
     policy = load_run_policy(path, best=best)
-    folder = _folder(path)
-    recipe = read_recipe(folder) if folder.settings.exists() else None
+    recipe = find_recipe(_folder(path))
     source, building = _env_arguments(path, recipe, env, changes)
     if log_info is not None:
-        names = " ".join(log_info).replace(",", " ").split()
+        names = parse_names(" ".join(log_info))
     else:
         names = recipe.settings.get("log_info", []) if recipe and env is None else []
     playing: dict[str, Any] = {"deterministic": not stochastic, "log_info": names}
@@ -271,6 +264,3 @@ def _describe(result: dict[str, Any]) -> str:
         f"{result['env']}: return {result['return_mean']:.2f} +- {result['return_std']:.2f} "
         f"over {count(result['episodes'], 'episode')}, mean length {result['length_mean']:.1f}{means}"
     )
-
-
-VERBS: dict[str, Callable[..., int | None]] = {"eval": score, "collect": collect, "export": export}

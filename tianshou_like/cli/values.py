@@ -36,7 +36,7 @@ def parse_settings(tokens: Sequence[str]) -> dict[str, Any]:
         elif name in _PATH_LISTS and words[0].lower() not in _WORDS:
             settings[name] = [entry for word in words for entry in _import_paths(word)]
         elif name in ("info_keys", "log_info") and words[0].lower() not in _WORDS:
-            settings[name] = " ".join(words).replace(",", " ").split()
+            settings[name] = parse_names(" ".join(words))
         else:
             value = parse_value(" ".join(words))
             settings[name] = [value] if name.endswith("sizes") and isinstance(value, int) else value
@@ -55,16 +55,21 @@ def parse_value(text: str) -> Any:
     try:
         if text.count(":") == 2:
             return dict(zip(("start", "end", "horizon"), map(_number, text.split(":"))))
-        items = [_number(item) for item in text.strip("[]()").replace(",", " ").split()]
+        items = [_number(item) for item in parse_names(text.strip("[]()"))]
     except ValueError:
         return text
     return items[0] if len(items) == 1 and text[0] not in "[(" else items
 
 
+def parse_names(text: str) -> list[str]:
+    """Names with commas or spaces between them."""
+    return text.replace(",", " ").split()
+
+
 def _import_paths(word: str) -> list[Any]:
     """Paths with commas between them, or JSON: one path with its arguments, or a list."""
     if not word.lstrip().startswith(("{", "[")):
-        return word.replace(",", " ").split()
+        return parse_names(word)
     value = _json(word)
     return value if isinstance(value, list) else [value]
 

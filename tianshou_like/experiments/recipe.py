@@ -126,6 +126,11 @@ def read_recipe(folder: RunDir) -> Recipe | None:
         return Recipe(algorithm, saved["env"], seed, settings, chosen, stretching, saved, unit)
 
 
+def find_recipe(folder: RunDir) -> Recipe | None:
+    """As `read_recipe`, but also None where `folder` holds no run."""
+    return read_recipe(folder) if folder.settings.exists() else None
+
+
 def load_run_policy(run: PathLike, *, best: bool = False, **options: Any) -> Policy:
     """Build a run's policy. Code that the run names is imported, which is said on standard error.
 

@@ -1,9 +1,8 @@
-"""Settings as plain data with one spelling, whether a TOML file or Python gave them."""
+"""Config files: settings as plain data with one spelling, whether TOML or Python gave them."""
 
 import dataclasses
 import functools
 import inspect
-import json
 import os
 import re
 import tomllib
@@ -13,18 +12,18 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+import tomli_w
+
 from tianshou_like.core.errors import FileFormatError, UsageError, unknown
 from tianshou_like.core.files import PathLike
 from tianshou_like.core.imports import is_path, path_of
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.experiments.fast import AUTO, is_auto
-from tianshou_like.experiments.jobs import MOST_RUNS
 from tianshou_like.experiments.settings import algorithm_label, defaults, policy_class
-from tianshou_like.experiments.text import read_text
 from tianshou_like.policy import Policy
 from tianshou_like.policy.registry import ALGORITHMS
-
-__all__ = ["COUNTS", "as_plain", "as_toml", "clean_table", "read_toml", "respell", "split_algorithm"]
+from tianshou_like.studies.jobs import MOST_RUNS
+from tianshou_like.studies.text import read_text
 
 COUNTS = (
     *("batch_size", "buffer_size", "cache_size", "checkpoint_every", "eval_every", "horizon", "log_every"),
@@ -33,9 +32,47 @@ COUNTS = (
 )
 """Settings that hold a whole number which may be large, whatever their default."""
 
-# These go to a user's own code, so they are not ours to respell.
+RUN_KEYS = ("algorithm", "env", "seed", "run_dir")
+# These go to a user's own code, so their values stay as they are written.
 _ARGUMENTS = ("env_kwargs", "test_env_kwargs", "kwargs")
+_STRING_OR_NO_BREAK_SPACE = re.compile(r"""("(?:[^"\\\n]|\\.)*"|'[^'\n]*')|\xa0""")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}\.000")
+
+
+def read_config(path: PathLike, algorithm: Any = None) -> dict[str, Any]:
+    """The keywords of `train` that a config file gives. A user's algorithm that it names is imported.
+
+    Args:
+        path: A TOML file with any of `algorithm`, `env`, `seed`, `run_dir` and the settings of `train`.
+        algorithm: The algorithm that replaces the file's, if any. The result then names none.
+    """
+    table = read_toml(path)
+    others = [] if algorithm is None else [split_algorithm(algorithm)[0]]
+    try:
+        written = table.pop("algorithm", None)
+        config = {}
+        if algorithm is None and written is not None:
+            name, settings = split_algorithm(written)
+            config = {"algorithm": name, **settings}
+            others = [name]
+        rest = clean_table(table, RUN_KEYS, others)
+        for key in config.keys() & rest.keys():
+            raise UsageError(f"{key} is given twice")
+        config |= rest
+        for key in config.keys() & RUN_KEYS:
+            config[key] = respell(key, config[key])
+            if key != "seed":
+                check_text(key, config[key])
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    return config
+
+
+def check_text(name: str, value: Any) -> str:
+    """Return `value` if it is text and not blank."""
+    if not isinstance(value, str) or not value.strip():
+        raise UsageError(f"{name} must be text in quotes, got {value!r}")
+    return value
 
 
 def split_algorithm(value: Any) -> tuple[str, dict[str, Any]]:
@@ -126,44 +163,36 @@ def as_plain(key: str, value: Any, *, code: bool = True) -> Any:
     raise UsageError(f"{key}={value!r:.80} cannot be written in a config file{advice if code else ''}")
 
 
-def as_toml(key: str, value: Any, *, nones: bool = True) -> str:
-    """Plain data as a TOML value. None is written "none", and refused where that would be read as text."""
-    nones = nones and key not in _ARGUMENTS
+def as_toml(table: Mapping[str, Any]) -> str:
+    """Plain data as a config file."""
+    return tomli_w.dumps(_spell_nones("settings", dict(table)))
+
+
+def _spell_nones(key: str, value: Any, *, is_argument: bool = False) -> Any:
+    """`value` with "none" for None. In arguments for a user's code that would be read back as text."""
+    is_argument = is_argument or key in _ARGUMENTS
     if isinstance(value, dict):
-        pairs = []
-        for name, item in value.items():
-            written = name if re.fullmatch(r"[\w-]+", name, re.ASCII) else as_toml(key, name)
-            pairs.append(f"{written} = {as_toml(name, item, nones=nones)}")
-        return "{ " + ", ".join(pairs) + " }"
+        return {name: _spell_nones(name, item, is_argument=is_argument) for name, item in value.items()}
     if isinstance(value, list):
-        return "[" + ", ".join(as_toml(key, item, nones=nones) for item in value) + "]"
-    if value is None and not nones:
+        return [_spell_nones(key, item, is_argument=is_argument) for item in value]
+    if value is None and is_argument:
         raise UsageError(f"{key}=None cannot be written in a config file, as TOML has no null")
-    if isinstance(value, float):
-        return repr(value)
-    return json.dumps("none" if value is None else value, ensure_ascii=False)
+    return "none" if value is None else value
 
 
 def read_toml(path: PathLike) -> dict[str, Any]:
-    """The table in a TOML file, however an editor saved it."""
+    """The table in a TOML file. No-break spaces, as pasted from a web page, count as spaces."""
     text = read_text(Path(path).expanduser())
+    text = _STRING_OR_NO_BREAK_SPACE.sub(lambda match: match[1] or " ", text)
     try:
         table = tomllib.loads(text)
-    except (ValueError, RecursionError):
-        text = text.replace("\xa0", " ")  # no-break spaces, as pasted from a web page
-        table = _parse(path, text)
-    with suppress(ArithmeticError):  # an exponent beyond a Decimal's, which is no count either
-        _refuse_thousands_marks(path, "", tomllib.loads(text, parse_float=Decimal))
-    return table
-
-
-def _parse(path: PathLike, text: str) -> dict[str, Any]:
-    try:
-        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         where = re.search(r"line (\d+)", str(error))
         line = text.split("\n")[int(where[1]) - 1] if where else text.rstrip().rpartition("\n")[2]
         raise FileFormatError(f"{path} is not valid TOML: {error}: {line.strip()[:100]!r}") from None
+    with suppress(ArithmeticError):  # an exponent beyond a Decimal's, which is no count either
+        _refuse_thousands_marks(path, "", tomllib.loads(text, parse_float=Decimal))
+    return table
 
 
 def _refuse_thousands_marks(path: PathLike, key: str, value: Any) -> None:

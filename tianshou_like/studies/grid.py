@@ -1,4 +1,4 @@
-"""Config files: one run's settings, and a sweep's grid of runs."""
+"""A sweep file, expanded into its runs."""
 
 import itertools
 import math
@@ -12,45 +12,20 @@ from typing import Any
 from tianshou_like.core.errors import UsageError, check_count
 from tianshou_like.core.files import PathLike
 from tianshou_like.experiments.fast import AUTO, settle_auto
-from tianshou_like.experiments.jobs import MOST_RUNS, Job
-from tianshou_like.experiments.plain import as_plain, clean_table, read_toml, respell, split_algorithm
 from tianshou_like.experiments.settings import algorithm_label, policy_class
-from tianshou_like.experiments.text import check_path, label
+from tianshou_like.studies.config import (
+    RUN_KEYS,
+    as_plain,
+    check_text,
+    clean_table,
+    read_toml,
+    split_algorithm,
+)
+from tianshou_like.studies.jobs import MOST_RUNS, Job
+from tianshou_like.studies.text import check_path, label
 
-__all__ = ["parse_seeds", "read_config", "read_sweep"]
-
-_RUN_KEYS = ("algorithm", "env", "seed", "run_dir")
 _PART_KEYS = ("algorithms", "envs", "seeds", "name", "grid")
 _ENV_KEY = "env_kwargs."  # on a grid, before one key of env_kwargs
-
-
-def read_config(path: PathLike, algorithm: Any = None) -> dict[str, Any]:
-    """The keywords of `train` that a config file gives. A user's algorithm that it names is imported.
-
-    Args:
-        path: A TOML file with any of `algorithm`, `env`, `seed`, `run_dir` and the settings of `train`.
-        algorithm: The algorithm that replaces the file's, if any. The result then names none.
-    """
-    table = read_toml(path)
-    others = [] if algorithm is None else [split_algorithm(algorithm)[0]]
-    try:
-        written = table.pop("algorithm", None)
-        config = {}
-        if algorithm is None and written is not None:
-            name, settings = split_algorithm(written)
-            config = {"algorithm": name, **settings}
-            others = [name]
-        rest = clean_table(table, _RUN_KEYS, others)
-        for key in config.keys() & rest.keys():
-            raise UsageError(f"{key} is given twice")
-        config |= rest
-        for key in config.keys() & _RUN_KEYS:
-            config[key] = respell(key, config[key])
-            if key != "seed":
-                _check_text(key, config[key])
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from None
-    return config
 
 
 def read_sweep(source: PathLike | Mapping[str, Any]) -> list[Job]:
@@ -143,7 +118,7 @@ def _jobs(table: dict[str, Any]) -> list[Job]:
                     f'two parts run {job.title} with different settings; give one of them a name = "..."'
                 )
             folders[folder] = job
-        # Seeds go outermost, so that a sweep which is cut short has something of every variant.
+        # Seeds go outermost, so that a sweep which is cut short has some runs of every variant.
         for seed, (folder, job) in itertools.product(part.seeds, folders.items()):
             jobs.setdefault((folder, seed), replace(job, seed=seed))
     return list(jobs.values())
@@ -178,7 +153,7 @@ def _part(
     grid |= _grid(own, known)
     if not algorithms:
         raise UsageError('no algorithms are given; add a line such as algorithms = ["ppo", "a2c"]')
-    envs = [_check_text("each of envs", env).strip() for env in _listed(table.get("envs"))]
+    envs = [check_text("each of envs", env).strip() for env in _listed(table.get("envs"))]
     if not envs:
         raise UsageError('no envs are given; add a line such as envs = ["CartPole-v1"]')
     for _, settings in algorithms:
@@ -186,7 +161,7 @@ def _part(
             raise UsageError(
                 f"{key} is both among an algorithm's kwargs and on the grid; remove one of the two"
             )
-    name = _check_text("name", table["name"]) if "name" in table else None
+    name = check_text("name", table["name"]) if "name" in table else None
     settings = {key: value for key, value in table.items() if key not in (*_PART_KEYS, *grid)}
     return _Part(algorithms, envs, parse_seeds(table.get("seeds", [0])), name, settings, grid)
 
@@ -209,7 +184,7 @@ def _grid(table: dict[str, Any], algorithms: set[str]) -> dict[str, list[Any]]:
         else:
             lines[written] = values
     for key, values in lines.items():
-        if key in (*_PART_KEYS, *_RUN_KEYS) or not isinstance(values, list | tuple) or not values:
+        if key in (*_PART_KEYS, *RUN_KEYS) or not isinstance(values, list | tuple) or not values:
             raise UsageError(
                 f"[grid] takes a list of values for each setting, got {key} = {values!r}; "
                 "any other line belongs above [grid]"
@@ -245,9 +220,3 @@ def _listed(value: Any) -> list[Any]:
     if not value:
         return []
     return value if isinstance(value, list) else [value]
-
-
-def _check_text(name: str, value: Any) -> str:
-    if not isinstance(value, str) or not value.strip():
-        raise UsageError(f"{name} must be text in quotes, got {value!r}")
-    return value

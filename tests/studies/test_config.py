@@ -3,8 +3,9 @@
 import pytest
 
 from tianshou_like import UsageError
-from tianshou_like.experiments.config import parse_seeds, read_config, read_sweep
-from tianshou_like.experiments.jobs import Job
+from tianshou_like.studies.config import as_toml, read_config
+from tianshou_like.studies.grid import parse_seeds, read_sweep
+from tianshou_like.studies.jobs import Job
 
 CLEAN = 'algorithms = ["sac"]\nenvs = ["Pendulum-v1"]\nseeds = [0, 1]\ntotal_steps = 1000000\n'
 HEAD = 'algorithms = ["ppo"]\nenvs = ["CartPole-v1"]\n'
@@ -25,9 +26,6 @@ def saved(tmp_path):
     [
         CLEAN,
         CLEAN.encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
-        CLEAN.encode("utf-16-le"),
-        CLEAN.encode("utf-32"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace(" ", "\xa0").encode(),
@@ -43,6 +41,24 @@ def saved(tmp_path):
 def test_every_spelling_of_a_sweep_gives_the_same_jobs(saved, content):
     wanted = [Job("sac", "Pendulum-v1", seed, {"total_steps": 1_000_000}, "sac") for seed in (0, 1)]
     assert repr(read_sweep(saved(content))) == repr(wanted)  # repr tells 1e6 from 1000000
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32", "cp1252"])
+def test_another_encoding_is_named_and_the_file_stays(saved, encoding):
+    content = f"# café\n{CLEAN}".encode(encoding)
+    path = saved(content)
+    with pytest.raises(UsageError, match="line 1: this is not UTF-8 text; save it as UTF-8"):
+        read_sweep(path)
+    assert path.read_bytes() == content
+
+
+def test_a_written_config_reads_back(saved):
+    config = {"eval_every": None, "lr": {"start": 1e-3, "end": 0, "horizon": 9}, "hidden_sizes": [8, 8]}
+    config["env_kwargs"] = {"a b": 'é\xa0"\x7f', "g": 2.0}
+    config["wrappers"] = ["my:A", {"path": "my:B", "kwargs": {"mode": "none"}}]
+    assert read_config(saved(as_toml(config))) == config
+    with pytest.raises(UsageError, match="g=None cannot be written"):
+        as_toml({"env_kwargs": {"g": None}})
 
 
 def test_a_grid_is_every_combination(saved):
@@ -127,7 +143,7 @@ def test_a_config_leaves_the_envs_own_arguments_alone(saved):
     ids=["seeds", "parts", "grid"],
 )
 def test_the_limit_on_runs_holds_for_the_whole_file_before_any_job_is_made(saved, lines, monkeypatch):
-    monkeypatch.delattr("tianshou_like.experiments.config.Job")
+    monkeypatch.delattr("tianshou_like.studies.grid.Job")
     with pytest.raises(UsageError, match="100,000"):
         read_sweep(saved(HEAD + lines))
 

@@ -3,10 +3,12 @@
 import functools
 import math
 import sqlite3
+import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -14,24 +16,31 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from tianshou_like.core.errors import FileFormatError, UsageError
+from tianshou_like.core.schedule import is_schedule_table
 from tianshou_like.core.seeding import derive_seed
-from tianshou_like.experiments.jobs import Job
-from tianshou_like.experiments.processes import LOG, Failure
-from tianshou_like.experiments.runner import LocalWorkers, run_jobs
+from tianshou_like.experiments.plugins import as_list
+from tianshou_like.experiments.runs import train
 from tianshou_like.experiments.settings import algorithm_label, policy_class
-from tianshou_like.experiments.text import label, show
-from tianshou_like.experiments.tuning.pace import fit_to_time
-from tianshou_like.experiments.tuning.scores import RUNGS, final_return, read_evaluations
-from tianshou_like.experiments.tuning.space import Space, suggest
+from tianshou_like.studies.curves import read_curve
+from tianshou_like.studies.jobs import Job
+from tianshou_like.studies.launcher import LOG, Child, Failure, LocalWorkers, Tell
+from tianshou_like.studies.search_space import Space, suggest
+from tianshou_like.studies.sweep import run_jobs, run_sweep
+from tianshou_like.studies.text import label, show
+from tianshou_like.training import Trainer
 from tianshou_like.training.rundir import RunDir
-
-__all__ = ["Search", "open_study", "trial_job"]
+from tianshou_like.training.settings import thread_limit
 
 _NAME = "tune"
 _RANDOM_TRIALS = 8  # before the sampler has enough to model
 _UNPRUNED_TRIALS = 4
 _UNPRUNED_RUNGS = 3
-_HOPELESS = 5  # trials that all failed
+_HOPELESS = 5  # a search ends once this many trials have failed and none has finished
+_RUNGS = 10  # trials are compared after each of this many equal parts of their steps
+_PLAY_OFF_SEEDS = 3
+_LAPS = 3  # that are timed; their median counts, as one may include a recording
+_LAP_SHARE = 0.01  # of a trial's time
+_SILENT = {"eval_every": None, "target_return": None, "loggers": (), "tensorboard": False, "progress": False}
 
 
 @contextmanager
@@ -101,7 +110,7 @@ def trial_job(start: Job, trial: optuna.Trial | FrozenTrial) -> Job:
 def evaluated(start: Job, changes: Mapping[str, Any]) -> Job:
     """`start` with `changes`. Unless it says how often to evaluate, that is once for each rung."""
     job = replace(start, settings={**start.settings, **changes})
-    return replace(job, settings={"eval_every": math.ceil(job.budget() / RUNGS)} | job.settings)
+    return replace(job, settings={"eval_every": math.ceil(job.budget() / _RUNGS)} | job.settings)
 
 
 class Search:
@@ -171,7 +180,7 @@ class Search:
             yield self._study.ask()
 
     def _seed(self, number: int) -> None:
-        """A sampler for each trial: one that was seeded once would repeat its draws after an interruption."""
+        """Give each trial a new sampler. One that was seeded once would repeat its draws on resuming."""
         seed = derive_seed(self._start.seed, "tune", number) % 2**32
         self._study.sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS)
 
@@ -215,11 +224,11 @@ class Search:
         """
         trial = self._running[run_dir]
         for step, mean in read_evaluations(run_dir):
-            rung = step * RUNGS // self._budgets[run_dir]
+            rung = step * _RUNGS // self._budgets[run_dir]
             if rung > self._rungs.get(trial.number, 0):
                 self._rungs[trial.number] = rung
                 trial.report(mean, rung)
-                if rung < RUNGS and trial.should_prune():
+                if rung < _RUNGS and trial.should_prune():
                     return f"was pruned at {self._start.unit.short} {step:,} with {mean:.1f}"
         return None
 
@@ -245,3 +254,96 @@ class Search:
         line = label(f"trial {trial.number} {outcome}:", trial.user_attrs["settings"])
         self._study.tell(trial, score, state)
         self._say(line)
+
+
+def read_evaluations(run_dir: Path) -> list[tuple[int, float]]:
+    """The clock and the mean return of each evaluation so far."""
+    path = RunDir(run_dir).evaluations
+    if not path.exists():
+        return []
+    return [(int(step), float(mean)) for step, mean in zip(*read_curve(path, "return_mean"))]
+
+
+def final_return(run_dir: Path, budget: int) -> float:
+    """The mean over the last quarter of the budget, as one evaluation alone would reward luck."""
+    evaluations = read_evaluations(run_dir)
+    if evaluations[-1][0] < budget:  # it stopped at its target_return
+        return evaluations[-1][1]
+    return statistics.fmean(mean for step, mean in evaluations if step > 0.75 * budget)
+
+
+def play_off(finalists: list[Job], folder: Path, workers: int, progress: bool) -> list[float]:
+    """Each one's mean score on seeds that are neither the search's nor the check's; -inf if a run failed."""
+    seeds = [derive_seed(finalists[0].seed, "play-off", i) % 2**31 for i in range(_PLAY_OFF_SEEDS)]
+    means = map(statistics.fmean, check_on_seeds(finalists, seeds, folder, workers, progress))
+    return [-math.inf if math.isnan(mean) else mean for mean in means]
+
+
+def check_on_seeds(
+    variants: list[Job], seeds: Sequence[int], folder: Path, workers: int, progress: bool
+) -> list[tuple[float, ...]]:
+    """Each variant's score on each seed."""
+    rows = [[replace(variant, seed=seed) for seed in seeds] for variant in variants]
+    jobs = [job for row in rows for job in row]
+    failures = run_sweep(jobs, folder, workers=workers, keep_checkpoints=False, progress=progress)
+    failed = [job for job, _ in failures]
+    return [
+        tuple(math.nan if job in failed else final_return(folder / job.folder, job.budget()) for job in row)
+        for row in rows
+    ]
+
+
+def fit_to_time(job: Job, seconds: float, log: Path) -> dict[str, Any] | Failure:
+    """The budget that `job` gets through in `seconds` of training, and its schedules scaled to that length.
+
+    A short run in another process, whose output goes to `log`, gives its pace.
+    """
+    with Child(functools.partial(_time_briefly, job, seconds), log) as child:
+        child.wait_while()
+    if child.failure is not None:
+        return child.failure
+    scale = child.steps / job.budget()
+    schedules = {
+        name: value | {"horizon": max(1, round(value["horizon"] * scale))}
+        for name, value in job.resolved().items()
+        if is_schedule_table(value)
+    }
+    return {job.unit.budget: child.steps, **schedules}
+
+
+def _time_briefly(job: Job, seconds: float, tell: Tell) -> None:
+    timer = _LapTimer(_LAP_SHARE * seconds)
+    settings: dict[str, Any] = job.settings | _SILENT
+    settings |= {"threads": 1, "snapshot_every": None, job.unit.budget: 10**12}
+    settings["callbacks"] = [*as_list(settings.get("callbacks")), timer]
+    with thread_limit(1):
+        train(job.algorithm, job.env, seed=job.seed, **settings)
+    tell(timer.steps_within(seconds))
+
+
+class _LapTimer:
+    """A callback that times a few laps from the first update on, and then stops the run."""
+
+    def __init__(self, lap_seconds: float) -> None:
+        self._lap_seconds = lap_seconds
+        self._marks: list[tuple[int, float]] = []  # the clock and the CPU time
+        self._updates = 0  # at the last mark
+        self._stride = 1
+
+    def __call__(self, trainer: Trainer) -> None:
+        now = time.process_time()
+        if trainer.updates == self._updates or (
+            self._marks and now <= self._marks[-1][1] + self._lap_seconds
+        ):
+            return
+        self._marks.append((trainer.run_state.clock, now))
+        self._updates = trainer.updates
+        self._stride = trainer.plan.step_per_collect
+        if len(self._marks) > _LAPS:
+            trainer.stop()
+
+    def steps_within(self, seconds: float) -> int:
+        """The steps up to the first update, and the whole collects that take `seconds` from there."""
+        laps = pairwise(self._marks)
+        speed = statistics.median((later - clock) / (end - start) for (clock, start), (later, end) in laps)
+        return self._marks[0][0] + math.floor(seconds * speed / self._stride) * self._stride

@@ -1,4 +1,4 @@
-"""Figures for print: a variant is told by its colour, its dashes and its marker, so any one may be lost."""
+"""A report's figures. Variants differ in colour, dashes and marker, so they stay apart in grey print."""
 
 import io
 import math
@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tianshou_like.core.errors import require
-from tianshou_like.experiments.report.cells import Cell
-from tianshou_like.experiments.report.statistics import ENOUGH_SEEDS, Estimate
+from tianshou_like.studies.comparison import ENOUGH_SEEDS, Estimate
+from tianshou_like.studies.curves import Cell
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

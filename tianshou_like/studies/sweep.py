@@ -1,11 +1,13 @@
-"""A sweep: a grid of runs, on local processes or on a cluster."""
+"""`sweep`: a grid of runs, on local processes or on a cluster."""
 
 import functools
 import os
+import pickle
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,12 +17,11 @@ from tqdm import tqdm
 from tianshou_like.core.errors import UsageError, check_flag
 from tianshou_like.core.files import PathLike
 from tianshou_like.core.interrupts import deferred_signals
-from tianshou_like.experiments.cluster import Cluster, check_address
-from tianshou_like.experiments.config import read_sweep
-from tianshou_like.experiments.jobs import RECORD, Job, check_jobs, is_finished, run_job
-from tianshou_like.experiments.processes import LOG, Child, Failure, wait
-from tianshou_like.experiments.runner import LocalWorkers, Workers, check_workers, run_jobs
-from tianshou_like.experiments.text import check_path, count
+from tianshou_like.studies.cluster import Cluster, check_address
+from tianshou_like.studies.grid import read_sweep
+from tianshou_like.studies.jobs import RECORD, Job, check_jobs, is_finished, run_job
+from tianshou_like.studies.launcher import LOG, Child, Failure, LocalWorkers, check_workers
+from tianshou_like.studies.text import check_path, count
 
 __all__ = ["SweepResult", "sweep"]
 
@@ -70,18 +71,13 @@ def sweep(
         delete_checkpoints: Delete a run's checkpoint once it has finished.
         progress: Show one progress bar for all runs.
     """
-    keep_checkpoints = not check_flag("delete_checkpoints", delete_checkpoints)
+    keep = not check_flag("delete_checkpoints", delete_checkpoints)
     progress = check_flag("progress", progress)
     jobs, folder = plan_sweep(config, out)
     run_dirs = [folder / job.folder for job in jobs]
     skipped = tuple(filter(is_finished, run_dirs))
     failed = run_sweep(
-        jobs,
-        folder,
-        workers=workers,
-        scheduler=scheduler,
-        keep_checkpoints=keep_checkpoints,
-        progress=progress,
+        jobs, folder, workers=workers, scheduler=scheduler, keep_checkpoints=keep, progress=progress
     )
     failures = {folder / job.folder: f"{job}: {reason}" for job, reason in failed}
     return SweepResult(folder, tuple(path for path in run_dirs if path not in failures), skipped, failures)
@@ -101,13 +97,9 @@ def validate(jobs: Sequence[Job], folder: Path, *, remote: bool = False) -> None
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file; a sweep needs a directory")
     # Building envs and policies can start threads or CUDA, after which this process could not fork safely.
-    child = Child(functools.partial(check_jobs, jobs, folder, remote=remote), Path(os.devnull))
-    with deferred_signals(active=True) as signals:
-        try:
-            while not (child.ended or signals):
-                wait([child])
-        finally:
-            child.kill()
+    check = functools.partial(check_jobs, jobs, folder, remote)
+    with Child(check, Path(os.devnull)) as child, deferred_signals(active=True) as signals:
+        child.wait_while(lambda: not signals)
     if child.failure is not None:
         raise UsageError(f"nothing was run: {child.failure.reason}")
 
@@ -143,17 +135,8 @@ def run_sweep(
 ) -> list[tuple[Job, str]]:
     """Validate `jobs`, run in order those that have not finished, and return the failed ones with reasons.
 
-    SIGINT and SIGTERM take effect once the running jobs have written their checkpoints. On a cluster
-    they drop the running jobs.
-
-    Args:
-        jobs: The runs.
-        folder: The directory that holds their directories.
-        workers: How many run at a time, each in a process of its own; None for one a core.
-        scheduler: The address of a Dask scheduler, whose workers then run the jobs in place of this machine.
-        keep_checkpoints: Whether a finished run keeps its checkpoint.
-        progress: Show one progress bar for all runs.
-        on_finished: Called here with each finished job and its directory, also if it finished earlier.
+    The keywords are those of `sweep`. `on_finished` is called with each finished job and its directory, also
+    if it finished earlier.
     """
     if scheduler is not None and workers is not None:
         raise UsageError(
@@ -189,8 +172,8 @@ def run_sweep(
         display.write(f"failed: {waiting[run_dir]}: {reason}", file=sys.stderr)
 
     steps = dict(zip(waiting, budgets(list(waiting.values()))))
-    # Before the bar, which would stand in the way of what connecting has to say.
-    pool: Workers
+    # Connect before the bar appears, as connecting may print a warning.
+    pool: LocalWorkers | Cluster
     if address is None:
         pool = LocalWorkers(size, keep_checkpoints=keep_checkpoints)
     else:
@@ -204,6 +187,37 @@ def run_sweep(
             on_progress=lambda stopping: display.show(sum(pool.steps.values()), stopping=stopping),
         )
     return failures
+
+
+def run_jobs(
+    jobs: Iterable[tuple[Job, Path]],
+    workers: LocalWorkers | Cluster,
+    *,
+    on_ended: Callable[[Path, Failure | None], object],
+    on_progress: Callable[[bool], object],
+) -> None:
+    """Run jobs in their order, and close `workers`. SIGINT and SIGTERM take effect once those have stopped.
+
+    Args:
+        jobs: Each with its run directory. The next is taken only when there is room for it.
+        workers: Where they run.
+        on_ended: Called with a job's directory and why it failed, or None. Not for a job that was stopped.
+        on_progress: Called a few times a second, with whether the jobs are being stopped.
+    """
+    waiting = iter(jobs)
+    with deferred_signals(active=True) as signals, closing(workers):
+        while True:
+            while workers.has_room and not signals and (entry := next(waiting, None)):
+                job, run_dir = entry
+                workers.start(pickle.dumps(job), run_dir)
+            if signals:
+                workers.interrupt()
+            if not workers.steps:
+                return
+            for run_dir, failure in workers.ended():
+                if failure is None or not signals:
+                    on_ended(run_dir, failure)
+            on_progress(bool(signals))
 
 
 class _Display(tqdm):

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import distributed
 import pytest
 
-from tianshou_like.experiments import cluster
-from tianshou_like.experiments.jobs import RECORD, Job
-from tianshou_like.experiments.sweep import run_sweep
+from tianshou_like.studies import cluster
+from tianshou_like.studies.jobs import RECORD, Job
+from tianshou_like.studies.sweep import run_sweep
 
 FINISHED = {RECORD: b'{"settings": {}, "finished": true, "cpu_seconds": 0.0, "wall_seconds": 0.0}'}
 

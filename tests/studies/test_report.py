@@ -14,11 +14,9 @@ from matplotlib.figure import Figure
 
 import tianshou_like as tl
 from tianshou_like import FileFormatError, UsageError
-from tianshou_like.experiments.report import figures
-from tianshou_like.experiments.report.cells import Cell, group
-from tianshou_like.experiments.report.comparison import compare, normalized_scores
-from tianshou_like.experiments.report.loading import Run, find_runs, read_curve
-from tianshou_like.experiments.report.output import write_report
+from tianshou_like.studies import figures
+from tianshou_like.studies.comparison import compare, normalized_scores
+from tianshou_like.studies.curves import Cell, Run, find_runs, group, read_curve
 
 
 @pytest.fixture
@@ -172,7 +170,7 @@ def test_many_variants_that_share_no_env_are_set_against_the_best_of_theirs(add,
 
 
 def test_a_report_from_python_holds_every_variant_and_draws_the_best(add, tmp_path, monkeypatch):
-    monkeypatch.setattr("tianshou_like.experiments.report.output._MOST_VARIANTS_DRAWN", 2)
+    monkeypatch.setattr("tianshou_like.studies.report._MOST_VARIANTS_DRAWN", 2)
     for name, score in (("low", 1), ("mid", 3), ("top", 5)):
         add({100: score}, name=name)
     untimed = add({100: 9}, name="untimed")
@@ -233,7 +231,7 @@ def test_names_stay_text_and_decide_no_path(add, tmp_path):
     add({100: -1}, name=name, env=env)
     add({100: -2}, name="_plain", env=env)
     out = tmp_path / "deep" / "er" / "out"
-    markdown = write_report([tmp_path / "runs"], out)
+    markdown = tl.report([tmp_path / "runs"], out=out).markdown
 
     assert sorted(path.name for path in (tmp_path / "deep").rglob("*") if path.is_file()) == [
         *("aggregate.csv", "aggregate.png", "curves.png", "improvement.csv", "index.html", "returns.csv"),
@@ -263,13 +261,13 @@ def test_the_command_writes_under_the_current_folder_without_torch_or_numba(add,
 
 def test_what_is_missing_is_named(add, tmp_path, monkeypatch):
     with pytest.raises(UsageError, match="holds no run"):
-        write_report([tmp_path], tmp_path / "out")
+        tl.report([tmp_path], out=tmp_path / "out")
     (add({100: 1}) / "progress.csv").unlink()
     with pytest.raises(UsageError, match="no wall times"):
-        write_report([tmp_path], tmp_path / "out", x="time")
+        tl.report([tmp_path], out=tmp_path / "out", x="time")
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(UsageError, match=r"\[plot\]"):
-        write_report([tmp_path], tmp_path / "out")
+        tl.report([tmp_path], out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 

@@ -1,4 +1,4 @@
-"""One run of a sweep as plain data, and the one function that carries it out, on whichever machine."""
+"""One run of a sweep as plain data, and the function that carries it out on any machine."""
 
 import json
 import os
@@ -18,8 +18,8 @@ from tianshou_like.core.files import write_text
 from tianshou_like.experiments.plugins import as_list
 from tianshou_like.experiments.runs import rehearse, resume, train
 from tianshou_like.experiments.settings import defaults, policy_class, resolve, unit_of
-from tianshou_like.experiments.text import folder_name, read_json, show
 from tianshou_like.learning.settings import is_data
+from tianshou_like.studies.text import folder_name, read_json, show
 from tianshou_like.training import Trainer
 from tianshou_like.training.rundir import RunDir, as_json
 from tianshou_like.training.settings import thread_limit
@@ -117,32 +117,33 @@ def run_job(
     if not is_finished(run_dir):
         started = run.settings.exists()
         fresh = vars(job) | {"settings": job.resolved(), "cpu_seconds": 0.0, "wall_seconds": 0.0}
-        ledger = _Ledger(run_dir, read_record(run_dir) if started else fresh, tell)
+        tracker = _JobTracker(run_dir, read_record(run_dir) if started else fresh, tell)
         try:
             with thread_limit(1):
                 if started:
-                    resume(run_dir, callbacks=[ledger])
+                    resume(run_dir, callbacks=[tracker])
                 else:
-                    ledger.write(finished=False)
+                    tracker.write(finished=False)
                     settings: dict[str, Any] = {"threads": 1, **job.settings, "progress": False}
-                    settings["callbacks"] = [*as_list(settings.get("callbacks")), ledger]
+                    settings["callbacks"] = [*as_list(settings.get("callbacks")), tracker]
                     train(job.algorithm, job.env, seed=job.seed, run_dir=run_dir, **settings)
         except BaseException:
-            if ledger.has_run:  # or else the directory may be another process's
-                ledger.write(finished=False)
+            if tracker.has_run:  # or else the directory may be another process's
+                tracker.write(finished=False)
             raise
-        ledger.write(finished=True)
+        tracker.write(finished=True)
     if not keep_checkpoint:
         run.checkpoint.unlink(missing_ok=True)
 
 
-def check_jobs(jobs: Sequence[Job], folder: Path, *, remote: bool = False) -> None:
+def check_jobs(jobs: Sequence[Job], folder: Path, remote: bool, tell: object = None) -> None:
     """Raise the error that any of `jobs` would meet at its start, or that mixing them with old runs would be.
 
     Args:
         jobs: The runs.
         folder: The sweep's directory. Nothing is written.
         remote: Whether they will run on other machines, whose devices this one may lack.
+        tell: What a `Child` passes. There is no progress to report.
     """
     variants = {job.folder.parent: job for job in jobs}  # their seeds differ in nothing else
     pending = {job.folder.parent for job in jobs if not is_finished(folder / job.folder)}
@@ -208,7 +209,7 @@ def _names_a_device(value: Any) -> bool:
     return True
 
 
-class _Ledger:
+class _JobTracker:
     """A trainer's callback that passes on its progress, and adds up the time of all attempts at a run."""
 
     is_recorded = False  # a resume by hand is complete without it

@@ -1,7 +1,6 @@
 """Handing a sweep's jobs to a Dask scheduler, and storing what its workers send back."""
 
 import fnmatch
-import pickle
 import re
 import secrets
 import time
@@ -14,13 +13,17 @@ from typing import Any
 
 from tianshou_like.core.errors import UsageError, require
 from tianshou_like.core.files import replacing, write_text
-from tianshou_like.experiments.jobs import RECORD, Job, is_finished
-from tianshou_like.experiments.processes import Failure, in_one_line
-from tianshou_like.experiments.remote import Outcome, read_files, run_on_worker, source_digest
+from tianshou_like.studies.jobs import RECORD, is_finished
+from tianshou_like.studies.launcher import (
+    Failure,
+    Outcome,
+    in_one_line,
+    read_files,
+    run_on_worker,
+    source_digest,
+)
 from tianshou_like.training.loggers import EVENT_FILES
 from tianshou_like.training.rundir import RunDir
-
-__all__ = ["Cluster", "check_address", "store"]
 
 _RETRIES = 3
 _MOST_SUBMISSIONS = 25  # a checkpoint that is too large can end each worker before its job begins
@@ -40,7 +43,7 @@ def check_address(address: Any) -> str:
 class _Task:
     """A job that the cluster has yet to end."""
 
-    job: Job
+    job: bytes
     priority: int
     future: Any = None
     submissions: int = 0
@@ -50,7 +53,7 @@ class _Task:
 
 
 class Cluster:
-    """A connection to a scheduler, as `runner.Workers`. Closing it stops its jobs there.
+    """A connection to a scheduler, with the methods of `LocalWorkers`. Closing it stops its jobs there.
 
     Args:
         address: A result of `check_address`.
@@ -73,7 +76,7 @@ class Cluster:
             self._client = Client(address, set_as_default=False)
         except OSError as error:
             raise ConnectionError(f"no Dask scheduler answers at {address}: {in_one_line(error)}") from None
-        self._client.subscribe_topic(self._topic, self._hear)
+        self._client.subscribe_topic(self._topic, self._on_progress)
         if not self._client.nthreads():
             warnings.warn(f"the scheduler at {address} has no worker yet; waiting for one", stacklevel=2)
 
@@ -81,7 +84,7 @@ class Cluster:
     def steps(self) -> dict[Path, int]:
         return {run_dir: task.steps for run_dir, task in self._tasks.items()}
 
-    def start(self, job: Job, run_dir: Path) -> None:
+    def start(self, job: bytes, run_dir: Path) -> None:
         self._tasks[run_dir] = _Task(job, priority=-len(self._tasks))
         self._submit(run_dir)
 
@@ -133,9 +136,9 @@ class Cluster:
         with warnings.catch_warnings():
             # Dask advises scattering a checkpoint, but scattered data is lost with its worker.
             warnings.filterwarnings("ignore", "Sending large graph")
-            task.future = self._client.submit(run_on_worker, pickle.dumps(task.job), files, **options)
+            task.future = self._client.submit(run_on_worker, task.job, files, **options)
 
-    def _hear(self, event: tuple[float, tuple[str, int | None]]) -> None:
+    def _on_progress(self, event: tuple[float, tuple[str, int | None]]) -> None:
         """Take in what `run_on_worker` publishes."""
         _, (key, steps) = event
         task = self._by_key[key]

@@ -1,24 +1,23 @@
-"""A report's files. Their names are fixed, so that no name of a user's decides where anything is written."""
+"""`report`: tables and figures in files with fixed names, so that no user's text decides a path."""
 
 import base64
+import csv
 import html
+import io
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tianshou_like.core.errors import UsageError, check_choice, require
 from tianshou_like.core.files import PathLike, replacing
-from tianshou_like.experiments.report import figures
-from tianshou_like.experiments.report.cells import Cell, Score, group
-from tianshou_like.experiments.report.comparison import TOO_FEW, Comparison, compare
-from tianshou_like.experiments.report.loading import find_runs
-from tianshou_like.experiments.report.results import Report, Returns
-from tianshou_like.experiments.report.statistics import ENOUGH_SEEDS, Estimate
-from tianshou_like.experiments.report.tables import Table, as_csv, duration, escape_markdown
-from tianshou_like.experiments.text import check_path, count
+from tianshou_like.studies import figures
+from tianshou_like.studies.comparison import ENOUGH_SEEDS, TOO_FEW, Comparison, Duel, Estimate, compare
+from tianshou_like.studies.curves import Cell, Score, find_runs, group
+from tianshou_like.studies.text import check_path, count
 from tianshou_like.training.units import UPDATES
 
 __all__ = ["Report", "report"]
@@ -42,6 +41,132 @@ th { border-color: #222 } .n { text-align: right; white-space: nowrap }
 ul { background: #fdf6e3; border-left: 4px solid #e69f00; padding: .6rem 1rem .6rem 2rem }
 </style>
 <h1>Training report</h1>"""
+
+
+@dataclass(frozen=True)
+class Returns:
+    """How one variant did on one env: a row of a report's first table.
+
+    Args:
+        env: The env's name.
+        variant: The variant's name.
+        seeds: How many runs count.
+        env_steps: The step at which they are scored, which offline is 0.
+        finished: Whether they have finished.
+        final_mean: The mean over the seeds of the return in the last tenth of the steps.
+        final_std: Its sample standard deviation; None for one seed.
+        peak_mean: The highest point of the mean curve.
+        peak_std: The sample standard deviation there; None for one seed.
+        wall_seconds: The mean time of one run; None where it was not logged.
+        updates: Offline, the update at which they are scored; otherwise None.
+    """
+
+    env: str
+    variant: str
+    seeds: int
+    env_steps: int
+    finished: bool
+    final_mean: float
+    final_std: float | None
+    peak_mean: float
+    peak_std: float | None
+    wall_seconds: float | None
+    updates: int | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `report` found. It prints as Markdown, and a notebook shows it with its figures.
+
+    Args:
+        page: The HTML page, beside which lie the figures and the CSV files.
+        returns: One row for each env and variant. `pandas.DataFrame` takes them as they are.
+        aggregate: Each variant's interquartile mean across envs, the highest first, with its `value`,
+            `interval` and `seeds`.
+        improvements: Pairs of variants, with `first`, `second`, the `probability` that a run of the first
+            beats one of the second, and a `verdict`.
+        notes: What was left out, and what to be careful of.
+        markdown: The notes and the tables.
+        html: The same with the figures, as a part of a page.
+    """
+
+    page: Path
+    returns: tuple[Returns, ...]
+    aggregate: Mapping[str, Estimate]
+    improvements: tuple[Duel, ...]
+    notes: tuple[str, ...]
+    markdown: str = field(repr=False)
+    html: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return self.markdown
+
+    def _repr_html_(self) -> str:
+        return self.html
+
+
+@dataclass(frozen=True)
+class Table:
+    """Text under a header.
+
+    Args:
+        header: The columns' names.
+        rows: One text for each column.
+        numeric: The names of the columns to align right.
+    """
+
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    numeric: Sequence[str] = ()
+
+    def markdown(self) -> str:
+        """With padded columns, so that it reads well in a terminal too."""
+        lines = [[escape_markdown(text) for text in row] for row in [self.header, *self.rows]]
+        widths = [max(3, *map(len, column)) for column in zip(*lines)]
+        right = [name in self.numeric for name in self.header]
+        lines.insert(1, ["-" * (width - 1) + (":" if flag else "-") for width, flag in zip(widths, right)])
+        padded = [
+            [t.rjust(w) if flag else t.ljust(w) for t, w, flag in zip(row, widths, right)] for row in lines
+        ]
+        return "\n".join(f"| {' | '.join(row)} |" for row in padded)
+
+    def html(self) -> str:
+        """As a table element, whose numeric cells have the class "n"."""
+        marks = [' class="n"' if name in self.numeric else "" for name in self.header]
+
+        def line(tag: str, row: Sequence[str]) -> str:
+            return "".join(f"<{tag}{mark}>{html.escape(text)}</{tag}>" for text, mark in zip(row, marks))
+
+        body = "\n".join(f"<tr>{line('td', row)}</tr>" for row in self.rows)
+        return f"<table><thead><tr>{line('th', self.header)}</tr></thead>\n<tbody>{body}</tbody></table>"
+
+
+def as_csv(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """Numbers in full and None as an empty cell. Text that a spreadsheet would run gets a leading quote."""
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(header)
+    for row in rows:
+        writer.writerow(
+            f"'{v}" if isinstance(v, str) and re.match(r"\s*[=+@-]|[\t\r]", v) else v for v in row
+        )
+    return text.getvalue()
+
+
+def escape_markdown(text: str) -> str:
+    """`text` on one line, without markup. An underscore inside a word is none, and so stays as it is."""
+    text = re.sub(r"[\x00-\x1f\x7f]", " ", text)
+    text = re.sub(r"[\\`*\[\]|$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
+    return html.escape(text, quote=False)
+
+
+def duration(seconds: float | None) -> str:
+    """Such as "45 s", "3.2 min" or "1.5 h"; empty for None."""
+    if seconds is None:
+        return ""
+    if seconds < 100:
+        return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
 @dataclass(frozen=True)
@@ -92,11 +217,6 @@ def report(
         sections.append(_duels(comparison))
     texts = _write(sections, notes, out, kind)
     return Report(out / _PAGE, tuple(rows), comparison.means, tuple(comparison.duels), tuple(notes), *texts)
-
-
-def write_report(folders: Sequence[Path], out: Path, *, x: str = "steps", kind: str = "png") -> str:
-    """The Markdown of `report`."""
-    return report(folders, out=out, x=x, format=kind).markdown
 
 
 def _write(sections: Sequence[_Section], notes: Sequence[str], out: Path, kind: str) -> tuple[str, str]:

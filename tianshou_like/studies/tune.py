@@ -12,23 +12,18 @@ from typing import Any
 
 from tianshou_like.core.errors import UsageError, check_count, check_flag, check_number, require
 from tianshou_like.core.files import PathLike, write_text
-from tianshou_like.core.seeding import derive_seed
-from tianshou_like.experiments.config import read_config
 from tianshou_like.experiments.fast import settle_auto
-from tianshou_like.experiments.jobs import MOST_RUNS, Job
-from tianshou_like.experiments.plain import as_plain, as_toml, split_algorithm
-from tianshou_like.experiments.runner import check_workers
 from tianshou_like.experiments.settings import algorithm_label, defaults, policy_class
-from tianshou_like.experiments.sweep import run_sweep, validate
-from tianshou_like.experiments.text import check_path, folder_name
-from tianshou_like.experiments.tuning.scores import final_return
-from tianshou_like.experiments.tuning.space import corners, make_space
 from tianshou_like.policy import Policy
+from tianshou_like.studies.config import as_plain, as_toml, read_config, split_algorithm
+from tianshou_like.studies.jobs import MOST_RUNS, Job
+from tianshou_like.studies.launcher import check_workers
+from tianshou_like.studies.search_space import corners, make_space
+from tianshou_like.studies.sweep import validate
+from tianshou_like.studies.text import check_path, folder_name
 from tianshou_like.training.rundir import RunDir, as_json
 
 __all__ = ["TuneResult", "tune"]
-
-_PLAY_OFF_SEEDS = 3
 
 
 @dataclass(frozen=True)
@@ -39,7 +34,7 @@ class TuneResult:
         settings: The winning trial's keywords for `train`, with those that the search was given.
         config: The file that holds them, for `train --config`.
         trial: That trial's number.
-        score: Its score, which flatters it, as it was picked for that score.
+        score: Its score, which is optimistic, as the trial was picked for it.
         n_trial: The trials in the study.
         seeds: The fresh seeds of the check.
         returns: The best settings' score on each of them; NaN for a run that failed.
@@ -114,7 +109,7 @@ def tune(
     """
     began = time.monotonic()
     require("optuna", "tune")
-    from tianshou_like.experiments.tuning.study import Search, open_study, trial_job
+    from tianshou_like.studies.trials import Search, check_on_seeds, open_study, play_off, trial_job
 
     trials = check_count("trials", trials)
     check_seeds = check_count("check_seeds", check_seeds, 0)
@@ -167,16 +162,16 @@ def tune(
         jobs = [trial_job(start, trial) for trial in ranked[:finalists]]
         place = 0
         if len(jobs) > 1:
-            means = _play_off(jobs, folder / "play-off", workers, progress)
+            means = play_off(jobs, folder / "play-off", workers, progress)
             say("play-off: " + ", ".join(f"trial {t.number} {mean:.1f}" for t, mean in zip(ranked, means)))
             place = means.index(max(means))
         best, path = ranked[place], folder / "best.toml"
         found = given | best.user_attrs["settings"]
         table = {"algorithm": start.algorithm, "env": start.env, **found}
-        write_text(path, "".join(f"{key} = {as_toml(key, value)}\n" for key, value in table.items()))
+        write_text(path, as_toml(table))
 
         seeds = tuple(range(start.seed + 1, start.seed + 1 + check_seeds))
-        returns = _check([jobs[place], rival], seeds, folder / "check", workers, progress)
+        returns = check_on_seeds([jobs[place], rival], seeds, folder / "check", workers, progress)
     assert best.value is not None
     return TuneResult(found, path, best.number, best.value, n_trial, seeds, *returns)
 
@@ -199,30 +194,9 @@ def _starting_point(
     seed = check_count("seed", given.pop("seed", 0), 0)
     given = as_json(as_plain("settings", given | own_settings | settings))
     algorithm, given = settle_auto(algorithm, env, given)
-    as_toml("settings", given)  # so that best.toml can be written at the end
+    as_toml(given)  # so that best.toml can be written at the end
     job = Job(algorithm, env, seed, given, f"{algorithm_label(policy_class(algorithm))} start")
     given[job.unit.budget] = job.budget()
     if given.get("eval_every", 0) is None:
         raise UsageError("trials are scored by their evaluations, so eval_every cannot be none")
     return given, replace(job, settings=given)
-
-
-def _play_off(finalists: list[Job], folder: Path, workers: int, progress: bool) -> list[float]:
-    """Each one's mean score on seeds that are neither the search's nor the check's; -inf if a run failed."""
-    seeds = [derive_seed(finalists[0].seed, "play-off", i) % 2**31 for i in range(_PLAY_OFF_SEEDS)]
-    means = map(statistics.fmean, _check(finalists, seeds, folder, workers, progress))
-    return [-math.inf if math.isnan(mean) else mean for mean in means]
-
-
-def _check(
-    variants: list[Job], seeds: Sequence[int], folder: Path, workers: int, progress: bool
-) -> list[tuple[float, ...]]:
-    """Each variant's score on each seed."""
-    rows = [[replace(variant, seed=seed) for seed in seeds] for variant in variants]
-    jobs = [job for row in rows for job in row]
-    failures = run_sweep(jobs, folder, workers=workers, keep_checkpoints=False, progress=progress)
-    failed = [job for job, _ in failures]
-    return [
-        tuple(math.nan if job in failed else final_return(folder / job.folder, job.budget()) for job in row)
-        for row in rows
-    ]

@@ -1,4 +1,4 @@
-"""Text that people wrote or will read: files as editors save them, and names for settings and folders."""
+"""Reading text files, and showing settings as text in names and messages. It imports no torch."""
 
 import hashlib
 import json
@@ -12,18 +12,14 @@ from tianshou_like.core.errors import FileFormatError, UsageError
 
 
 def read_text(path: Path) -> str:
-    """A text file with "\\n" for line ends, whichever byte-order mark and line ends it was saved with."""
+    """A UTF-8 file, with or without a byte-order mark, and with "\\n" for any kind of line end."""
     if not path.is_file():
         raise UsageError(f"{path} is a directory, not a file" if path.is_dir() else f"{path} does not exist")
-    data = path.read_bytes()
     try:
-        text = data.decode(json.detect_encoding(data))
+        return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise FileFormatError(
-            f"{path}, line {line}: this is not UTF-8 text; save the file as UTF-8"
-        ) from None
-    return re.sub(r"\r\n?", "\n", text)
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise FileFormatError(f"{path}, line {line}: this is not UTF-8 text; save it as UTF-8") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -68,7 +64,7 @@ def _show_items(table: Mapping[str, Any]) -> str:
 
 
 def folder_name(name: str) -> str:
-    """One harmless path component for `name`. A digest keeps apart the names that had to be altered."""
+    """`name` as one safe path component. A name that had to be altered gets a hash, to keep it unique."""
     plain = name.replace(" ", "+")
     safe = re.sub(r"^[.-]|[^A-Za-z0-9_.,=+-]", "_", plain)[:100]
     if safe and safe == plain and "+" not in name:

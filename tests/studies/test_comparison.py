@@ -3,11 +3,7 @@
 import numpy as np
 import pytest
 
-from tianshou_like.experiments.report.statistics import (
-    estimate,
-    interquartile_mean,
-    probability_of_improvement,
-)
+from tianshou_like.studies.comparison import estimate, interquartile_mean, probability_of_improvement
 
 
 def envs(*scores):

@@ -6,19 +6,18 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tianshou_like.core.errors import UsageError, check_count, check_flag, check_number, unknown
 from tianshou_like.core.files import PathLike
-from tianshou_like.experiments.plain import COUNTS, as_plain, as_toml, clean_table, read_toml
 from tianshou_like.experiments.settings import policy_class, unit_of
-from tianshou_like.experiments.text import show
 from tianshou_like.learning.settings import search_space
+from tianshou_like.studies.config import COUNTS, as_plain, as_toml, clean_table, read_toml
+from tianshou_like.studies.text import show
 from tianshou_like.training.rundir import as_json
 from tianshou_like.training.units import UPDATES
 
 if TYPE_CHECKING:
     import optuna
 
-__all__ = ["Choice", "Range", "Space", "corners", "make_space", "suggest"]
 
-_THE_TEST = (
+_NOT_SEARCHABLE = (
     *("total_steps", "total_updates", "dataset"),
     *("eval_every", "eval_episodes", "target_return", "test_env", "test_env_kwargs"),
 )
@@ -99,7 +98,7 @@ def make_space(
         for name in table:
             if name not in defaults:
                 raise UsageError(f"{name} is not a setting of {algorithm}")
-            if name in _THE_TEST:
+            if name in _NOT_SEARCHABLE:
                 raise UsageError(f"{name} cannot be searched, as it decides how trials are compared")
         space = {
             name: _dimension(name, entry, name in COUNTS or type(defaults[name]) is int)
@@ -141,7 +140,7 @@ def _dimension(name: str, entry: Any, whole: bool) -> Choice | Range:
             values = as_json(entry)
         except TypeError:
             raise UsageError(f"the values of {name} must be plain data, got {entry!r:.80}") from None
-        as_toml(name, values)  # any of them may win, and be written to best.toml
+        as_toml({name: values})  # any of them may win, and be written to best.toml
         return Choice(list({show(value): value for value in values}.values()))
     if not (isinstance(entry, dict) and {"low", "high"} <= entry.keys() <= {"low", "high", "log"}):
         raise UsageError(f"{name} must be {_FORMS}, got {entry!r}")

@@ -1,1 +1,0 @@
-"""Curves, tables and statistics from run directories. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Studies of many runs: sweeps, searches for settings, and reports."""
