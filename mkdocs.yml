@@ -1,7 +1,7 @@
 site_name: tianshou_like
 site_dir: build/site
 use_directory_urls: false # so that the pages also open from the disk
-hooks: [docs/hooks.py] # adds the front page, the API reference and the menu
+hooks: [docs/hooks.py] # adds the front page, the changelog, the API reference and the menu
 exclude_docs: |
   *.py
   __pycache__/

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-RELEASE = "c5a4ad4"  # 0.1.0
+RELEASE = "c6cfae0"  # the latest release
 MLP_WORKS = ("sac", "td3", "ppo", "dqn")
 RELEASED_WORKS = (*MLP_WORKS, "lstm", "pong")
 CONTRIB_WORKS = ("tqc", "crossq", "qrdqn", "qrdqn-zoo", "trpo")

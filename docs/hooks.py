@@ -1,4 +1,4 @@
-"""MkDocs hooks: the README as the front page, the API reference, linked source files, and the menu."""
+"""MkDocs hooks: the README and the changelog as pages, the API reference, linked sources, and the menu."""
 
 import posixpath
 import re
@@ -10,6 +10,7 @@ from mkdocs.structure.files import File, InclusionLevel
 ROOT = Path(__file__).resolve().parent.parent
 LINK = re.compile(r"\]\((?!https?:|#)([^)#\s]+)")
 LANGUAGES = {".py": "python", ".toml": "toml"}
+ROOT_PAGES = {"index.md": ROOT / "README.md", "changelog.md": ROOT / "CHANGELOG.md"}
 
 
 def on_config(config):
@@ -24,11 +25,13 @@ def on_config(config):
         {"Manual": manual},
         {"Algorithms": algorithms},
         {"API reference": list(reference.pages())},
+        {"Changelog": "changelog.md"},
     ]
 
 
 def on_files(files, config):
-    for uri, text in {"index.md": _read(ROOT / "README.md"), **reference.pages()}.items():
+    root_pages = {uri: _read(path) for uri, path in ROOT_PAGES.items()}
+    for uri, text in (root_pages | reference.pages()).items():
         files.append(File.generated(config, uri, content=text))
     for path in sorted(_linked_sources()):
         unlisted = InclusionLevel.NOT_IN_NAV
@@ -38,7 +41,7 @@ def on_files(files, config):
 def on_page_markdown(markdown, page, **others):
     """Point the links that were written for the repository at the site's pages."""
     uri = page.file.src_uri
-    source = ROOT / "README.md" if uri == "index.md" else ROOT / "docs" / uri
+    source = ROOT_PAGES.get(uri, ROOT / "docs" / uri)
     if not source.exists():  # generated, and so linked for the site already
         return markdown
 
@@ -51,15 +54,16 @@ def on_page_markdown(markdown, page, **others):
 
 def _uri(path):
     """Where the site shows a file or a folder of the repository."""
-    if path == ROOT / "README.md":
-        return "index.md"
+    for uri, source in ROOT_PAGES.items():
+        if path == source:
+            return uri
     if path.is_relative_to(ROOT / "docs"):
         return path.relative_to(ROOT / "docs").as_posix()
     return posixpath.join("source", f"{path.relative_to(ROOT).as_posix()}.md")
 
 
 def _linked_sources():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
+    pages = [*ROOT_PAGES.values(), *ROOT.glob("docs/**/*.md")]
     linked = {(page.parent / target).resolve() for page in pages for target in LINK.findall(_read(page))}
     return {path for path in linked if path.exists() and _uri(path).startswith("source/")}
 
