@@ -31,7 +31,7 @@ def test_small_parts_give_the_steps_of_one_part(kind, with_next, tmp_path, monke
     whole = import_dataset(path).transitions()
     first = arrays("d4rl", with_next)["observations"][0 if kind == "d4rl" else 25 :]
     assert whole.obs[0].tolist() in first[:2].tolist()
-    monkeypatch.setattr("tianshou_like.data.datasets.file_rows._BLOCK_BYTES", 24)
+    monkeypatch.setattr("tianshou_like.data.datasets.steps._BLOCK_BYTES", 24)
     for chunk_bytes in (1, 400):
         monkeypatch.setattr("tianshou_like.data.datasets.steps._CHUNK_BYTES", chunk_bytes)
         np.testing.assert_equal(vars(import_dataset(path).transitions()), vars(whole))

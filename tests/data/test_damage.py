@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from tests.data.steps import assert_same, counting, make
-from tests.data.test_buffer_file import EVERYTHING, header, wrapped
+from tests.data.test_file import EVERYTHING, header, wrapped
 from tianshou_like.core import hdf5
 from tianshou_like.core.errors import FileFormatError
-from tianshou_like.core.files import blaming
+from tianshou_like.core.files import blaming, running_user_code
 from tianshou_like.core.state import read_state, write_state
 from tianshou_like.data import CachedReplayBuffer, import_dataset
 
@@ -112,7 +112,7 @@ def test_errors_of_a_users_code_and_of_the_system_stay_what_they_are(path):
         def bind(self, *spaces):
             self.cuont += 1
 
-    with pytest.raises(KeyError, match="cuont") as caught, blaming(path):
+    with pytest.raises(KeyError, match="cuont") as caught, blaming(path), running_user_code():
         set_state({"count": 1})
     assert str(path) in caught.value.__notes__[0]
     wrapped().save_hdf5(path)

@@ -9,7 +9,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
 from tests.data.steps import NUMBER, assert_same, counting, each_row_once, make, seen
-from tests.data.test_buffer_file import EVERYTHING, wrapped
+from tests.data.test_file import EVERYTHING, wrapped
 from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import DivergenceError, UsageError
 from tianshou_like.core.settings import declared

@@ -5,7 +5,7 @@ import pytest
 
 from tests.data.steps import counting, each_row_once, make, seen
 from tianshou_like.core.errors import DivergenceError, UsageError
-from tianshou_like.data.sampling import draw_by_priority
+from tianshou_like.data.read_kernels import draw_by_priority
 
 
 @pytest.mark.parametrize("size", [1, 3, 4096])

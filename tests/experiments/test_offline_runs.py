@@ -195,7 +195,7 @@ def test_a_trainer_takes_a_buffer_in_the_place_of_a_collector(data, tmp_path):
 
 
 def test_observations_are_standardised_by_the_whole_dataset_once(data, tmp_path, monkeypatch):
-    monkeypatch.setattr("tianshou_like.data.offline._CHUNK_BYTES", 1000)
+    monkeypatch.setattr("tianshou_like.data.storage._CHUNK_BYTES", 1000)
     obs = tl.import_dataset(data).transitions().obs.astype(np.float64)
     train("td3", None, data, normalize_obs=True, run_dir=tmp_path)
     again = train("td3", None, record(PENDULUM, seed=1), normalize_obs=True, init_from=tmp_path).policy

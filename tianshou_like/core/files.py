@@ -4,8 +4,6 @@ import errno
 import glob
 import os
 import secrets
-import sys
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,8 +18,6 @@ _MALFORMED = (
     *(OSError, LookupError, ValueError, TypeError),
     *(RuntimeError, ArithmeticError, AttributeError, AssertionError),
 )
-# The packages that interpret our files. An error from any other code says nothing about a file.
-_READERS = {"tianshou_like", "gymnasium", "h5py", "numpy", "tensorboard", "torch", *sys.stdlib_module_names}
 
 
 @contextmanager
@@ -69,10 +65,11 @@ def naming(path: PathLike) -> Iterator[None]:
 
 
 @contextmanager
-def blaming(path: PathLike) -> Iterator[None]:
+def blaming(path: PathLike, *, usage_errors: bool = False) -> Iterator[None]:
     """Report what goes wrong while using the contents of `path` as a fault of that file.
 
-    A system error, and one from a user's own code such as an overridden `set_state`, stays what it is.
+    A system error stays what it is, and so does one from a block of `running_user_code`. A UsageError does
+    too, unless `usage_errors` says that all of the block's input comes from the file.
     """
     try:
         yield
@@ -80,24 +77,31 @@ def blaming(path: PathLike) -> Iterator[None]:
         if str(error).startswith(os.fspath(path)):
             raise
         raise FileFormatError(f"{path}: {error}") from error
-    except UsageError:
-        raise
+    except UsageError as error:
+        if not usage_errors:
+            raise
+        raise FileFormatError(f"{path} cannot be loaded: {error}") from error
     except _MALFORMED as error:
-        if not is_due_to_contents(error):
+        if is_system_error(error) or getattr(error, "from_user_code", False):
             error.add_note(f"This happened while loading {path}.")
             raise
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise FileFormatError(f"{path} is damaged: {cause}") from error
 
 
-def is_due_to_contents(error: Exception) -> bool:
-    """Whether a file's contents can be blamed for `error`, which is being handled."""
-    # A wrong offset or length in a file gives EINVAL or EOVERFLOW.
-    if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL, errno.EOVERFLOW):
-        return False
-    callers = {frame for frame, _ in traceback.walk_stack(None)}
-    called = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame not in callers]
-    return all(frame.f_globals.get("__name__", "").partition(".")[0] in _READERS for frame in called)
+@contextmanager
+def running_user_code() -> Iterator[None]:
+    """Keep an enclosing `blaming` from taking an error in a user's hook for damage to the file."""
+    try:
+        yield
+    except Exception as error:
+        vars(error)["from_user_code"] = True
+        raise
+
+
+def is_system_error(error: Exception) -> bool:
+    """Whether the system is at fault, and not a file's contents. Wrong offsets give EINVAL or EOVERFLOW."""
+    return isinstance(error, OSError) and error.errno not in (None, errno.EINVAL, errno.EOVERFLOW)
 
 
 def _sync(path: Path, flags: int) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 
 from tianshou_like.core import interrupts
 from tianshou_like.core.errors import FileFormatError, check_memory
-from tianshou_like.core.files import PathLike, blaming, is_due_to_contents, replacing
+from tianshou_like.core.files import PathLike, blaming, is_system_error, replacing
 from tianshou_like.core.tree import Array
 
 _PREFIX = "tianshou_like."
@@ -67,7 +67,7 @@ def _open(path: Path) -> h5py.File:
             return h5py.File(path, "r", locking=locking)
         except OSError as error:
             errors.append(error)
-    if not is_due_to_contents(errors[0]):
+    if is_system_error(errors[0]):
         raise errors[0]
     raise FileFormatError(f"{path} is cut off, damaged or still being written: {errors[0]}") from errors[0]
 

@@ -2,10 +2,9 @@
 
 from tianshou_like.data.batch import Batch
 from tianshou_like.data.buffer import CachedReplayBuffer
-from tianshou_like.data.datasets import export_minari, import_dataset
+from tianshou_like.data.datasets import describe, export_minari, import_dataset
 from tianshou_like.data.hindsight import Hindsight
-from tianshou_like.data.sampler import BufferView, Sampler
-from tianshou_like.data.summary import describe
+from tianshou_like.data.samplers import BufferView, Sampler
 
 __all__ = [
     "Batch",

@@ -6,8 +6,6 @@ import numpy as np
 
 from tianshou_like.core.tree import Array, Tree, tree_leaves, tree_map
 
-__all__ = ["Batch"]
-
 
 class Batch:
     """Steps as columns, read by attribute. `batch[rows]` selects rows and `batch["name"]` a field.

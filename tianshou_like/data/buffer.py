@@ -12,14 +12,14 @@ from gymnasium import Space
 from tianshou_like.core import hdf5
 from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import UsageError, check_count, check_number
-from tianshou_like.core.files import PathLike
+from tianshou_like.core.files import PathLike, blaming, running_user_code
 from tianshou_like.core.seeding import generator, resolve_seed
 from tianshou_like.core.settings import declared, document_settings, init_settings, setting, settings_of
 from tianshou_like.core.state import read_state, write_state
-from tianshou_like.data import buffer_file, relabel, replay, transfer
+from tianshou_like.data import edits, file
 from tianshou_like.data.batch import Batch
 from tianshou_like.data.layout import SPACES, Layout, check_columns, check_info_keys, check_obs_dtype
-from tianshou_like.data.sampler import BufferView, Sampler, check_sample, describe_sampler, restore_sampler
+from tianshou_like.data.samplers import BufferView, Sampler, check_sample, describe_sampler, restore_sampler
 from tianshou_like.data.storage import Storage
 
 _SAMPLER = "sampler_state"  # the group in a file
@@ -169,7 +169,7 @@ class CachedReplayBuffer:
             self.sampler.check_spaces(observation_space, action_space)
         storage = self._storage
         if storage is not None and storage.spaces_inferred:
-            transfer.check_contents(storage, observation_space, action_space)
+            edits.check_contents(storage, observation_space, action_space)
         else:
             self._check_spaces_unedited()
             for name, given in spaces.items():
@@ -269,8 +269,9 @@ class CachedReplayBuffer:
         if self.sampler is not None:
             view = BufferView(storage, self._rng, n_step, gamma, exponent, clip)
             return check_sample(self.sampler.sample(view, batch_size), self.sampler, view)
-        rows, extras = replay.draw(storage, self._rng.random(batch_size), exponent)
-        batch = replay.read(storage, rows, n_step, gamma, clip)
+        rows, extras = storage.draw(self._rng.random(batch_size), exponent)
+        batch = Batch()
+        batch.__dict__ = storage.read(rows, n_step, gamma, clip)  # faster than passing keywords
         batch.__dict__.update(extras)
         return batch
 
@@ -285,7 +286,7 @@ class CachedReplayBuffer:
             raise UsageError("update_priorities needs a buffer with prioritized=True that holds steps")
         if not (isinstance(batch, Batch) and "row_index" in batch and "row_serial" in batch):
             raise UsageError("update_priorities takes the Batch that sample returned")
-        replay.update_priorities(self._storage, batch, td_errors, self.alpha)
+        edits.update_priorities(self._storage, batch, td_errors, self.alpha)
 
     def reset_top_priority(self) -> None:
         """Give new steps the highest priority now stored, or else 1, instead of the highest ever set."""
@@ -306,7 +307,7 @@ class CachedReplayBuffer:
         """
         batch_size = check_count("batch_size", batch_size)
         if self._storage is not None:
-            relabel.set_rewards(self._storage, rewards, batch_size)
+            edits.set_rewards(self._storage, rewards, batch_size)
         elif not callable(rewards) and np.size(rewards):
             raise UsageError(f"got {np.size(rewards):,} rewards for a buffer that holds no steps")
 
@@ -314,8 +315,7 @@ class CachedReplayBuffer:
         """Every step, by env and then time. The extra `last` marks rows whose successor does not follow."""
         if self._storage is None:
             return Batch()
-        rows = self._storage.rows()
-        return Batch(**self._storage.gather(rows, rows), last=self._storage.is_last(rows))
+        return self._storage.steps(self._storage.rows())
 
     def episodes(self) -> list[Batch]:
         """`transitions()`, split after each `last`. A run of steps may lack its episode's start or end."""
@@ -346,8 +346,8 @@ class CachedReplayBuffer:
             if other._storage is None or other.observation_space is None or other.action_space is None:
                 raise UsageError("a buffer that holds steps cannot drop its spaces")
             if "observation_space" in options or "action_space" in options:
-                transfer.check_contents(self._storage, other.observation_space, other.action_space)
-            transfer.copy_newest(self._storage, other._storage)
+                edits.check_contents(self._storage, other.observation_space, other.action_space)
+            edits.copy_newest(self._storage, other._storage)
         return other
 
     def save_hdf5(self, path: PathLike, *, compression: str | None = None) -> None:
@@ -357,37 +357,36 @@ class CachedReplayBuffer:
             path: The file to write.
             compression: None, "gzip" or "lzf".
         """
-        with hdf5.create_file(path) as file:
-            self.write_to(file, compression=compression)
+        with hdf5.create_file(path) as group:
+            self.write_to(group, compression=compression)
 
     @classmethod
     def load_hdf5(cls, path: PathLike) -> Self:
         """The buffer that `save_hdf5` wrote to `path`, exactly as it was."""
-        with hdf5.open_file(path) as file:
-            return cls.read_from(file)
+        with hdf5.open_file(path) as group:
+            return cls.read_from(group)
 
     def write_to(self, group: h5py.Group, *, compression: str | None = None) -> None:
         """Like `save_hdf5` with the same `compression`, into an empty `group` of an open file."""
         self._check_spaces_unedited()
-        settings = {name: getattr(self, name) for name in declared(CachedReplayBuffer)}
-        settings |= dict.fromkeys(SPACES) if self._storage is None else {}
-        del settings["sampler"]
-        header = buffer_file.Header(settings, self._rng.bit_generator.state, self.env_spec_json)
-        buffer_file.write(group, header, self._storage, compression)
+        settings = {name: getattr(self, name) for name in declared(CachedReplayBuffer) if name != "sampler"}
+        extras = {"generator": self._rng.bit_generator.state, "env_spec_json": self.env_spec_json}
+        file.write(group, settings, extras, self._storage, compression)
         if (sampler := describe_sampler(self.sampler)) is not None:
             write_state(group.create_group(_SAMPLER), sampler)
 
     @classmethod
     def read_from(cls, group: h5py.Group) -> Self:
         """The buffer that `write_to` wrote to `group`."""
-        with buffer_file.reading(group) as stored:
-            header = buffer_file.read_header(group, stored)
-            buffer = cls(**header.settings)
-            buffer._rng.bit_generator.state = header.generator
+        with blaming(group.file.filename, usage_errors=True):
+            header = file.read_header(group)
+            with running_user_code():
+                buffer = cls(**header["settings"])
+            buffer._rng.bit_generator.state = header["generator"]
             buffer._is_seeded = True
-            buffer.env_spec_json = header.env_spec_json
+            buffer.env_spec_json = header.get("env_spec_json")
             if buffer._storage is not None:
-                buffer_file.read_steps(group, stored, buffer._storage)
+                file.read_steps(group, header, buffer._storage)
         return buffer
 
     def restore_from(self, group: h5py.Group) -> None:
@@ -407,7 +406,7 @@ class CachedReplayBuffer:
         saved.env_spec_json = saved.env_spec_json or self.env_spec_json
         saved.sampler = self.sampler
         if _SAMPLER in group:
-            with buffer_file.reading(group):
+            with blaming(group.file.filename):
                 saved_sampler = read_state(hdf5.member(group, _SAMPLER))
             restore_sampler(self.sampler, saved_sampler)
         vars(self).update(vars(saved))

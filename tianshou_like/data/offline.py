@@ -1,4 +1,4 @@
-"""A buffer as a fixed dataset: fitting it to an env, telling it from other data, and reading it through.
+"""A buffer as a fixed dataset: fitting it to an env, its checksum, and iterating over it.
 
 Everything here goes a chunk at a time, so that it needs little memory beside the buffers.
 """
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import xxhash
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete, MultiBinary
+from gymnasium.spaces import Box
 
 from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.core.settings import declared
@@ -20,23 +20,11 @@ from tianshou_like.core.tree import Array, Tree, tree_leaves
 from tianshou_like.data import ring as r
 from tianshou_like.data.batch import Batch
 from tianshou_like.data.buffer import CachedReplayBuffer, storage_of
+from tianshou_like.data.edits import bounds, shapes_agree
 from tianshou_like.data.layout import Layout
-from tianshou_like.data.sampler import describe_sampler, restore_sampler
+from tianshou_like.data.samplers import describe_sampler, restore_sampler
 from tianshou_like.data.storage import Storage
 
-__all__ = [
-    "action_range",
-    "checksum",
-    "fit_to_spaces",
-    "get_sampling_state",
-    "observations",
-    "set_sampling_state",
-    "stacked",
-    "view_of",
-]
-
-_CHUNK_BYTES = 2**20
-_ONE_NUMBER = {(), (1,)}  # other libraries write one number a step in either shape
 _ROUNDING = 1e-4  # how far past a bound a stored value may lie, as a share of the larger of the bound and 1
 
 
@@ -58,11 +46,8 @@ def stacked(buffer: CachedReplayBuffer, frame_stack: int) -> CachedReplayBuffer:
     source = _steps(buffer)
     settings = {name: getattr(buffer, name) for name in declared(CachedReplayBuffer)}
     other = CachedReplayBuffer(**settings | {"size": len(buffer), "frame_stack": frame_stack})
-    ordered = source.rows()
-    step = _chunk_rows(source)
-    for start in range(0, len(ordered), step):
-        rows = ordered[start : start + step]
-        other.add(Batch(**source.gather(rows, rows), last=source.is_last(rows)))
+    for rows in source.chunks(source.rows()):
+        other.add(source.steps(rows))
     _steps(other).spaces_inferred = source.spaces_inferred
     return other
 
@@ -151,19 +136,10 @@ def _steps(buffer: CachedReplayBuffer) -> Storage:
     return storage
 
 
-def _chunk_rows(storage: Storage) -> int:
-    return max(1, _CHUNK_BYTES // (storage.frame_stack * storage.row_bytes))
-
-
 def _chunks(storage: Storage) -> Iterator[Array]:
-    """The rows in use, in the order in which they lie."""
-    step = _chunk_rows(storage)
-    in_main = storage.ring.state.item(r.IN_MAIN)
-    for start in range(0, in_main, step):
-        yield np.arange(start, min(start + step, in_main))
-    cached = storage.cached_rows()
-    for start in range(0, len(cached), step):
-        yield cached[start : start + step]
+    """The rows in use, by their place in memory. A checksum depends on where these parts end."""
+    yield from storage.chunks(np.arange(storage.ring.state.item(r.IN_MAIN)))
+    yield from storage.chunks(storage.cached_rows())
 
 
 def _range(storage: Storage, name: str) -> tuple[Array, Array]:
@@ -190,14 +166,15 @@ def _check_fields(storage: Storage, root: str, stored_space: Space[Any], space: 
 
 def _misfit(storage: Storage, name: str, stored: Leaf, leaf: Leaf) -> str | None:
     """Why the field `name`, of the space in `stored`, cannot stand for `leaf`."""
-    if stored.shape != leaf.shape and {stored.shape, leaf.shape} != _ONE_NUMBER:
+    if not shapes_agree(stored.shape, leaf.shape):
         return f"has the shape {stored.shape}"
     is_action = name == "act"
     is_float = stored.dtype.kind == "f"
     is_continuous = leaf.dtype.kind == "f"
     if is_action and is_continuous and not is_float:
         return "holds integers"
-    if _is_stated(storage, stored) and stored.space != leaf.space:
+    has_own_bounds = not storage.spaces_inferred and np.isfinite(bounds(stored.space)).any()
+    if has_own_bounds and stored.space != leaf.space:
         are_boxes = isinstance(stored.space, Box) and isinstance(leaf.space, Box)
         if not are_boxes or (is_action and not _has_same_bounds(stored.space, leaf.space)):
             return f"is {stored.space}"
@@ -205,7 +182,7 @@ def _misfit(storage: Storage, name: str, stored: Leaf, leaf: Leaf) -> str | None
         return None  # many envs step outside the bounds of their own observations
     if is_float and not is_continuous and _has_fractions(storage, name):
         return "holds fractions"
-    low, high = _bounds(leaf.space)
+    low, high = bounds(leaf.space)
     lowest, highest = (values.astype(np.float64).ravel() for values in _range(storage, name))
     margin = _ROUNDING if is_continuous else 0.0
     too_low = lowest[low - lowest > margin * np.maximum(1, abs(lowest))]
@@ -218,25 +195,5 @@ def _has_fractions(storage: Storage, name: str) -> bool:
     return any((storage.named[name][rows] % 1).any() for rows in _chunks(storage))
 
 
-def _is_stated(storage: Storage, stored: Leaf) -> bool:
-    """Whether the dataset says more of this field than its arrays show."""
-    if storage.spaces_inferred:
-        return False
-    low, high = _bounds(stored.space)
-    return bool(np.isfinite(low).any() or np.isfinite(high).any())
-
-
 def _has_same_bounds(first: Box, second: Box) -> bool:
-    return np.allclose(_bounds(first), _bounds(second), rtol=_ROUNDING)
-
-
-def _bounds(space: Any) -> tuple[Array, Array]:
-    """The lowest and the highest value of each number in `space`, flat."""
-    if isinstance(space, Box):
-        low, high = space.low, space.high
-    elif isinstance(space, MultiBinary):
-        low, high = np.zeros(space.shape), np.ones(space.shape)
-    else:
-        low = space.start
-        high = space.start + (space.n if isinstance(space, Discrete) else space.nvec) - 1
-    return np.ravel(low).astype(np.float64), np.ravel(high).astype(np.float64)
+    return np.allclose(bounds(first), bounds(second), rtol=_ROUNDING)

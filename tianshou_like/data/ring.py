@@ -1,7 +1,7 @@
 """The kernels that write, move and overwrite rows, and the bookkeeping that they share.
 
-Rows 0 to size - 1 are the main ring, and each env's cache follows. Two invariants carry the rest: an env's
-rows enter and leave the ring in time order, and the newest row of a running episode is in its cache.
+Rows 0 to size - 1 are the main ring, and each env's cache follows. Everything relies on two invariants: an
+env's rows enter and leave the ring in time order, and the newest row of a running episode is in its cache.
 
 Where each frame is stored once, the `obs_next` arrays are a side table of the frames that no row holds:
 final observations, and the history of rows whose predecessors are gone. A *reference* names a frame:
@@ -11,14 +11,16 @@ a row if it is 0 or more, nothing if it is NONE, and the side table's slot `-2 -
 from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 from tianshou_like.core.jit import kernel
 from tianshou_like.core.tree import Array
-from tianshou_like.data.memory import copy, load, store
-
-__all__ = ["Ring", "add_rows", "cut_episodes", "link_rows", "set_priority"]
 
 NONE = -1
+MAX_PRIORITY = 1e30  # keeps the sum of all priorities finite
 
 # A kernel is compiled anew for each integer type that it is passed, so links and addresses are widened.
 _int64: Any = np.int64
@@ -48,7 +50,7 @@ class Ring(NamedTuple):
         state: int64: sizes and cursors.
         envs: int64 (num_envs, 4): each env's cursors.
         links: int32 (rows, 2 or 3): each row's neighbours.
-        serial: int64 (rows,): how many steps were added before each row's, which names it for good.
+        serial: int64 (rows,): how many steps were added before each row's, which identifies it when it moves.
         tree: float64 (2 * rows,), or empty without priorities. Node i is the sum of nodes 2i and 2i + 1,
             the second half holds the rows' priorities, and entry 0 the one that new rows get.
         earlier: int32 (slots,): a reference to the frame before each slot's, or to the next free slot.
@@ -61,6 +63,39 @@ class Ring(NamedTuple):
     serial: Array
     tree: Array
     earlier: Array
+
+
+# Raw memory access, so that one compiled kernel serves columns of every dtype and shape.
+@intrinsic
+def copy(typing: Any, target: Any, source: Any, nbytes: Any) -> Any:
+    """`copy(target, source, nbytes)` copies between two addresses whose ranges do not overlap."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointers = [builder.inttoptr(address, cgutils.voidptr_t) for address in args[:2]]
+        cgutils.raw_memcpy(builder, *pointers, args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
+def load(typing: Any, address: Any, dtype: Any) -> Any:
+    """`load(address, np.float32)` reads one number. The address need not be aligned."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = ir.PointerType(context.get_value_type(signature.return_type))
+        return builder.load(builder.inttoptr(args[0], pointer), align=1)
+
+    return dtype.instance_type(types.int64, dtype), emit
+
+
+@intrinsic
+def store(typing: Any, address: Any, value: Any) -> Any:
+    """`store(address, value)` writes one number in the type that it has."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[1], builder.inttoptr(args[0], ir.PointerType(args[1].type)), align=1)
+
+    return types.void(types.int64, value), emit
 
 
 @kernel
@@ -153,6 +188,14 @@ def set_priority(tree: Array, row: int, priority: float) -> None:
     while node > 1:
         node >>= 1
         tree[node] = tree[2 * node] + tree[2 * node + 1]
+
+
+@kernel
+def set_priorities(tree: Array, rows: Array, priorities: Array) -> None:
+    """Give `rows` their priorities, and new rows the largest seen."""
+    for i in range(len(rows)):
+        set_priority(tree, rows[i], priorities[i])
+        tree[0] = max(tree[0], priorities[i])
 
 
 @kernel
@@ -303,3 +346,29 @@ def _release(state: Array, earlier: Array, frame: int) -> None:
         state[FIRST_FREE] = frame
         state[N_FREE] += 1
         frame = following
+
+
+def reset_slots(ring: Ring, used: int) -> None:
+    """Free every slot but the first `used`, which each hold a frame with none before it."""
+    ring.state[FIRST_FREE] = NONE
+    ring.state[N_FREE] = 0
+    ring.earlier[:used] = NONE
+    free_slots(ring, used)
+
+
+def free_slots(ring: Ring, start: int) -> None:
+    """Put the slots from `start` on at the head of the free list."""
+    slots = np.arange(start, len(ring.earlier))
+    if len(slots):
+        ring.earlier[slots] = np.append(-2 - slots[1:], ring.state[FIRST_FREE])
+        ring.state[FIRST_FREE] = -2 - start
+        ring.state[N_FREE] += len(slots)
+
+
+def chain_slots(ring: Ring, start: int, count: int) -> Array:
+    """Join the slots from `start` into `count` histories, and refer to the newest frame of each."""
+    if not count:
+        return np.zeros(0, np.int64)
+    slots = start + np.arange(count * (ring.state[STACK] - 1)).reshape(count, -1)
+    ring.earlier[slots[:, 1:]] = -2 - slots[:, :-1]
+    return -2 - slots[:, -1]

@@ -4,7 +4,8 @@ Ctrl-C can arrive between any two lines of Python, but not inside a kernel. So a
 of a kernel, or is prepared on the side and takes effect in one assignment.
 """
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -13,15 +14,13 @@ import numpy as np
 
 from tianshou_like.core.errors import UsageError, check_memory
 from tianshou_like.core.tree import Array, Tree
+from tianshou_like.data import read_kernels
 from tianshou_like.data import ring as r
-from tianshou_like.data import side_table
-from tianshou_like.data.layout import Field, Layout
-from tianshou_like.data.sampling import copy_rows, set_priorities, trace_frames
-from tianshou_like.data.validation import cast, convert, plan_for
-
-__all__ = ["Storage"]
+from tianshou_like.data.batch import Batch
+from tianshou_like.data.layout import Field, Layout, cast, convert, plan_for
 
 _AT_LAST_STEP = ("obs_next", "terminated", "truncated", "mask_next", "life_lost")
+_CHUNK_BYTES = 2**20
 _MOST_PLANNED_ROWS = 1024
 _SMALL_BATCH_BYTES = 2**20
 
@@ -78,7 +77,7 @@ class Storage:
         )
         ring.envs[:, r.TAIL] = r.NONE
         ring.tree[:1] = 1.0
-        side_table.reset(ring, 0)
+        r.reset_slots(ring, 0)
         self._adopt(
             layout, [self._allocate(i, field, reserve) for i, field in enumerate(layout.fields)], ring
         )
@@ -142,7 +141,7 @@ class Storage:
         ring, arrays = self._with_empty_side(ring, used)
         for column, frames in zip(self.side, self.frames(self.trace(tails[running], depth))):
             arrays[column][:used] = frames.reshape(used, *frames.shape[2:])
-        envs[running, r.TAIL] = side_table.chain(ring, 0, len(running))
+        envs[running, r.TAIL] = r.chain_slots(ring, 0, len(running))
         self._adopt(self.layout, arrays, ring)
 
     def change_layout(self, layout: Layout) -> None:
@@ -170,7 +169,7 @@ class Storage:
             self._check_fits(self.layout, len(self.ring.earlier), prioritized=True)
             tree = np.zeros(2 * self.capacity)
             tree[0] = 1.0
-            set_priorities(tree, self.rows(), np.ones(len(self)))
+            r.set_priorities(tree, self.rows(), np.ones(len(self)))
             self.ring = self.ring._replace(tree=tree)
 
     def main_spans(self) -> list[range]:
@@ -200,7 +199,7 @@ class Storage:
 
     @cached_property
     def span_index(self) -> tuple[Array, Array]:
-        """The `spans` and `indexed` that `walking.move_rows` keeps. Only a sampler pays for their memory."""
+        """The `spans` and `indexed` that `move_rows` keeps. Only a sampler pays for their memory."""
         return np.zeros((self.size, 2), np.int32), np.zeros(1, np.int64)
 
     def take(self, column: int, rows: Array) -> Array:
@@ -208,6 +207,58 @@ class Storage:
         if column not in self.side:
             return self.arrays[column].take(rows, 0)
         return self._frames_of([column], self._next_frames(rows))[0]
+
+    def draw(self, uniform: Array, beta: float | None) -> tuple[Array, dict[str, Array]]:
+        """A row for each number in `uniform`, and its extras if it is drawn by priority, with a `beta`."""
+        ring = self.ring
+        rows = np.empty(len(uniform), np.int64)
+        if beta is None:
+            read_kernels.draw_uniformly(ring.state, ring.envs, uniform, rows)
+            return rows, {}
+        weight = np.empty(len(rows), np.float32)
+        read_kernels.draw_by_priority(ring.tree, uniform, beta, rows, weight)
+        return rows, {"weight": weight, "row_index": rows, "row_serial": ring.serial.take(rows)}
+
+    def read(
+        self,
+        rows: Array,
+        n_step: int,
+        gamma: float | None,
+        clip: float | None,
+        outcomes: tuple[Array, Array, Array] | None = None,
+    ) -> dict[str, Tree]:
+        """The fields of `rows` as a sample, with n-step sums. `sum_rewards` describes `outcomes`."""
+        if gamma is None and clip is None and outcomes is None:
+            return self.gather(rows, rows)
+        named, last_rows = self.named, rows.copy()
+        sums, discounts = np.empty(len(rows), np.float32), np.empty(len(rows), np.float32)
+        read_kernels.sum_rewards(
+            self.ring.links,
+            named["rew"],
+            named["terminated"],
+            named.get("life_lost"),
+            last_rows,
+            n_step if n_step < self.capacity else self.capacity,  # the kernel counts in 64 bits
+            1.0 if gamma is None else gamma,
+            math.inf if clip is None else clip,
+            sums,
+            discounts,
+            outcomes,
+        )
+        fields = self.gather(rows, last_rows)
+        fields["rew"] = sums
+        if gamma is not None:
+            fields["discount"] = discounts
+        return fields
+
+    def steps(self, rows: Array) -> Batch:
+        """Copy out `rows` as they are stored, with the extra `last` where one has no successor."""
+        return Batch(**self.gather(rows, rows), last=self.is_last(rows))
+
+    def chunks(self, rows: Array) -> Iterator[Array]:
+        """`rows` in parts that take little memory once they are copied out."""
+        step = max(1, _CHUNK_BYTES // (self.frame_stack * self.row_bytes))
+        return (rows[start : start + step] for start in range(0, len(rows), step))
 
     def gather(self, rows: Array, last_rows: Array) -> dict[str, Tree]:
         """Copy out the fields of `rows`, with what follows a step taken from `last_rows`."""
@@ -242,14 +293,16 @@ class Storage:
             record = np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": end})
             self._record = n, record
         block = np.empty(record.itemsize, np.uint8)
-        copy_rows(self.ring.columns, rows, last_rows, block)
+        read_kernels.copy_rows(self.ring.columns, rows, last_rows, block)
         views: Any = np.ndarray((), record, block)
         return [views[name] for name in self.named]
 
     def trace(self, newest: Array, depth: int) -> Array:
         """References to the `depth` frames that end with each of the references `newest`."""
         stacks = np.empty((len(newest), depth), np.int64)
-        trace_frames(self.ring.links, self.ring.earlier, newest.astype(np.int64, copy=False), stacks)
+        read_kernels.trace_frames(
+            self.ring.links, self.ring.earlier, newest.astype(np.int64, copy=False), stacks
+        )
         return stacks
 
     def frames(self, references: Array) -> list[Array]:
@@ -275,7 +328,7 @@ class Storage:
     def _with_empty_side(self, ring: r.Ring, used: int) -> tuple[r.Ring, list[Array]]:
         slots = max(len(ring.earlier), used + ring.state.item(r.RESERVE))
         ring = ring._replace(state=ring.state.copy(), earlier=np.zeros(slots, np.int32))
-        side_table.reset(ring, used)
+        r.reset_slots(ring, used)
         return ring, self._with_new_side(slots)
 
     def _with_new_side(self, slots: int) -> list[Array]:
@@ -292,7 +345,7 @@ class Storage:
             slots = before + max(missing, before // 2)
             ring = self.ring._replace(state=self.ring.state.copy(), earlier=np.zeros(slots, np.int32))
             ring.earlier[:before] = self.ring.earlier
-            side_table.free_from(ring, before)
+            r.free_slots(ring, before)
             arrays = self._with_new_side(slots)
             for column in self.side:
                 arrays[column][:before] = self.arrays[column]

@@ -1,19 +1,21 @@
-"""Other libraries' datasets, in and out. Nothing is ever unpickled."""
+"""Importing, exporting and describing datasets. Nothing is ever unpickled."""
 
 import warnings
 from pathlib import Path
 
+import numpy as np
+
 from tianshou_like.core import hdf5
-from tianshou_like.core.errors import FileFormatError
-from tianshou_like.core.files import PathLike
-from tianshou_like.data.buffer import CachedReplayBuffer
+from tianshou_like.core.errors import FileFormatError, UsageError
+from tianshou_like.core.files import PathLike, blaming
+from tianshou_like.data.buffer import CachedReplayBuffer, storage_of
 from tianshou_like.data.datasets.d4rl import read_d4rl
-from tianshou_like.data.datasets.minari import find_minari_file, read_minari
-from tianshou_like.data.datasets.minari_export import export_minari
+from tianshou_like.data.datasets.minari import export_minari, find_minari_file, read_minari
 from tianshou_like.data.datasets.steps import to_buffer
 from tianshou_like.data.datasets.tianshou import read_tianshou
+from tianshou_like.data.storage import Storage
 
-__all__ = ["export_minari", "import_dataset"]
+__all__ = ["describe", "export_minari", "import_dataset"]
 
 
 def import_dataset(path: PathLike) -> CachedReplayBuffer:
@@ -33,7 +35,7 @@ def read_dataset(path: PathLike, *, compact: bool) -> CachedReplayBuffer:
     path = Path(path).expanduser()
     if path.is_dir():
         path = find_minari_file(path)
-    with hdf5.open_file(path) as file:
+    with hdf5.open_file(path) as file, blaming(path, usage_errors=True):
         kind, names = hdf5.kind_of(file), set(file)
         if kind == "checkpoint" and "buffer" not in names:
             raise FileFormatError(
@@ -55,3 +57,44 @@ def read_dataset(path: PathLike, *, compact: bool) -> CachedReplayBuffer:
     if doubts:
         warnings.warn(f"{path}: {'; '.join(doubts)}", stacklevel=3)
     return buffer
+
+
+def describe(buffer: CachedReplayBuffer) -> str:
+    """A few lines on the steps, episodes, spaces and fields of `buffer`."""
+    if not isinstance(buffer, CachedReplayBuffer):
+        raise UsageError(f"describe takes a CachedReplayBuffer, got a {type(buffer).__name__}")
+    storage = storage_of(buffer)
+    lines = [
+        ("steps", f"{len(buffer):,}"),
+        ("layout", f"size {buffer.size:,}, num_envs {buffer.num_envs}, cache_size {buffer.cache_size:,}"),
+    ]
+    if buffer.prioritized:
+        lines.append(("priorities", f"alpha {buffer.alpha:g}"))
+    if not buffer.store_obs_next:
+        lines.append(("frames", f"each stored once, frame_stack {buffer.frame_stack}"))
+    if storage is not None:
+        source = " (inferred from the data)" if storage.spaces_inferred else ""
+        for label, space in (("observations", buffer.observation_space), ("actions", buffer.action_space)):
+            lines.append((label, " ".join(str(space).split()) + source))
+        fields = [f"{field.name} {field.dtype}{list(field.shape) or ''}" for field in storage.layout.fields]
+        lines.append(("fields", ", ".join(fields)))
+    if storage:
+        lines[1:1] = _episodes(storage)
+    return "\n".join(f"{label:<14}{text}" for label, text in lines)
+
+
+def _episodes(storage: Storage) -> list[tuple[str, str]]:
+    rows = storage.rows()
+    ends = np.flatnonzero(storage.is_last(rows))
+    terminated = storage.named["terminated"][rows[ends]]
+    truncated = storage.named["truncated"][rows[ends]] & ~terminated
+    ended = terminated | truncated
+    counts = f"{terminated.sum():,} terminated, {truncated.sum():,} truncated, {(~ended).sum():,} unfinished"
+    lines = [("episodes", f"{len(ends):,}: {counts}")]
+    if ended.any():
+        starts = np.append(0, ends[:-1] + 1)
+        returns = np.add.reduceat(storage.named["rew"][rows], starts, dtype=np.float64)
+        for label, values in (("return", returns[ended]), ("length", (ends + 1 - starts)[ended])):
+            spread = f"mean {values.mean():.6g}, min {values.min():.6g}, max {values.max():.6g}"
+            lines.append((label, f"{spread} (the stored steps of finished episodes)"))
+    return lines

@@ -9,8 +9,6 @@ from tianshou_like.core.tree import Tree
 from tianshou_like.data.batch import Batch
 from tianshou_like.data.datasets.steps import Steps, as_flags, as_vector, load, open_tree, select
 
-__all__ = ["read_d4rl"]
-
 _REQUIRED = ("observations", "actions", "rewards", "terminals")
 _TIME_LIMITS = ("timeouts", "truncations", "truncated")
 _OPTIONAL = (*_TIME_LIMITS, "episode_terminals", "next_observations")

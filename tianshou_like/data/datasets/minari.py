@@ -1,52 +1,62 @@
-"""Minari's HDF5 datasets: a group for each episode, with one more observation than it has steps."""
+"""Reading and writing Minari's datasets: an HDF5 group an episode, with one more observation than steps."""
 
 import io
 import json
 import math
+import os
 import re
-from collections.abc import Callable
+import secrets
+import shutil
+from collections.abc import Callable, Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import h5py
 import numpy as np
 from gymnasium import Space
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.spaces import Box, Dict, Tuple
 
 from tianshou_like.core import hdf5
-from tianshou_like.core.errors import FileFormatError, check_memory, require
-from tianshou_like.core.spaces import Leaf, assemble, leaves, space_from_json
+from tianshou_like.core.errors import FileFormatError, UsageError, check_memory, require
+from tianshou_like.core.files import PathLike, write_text
+from tianshou_like.core.spaces import Leaf, assemble, leaves, space_from_json, space_to_json
 from tianshou_like.core.tree import Array, Tree, tree_leaves, tree_map
 from tianshou_like.data.batch import Batch
-from tianshou_like.data.buffer import CachedReplayBuffer
+from tianshou_like.data.buffer import CachedReplayBuffer, storage_of
 from tianshou_like.data.datasets.steps import (
     Steps,
     as_flags,
     as_vector,
-    episodes_to_buffer,
+    follows,
     open_tree,
     to_buffer,
 )
+from tianshou_like.data.edits import check_contents
 from tianshou_like.data.layout import SPACES
+from tianshou_like.data.storage import Storage
 
-__all__ = ["MAIN", "METADATA", "find_minari_file", "leaf_name", "read_minari"]
-
-MAIN = "main_data.hdf5"
-METADATA = "metadata.json"
+_MAIN = "main_data.hdf5"
+_METADATA = "metadata.json"
+_DATASET_ID = re.compile(r"([-\w][-\w/]*[-\w]/)?[-\w]+-v\d+")
+_MINARI_VERSION = "0.5.4"  # its loader accepts only versions that it knows; the tests check this one
 
 
 def find_minari_file(folder: Path) -> Path:
     """The HDF5 file of the dataset whose folder, or `data` folder, this is."""
     for data in (folder / "data", folder):
-        if (data / MAIN).is_file():
-            return data / MAIN
-        if (data / METADATA).is_file():
-            raise FileFormatError(f"{data} has no {MAIN}; only Minari's 'hdf5' data format can be read")
-    raise FileFormatError(f"{folder} is a directory, but not a Minari dataset: it has no data/{MAIN}")
+        if (data / _MAIN).is_file():
+            return data / _MAIN
+        if (data / _METADATA).is_file():
+            raise FileFormatError(f"{data} has no {_MAIN}; only Minari's 'hdf5' data format can be read")
+    raise FileFormatError(f"{folder} is a directory, but not a Minari dataset: it has no data/{_MAIN}")
 
 
 def read_minari(file: h5py.File, path: Path, *, store_obs_next: bool) -> CachedReplayBuffer:
     """The episodes in `file`, in the order of their numbers, as those of one env."""
-    beside = path.with_name(METADATA)
+    beside = path.with_name(_METADATA)
     metadata = json.loads(beside.read_bytes()) if beside.is_file() else file.attrs  # as before Minari 0.5
     spaces = None
     if all(name in metadata for name in SPACES):
@@ -64,16 +74,20 @@ def read_minari(file: h5py.File, path: Path, *, store_obs_next: bool) -> CachedR
     cache.min_size = cache.initial_size = cache.max_size = 2**18
     cache.set_initial_size = True
     file.id.set_mdc_config(cache)
-    env_spec_json = metadata.get("env_spec")
-    episodes = (_read_episode(file, name, spaces, claim) for name in names)
-    if spaces is not None:
-        n_step = sum(hdf5.dataset(file, f"{name}/rewards").size for name in names)
-        batches = (Batch(**rows) for rows in episodes)
-        return episodes_to_buffer(batches, n_step, spaces, env_spec_json, store_obs_next=store_obs_next)
-    if not names:
+    n_step = sum(hdf5.dataset(file, f"{name}/rewards").size for name in names)
+    if not n_step:
         raise FileFormatError("holds no steps")
-    rows = Batch(**tree_map(lambda *parts: np.concatenate(parts), *episodes))  # to infer the spaces from
-    return to_buffer(Steps(rows, env_spec_json=env_spec_json), store_obs_next=store_obs_next)[0]
+    episodes = (_read_episode(file, name, spaces, claim) for name in names)
+    if spaces is None:  # they are inferred from all episodes together
+        rows = Batch(**tree_map(lambda *parts: np.concatenate(parts), *episodes))
+        buffer, _ = to_buffer(Steps(rows), store_obs_next=store_obs_next)
+    else:
+        buffer = CachedReplayBuffer(n_step, store_obs_next=store_obs_next)
+        buffer.bind(*spaces)
+        for episode in episodes:
+            buffer.add(Batch(**episode))
+    buffer.env_spec_json = metadata.get("env_spec")
+    return buffer
 
 
 def _read_episode(
@@ -110,7 +124,7 @@ def _read_episode(
 
 
 def _read_leaf(group: h5py.Group, root: str, leaf: Leaf, claim: Callable[[float], None]) -> Array:
-    name = leaf_name(root, leaf)
+    name = _leaf_name(root, leaf)
     stored = hdf5.member(group, name)
     image = leaf.dtype == np.uint8 and len(leaf.shape) in (2, 3)
     if not (image and isinstance(stored, h5py.Dataset) and stored.ndim in (1, 2)):
@@ -131,7 +145,7 @@ def _read_leaf(group: h5py.Group, root: str, leaf: Leaf, claim: Callable[[float]
     return frames
 
 
-def leaf_name(root: str, leaf: Leaf) -> str:
+def _leaf_name(root: str, leaf: Leaf) -> str:
     """Where an episode's group holds `leaf` of its observations or actions."""
     return "/".join([root, *(key if isinstance(key, str) else f"_index_{key}" for key in leaf.path)])
 
@@ -148,3 +162,118 @@ def _from_minari(data: dict[str, Any]) -> dict[str, Any]:
     if data["type"] not in ("Box", "Discrete", "MultiDiscrete", "MultiBinary"):
         raise FileFormatError(f"has a {data['type']} space, and a buffer holds only arrays of a fixed size")
     return {"dtype": "int64", "start": None if data["type"] == "MultiDiscrete" else 0} | data
+
+
+def export_minari(
+    buffer: CachedReplayBuffer,
+    path: PathLike,
+    *,
+    dataset_id: str | None = None,
+    env: str | EnvSpec | gym.Env[Any, Any] | None = None,
+) -> None:
+    """Write a buffer's steps as a Minari dataset, which appears whole or not at all.
+
+    Args:
+        buffer: The steps. Each linked run of them becomes an episode; extras and `info` are not written.
+        path: The dataset's folder, which must not exist yet or be empty.
+        dataset_id: Its name in Minari, as "namespace/name-v0"; by default made from the folder's name.
+        env: What Minari's `recover_environment` should build: a Gymnasium id, a spec, or an env from
+            `gymnasium.make`. By default the buffer's `env_spec_json`, if it has one.
+    """
+    if not isinstance(buffer, CachedReplayBuffer):
+        raise UsageError(f"export_minari takes a CachedReplayBuffer, got a {type(buffer).__name__}")
+    storage = storage_of(buffer)
+    if not storage or buffer.observation_space is None or buffer.action_space is None:
+        raise UsageError("cannot export an empty buffer")
+    target = Path(os.path.realpath(Path(path).expanduser()))
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UsageError(f"{path} exists already; give the name of a new folder")
+    if dataset_id is None:
+        dataset_id = re.sub(r"[^-\w]", "_", target.name)
+        dataset_id += "" if _DATASET_ID.fullmatch(dataset_id) else "-v0"
+    if not (isinstance(dataset_id, str) and _DATASET_ID.fullmatch(dataset_id)):
+        raise UsageError(f"dataset_id must look like 'name-v0' or 'namespace/name-v0', got {dataset_id!r}")
+    obs_leaves = leaves(buffer.observation_space)
+    for leaf in obs_leaves:
+        if any(isinstance(key, str) and ("/" in key or key in ("", ".")) for key in leaf.path):
+            raise UsageError(f"Minari's format cannot hold a key like that of {leaf.name('obs')}")
+    env_spec = buffer.env_spec_json if env is None else _spec_json(env, storage)
+
+    temporary = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
+    try:
+        with hdf5.create_file(temporary / "data" / _MAIN) as file:
+            for number, episode in enumerate(_episodes(storage)):
+                _write_episode(file, number, episode, obs_leaves)
+        metadata = {
+            "dataset_id": dataset_id,
+            "minari_version": _MINARI_VERSION,
+            "data_format": "hdf5",
+            "jpeg_encoding": False,
+            "total_episodes": number + 1,
+            "total_steps": len(buffer),
+            "dataset_size": round((temporary / "data" / _MAIN).stat().st_size / 1e6, 1),
+            **{name: json.dumps(_to_minari(getattr(buffer, name))) for name in SPACES},
+        }
+        if env_spec is not None:
+            metadata["env_spec"] = env_spec
+        write_text(temporary / "data" / _METADATA, json.dumps(metadata))
+        os.replace(temporary, target)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+
+
+def _spec_json(env: Any, storage: Storage, spec: EnvSpec | None = None) -> str:
+    """How Minari names `env`, or the `spec` that built it, provided that the steps could come from it."""
+    if isinstance(env, str | EnvSpec):
+        try:
+            built = gym.make(env)
+        except (gym.error.Error, ImportError, AttributeError, TypeError) as error:
+            raise UsageError(f"cannot build the env {getattr(env, 'id', env)!r}: {error}") from error
+        with built:
+            # A built env's own spec lacks the arguments of any wrapper that does not record them.
+            return _spec_json(built, storage, env if isinstance(env, EnvSpec) else None)
+    if not isinstance(env, gym.Env) or env.spec is None:
+        raise UsageError(
+            f"env must be a Gymnasium id, a spec, or an env from gymnasium.make; got {env!r:.80}"
+        )
+    try:
+        check_contents(storage, env.observation_space, env.action_space)
+    except UsageError as error:
+        raise UsageError(f"the steps do not come from {env.spec.id}: {error}") from error
+    try:
+        return (spec or env.spec).to_json()
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"Minari stores an env as JSON, which cannot hold {env.spec.id}: {error}") from error
+
+
+def _episodes(storage: Storage) -> Iterator[Batch]:
+    rows = storage.rows()
+    ends = np.flatnonzero(storage.is_last(rows))
+    for run in np.split(rows, ends[:-1] + 1):
+        steps = storage.steps(run)
+        if storage.frame_stack > 1:
+            steps.obs, steps.obs_next = tree_map(lambda stacks: stacks[:, -1], (steps.obs, steps.obs_next))
+        # The format holds an observation once, so a step that does not follow on must start an episode.
+        jumps = np.flatnonzero(~follows(steps.obs, steps.obs_next)) + 1
+        for start, stop in pairwise([0, *jumps, len(run)]):
+            yield steps[start:stop]
+
+
+def _write_episode(file: h5py.File, number: int, steps: Batch, obs_leaves: list[Leaf]) -> None:
+    group = file.create_group(f"episode_{number}")
+    group.attrs.update(id=number, total_steps=len(steps))
+    for leaf in obs_leaves:
+        frames = np.concatenate([leaf.pick(steps.obs), leaf.pick(steps.obs_next)[-1:]])
+        group[_leaf_name("observations", leaf)] = frames.astype(leaf.dtype, copy=False)
+    group["actions"], group["rewards"] = steps.act, steps.rew.astype(np.float64)
+    group["terminations"], group["truncations"] = steps.terminated, steps.truncated
+    group.create_group("infos")
+
+
+def _to_minari(space: Space[Any]) -> dict[str, Any]:
+    if isinstance(space, Dict):
+        return {"type": "Dict", "subspaces": {key: _to_minari(item) for key, item in space.spaces.items()}}
+    if isinstance(space, Tuple):
+        return {"type": "Tuple", "subspaces": [_to_minari(item) for item in space.spaces]}
+    bounds = {"low": space.low.tolist(), "high": space.high.tolist()} if isinstance(space, Box) else {}
+    return space_to_json(space) | bounds

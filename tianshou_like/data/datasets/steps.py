@@ -1,8 +1,7 @@
 """What the importers share: checked reading, and the way from plain arrays to a buffer."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,20 +15,8 @@ from tianshou_like.core.errors import FileFormatError, UsageError, check_memory
 from tianshou_like.core.tree import Array, Tree, tree_leaves, tree_map
 from tianshou_like.data.batch import Batch
 from tianshou_like.data.buffer import CachedReplayBuffer, storage_of
-from tianshou_like.data.datasets.file_rows import FileRows
 
-__all__ = [
-    "Steps",
-    "as_flags",
-    "as_vector",
-    "episodes_to_buffer",
-    "follows",
-    "load",
-    "open_tree",
-    "select",
-    "to_buffer",
-]
-
+_BLOCK_BYTES = 2**19
 _CHUNK_BYTES = 2**19
 _MAX_DEPTH = 16
 _MAX_ENVS = 2**20
@@ -44,13 +31,50 @@ class Steps:
             `obs_next` is absent if the source has none. Observations and actions may be `FileRows`.
         caveat: What to add to the warning about rows left out.
         doubts: What to warn of in any case.
-        env_spec_json: The env, if the source states it.
     """
 
     rows: Batch
     caveat: str = ""
     doubts: tuple[str, ...] = ()
-    env_spec_json: str | None = None
+
+
+class FileRows:
+    """An array that stays in its file, so that an import never holds it whole. Indexing it reads rows.
+
+    Args:
+        dataset: The array, in an open file.
+        order: For each row here, the row of `dataset` that it is; None for all, in the file's order.
+    """
+
+    def __init__(self, dataset: h5py.Dataset, order: Array | None = None) -> None:
+        self._dataset = dataset
+        self._order = order
+        self.dtype = dataset.dtype
+        self.shape = dataset.shape if order is None else (len(order), *dataset.shape[1:])
+        # HDF5 reads a run of rows far faster than a list of them, and unpacks any chunk that it touches.
+        chunk_rows = dataset.chunks[0] if dataset.chunks else 1
+        chunk_bytes = chunk_rows * self.dtype.itemsize * math.prod(self.shape[1:])
+        self._block_rows = chunk_rows * max(1, _BLOCK_BYTES // chunk_bytes)
+        self._latest_block = (-1, np.empty(0))
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: Array) -> Array:
+        places = rows if self._order is None else self._order[rows]
+        values = np.empty((len(places), *self.shape[1:]), self.dtype)
+        blocks, offsets = np.divmod(places.astype(np.int64), self._block_rows)
+        for block in np.unique(blocks).tolist():
+            if self._latest_block[0] != block:
+                start = block * self._block_rows
+                self._latest_block = block, self._dataset[start : start + self._block_rows]
+            is_inside = blocks == block
+            values[is_inside] = self._latest_block[1][offsets[is_inside]]
+        return values
+
+    def reordered(self, rows: Array) -> "FileRows":
+        """What `self[rows]` holds, still unread."""
+        return FileRows(self._dataset, rows if self._order is None else self._order[rows])
 
 
 def open_tree(group: h5py.Group, name: str) -> Tree:
@@ -151,46 +175,13 @@ def to_buffer(steps: Steps, *, store_obs_next: bool) -> tuple[CachedReplayBuffer
     if is_column and rows.act.dtype.kind in "iu":  # discrete actions
         rows.act = rows.act[:, 0]
 
-    with _blaming_the_file():
-        buffer = _empty_buffer(steps, int(usable.sum()), store_obs_next)
-        for chunk in _chunks(rows, usable):
-            buffer.add(chunk)
+    buffer = _empty_buffer(rows, int(usable.sum()), store_obs_next)
+    for chunk in _chunks(rows, usable):
+        buffer.add(chunk)
     return buffer, doubts
 
 
-def episodes_to_buffer(
-    episodes: Iterable[Batch],
-    n_step: int,
-    spaces: tuple[Space[Any], Space[Any]],
-    env_spec_json: str | None,
-    *,
-    store_obs_next: bool,
-) -> CachedReplayBuffer:
-    """A buffer for `n_step` steps of one env, which takes in `episodes` one at a time."""
-    with _blaming_the_file():
-        buffer = CachedReplayBuffer(
-            max(n_step, 1), observation_space=spaces[0], action_space=spaces[1], store_obs_next=store_obs_next
-        )
-        buffer.env_spec_json = env_spec_json
-        for episode in episodes:
-            buffer.add(episode)
-    if not len(buffer):
-        raise FileFormatError("holds no steps")
-    return buffer
-
-
-@contextmanager
-def _blaming_the_file() -> Iterator[None]:
-    try:
-        yield
-    except FileFormatError:
-        raise
-    except UsageError as error:
-        raise FileFormatError(f"cannot be imported: {error}") from error
-
-
-def _empty_buffer(steps: Steps, size: int, store_obs_next: bool) -> CachedReplayBuffer:
-    rows = steps.rows
+def _empty_buffer(rows: Batch, size: int, store_obs_next: bool) -> CachedReplayBuffer:
     num_envs = max(int(rows.env_id.max()), 0) + 1
     if num_envs > _MAX_ENVS:
         raise UsageError(f"its env_id {num_envs - 1:,} is past the limit of {_MAX_ENVS:,} envs")
@@ -203,7 +194,6 @@ def _empty_buffer(steps: Steps, size: int, store_obs_next: bool) -> CachedReplay
         action_space=action_space,
         store_obs_next=store_obs_next,
     )
-    buffer.env_spec_json = steps.env_spec_json
     storage = storage_of(buffer)
     assert storage is not None
     storage.spaces_inferred = True

@@ -9,8 +9,6 @@ from tianshou_like.core.tree import Array, Tree, tree_leaves
 from tianshou_like.data.batch import Batch
 from tianshou_like.data.datasets.steps import Steps, as_flags, as_vector, load, open_tree, select
 
-__all__ = ["read_tianshou"]
-
 
 def read_tianshou(file: h5py.File) -> Steps:
     """The steps of a plain, vector or cached buffer."""

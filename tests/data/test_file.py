@@ -234,9 +234,9 @@ def replaced(name, value):
         (header(cursor=-1), "cursor must be"),
         (header(main_rows=60), "cursor is out of place"),
         (header(added=3), "step counts disagree"),
-        (header(generator={"bit_generator": "PCG64"}), "header lacks"),
+        (header(generator={"bit_generator": "PCG64"}), "it lacks 'state'"),
         (header(new_priority=1.0), "priority is out of range"),
-        (replaced("header", np.frombuffer(b"[1", np.uint8)), "cannot be loaded"),
+        (replaced("header", np.frombuffer(b"[1", np.uint8)), "is damaged: Expecting"),
         (entry("book/cache_rows", 0, 3), "outside the cache"),
         (entry("book/cache_rows", 0, 2), r"'steps/env_id' is int64\[9\], but should be int64\[10\]"),
         (entry("steps/env_id", 0, 2), "env_id is out of range"),
@@ -271,6 +271,7 @@ def test_a_running_episode_must_end_in_its_cache(path):
     buffer.save_hdf5(path)
     with h5py.File(path, "r+") as file:
         file["book/ends"][2] = False
+        del file["book/ends"].attrs["xxh3"]
     with pytest.raises(FileFormatError, match="linked to one that is not stored"):
         CachedReplayBuffer.load_hdf5(path)
 

@@ -2,98 +2,65 @@
 
 The file holds no row numbers for neighbours. It holds each env's steps in time order and where episodes
 end, and the links are rebuilt from that, so no file can make a kernel reach outside its arrays.
+
+HDF5's own Fletcher-32 checksum would more than double the time to save or load the large arrays. So it is
+used only where they are compressed, and must be checked before they are unpacked. Others have their XXH3.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from typing import Any
 from urllib.parse import quote
 
 import h5py
 import numpy as np
+import xxhash
 
 from tianshou_like.core import hdf5
 from tianshou_like.core.errors import FileFormatError, check_choice, check_count, check_memory, check_number
-from tianshou_like.core.files import is_due_to_contents
 from tianshou_like.core.spaces import space_from_json, space_to_json
 from tianshou_like.core.tree import Array
 from tianshou_like.data import ring as r
-from tianshou_like.data import side_table
-from tianshou_like.data.checksums import Checksums, write_parts
 from tianshou_like.data.layout import SPACES, Field, Path
-from tianshou_like.data.sampling import MAX_PRIORITY, set_priorities
 from tianshou_like.data.storage import Storage
-
-__all__ = ["VERSION", "Header", "read_header", "read_steps", "reading", "write"]
 
 VERSION = 1
 
+_CHECKSUM = "xxh3"  # the attribute of a dataset
 _CHUNK_BYTES = 2**22
-_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, AssertionError, OverflowError)
 _ENDS = Field(("book", "ends"), (), np.dtype(bool))
 _SERIAL = Field(("book", "serial"), (), np.dtype(np.int64))
 _PRIORITY = Field(("book", "priority"), (), np.dtype(np.float64))
 
 
-@dataclass(frozen=True)
-class Header:
-    """What a buffer consists of besides its storage.
-
-    Args:
-        settings: The arguments of its constructor.
-        generator: The state of the generator that it samples with.
-        env_spec_json: Its `env_spec_json`.
-    """
-
-    settings: dict[str, Any]
-    generator: Any
-    env_spec_json: str | None
-
-
-def write(group: h5py.Group, header: Header, storage: Storage | None, compression: str | None) -> None:
-    """Store a buffer in `group`, a chunk at a time."""
+def write(
+    group: h5py.Group,
+    settings: dict[str, Any],
+    extras: dict[str, Any],
+    storage: Storage | None,
+    compression: str | None,
+) -> None:
+    """Store a buffer in `group`, a chunk at a time. `extras` are further entries for its JSON header."""
     if compression is not None:
         check_choice("compression", compression, ("gzip", "lzf"))
-    settings = dict(header.settings)
-    stored = {
-        "settings": settings,
-        "spaces_inferred": storage is not None and storage.spaces_inferred,
-        "generator": header.generator,
-        "env_spec_json": header.env_spec_json,
-    }
+    spaces = {name: None if storage is None else space_to_json(settings[name]) for name in SPACES}
+    inferred = storage is not None and storage.spaces_inferred
+    header = {"settings": settings | spaces, "spaces_inferred": inferred, **extras}
     if storage is not None:
-        settings |= {name: space_to_json(settings[name]) for name in SPACES}
         state, tree = storage.ring.state, storage.ring.tree
-        stored |= {"cursor": int(state[r.CURSOR]), "main_rows": int(state[r.IN_MAIN])}
-        stored |= {"added": int(state[r.ADDED]), "new_priority": float(tree[0]) if len(tree) else None}
+        header |= {"cursor": int(state[r.CURSOR]), "main_rows": int(state[r.IN_MAIN])}
+        header |= {"added": int(state[r.ADDED]), "new_priority": float(tree[0]) if len(tree) else None}
         _write_rows(storage, group, compression)
         if storage.frame_leaves:
             _write_side(storage, group, compression)
     hdf5.mark(group, "buffer", VERSION)
-    hdf5.write_json(group, "header", stored)
+    hdf5.write_json(group, "header", header)
 
 
-@contextmanager
-def reading(group: h5py.Group) -> Iterator[dict[str, Any]]:
-    """Yield the JSON header in `group`, and report what goes wrong in the block as a fault of the file."""
+def read_header(group: h5py.Group) -> dict[str, Any]:
+    """The JSON header in `group`, with its "settings" as the constructor takes them."""
     hdf5.check_mark(group, "buffer", VERSION)
-    try:
-        yield hdf5.read_json(group, "header")
-    except FileFormatError:
-        raise
-    except (OSError, *_MALFORMED) as error:
-        if not is_due_to_contents(error):
-            raise
-        if isinstance(error, OSError):
-            raise FileFormatError(f"is damaged: a part fails its checksum or is lost ({error})") from error
-        cause = f"its header lacks {error}" if isinstance(error, KeyError) else error
-        raise FileFormatError(f"cannot be loaded: {cause}") from error
-
-
-def read_header(group: h5py.Group, stored: dict[str, Any]) -> Header:
-    """The Header in what `reading` yielded."""
-    settings = dict(stored["settings"])
+    header = hdf5.read_json(group, "header")
+    settings = header["settings"]
     for name in SPACES:
         settings[name] = None if settings[name] is None else space_from_json(settings[name])
     for name in ("columns", "info_keys"):
@@ -102,20 +69,18 @@ def read_header(group: h5py.Group, stored: dict[str, Any]) -> Header:
         caches = hdf5.dataset(group, "book/cache_rows")
         complete = caches.shape == (settings["num_envs"],) and caches.id.get_storage_size() >= caches.size
         _require(complete, "it does not have a cache for each env")
-    return Header(settings, stored["generator"], stored.get("env_spec_json"))
+    return header
 
 
-def read_steps(group: h5py.Group, stored: dict[str, Any], storage: Storage) -> None:
+def read_steps(group: h5py.Group, header: dict[str, Any], storage: Storage) -> None:
     """Fill an empty `storage` that was built from the header. Nothing in the file is taken on trust."""
-    storage.spaces_inferred = bool(stored["spaces_inferred"])
-    if stored["new_priority"] is not None:  # also if the buffer had `prioritized` switched off for now
+    storage.spaces_inferred = bool(header["spaces_inferred"])
+    if header["new_priority"] is not None:  # also if the buffer had `prioritized` switched off for now
         storage.keep_priorities()
-    _read_cursors(storage, group, stored)
-    checksums = Checksums()
-    _read_rows(storage, group, checksums)
+    _read_cursors(storage, group, header)
+    _read_rows(storage, group)
     if storage.frame_leaves:
-        _read_side(storage, group, checksums)
-    checksums.verify()
+        _read_side(storage, group)
 
 
 def _write_rows(storage: Storage, group: h5py.Group, compression: str | None) -> None:
@@ -127,12 +92,12 @@ def _write_rows(storage: Storage, group: h5py.Group, compression: str | None) ->
         columns.append((_name(_PRIORITY.path), _PRIORITY, ring.tree[storage.capacity :]))
     for name, field, array in columns:
         parts = (array[rows] for _, rows in _chunks(storage, field.nbytes))
-        write_parts(group, name, field, len(storage), parts, compression)
+        _write_column(group, name, field, len(storage), parts, compression)
     # The newest row of a running episode has no successor either, but that one is in a cache.
     ends = (
         storage.is_last(rows) & (place.start < ring.state[r.IN_MAIN]) for place, rows in _chunks(storage, 8)
     )
-    write_parts(group, _name(_ENDS.path), _ENDS, len(storage), ends, compression)
+    _write_column(group, _name(_ENDS.path), _ENDS, len(storage), ends, compression)
 
 
 def _read_cursors(storage: Storage, group: h5py.Group, header: dict[str, Any]) -> None:
@@ -148,25 +113,20 @@ def _read_cursors(storage: Storage, group: h5py.Group, header: dict[str, Any]) -
     envs[:, r.FILL] = fill
     envs[:, r.STEPS] = steps
     if len(storage.ring.tree):
-        storage.ring.tree[0] = check_number("new_priority", header["new_priority"], 1, MAX_PRIORITY)
+        storage.ring.tree[0] = check_number("new_priority", header["new_priority"], 1, r.MAX_PRIORITY)
 
 
-def _read_rows(storage: Storage, group: h5py.Group, checksums: Checksums) -> None:
+def _read_rows(storage: Storage, group: h5py.Group) -> None:
     ring, n = storage.ring, len(storage)
-    columns = [(_open(group, name, field, n), field, array) for name, field, array in _row_columns(storage)]
-    for dataset, field, array in columns:
-        for place, rows in _chunks(storage, field.nbytes):
-            if isinstance(rows, slice) and field.nbytes:
-                dataset.read_direct(array, place, rows)
-            else:
-                array[rows] = dataset[place]
-            _require_finite(field, checksums.add(dataset, array[rows]))
+    for name, field, array in _row_columns(storage):
+        _read_column(group, name, field, n, array, _chunks(storage, field.nbytes))
 
-    all_ends = _open(group, _name(_ENDS.path), _ENDS, n)
-    all_priorities = _open(group, _name(_PRIORITY.path), _PRIORITY, n) if len(ring.tree) else None
+    all_ends, all_priorities = np.empty(n, bool), np.empty(n if len(ring.tree) else 0)
+    _read_column(group, _name(_ENDS.path), _ENDS, n, all_ends, _in_order(n, 1))
+    if len(ring.tree):
+        _read_column(group, _name(_PRIORITY.path), _PRIORITY, n, all_priorities, _in_order(n, 8))
     for place, rows in _chunks(storage, 32):
-        env_id, serial = storage.arrays[r.ENV_ID][rows], ring.serial[rows]
-        ends = checksums.add(all_ends, all_ends[place])
+        env_id, serial, ends = storage.arrays[r.ENV_ID][rows], ring.serial[rows], all_ends[place]
         flagged = storage.arrays[r.TERMINATED][rows] | storage.arrays[r.TRUNCATED][rows]
         _require(env_id.min() >= 0 and env_id.max() < storage.num_envs, "an env_id is out of range")
         _require(serial.min() >= 0 and serial.max() < ring.state[r.ADDED], "a serial number is out of range")
@@ -177,10 +137,10 @@ def _read_rows(storage: Storage, group: h5py.Group, checksums: Checksums) -> Non
             owner = (rows - storage.size) // storage.cache_size
             _require((env_id == owner).all() and not ends.any(), "a cache is not one running episode")
         r.link_rows(ring, rows, env_id, ends)
-        if all_priorities is not None:
-            priorities = checksums.add(all_priorities, all_priorities[place])
+        if len(ring.tree):
+            priorities = all_priorities[place]
             _require(((priorities > 0) & (priorities <= ring.tree[0])).all(), "a priority is out of range")
-            set_priorities(ring.tree, rows, priorities)
+            r.set_priorities(ring.tree, rows, priorities)
     idle = ring.envs[:, r.FILL] == 0
     _require((ring.envs[idle, r.TAIL] == r.NONE).all(), "a step is linked to one that is not stored")
 
@@ -204,10 +164,10 @@ def _write_side(storage: Storage, group: h5py.Group, compression: str | None) ->
             field = storage.layout.fields[column]
             array, slots = storage.arrays[column], -2 - references
             frames = (array[slots[place]] for place in _slices(range(len(slots)), field.nbytes))
-            write_parts(group, _side_name(name, field), field, len(slots), frames, compression)
+            _write_column(group, _side_name(name, field), field, len(slots), frames, compression)
 
 
-def _read_side(storage: Storage, group: h5py.Group, checksums: Checksums) -> None:
+def _read_side(storage: Storage, group: h5py.Group) -> None:
     links, envs, depth = storage.ring.links, storage.ring.envs, storage.frame_stack - 1
     rows = np.concatenate(
         [*(np.arange(x.start, x.stop) for x in storage.main_spans()), storage.cached_rows()]
@@ -227,11 +187,9 @@ def _read_side(storage: Storage, group: h5py.Group, checksums: Checksums) -> Non
     for name, start, stop in (("final", 0, len(finals)), ("history", len(finals), used)):
         for column in storage.side:
             field, array = storage.layout.fields[column], storage.arrays[column][start:stop]
-            dataset = _open(group, _side_name(name, field), field, len(array))
-            for place in _slices(range(len(array)), field.nbytes):
-                array[place] = dataset[place]
-                _require_finite(field, checksums.add(dataset, array[place]))
-    references = side_table.chain(storage.ring, len(finals), histories)
+            parts = _in_order(len(array), field.nbytes)
+            _read_column(group, _side_name(name, field), field, len(array), array, parts)
+    references = r.chain_slots(storage.ring, len(finals), histories)
     links[heads, r.PREV] = references[: len(heads)]
     envs[waiting, r.TAIL] = references[len(heads) :]
 
@@ -255,6 +213,11 @@ def _chunks(storage: Storage, row_bytes: int) -> Iterator[tuple[slice, Any]]:
         yield slice(position + part.start, position + part.stop), cached[part]
 
 
+def _in_order(n: int, row_bytes: int) -> list[tuple[slice, slice]]:
+    """Like `_chunks`, for `n` rows that have the same order in the file and in memory."""
+    return [(part, part) for part in _slices(range(n), row_bytes)]
+
+
 def _slices(span: range, row_bytes: int) -> list[slice]:
     step = max(1, _CHUNK_BYTES // max(1, row_bytes))
     return [slice(start, min(start + step, span.stop)) for start in span[::step]]
@@ -270,14 +233,49 @@ def _side_name(table: str, field: Field) -> str:
     return _name((table, "obs_next" if table == "final" else "obs", *field.path[1:]))
 
 
-def _open(group: h5py.Group, name: str, field: Field, n: int) -> h5py.Dataset:
+def _write_column(
+    group: h5py.Group, name: str, field: Field, n: int, parts: Iterable[Array], compression: str | None
+) -> None:
+    """Store `parts` end to end as a dataset of `n` rows of `field`."""
+    shape = (n, *field.shape)
+    if compression is None:
+        dataset = group.create_dataset(name, shape, field.dtype)
+    else:
+        dataset = hdf5.create_dataset(group, name, shape, field.dtype, compression)
+    digest, start = xxhash.xxh3_64(), 0
+    for part in parts:
+        digest.update(part.data)
+        dataset[start : start + len(part)] = part
+        start += len(part)
+    if compression is None:
+        dataset.attrs[_CHECKSUM] = np.uint64(digest.intdigest())
+
+
+def _read_column(
+    group: h5py.Group, name: str, field: Field, n: int, array: Array, parts: Iterable[tuple[slice, Any]]
+) -> None:
+    """Check a dataset of `n` rows of `field`, and read it into `array`. `parts` are as from `_chunks`."""
     dataset, shape = hdf5.dataset(group, name), (n, *field.shape)
     _require(
         dataset.shape == shape and dataset.dtype == field.dtype,
         f"{name!r} is {dataset.dtype}{list(dataset.shape)}, but should be {field.dtype}{list(shape)}",
     )
     _require(not dataset.size or dataset.id.get_storage_size() > 0, f"{name!r} was never written")
-    return dataset
+    digest = xxhash.xxh3_64()
+    for place, rows in parts:
+        if isinstance(rows, slice) and field.nbytes:
+            dataset.read_direct(array, place, rows)
+        else:
+            array[rows] = dataset[place]
+        digest.update(array[rows].data)
+        if field.must_be_finite and field.dtype.kind == "f":
+            _require(np.isfinite(array[rows]).all(), f"{field.name} holds a NaN or an infinity")
+    # Files from before there were checksums lack the attribute.
+    if _CHECKSUM in dataset.attrs and int(dataset.attrs[_CHECKSUM]) != digest.intdigest():
+        raise FileFormatError(
+            f"is damaged: {dataset.name!r} fails its checksum. If you edited it on purpose, "
+            f"delete its attribute {_CHECKSUM!r}"
+        )
 
 
 def _integers(group: h5py.Group, name: str) -> Array:
@@ -291,11 +289,6 @@ def _subset(group: h5py.Group, name: str, count: int) -> Array:
     ascending = (indices[1:] > indices[:-1]).all()
     _require(ascending and ((indices >= 0) & (indices < count)).all(), f"{name!r} links to no stored step")
     return indices
-
-
-def _require_finite(field: Field, values: Array) -> None:
-    if field.must_be_finite and field.dtype.kind == "f":
-        _require(np.isfinite(values).all(), f"{field.name} holds a NaN or an infinity")
 
 
 def _require(condition: Any, fault: str) -> None:

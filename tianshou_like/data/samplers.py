@@ -8,14 +8,13 @@ import numpy.typing as npt
 from gymnasium import Space
 
 from tianshou_like.core.errors import UsageError, check_count
+from tianshou_like.core.files import running_user_code
 from tianshou_like.core.state import State
 from tianshou_like.core.tree import Array, Tree, tree_map
-from tianshou_like.data import replay, walking
+from tianshou_like.data import read_kernels
 from tianshou_like.data.batch import Batch
 from tianshou_like.data.ring import CURSOR, IN_MAIN
 from tianshou_like.data.storage import Storage
-
-__all__ = ["BufferView", "Sampler", "check_sample", "describe_sampler", "restore_sampler"]
 
 _SHORT_WINDOW = 16  # up to here, repeating an episode's last step costs less than measuring the episodes
 
@@ -23,10 +22,10 @@ _SHORT_WINDOW = 16  # up to here, repeating an episode's last step costs less th
 class BufferView:
     """A buffer, as its sampler sees it during one call of `sample`. The buffer builds it.
 
-    A *row* is an integer that says where a step lies. Steps move, so a row holds only during the call.
+    A *row* is an integer that says where a step lies. Steps move, so a row is valid only during the call.
 
     Attributes:
-        rng: The buffer's generator. Draw from this one, and a resumed run repeats an unbroken one.
+        rng: The buffer's generator. Draw from this one, and a resumed run matches an uninterrupted one.
         n_step: As given to the buffer's `sample`.
         gamma: Likewise.
         reward_clip: Likewise.
@@ -60,7 +59,7 @@ class BufferView:
     def draw(self, count: int) -> Array:
         """`count` rows, drawn as the buffer would draw them: uniformly, or by priority."""
         uniform = self.rng.random(check_count("count", count))
-        rows, self._priority_extras = replay.draw(self._storage, uniform, self._beta)
+        rows, self._priority_extras = self._storage.draw(uniform, self._beta)
         return rows.copy() if self.prioritized else rows
 
     def rows_at(self, positions: npt.ArrayLike) -> Array:
@@ -99,7 +98,7 @@ class BufferView:
         storage, ring = self._storage, self._storage.ring
         rows = self._checked(rows).copy()
         uniform = self.rng.random(len(rows))
-        walking.pick_rows(
+        read_kernels.pick_rows(
             ring.state, ring.envs, ring.links, *storage.span_index, rows, uniform, bool(earlier)
         )
         return rows
@@ -110,7 +109,7 @@ class BufferView:
         if self.n_step == 1:
             return rows[:, None]
         windows = np.empty((len(rows), self._window_width(rows)), np.int64)
-        walking.fill_windows(self._storage.ring.links, rows, windows)
+        read_kernels.fill_windows(self._storage.ring.links, rows, windows)
         return windows
 
     def take(self, rows: npt.ArrayLike, *path: str | int) -> Tree:
@@ -152,20 +151,8 @@ class BufferView:
             )
         options = self.n_step, self.gamma, self.reward_clip
         if rew is None and terminated is None:
-            batch = replay.read(self._storage, rows, *options)
-        else:
-            rew, terminated = np.ascontiguousarray(rew, np.float32), np.ascontiguousarray(terminated, bool)
-            self._check_outcomes(rows, rew, terminated)
-            batch = replay.read_relabelled(self._storage, rows, *options, rew, terminated)
-        batch.__dict__.update(self._priority_extras)
-        return batch
-
-    def _window_width(self, rows: Array) -> int:
-        if self.n_step <= _SHORT_WINDOW:
-            return self.n_step
-        return min(self.n_step, int(self.steps_after(rows).max(initial=0)) + 1)
-
-    def _check_outcomes(self, rows: Array, rew: Array, terminated: Array) -> None:
+            return Batch(**self._storage.read(rows, *options), **self._priority_extras)
+        rew, terminated = np.ascontiguousarray(rew, np.float32), np.ascontiguousarray(terminated, bool)
         first = rows[: len(rew)]
         expected = len(first), self._window_width(first)
         if not rew.shape == terminated.shape == expected:
@@ -173,6 +160,15 @@ class BufferView:
                 f"rew and terminated both need the shape of the first rows' windows, {expected}; "
                 f"got {rew.shape} and {terminated.shape}"
             )
+        ends = np.empty(len(first), bool)
+        fields = self._storage.read(rows, *options, (rew, terminated, ends))
+        fields["terminated"][: len(first)] = ends
+        return Batch(**fields, **self._priority_extras)
+
+    def _window_width(self, rows: Array) -> int:
+        if self.n_step <= _SHORT_WINDOW:
+            return self.n_step
+        return min(self.n_step, int(self.steps_after(rows).max(initial=0)) + 1)
 
     def _move(self, rows: npt.ArrayLike, steps: int | Array) -> tuple[Array, Array]:
         """The rows that are reached, and the steps that were taken."""
@@ -183,7 +179,7 @@ class BufferView:
             moved[:] = steps
         except ValueError:
             raise UsageError(f"got steps of the shape {np.shape(steps)} for {len(rows)} rows") from None
-        walking.move_rows(ring.state, ring.envs, ring.links, *storage.span_index, rows, moved)
+        read_kernels.move_rows(ring.state, ring.envs, ring.links, *storage.span_index, rows, moved)
         return rows, moved
 
     def _checked(self, rows: npt.ArrayLike) -> Array:
@@ -191,7 +187,7 @@ class BufferView:
         ring, rows = self._storage.ring, _integers("rows", rows)
         if rows.ndim != 1:
             raise UsageError(f"rows must have one axis, got the shape {rows.shape}")
-        if not walking.are_stored(ring.state, ring.envs, rows):
+        if not read_kernels.are_stored(ring.state, ring.envs, rows):
             raise UsageError("some of these rows hold no step; use the rows that this view returns")
         return rows
 
@@ -207,7 +203,7 @@ class Sampler:
         """Raise `UsageError` if the sampler cannot serve a buffer with these spaces."""
 
     def typical_obs(self, steps: Batch) -> Tree:
-        """The observations of `steps`, a copy, spread as in samples. A dataset is standardised by these."""
+        """The observations of `steps` (a copy) as samples would show them, for standardising a dataset."""
         return steps.obs
 
     def get_state(self) -> State:
@@ -241,7 +237,9 @@ def restore_sampler(sampler: Sampler | None, saved: State | None) -> None:
     if saved is None:
         return
     if sampler is not None and type(sampler).__name__ == saved["class"]:
-        sampler.set_state(saved["state"])
+        state = saved["state"]
+        with running_user_code():
+            sampler.set_state(state)
         return
     now = "none" if sampler is None else type(sampler).__name__
     warnings.warn(f"the saved buffer had the sampler {saved['class']}, and this one has {now}", stacklevel=3)

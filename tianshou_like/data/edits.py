@@ -1,0 +1,140 @@
+"""Changing stored steps: their rewards and priorities, or the size and spaces of the buffer around them."""
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+from gymnasium import Space
+from gymnasium.spaces import Box, Discrete, MultiBinary
+
+from tianshou_like.core.errors import DivergenceError, UsageError
+from tianshou_like.core.spaces import leaves
+from tianshou_like.core.tree import Array
+from tianshou_like.data import ring as r
+from tianshou_like.data.batch import Batch
+from tianshou_like.data.layout import Field, as_numbers, cast
+from tianshou_like.data.storage import Storage
+
+_REWARD = Field(("rew",), (), np.dtype(np.float32))
+
+
+def update_priorities(storage: Storage, batch: Batch, td_errors: npt.ArrayLike, alpha: float) -> None:
+    """Set the priorities of those rows of `batch` that still lie where they were drawn."""
+    ring, capacity = storage.ring, storage.capacity
+    rows, errors = np.asarray(batch.row_index, np.int64), np.asarray(td_errors, np.float64)
+    if rows.ndim != 1 or errors.shape not in (rows.shape, (len(rows), 1)):
+        raise UsageError(f"td_errors has the shape {errors.shape}, expected {rows.shape}")
+    inside = not len(rows) or 0 <= rows.min() <= rows.max() < capacity
+    if not inside or np.shape(batch.row_serial) != rows.shape:
+        raise UsageError("update_priorities got a batch that was not sampled from this buffer")
+    if not np.isfinite(errors).all():
+        raise DivergenceError("a TD error is NaN or infinite; no priority was changed")
+    priorities = np.minimum((np.abs(errors.ravel()) + 1e-6) ** alpha, r.MAX_PRIORITY)
+    # A row that its step has left keeps the serial number, but has no priority.
+    unmoved = (ring.serial.take(rows) == batch.row_serial) & (ring.tree.take(capacity + rows) > 0)
+    r.set_priorities(ring.tree, rows[unmoved], priorities[unmoved])
+
+
+def set_rewards(storage: Storage, rewards: Any, batch_size: int) -> None:
+    """Write `rewards`, or what that function returns for the steps, once all of them have been checked."""
+    rows, cursors = storage.rows(), storage.ring.state.copy()
+    if not callable(rewards):
+        storage.named["rew"][rows] = _checked_rewards(rewards, 0, len(rows))
+        return
+    values = np.empty(len(rows), np.float32)
+    for start in range(0, len(rows), batch_size):
+        chunk = rows[start : start + batch_size]
+        computed = rewards(storage.steps(chunk))
+        values[start : start + len(chunk)] = _checked_rewards(computed, start, len(chunk))
+        if not np.array_equal(storage.ring.state, cursors):
+            raise UsageError("the function given to relabel_rewards must not change the buffer")
+    storage.named["rew"][rows] = values
+
+
+def _checked_rewards(rewards: Any, start: int, count: int) -> Array:
+    """The rewards of `count` rows from `start` on, as they are stored."""
+
+    def locate(row: int) -> str:
+        return f"row {start + row} of transitions()"
+
+    if rewards is None:
+        raise UsageError("relabel_rewards got None for rewards; a function must return them")
+    array = as_numbers(_REWARD, rewards, locate)
+    if array.shape not in ((count,), (count, 1)):
+        raise UsageError(
+            f"relabel_rewards needs one reward for each of {count} rows, got the shape {array.shape}"
+        )
+    return cast(_REWARD, array.reshape(count), locate)
+
+
+def copy_newest(source: Storage, target: Storage) -> None:
+    """Add to the empty `target` the newest rows of `source` that its ring holds, and cut every episode."""
+    if source.frame_stack != target.frame_stack:
+        raise UsageError(
+            f"the steps were stored with frame_stack={source.frame_stack}, "
+            f"which cannot change to {target.frame_stack}"
+        )
+    rows = source.rows()
+    serial = source.ring.serial[rows]
+    if len(rows) > target.size:
+        rows = rows[serial >= np.partition(serial, -target.size)[-target.size]]
+    # Whole episodes go in one after another, so that envs can share an id; the oldest go in first.
+    last = source.is_last(rows)
+    episode_end = source.ring.serial[rows[last]][np.cumsum(last) - last]
+    order = episode_end.argsort(kind="stable")
+    rows, last = rows[order], last[order]
+
+    for places in target.chunks(np.arange(len(rows))):
+        chunk = rows[places]
+        values = source.layout.flatten(source.gather(chunk, chunk), source.num_envs)
+        stored = {field.path: (field, value) for field, value in zip(source.layout.fields, values)}
+        columns = []
+        for field in target.layout.fields:
+            if field.path in stored:
+                columns.append(_reshaped(*stored[field.path], field.shape))
+            else:
+                columns.append(np.full((len(chunk), *field.shape), field.filler, field.dtype))
+        given = target.layout.nest(columns)
+        given["env_id"] %= target.num_envs
+        target.add({**given, "last": last[places]})
+
+
+def _reshaped(field: Field, values: Array, shape: tuple[int, ...]) -> Array:
+    """`values` with rows of `shape`, if that only adds or drops the axis of a single number."""
+    if field.shape == shape or not shapes_agree(field.shape, shape):
+        return values
+    return values[..., 0] if field.shape else values[..., None]
+
+
+def check_contents(storage: Storage, observation_space: Space[Any], action_space: Space[Any]) -> None:
+    """Refuse spaces that differ from the stored steps in keys or shapes, or lack their discrete values."""
+    rows = storage.rows()
+    for root, space in (("obs", observation_space), ("act", action_space)):
+        stored = {field.name: field.shape for field in storage.layout.fields if field.path[0] == root}
+        wanted = {leaf.name(root): leaf.shape for leaf in leaves(space)}
+        if stored.keys() != wanted.keys() or not all(shapes_agree(stored[x], wanted[x]) for x in stored):
+            raise UsageError(f"the stored steps have the shapes {stored}, but {space} has {wanted}")
+        for leaf in leaves(space):
+            if not isinstance(leaf.space, Box):
+                low, high = bounds(leaf.space)
+                values = storage.named[leaf.name(root)][rows].reshape(len(rows), len(low))
+                outside = values[(values < low) | (values > high)]
+                if len(outside):
+                    raise UsageError(f"the stored {leaf.name(root)} holds {outside[0]}, outside {leaf.space}")
+
+
+def shapes_agree(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    """Whether rows of these shapes hold the same. Other libraries write one number as () or as (1,)."""
+    return first == second or {first, second} == {(), (1,)}
+
+
+def bounds(space: Any) -> tuple[Array, Array]:
+    """The lowest and the highest value of each number in `space`, flat."""
+    if isinstance(space, Box):
+        low, high = space.low, space.high
+    elif isinstance(space, MultiBinary):
+        low, high = np.zeros(space.shape), np.ones(space.shape)
+    else:
+        low = space.start
+        high = space.start + (space.n if isinstance(space, Discrete) else space.nvec) - 1
+    return np.ravel(low).astype(np.float64), np.ravel(high).astype(np.float64)
