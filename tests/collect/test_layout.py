@@ -9,7 +9,7 @@ from gymnasium.wrappers import TransformObservation
 from tests.collect.fakes import Fake, Remembering, build, check_tagged
 from tests.toy_envs import Counter, Masked, Tagged
 from tianshou_like.collect import AsyncCollector, Collector, evaluate
-from tianshou_like.collect.random_actions import random_actions
+from tianshou_like.collect.stepper import random_actions
 from tianshou_like.core.acting import Action, Column
 from tianshou_like.core.errors import DivergenceError, EnvError, UsageError
 from tianshou_like.data import CachedReplayBuffer

@@ -13,8 +13,7 @@ import pytest
 import tianshou_like as tl
 from tests.collect.fakes import Fake
 from tests.toy_envs import Counter
-from tianshou_like.collect import record_video
-from tianshou_like.envs import rendering
+from tianshou_like.collect import record, record_video
 
 needs_mujoco = pytest.mark.skipif(
     sys.platform != "linux" or not importlib.util.find_spec("mujoco"), reason="needs MuJoCo on Linux"
@@ -97,8 +96,8 @@ assert "MUJOCO_GL" not in os.environ
 @needs_mujoco
 def test_without_opengl_the_error_names_the_system_packages(tmp_path, monkeypatch):
     monkeypatch.delenv("MUJOCO_GL", raising=False)
-    monkeypatch.setattr(rendering, "_PROBE", "import os; os._exit(134)")
-    monkeypatch.setattr(rendering, "_probe", rendering._probe.__wrapped__)
+    monkeypatch.setattr(record, "_PROBE", "import os; os._exit(134)")
+    monkeypatch.setattr(record, "_probe", record._probe.__wrapped__)
     with pytest.raises(tl.UsageError, match=r"apt install libegl1.*egl: status 134; osmesa"):
         film("InvertedPendulum-v5", tmp_path / "a.mp4")
 

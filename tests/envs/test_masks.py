@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from tests.collect.fakes import build
 from tests.toy_envs import Counter
 from tianshou_like.collect import evaluate
-from tianshou_like.collect.random_actions import random_actions
+from tianshou_like.collect.stepper import random_actions
 from tianshou_like.core.errors import UsageError
 from tianshou_like.envs import check_env, make_envs
 

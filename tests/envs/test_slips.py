@@ -44,16 +44,8 @@ class OldWrapper(gym.Wrapper):
     [
         (OldStep, {}, r"step must return \(observation, reward, terminated, truncated, info\).*4 values"),
         (OldStep, {"workers": 1}, "4 values, as in the old Gym API"),
-        (OldStep, {"max_episode_steps": 9}, "step must return.*TimeLimit.*got 4"),
-        (SyncVectorEnv([OldStep]), {}, "step must return.*got 4"),
-        (Counter, {"wrappers": [OldWrapper]}, r"step must return.*OldWrapper \(.*test_slips.py, line"),
         (NoReturn, {}, "step must return.*got None"),
         (OldReset, {}, r"reset must return \(observation, info\)"),
-        (
-            OldReset,
-            {"wrappers": [gym.wrappers.FlattenObservation]},
-            r"reset must return \(observation, info\)",
-        ),
         (NoSeed, {}, r"Declare reset\(self, \*, seed=None, options=None\) in NoSeed"),
         (NoSeed, {"max_episode_steps": 9}, "Declare reset.* in NoSeed"),
         (lambda: Counter, {}, "call the class"),
@@ -68,13 +60,32 @@ def test_a_slip_in_an_env_is_named(env, options, message):
     assert "\n" not in str(caught.value)
 
 
-def test_an_envs_own_failure_to_unpack_is_no_such_slip():
-    class Broken(Counter):
-        def step(self, action):
-            _, _, _, _, _ = [0] * 4
+@pytest.mark.parametrize(
+    ("env", "options", "message"),
+    [
+        (OldStep, {"max_episode_steps": 9}, "got 4.*step must return"),
+        (OldStep, {"max_episode_steps": 9, "workers": 1}, "got 4.*step must return"),
+        (SyncVectorEnv([OldStep]), {}, "got 4.*step must return"),
+        (Counter, {"wrappers": [OldWrapper]}, "test_slips.py.*expected 4.*step must return"),
+        (OldReset, {"wrappers": [gym.wrappers.FlattenObservation]}, r"must return \(observation, info\)"),
+    ],
+)
+def test_a_wrapper_that_cannot_unpack_gets_its_traceback_and_a_note(env, options, message):
+    with pytest.raises(EnvError, match=f"(?s)Traceback.*{message}"), make_envs(env, **options) as envs:
+        build(envs).collect(n_step=1)
 
-    with pytest.raises(EnvError, match="Traceback"):
-        build(make_envs(Broken, max_episode_steps=9)).collect(n_step=1)
+
+def test_only_an_unknown_keyword_is_blamed_on_env_kwargs():
+    class Passing(Counter):
+        def __init__(self, broken=False, **kwargs):
+            super().__init__(**kwargs)
+            if broken:
+                raise TypeError("its own fault")
+
+    with pytest.raises(UsageError, match=r"Passing refuses env_kwargs.*lenght"):
+        make_envs(Passing, env_kwargs={"lenght": 3})
+    with pytest.raises(EnvError, match=r"(?s)its own fault.*Traceback"):
+        make_envs(Passing, env_kwargs={"length": 3, "broken": True})
 
 
 def test_misplaced_arguments_are_named():

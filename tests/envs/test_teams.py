@@ -160,7 +160,7 @@ def test_a_step_that_breaks_the_api_is_named(edit, message):
 @pytest.mark.parametrize("play", [lambda envs: build(envs).collect(n_step=9), lambda e: evaluate(Fake(e), e)])
 def test_a_nan_is_traced_to_its_agent(play):
     envs = edited(lambda env, obs, rewards, *_: rewards.update(b=np.nan))
-    with envs, pytest.raises(DivergenceError, match=r"agent 'b' of env 0 .* reward .* in round 1"):
+    with envs, pytest.raises(DivergenceError, match=r"agent 'b' of env 0 .* reward .* at step 1"):
         play(envs)
 
 

@@ -1,4 +1,4 @@
-"""The collector that steps envs in lockstep."""
+"""The collectors: `Collector` steps envs in lockstep, and `AsyncCollector` does not wait for slow ones."""
 
 import warnings
 import weakref
@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from tianshou_like.collect.info import board_columns, check_log_info, per_episode
 from tianshou_like.collect.stepper import Stepper, quotas
 from tianshou_like.core.acting import Actor, Column
 from tianshou_like.core.errors import DivergenceError, UsageError, check_count
@@ -16,12 +15,11 @@ from tianshou_like.core.seeding import derive_seed, generator
 from tianshou_like.core.state import State
 from tianshou_like.core.tree import Array
 from tianshou_like.data import Batch, CachedReplayBuffer
-from tianshou_like.envs import replay
 from tianshou_like.envs.board import LIFE_LOST
-from tianshou_like.envs.pool import EnvPool, Episode
-from tianshou_like.envs.team_pool import TeamPool
-
-__all__ = ["CollectResult", "Collector"]
+from tianshou_like.envs.episodes import ENV, LENGTH, RETURN, board_columns, check_log_info
+from tianshou_like.envs.pool import EnvPool
+from tianshou_like.envs.snapshot import restore, snapshot
+from tianshou_like.envs.team_pool import TeamPool, teams_of
 
 _NO_RETURNS, _NO_LENGTHS = np.empty(0, np.float64), np.empty(0, np.int64)
 
@@ -99,9 +97,9 @@ class Collector:
         self._token = object()  # stands for this collector where a reference would keep it alive
         self._rows = Batch()
         self._columns: object = None
-        self._ended: list[tuple[int, Episode]] = []
+        self._ended: list[Array] = []  # the totals of the episodes that end in this call
         self._logged: tuple[str, ...] = ()
-        self._uneventful = CollectResult(0, 0, _NO_RETURNS, _NO_LENGTHS)
+        self._cached_result = CollectResult(0, 0, _NO_RETURNS, _NO_LENGTHS)
         self._uncounted = 0  # the rows in the buffer less `env_steps`, as the latest call began
 
     def collect(
@@ -145,13 +143,13 @@ class Collector:
         envs.owner = self._token
         if not ended:
             # Building a frozen result is slow beside a fast env's step, so an equal one is used again.
-            if self._uneventful.n_step != self.env_steps - before or self._uneventful.info:
-                self._uneventful = CollectResult(self.env_steps - before, 0, _NO_RETURNS, _NO_LENGTHS)
-            return self._uneventful
-        returns = np.array([episode.total for _, episode in ended], np.float64)
-        lengths = np.array([episode.length for _, episode in ended], np.int64)
-        info = per_episode(self._logged, [episode for _, episode in ended]) if self._logged else {}
-        return CollectResult(self.env_steps - before, len(ended), returns, lengths, info)
+            if self._cached_result.n_step != self.env_steps - before or self._cached_result.info:
+                self._cached_result = CollectResult(self.env_steps - before, 0, _NO_RETURNS, _NO_LENGTHS)
+            return self._cached_result
+        episodes = ended[0] if len(ended) == 1 else np.concatenate(ended)
+        returns, lengths = episodes[:, RETURN].copy(), episodes[:, LENGTH].astype(np.int64)
+        info = teams_of(envs).totals.logged_info(episodes, self._logged) if self._logged else {}
+        return CollectResult(self.env_steps - before, len(episodes), returns, lengths, info)
 
     def log_info(self, names: Sequence[str]) -> None:
         """Report values of `info` for each episode from now on. A change of keys cuts running episodes.
@@ -185,7 +183,7 @@ class Collector:
             "used": self._used,
             "rng": self._rng.bit_generator.state,
             "policy_state": {key: array.copy() for key, array in self._stepper.state.items()},
-            "running": replay.snapshot(self.envs) if self.envs.owner is self._token else running,
+            "running": snapshot(self.envs) if self.envs.owner is self._token else running,
             "changes": self.envs.get_changes(),
         }
         if isinstance(self.envs, TeamPool):
@@ -212,7 +210,7 @@ class Collector:
         if not self._used:
             self.envs.apply_changes(changes)
             return
-        if obstacle := replay.restore(self.envs, state["running"], changes, self._info()):
+        if obstacle := restore(self.envs, state["running"], changes, self._info()):
             self._cut_all()
             warnings.warn(
                 f"the running episodes were cut, and the run goes on with new ones: {obstacle}", stacklevel=2
@@ -239,15 +237,16 @@ class Collector:
 
     def _collect_episodes(self, n_episode: int, random: bool) -> None:
         envs, dropped = self.envs, False
-        size = self._stepper.team_size
+        size = self.envs.team_size
         left = quotas(n_episode, envs.num_envs // size, self._cursor // size)
         self._cursor = (self._cursor + n_episode * size) % envs.num_envs
         while any(left):
             if ids := [i for i in envs.stepped if left[i // size]]:
                 seen = len(self._ended)
                 self._store(ids)
-                for i, _ in self._ended[seen:]:
-                    left[i] -= 1
+                if len(self._ended) > seen:
+                    for i in self._ended[-1][:, ENV].tolist():
+                        left[int(i)] -= 1
                 continue
             if envs.can_step_subset:
                 ids = [i for i in envs.ready() if left[i // size]]
@@ -264,7 +263,7 @@ class Collector:
     def _next_in_turn(self, ids: list[int], count: int) -> list[int]:
         """The first `count` of `ids` from the cursor on, with their teammates. The cursor moves past them."""
         chosen = ([i for i in ids if i >= self._cursor] + ids)[:count]
-        size = self._stepper.team_size
+        size = self.envs.team_size
         self._cursor = (chosen[-1] // size + 1) * size % self.envs.num_envs
         if size == 1:
             return sorted(chosen)
@@ -284,14 +283,15 @@ class Collector:
         try:
             self.buffer.add(self._rows if len(ids) == self.envs.num_envs else self._rows[np.array(ids)])
             self.env_steps += len(ids)
-            if ended := self._stepper.advance(ids):
-                self._ended += ended
+            ended = self._stepper.advance(ids)
+            if ended is not None:
+                self._ended.append(ended)
                 self.n_episode += len(ended)
         except BaseException as error:
             # An interrupt can come between the buffer's taking the steps and their being counted.
             if self.env_steps > env_steps or len(self.buffer) > self._uncounted + env_steps:
                 self.env_steps = env_steps + len(ids)
-                self.n_episode = n_episode + _count_endings(self.envs, ids)
+                self.n_episode = n_episode + self.envs.count_endings(ids)
             elif isinstance(error, DivergenceError):
                 self.envs.check(ids)  # says the same in terms of the env's episode
             raise
@@ -349,8 +349,30 @@ class Collector:
         self._columns = buffer.columns
 
 
-def _count_endings(envs: EnvPool, ids: list[int]) -> int:
-    """How many episodes end with the steps of `ids`."""
-    if isinstance(envs, TeamPool):
-        return envs.count_endings(ids)
-    return int((envs.board.terminated | envs.board.truncated)[ids].sum())
+class AsyncCollector(Collector):
+    """Acts for whichever envs are ready. Counts stay exact, but which env fills them depends on timing.
+
+    It takes the arguments of `Collector`, and on a pool without workers does just what that does.
+    """
+
+    def _collect_steps(self, remaining: int, random: bool) -> None:
+        envs = self.envs
+        if not envs.workers:
+            super()._collect_steps(remaining, random)
+            return
+        while remaining:
+            if not envs.stepped:
+                ids = envs.ready()
+                # On-policy, no step may be under way when the weights change.
+                room = remaining - len(envs.stepping)
+                if self.policy.on_policy and room < len(ids):
+                    ids = self._next_in_turn(ids, room) if room > 0 else []
+                self._stepper.act(ids, self._rng, random)
+                self._wait()
+            # Results beyond the count stay on the board for the next call.
+            remaining -= self._store(envs.stepped[:remaining])
+
+    def _wait(self) -> None:
+        self.envs.wait(everything=False)
+        if self.envs.started:
+            self._note_started()

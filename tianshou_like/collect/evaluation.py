@@ -1,29 +1,28 @@
 """Scoring a policy on a fixed number of episodes."""
 
-import copy
-import math
+import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from tianshou_like.collect.function_actor import FunctionActor
-from tianshou_like.collect.info import agent_columns, board_columns, check_log_info, per_agent, per_episode
 from tianshou_like.collect.stepper import Stepper, quotas
-from tianshou_like.core.acting import Actor
+from tianshou_like.core.acting import Action, Actor, Column
 from tianshou_like.core.errors import UsageError, check_count, check_flag
 from tianshou_like.core.seeding import derive_seed, generator
-from tianshou_like.core.tree import Array
-from tianshou_like.envs.draws import seeded_process
+from tianshou_like.core.tree import Array, tree_leaves, tree_map
+from tianshou_like.envs.board import put
+from tianshou_like.envs.episodes import ENV, LENGTH, RETURN, board_columns, check_log_info
+from tianshou_like.envs.generators import seeded_process
 from tianshou_like.envs.make import make_envs
-from tianshou_like.envs.pool import EnvPool, Episode
-from tianshou_like.envs.team_pool import teams_of
-
-__all__ = ["Evaluation", "evaluate"]
+from tianshou_like.envs.pool import EnvPool
+from tianshou_like.envs.team_env import REWARD_OF
+from tianshou_like.envs.team_pool import TeamPool, teams_of
 
 
 @dataclass(frozen=True)
@@ -132,15 +131,17 @@ def _play(
     max_steps: int,
     log_info: Sequence[str],
 ) -> Evaluation:
-    envs, size = stepper.envs, stepper.team_size
+    envs, size = stepper.envs, stepper.envs.team_size
     teams = teams_of(envs)  # episodes are counted by env, however many agents each has
-    columns = board_columns(log_info) | agent_columns(envs)
+    agents = envs.agents if isinstance(envs, TeamPool) else ()
+    reward_keys = {agent: f"{REWARD_OF}{k}" for k, agent in enumerate(agents)}
+    columns = board_columns([*log_info, *reward_keys.values()])
     left = quotas(n_episode, teams.num_envs)
-    played: list[list[Episode]] = [[] for _ in left]
+    played: list[list[Array]] = [[] for _ in left]
     playing: set[int] = set()
-    n_capped = 0
+    n_capped = n_round = 0
 
-    def record(i: int, episode: Episode) -> None:
+    def record(i: int, episode: Array) -> None:
         played[i].append(episode)
         left[i] -= 1
         if left[i] == 1:
@@ -165,14 +166,15 @@ def _play(
         envs.wait()
         if envs.started:
             stepper.take_started()
-        ids = teams.stepped
-        _check(envs, envs.stepped)
-        ended = dict(stepper.advance(envs.stepped))
-        for i in playing.intersection(ids):
-            if i in ended:
-                record(i, ended[i])
-            elif teams.episodes[i].length >= max_steps:
-                record(i, copy.deepcopy(teams.episodes[i]))  # its env may have to step along
+        envs.check(envs.stepped)
+        ended = stepper.advance(envs.stepped)
+        for episode in () if ended is None else ended:
+            if int(episode[ENV]) in playing:
+                record(int(episode[ENV]), episode)
+        n_round += 1
+        if n_round >= max_steps:  # no episode can be that long sooner
+            for i in [i for i in playing if teams.length(i) >= max_steps]:
+                record(i, teams.totals.running[i].copy())  # its env may have to step along
                 playing.discard(i)
                 n_capped += 1
     if n_capped:
@@ -181,15 +183,48 @@ def _play(
             "stopped; give make_envs a max_episode_steps, or evaluate a larger max_steps",
             stacklevel=3,
         )
-    episodes = [episode for own in played for episode in own]
-    returns = np.array([episode.total for episode in episodes], np.float64)
-    lengths = np.array([episode.length for episode in episodes], np.int64)
-    info = per_episode(log_info, episodes)
-    return Evaluation(returns, lengths, n_capped, info, agent_returns=per_agent(envs, episodes))
+    episodes = np.array([episode for own in played for episode in own])
+    returns, lengths = episodes[:, RETURN].copy(), episodes[:, LENGTH].astype(np.int64)
+    by_agent = {agent: teams.totals.summary(episodes, key, "sum") for agent, key in reward_keys.items()}
+    return Evaluation(
+        returns, lengths, n_capped, teams.totals.logged_info(episodes, log_info), agent_returns=by_agent
+    )
 
 
-def _check(envs: EnvPool, ids: list[int]) -> None:
-    """Look for the culprit only if a sum of squares, which costs far less, is not finite."""
-    for array in (envs.board.rew, *envs.board.next.arrays):
-        if array.dtype.kind == "f" and not math.isfinite(np.vdot(array, array)):
-            envs.check(ids)
+class FunctionActor:
+    """Calls a function for each env in turn.
+
+    Args:
+        function: Takes an observation, and also the action mask if it has a parameter named `mask`.
+        envs: The pool that it will act in.
+    """
+
+    on_policy = False
+    seed = 0
+
+    def __init__(self, function: Callable[..., Any], envs: EnvPool) -> None:
+        self.observation_space, self.action_space = envs.observation_space, envs.action_space
+        self.extra_columns: Mapping[str, Column] = {}
+        self.state_columns: Mapping[str, Column] = {}
+        self._function = function
+        try:
+            self._takes_mask = "mask" in inspect.signature(function).parameters
+        except ValueError:  # a built-in without a signature
+            self._takes_mask = False
+
+    def act(
+        self,
+        obs: Any,
+        *,
+        state: dict[str, Array] | None = None,
+        mask: Array | None = None,
+        rng: np.random.Generator | None = None,
+    ) -> Action:
+        """The function's action for each row."""
+        space = self.action_space
+        actions = np.empty((len(tree_leaves(obs)[0]), *(space.shape or ())), space.dtype)
+        for row in range(len(actions)):
+            keywords = {"mask": None if mask is None else mask[row]} if self._takes_mask else {}
+            action = self._function(tree_map(itemgetter(row), obs), **keywords)
+            put(actions, row, action, "the function's action")
+        return Action(actions)

@@ -1,25 +1,22 @@
 """A policy at work on a pool: what collecting and evaluating share."""
 
-import math
 import warnings
 from collections.abc import Mapping
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box
+from gymnasium import Space
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
-from tianshou_like.collect.random_actions import random_actions
 from tianshou_like.core.acting import Actor, Column
 from tianshou_like.core.errors import DivergenceError, UsageError
 from tianshou_like.core.state import State
 from tianshou_like.core.tree import Array, tree_map
-from tianshou_like.envs.board import put
+from tianshou_like.envs.board import is_finite, put
+from tianshou_like.envs.episodes import ENV
 from tianshou_like.envs.masks import MASK, mask_sizes
-from tianshou_like.envs.pool import EnvPool, Episode
-from tianshou_like.envs.team_pool import TeamPool, teams_of
-
-__all__ = ["Stepper", "quotas"]
+from tianshou_like.envs.pool import EnvPool
 
 _AUDITS = 200
 """How many of a policy's first decisions are compared with their masks."""
@@ -55,7 +52,6 @@ class Stepper:
                     f"but that of the envs is {getattr(envs, name)}"
                 )
         self.policy, self.envs = policy, envs
-        self.team_size = envs.num_envs // teams_of(envs).num_envs  # the rows of each env
         self.state = self._allocate(policy.state_columns)
         # Becomes `state` in `advance`, so that `state` always belongs to the observation on the board.
         self._next_state = self._allocate(policy.state_columns)
@@ -82,7 +78,7 @@ class Stepper:
             envs.send(ids)
             return
         board = envs.board
-        rows = None if len(ids) == envs.num_envs else np.array(ids, np.intp)
+        rows = None if len(ids) == len(envs.ids) else np.array(ids, np.intp)
         mask = self._mask(ids, rows) if envs.masked else None
         if random:
             assert rng is not None
@@ -98,24 +94,22 @@ class Stepper:
                 self._put_all(self.extras, rows, extras or {}, "extra_columns")
             if mask is not None and self._audits_left:
                 self._audit(ids)
-            if self._continuous:
-                chosen = board.act if rows is None else board.act.take(rows, 0)
-                if not math.isfinite(sum(chosen.ravel().tolist())):  # for so few, far cheaper than NumPy
-                    self._check_actions(ids)
+            if self._continuous and not is_finite(board.act):
+                self._check_actions(ids)
         envs.send(ids)
 
-    def advance(self, ids: list[int]) -> list[tuple[int, Episode]]:
-        """Move `ids` past their step. Returns the episodes that ended."""
+    def advance(self, ids: list[int]) -> Array | None:
+        """As `EnvPool.advance`, and move the policy's state on too."""
         ended = self.envs.advance(ids)
         if self.state:
             rows = ... if len(ids) == self.envs.num_envs else ids
             for key, array in self.state.items():
                 array[rows] = self._next_state[key][rows]
-            if self.team_size > 1:  # an agent may leave before its episode ends
+            if self.envs.team_size > 1:  # an agent may leave before its episode ends
                 _, terminated, truncated = self.envs.board.outcome
                 self._forget([i for i in ids if terminated[i] or truncated[i]])
-            elif ended:
-                self._forget([i for i, _ in ended])
+            elif ended is not None:
+                self._forget(ended[:, ENV].astype(np.intp))
         return ended
 
     def get_held(self) -> State:
@@ -135,15 +129,9 @@ class Stepper:
         self._forget(started)
         return started
 
-    def _forget(self, ids: list[int]) -> None:
+    def _forget(self, ids: list[int] | Array) -> None:
         for array in self.state.values():
             array[ids] = 0
-
-    def _name(self, i: int) -> str:
-        return self.envs.name(i) if isinstance(self.envs, TeamPool) else f"env {i}"
-
-    def _length(self, i: int) -> int:
-        return teams_of(self.envs).episodes[i // self.team_size].length
 
     def _mask(self, ids: list[int], rows: Array | None) -> Array:
         mask = _take(self.envs.board.now.mask, rows)
@@ -154,7 +142,7 @@ class Stepper:
         if not all(possible):
             i = ids[possible.index(False)]
             raise UsageError(
-                f"the action_mask of {self._name(i)} allows no action at step {self._length(i)} "
+                f"the action_mask of {self.envs.name(i)} allows no action at step {self.envs.length(i)} "
                 "of its episode; only the last step of an episode may do that"
             )
         return mask
@@ -170,7 +158,7 @@ class Stepper:
             self._audits_left = 0
             i = ids[int(legal.all(axis=1).argmin())]
             warnings.warn(
-                f"the policy chose the action {board.act[i]}, which the action mask of {self._name(i)} "
+                f"the policy chose the action {board.act[i]}, which the action mask of {self.envs.name(i)} "
                 "forbids; it has to take a `mask` argument and honour it",
                 stacklevel=2,
             )
@@ -190,8 +178,8 @@ class Stepper:
         for i in ids:
             if not np.isfinite(self.envs.board.act[i]).all():
                 raise DivergenceError(
-                    f"the policy chose a NaN or infinite action (act) for {self._name(i)} "
-                    f"at step {self._length(i) + 1} of its episode"
+                    f"the policy chose a NaN or infinite action (act) for {self.envs.name(i)} "
+                    f"at step {self.envs.length(i) + 1} of its episode"
                 )
 
     def _put(self, array: Array, rows: Array | None, value: Any, name: str) -> None:
@@ -216,3 +204,42 @@ def _take(tree: Any, rows: Array | None) -> Any:
     if type(tree) is np.ndarray:
         return tree.copy() if rows is None else tree.take(rows, 0)
     return tree_map(np.ndarray.copy if rows is None else itemgetter(rows), tree)
+
+
+def random_actions(space: Space[Any], n: int, rng: np.random.Generator, mask: Array | None = None) -> Array:
+    """Draw `n` actions: uniform where `space` is bounded, normal or exponential along an axis that is not.
+
+    `space.sample()` would draw from a generator that no checkpoint holds.
+
+    Args:
+        space: A Box, Discrete, MultiDiscrete or MultiBinary.
+        n: The number of actions.
+        rng: The generator to draw from.
+        mask: Which choices each row may take, in each part of a discrete action in turn.
+    """
+    shape = (n, *(space.shape or ()))
+    if mask is not None:
+        parts = np.split(mask, np.cumsum(mask_sizes(space))[:-1], axis=1) if space.shape else [mask]
+        picks = np.array([_legal_choices(part, rng) for part in parts])
+        return getattr(space, "start", 0) + picks.T.reshape(shape)
+    if isinstance(space, Discrete):
+        return int(space.start) + rng.integers(int(space.n), size=n)
+    if isinstance(space, MultiDiscrete):
+        return space.start + rng.integers(space.nvec, size=shape)
+    if not isinstance(space, Box):
+        return rng.integers(2, size=shape)
+    if space.low.dtype.kind != "f":
+        return rng.integers(space.low, space.high, size=shape, dtype=space.low.dtype, endpoint=True)
+    below, above = space.bounded_below, space.bounded_above
+    low, high, share = np.where(below, space.low, 0), np.where(above, space.high, 0), rng.random(shape)
+    actions = low * (1 - share) + high * share  # high - low can overflow
+    if not (below & above).all():
+        tail = rng.exponential(size=shape)
+        choices = [actions, low + tail, high - tail]
+        actions = np.select([below & above, below, above], choices, rng.normal(size=shape))
+    return np.minimum(np.maximum(actions, space.low), space.high)
+
+
+def _legal_choices(mask: Array, rng: np.random.Generator) -> Array:
+    legal = mask.cumsum(axis=1)
+    return (legal > rng.integers(legal[:, -1])[:, None]).argmax(axis=1)

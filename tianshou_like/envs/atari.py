@@ -15,16 +15,6 @@ from tianshou_like.core.tree import Array
 from tianshou_like.envs.board import LIFE_LOST
 from tianshou_like.envs.faults import layers
 
-__all__ = [
-    "AtariFrames",
-    "build_game",
-    "check_preprocessed_once",
-    "is_atari",
-    "is_game",
-    "make_atari",
-    "wants_frames",
-]
-
 _OWN_OPTIONS = ("frameskip", "repeat_action_probability", "noop_max", "screen_size")
 
 

@@ -15,8 +15,6 @@ from tianshou_like.core.spaces import assemble, leaves
 from tianshou_like.core.tree import Array, Tree
 from tianshou_like.envs.masks import MASK, flat_mask, mask_sizes
 
-__all__ = ["LIFE_LOST", "MASK", "TALLIED", "Board", "Frame", "Rows", "check_spaces", "put"]
-
 LIFE_LOST = "life_lost"
 TALLIED = "tallied:"
 """Put before a key of `info` that episodes are to keep totals of. A step may leave such a key out."""
@@ -59,6 +57,12 @@ def put(array: Array, rows: Rows, value: Any, name: str) -> None:
     array[rows] = given
 
 
+def is_finite(array: Array) -> bool:
+    """Whether `array` holds no NaN and no infinity."""
+    # A sum of squares is quicker to check, and is finite unless a value is not, or the sum overflows.
+    return array.dtype.kind != "f" or math.isfinite(np.vdot(array, array)) or bool(np.isfinite(array).all())
+
+
 class Frame:
     """An observation and an action mask for each env.
 
@@ -80,16 +84,16 @@ class Frame:
         for leaf, name, array in zip(self.leaves, self.names, self.arrays):
             put(array, rows, leaf.pick(obs), name)
 
-    def non_finite(self, env: int) -> str | None:
-        """The name of a leaf in which the row of `env` holds a NaN or an infinity."""
+    def copy_from(self, source: "Frame", rows: Rows) -> None:
+        """Take these rows of `source`, with their masks."""
+        for array, other in zip(self.arrays, source.arrays):
+            array[rows] = other[rows]
+        self.mask[rows] = source.mask[rows]
+
+    def non_finite(self, rows: Rows) -> str | None:
+        """The name of a leaf that holds a NaN or an infinity in these rows, if any does."""
         for name, array in zip(self.names, self.arrays):
-            row = array[env]
-            # A sum of squares is quicker to check, and is finite unless a value is not, or it overflows.
-            if (
-                array.dtype.kind == "f"
-                and not math.isfinite(np.vdot(row, row))
-                and not np.isfinite(row).all()
-            ):
+            if not is_finite(array[rows]):
                 return name
         return None
 
@@ -104,7 +108,8 @@ class Board:
         masked: Whether it gives action masks.
         last_episode: Whether it is left without a reset when its episode ends.
         info: The values of its step's `info` that are stored.
-        tallied: Those that are totalled, or NaN where the step gave none.
+        tallied: Those that episodes add up, or NaN where the step gave none. They are the columns of
+            `tallied_values`.
 
     Args:
         observation_space: The space of one env.
@@ -125,10 +130,12 @@ class Board:
         self.layout = (observation_space, action_space, num_envs, dict(info))
         self._n_action = sum(mask_sizes(action_space))
         self._mask_in_obs = isinstance(observation_space, Dict) and MASK in observation_space.spaces
+        self._tallied_keys = [key.removeprefix(TALLIED) for key in info if key.startswith(TALLIED)]
         self._memory, self._used = None, 0
         self._lay_out()  # a dry run, to learn the size
         self._memory, self._used = memory(self._used), 0
         self._lay_out()
+        self.tallied = dict(zip(self._tallied_keys, self.tallied_values.T))
         # Views that every step needs, made once. One number is reached faster through a memoryview.
         self.outcome: tuple[Any, Any, Any] = self.rew.data, self.terminated.data, self.truncated.data
         self.is_last_episode: Any = self.last_episode.data
@@ -143,11 +150,10 @@ class Board:
         )
         self.act = self._allocate(action_space.shape or (), np.dtype(action_space.dtype))
         self.rew = self._allocate((), np.float64)
-        self.terminated, self.truncated, self.masked = (self._allocate((), bool) for _ in range(3))
-        self.last_episode = self._allocate((), bool)
-        arrays = {key: self._allocate(*column) for key, column in info.items()}
-        self.info = {key: array for key, array in arrays.items() if not key.startswith(TALLIED)}
-        self.tallied = {key.removeprefix(TALLIED): a for key, a in arrays.items() if key not in self.info}
+        self.tallied_values = self._allocate((len(self._tallied_keys),), np.float64)
+        self.terminated, self.truncated = self._allocate((), bool), self._allocate((), bool)
+        self.masked, self.last_episode = self._allocate((), bool), self._allocate((), bool)
+        self.info = {key: self._allocate(*info[key]) for key in info if not key.startswith(TALLIED)}
 
     def _allocate(self, row: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
         shape, offset = (self.layout[2], *row), self._used

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -11,21 +11,8 @@ import numpy as np
 from tianshou_like.core.errors import UsageError, unknown
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.state import State
-from tianshou_like.envs.episode import Episode
+from tianshou_like.envs.episodes import Episode
 from tianshou_like.envs.faults import blame, layers
-
-__all__ = [
-    "BEFORE_RESET",
-    "MAX_CHANGES",
-    "History",
-    "MissingAttribute",
-    "Outcome",
-    "Request",
-    "is_plain",
-    "perform",
-    "private_copy",
-    "warn_of_losses",
-]
 
 MAX_CHANGES = 1000
 """The most changes that are kept for one env, besides those of its running episode."""
@@ -167,6 +154,11 @@ def warn_of_losses(losses: Iterable[str]) -> None:
     """Tell the user which changes, if any, new envs have not received."""
     if listed := "; ".join(sorted(set(losses))):
         warnings.warn(f"the envs were built anew, and lack these changes: {listed}", stacklevel=3)
+
+
+def warn_of_failures(outcomes: Mapping[int, list[Outcome]]) -> None:
+    """Likewise, for the changes that raised when they were made again."""
+    warn_of_losses(str(one.error).splitlines()[0] for own in outcomes.values() for one in own if one.error)
 
 
 def private_copy(value: Any) -> Any:

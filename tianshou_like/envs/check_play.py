@@ -3,6 +3,7 @@
 import copy
 import math
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,10 +15,8 @@ from gymnasium.spaces import Box, Discrete
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.spaces import Leaf, leaves
 from tianshou_like.core.tree import Array
-from tianshou_like.envs.faults import RETURNS, api_slip, last_frame
+from tianshou_like.envs.faults import RETURNS, reset_signature_advice
 from tianshou_like.envs.masks import MASK, flat_mask, mask_sizes
-
-__all__ = ["Ending", "Fault", "Finding", "Player", "Seen", "action_mask", "bounds", "legal_action"]
 
 
 @dataclass(frozen=True)
@@ -239,8 +238,10 @@ def _not_finite(name: str, value: Any, where: str) -> Fault:
 
 
 def _advice_on(env: gym.Env[Any, Any], method: str, error: Exception) -> str:
-    if slip := api_slip(env, method, error):
-        return f"{slip}."
-    trace = last_frame(error)
-    place = f"{trace.tb_frame.f_code.co_filename}, line {trace.tb_lineno}"
-    return f"Mend {place}. The env must take every action in action_space that no action_mask rules out."
+    if method == "reset" and (advice := reset_signature_advice(env, error)):
+        return f"{advice}."
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return (
+        f"See {place.filename}, line {place.lineno}. The env must take every action in action_space that no "
+        f"action_mask rules out, and its {method} must return ({', '.join(RETURNS[method])})."
+    )

@@ -1,17 +1,13 @@
-"""Wording what went wrong in an env."""
+"""The errors for an env that raises, or that departs from Gymnasium's API."""
 
-import dis
 import inspect
 import traceback
 from collections.abc import Iterator
-from types import TracebackType
 from typing import Any
 
 import gymnasium as gym
 
 from tianshou_like.core.errors import EnvError, UsageError
-
-__all__ = ["RETURNS", "api_slip", "blame", "failed_instruction", "last_frame", "layers", "wrong_result"]
 
 RETURNS = {
     "reset": ("observation", "info"),
@@ -29,12 +25,31 @@ def layers(env: Any) -> Iterator[Any]:
         yield from layers(env.env)
 
 
+def check_built(env: Any) -> gym.Env[Any, Any]:
+    """`env`, if it is one that a pool can hold."""
+    if not isinstance(env, gym.Env):
+        hint = "; call the class" if isinstance(env, type) else ""
+        got = env if isinstance(env, type) else type(env).__name__
+        raise UsageError(f"a factory must return a gymnasium.Env, got {got}{hint}")
+    for name in ("observation_space", "action_space"):
+        if not isinstance(getattr(env, name, None), gym.Space):
+            raise UsageError(f"{type(env).__name__} has no Gymnasium space as its {name}")
+    return env
+
+
 def blame(who: str, phase: str, error: Exception, env: Any = None) -> Exception:
     """The error to raise for one that came out of `env`. As text, it can cross to another process."""
     if isinstance(error, UsageError):
         return UsageError(f"{who}, in {phase}: {error}")
-    if slip := api_slip(env, phase, error):
-        return UsageError(f"{who}, in {phase}: {slip}")
+    if phase == "reset" and (advice := reset_signature_advice(env, error)):
+        return UsageError(f"{who}, in {phase}: {advice}")
+    # A wrapper unpacks what the env inside it returns, so the pool never sees a wrong number of values.
+    is_wrapped = isinstance(env, gym.Wrapper | gym.vector.VectorEnv)
+    if is_wrapped and phase in RETURNS and isinstance(error, TypeError | ValueError):
+        values = ", ".join(RETURNS[phase])
+        error.add_note(
+            f"If unpacking failed: every env and wrapper's {phase} must return ({values}); {_OLD_GYM}"
+        )
     trace = "".join(traceback.format_exception(error)).rstrip()
     return EnvError(f"{who} raised {type(error).__name__} in {phase}: {error}\n\n{trace}")
 
@@ -47,20 +62,9 @@ def wrong_result(method: str, result: Any) -> UsageError:
     return UsageError(f"{wanted}, got {' '.join(repr(result).split()):.80}")
 
 
-def api_slip(env: Any, method: str, error: Exception) -> str | None:
-    """The departure from Gymnasium's API that explains `error`, which came out of `env`'s `method`."""
-    if method not in RETURNS or not isinstance(error, TypeError | ValueError):
-        return None
-    trace = last_frame(error)
-    code, raiser = trace.tb_frame.f_code, trace.tb_frame.f_locals.get("self")
-    # A wrapper unpacks what the env below it returned, so the pool never sees a wrong number of values.
-    is_relay = isinstance(raiser, gym.Wrapper | gym.vector.VectorEnv) and code.co_name == method
-    if is_relay and failed_instruction(error) == "UNPACK_SEQUENCE":
-        return (
-            f"{method} must return ({', '.join(RETURNS[method])}) in the env and in each wrapper, but "
-            f"{type(raiser).__name__} ({code.co_filename}, line {trace.tb_lineno}) says: {error}; {_OLD_GYM}"
-        )
-    if method == "reset" and isinstance(error, TypeError) and isinstance(env, gym.Env):
+def reset_signature_advice(env: Any, error: Exception) -> str | None:
+    """What to change, if `error` came of a `reset` in `env` that does not take Gymnasium's keywords."""
+    if isinstance(error, TypeError) and isinstance(env, gym.Env):
         for layer in layers(env):
             try:
                 inspect.signature(layer.reset).bind(seed=None, options=None)
@@ -70,20 +74,3 @@ def api_slip(env: Any, method: str, error: Exception) -> str | None:
                     "and call super().reset(seed=seed) in it"
                 )
     return None
-
-
-def last_frame(error: BaseException) -> TracebackType:
-    """The entry of a raised error's traceback for the place where it was raised."""
-    trace = error.__traceback__
-    assert trace is not None
-    while trace.tb_next:
-        trace = trace.tb_next
-    return trace
-
-
-def failed_instruction(error: BaseException) -> str:
-    """The name of the bytecode instruction that raised `error`."""
-    if error.__traceback__ is None:
-        return ""
-    trace = last_frame(error)
-    return dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]]

@@ -9,8 +9,6 @@ from gymnasium.spaces import Discrete, MultiBinary, MultiDiscrete
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.tree import Array
 
-__all__ = ["MASK", "MASK_METHOD", "flat_mask", "mask_sizes", "with_mask_in_info"]
-
 MASK = "action_mask"
 """The key of a mask in an observation or in `info`."""
 

@@ -16,10 +16,17 @@ from tianshou_like.core.errors import DivergenceError, UsageError, check_count
 from tianshou_like.core.seeding import derive_seed, resolve_seed
 from tianshou_like.core.settings import document_settings, init_settings, setting
 from tianshou_like.core.state import State
-from tianshou_like.core.tree import Tree, tree_map
-from tianshou_like.envs.board import MASK, Board, check_spaces
-from tianshou_like.envs.changes import History, Outcome, Request, private_copy, warn_of_losses
-from tianshou_like.envs.episode import MAX_REPLAY_STEPS, Episode, Origin, Start, Tally
+from tianshou_like.core.tree import Array, Tree, tree_map
+from tianshou_like.envs.board import MASK, Board, check_spaces, is_finite
+from tianshou_like.envs.changes import (
+    History,
+    Outcome,
+    Request,
+    private_copy,
+    warn_of_failures,
+    warn_of_losses,
+)
+from tianshou_like.envs.episodes import ENV, LENGTH, MAX_REPLAY_STEPS, RETURN, Episode, Origin, Start, Totals
 
 NO_LIMIT = -1
 """As `max_episode_steps`, it takes an id's time limit away, as in `gymnasium.make`."""
@@ -56,6 +63,7 @@ class EnvPool(ABC):
         can_step_subset: Whether `send` may leave out envs that are ready.
         can_reset_subset: Whether envs can be left without an episode.
         can_pause: Whether `wait` can leave no step under way, as on-policy learning needs.
+        team_size: The rows of each env: 1, or the possible agents of a PettingZoo env.
         stepping: The envs whose step is under way.
         stepped: The envs whose step lies on the board, oldest first.
         resetting: The envs that do not have the first observation of their episode yet.
@@ -119,13 +127,14 @@ class EnvPool(ABC):
     can_step_subset = True
     can_reset_subset = False
     can_pause = True
+    team_size = 1
 
     def __init__(self, **settings: Any) -> None:
         init_settings(self, settings)
         self.root_seed = resolve_seed(self.seed)
         self.ids = list(range(self.num_envs))
         self.seeds: list[int] = []
-        self.episodes = [Episode(None, False) for _ in self.ids]
+        self.episodes = [Episode() for _ in self.ids]
         self.histories = [History(keeps_calls=bool(self.replay)) for _ in self.ids]
         self.stepping: set[int] = set()
         self.stepped: list[int] = []
@@ -137,6 +146,7 @@ class EnvPool(ABC):
         self.unplayed_options: dict[str, Any] | None = None
         self.closed = False
         self._unseeded: set[int] = set()  # the envs that have yet to begin an episode from their seed
+        self._all_rows = np.arange(self.num_envs)
         self._starts: dict[int, Start] = {}
         self._options: dict[int, dict[str, Any] | None] = {}  # of the resets under way
 
@@ -145,6 +155,8 @@ class EnvPool(ABC):
         check_spaces(observation_space, action_space)
         self.observation_space, self.action_space = observation_space, action_space
         self.board = self._make_board({})
+        self.totals = Totals(self.board)
+        self._most_action_bytes = MAX_REPLAY_STEPS * self.board.act[0].nbytes
         self._board_is_attached = True
 
     def _apply_setting(self, name: str, value: Any) -> None:
@@ -250,7 +262,7 @@ class EnvPool(ABC):
             warn_of_losses(f"{one}, as calls are made again only where replay is on" for one in calls)
             requests = {i: [one for one in own if one.kind == "set"] for i, own in requests.items()}
         if any(requests.values()):
-            self._warn_of_failures(self._carry_out(requests, remember=True))
+            warn_of_failures(self._carry_out(requests, remember=True))
 
     def begin_reset(
         self,
@@ -282,34 +294,29 @@ class EnvPool(ABC):
             self._board_is_attached = False  # an interrupt may leave the envs writing on another board
             self.board = self._make_board(info or {})
             self._board_is_attached = True
+        self.totals = Totals(self.board)
         ids = ids if ids is not None and self.can_reset_subset else self.ids
         self.stepping, self.stepped, self.started = set(), [], []
         self.resetting = set(ids)
         self.idle = set(self.ids) - self.resetting
         self.board.last_episode[:] = False
-        chosen = self._choose_origins(seed, ids, options) if origins is None else self._take_origins(origins)
-        self._options = {i: private_copy(origin.options) for i, origin in chosen.items()}
+        if origins is not None:
+            self._unseeded, self.seeds = set(self.ids), [check_count("seed", one.seed, 0) for one in origins]
+        elif seed is not None or not self.seeds:
+            root = self.root_seed if seed is None else seed
+            self._unseeded, self.seeds = set(self.ids), [env_seed(root, "env", i) for i in self.ids]
+        seeds = {i: self.seeds[i] for i in self._unseeded}
+        chosen = {
+            i: origins[i] if origins else Origin(seeds.get(i), options=private_copy(options)) for i in ids
+        }
+        self._options = {i: private_copy(one.options) for i, one in chosen.items() if one.options is not None}
         self._reset(chosen)
         if options is not None and options is not self.unplayed_options:
             # An env may keep what the options tell it, for all later episodes.
             request = Request("call", "reset", (), {"options": private_copy(options)})
             for i in ids:
-                self.histories[i].add(request, Episode(None, False), 0)
+                self.histories[i].add(request, Episode(), 0)
         self.unplayed_options = None
-
-    def _choose_origins(
-        self, seed: int | None, ids: list[int], options: dict[str, Any] | None
-    ) -> dict[int, Origin]:
-        if seed is not None or not self.seeds:
-            self._unseeded = set(self.ids)
-            self.seeds = [env_seed(self.root_seed if seed is None else seed, "env", i) for i in self.ids]
-        seeds = {i: self.seeds[i] for i in self._unseeded}
-        return {i: Origin(seeds.get(i), options=private_copy(options)) for i in ids}
-
-    def _take_origins(self, origins: list[Origin]) -> dict[int, Origin]:
-        self._unseeded = set(self.ids)
-        self.seeds = [check_count("seed", origin.seed, 0) for origin in origins]
-        return dict(enumerate(origins))
 
     def stop_after_episode(self, i: int) -> None:
         """Let env `i` become idle when its episode ends, if the pool allows, rather than reset it."""
@@ -327,92 +334,98 @@ class EnvPool(ABC):
         if not (self.stepping or self.stepped or self.resetting or self.idle):
             return self.ids
         busy = self.stepping.union(self.stepped, self.resetting, self.idle)
-        return [i for i in self.ids if i not in busy]
+        return list(filterfalse(busy.__contains__, self.ids))
+
+    def name(self, i: int) -> str:
+        """How to spell row `i` in a message."""
+        return f"env {i}"
+
+    def length(self, i: int) -> int:
+        """The steps so far in the running episode of row `i`."""
+        return int(self.totals.running[i, LENGTH])
+
+    def count_endings(self, ids: list[int]) -> int:
+        """How many episodes end with the steps of `ids`."""
+        return int((self.board.terminated | self.board.truncated)[ids].sum())
 
     def check(self, ids: list[int]) -> None:
         """Refuse a NaN or an infinity in the steps of `ids`."""
+        if all(map(is_finite, (self.board.rew, *self.board.next.arrays))):
+            return
         for i in ids:
             field = self.board.next.non_finite(i) if math.isfinite(self.board.rew[i]) else "rew"
             if field is not None:
                 kind = "reward" if field == "rew" else "observation"
                 raise DivergenceError(
-                    f"env {i} returned a NaN or infinite {kind} ({field}) "
-                    f"at step {self.episodes[i].length + 1} of its episode"
+                    f"{self.name(i)} returned a NaN or infinite {kind} ({field}) "
+                    f"at step {self.length(i) + 1} of its episode"
                 ) from None
 
-    def advance(self, ids: list[int]) -> list[tuple[int, Episode]]:
-        """Move the stepped envs `ids` on to their next observation. Returns the episodes that ended."""
-        board, ended = self.board, []
+    def advance(self, ids: list[int]) -> Array | None:
+        """Move the stepped envs `ids` on to their next observation.
+
+        Returns the `totals` of the episodes that ended, a row for each, or None if none did.
+        """
+        board = self.board
         moves = board.moves_with_mask if self.masked else board.moves
-        if len(ids) == self.num_envs:
+        if len(ids) == len(self.ids):
+            rows = self._all_rows
             for now, following in moves:
                 now[...] = following
-            self.stepped = []
         else:
-            rows, done = np.array(ids, np.intp), set(ids)
+            rows = np.array(ids, np.intp)
             for now, following in moves:
                 now[rows] = following.take(rows, 0)
-            self.stepped = list(filterfalse(done.__contains__, self.stepped))
-        if board.tallied:
-            self._tally(ids)
-        rew, terminated, truncated = board.outcome
-        for i in ids:
-            episode = self.episodes[i]
-            episode.total += rew[i]
-            episode.length += 1
-            if terminated[i] or truncated[i]:
-                ended.append((i, episode))
-                if board.is_last_episode[i]:
-                    self.idle.add(i)
-                elif i not in self.resetting:
-                    self._begin_episode(i)
-            elif episode.actions is not None:
-                episode.actions += board.act_bytes[i]
-                if episode.length > MAX_REPLAY_STEPS:
-                    episode.actions = None
+        is_all = len(ids) == len(self.stepped)
+        self.stepped = [] if is_all else list(filterfalse(set(ids).__contains__, self.stepped))
+        if self.replay:
+            for i in ids:
+                episode = self.episodes[i]
+                if episode.actions is not None:
+                    episode.actions += board.act_bytes[i]
+                    if len(episode.actions) > self._most_action_bytes:
+                        episode.actions = None
+        ended = self.totals.add(rows)
+        if ended is not None:
+            ids = ended[:, ENV].astype(np.intp).tolist()
+            self.idle.update(filter(board.is_last_episode.__getitem__, ids))
+            self._begin_episodes(sorted(set(ids) - self.idle - self.resetting))
         return ended
 
-    def _tally(self, ids: list[int]) -> None:
-        for key, array in self.board.tallied.items():
-            values = array.tolist()
-            for i in ids:
-                if not math.isnan(values[i]):
-                    info = self.episodes[i].info
-                    (info.get(key) or info.setdefault(key, Tally())).add(values[i])
-
-    def _begin_episode(self, i: int) -> None:
+    def _begin_episodes(self, ids: list[int]) -> None:
+        """Let these envs act on what their last reset returned."""
+        if not ids:
+            return
         board = self.board
-        if field := board.first.non_finite(i):
+        rows = ids[0] if len(ids) == 1 else np.array(ids)  # an int is the faster index
+        if board.first.non_finite(rows):
+            i = next(filter(board.first.non_finite, ids))
             raise DivergenceError(
-                f"env {i} returned a NaN or infinite observation ({field}) from reset, "
+                f"env {i} returned a NaN or infinite observation ({board.first.non_finite(i)}) from reset, "
                 "at step 0 of its episode"
             )
-        masked = bool(board.masked[i])
-        if self.masked not in (None, masked):
+        gave_mask = board.masked.take(ids).tolist()
+        masked = gave_mask[0] if self.masked is None else self.masked
+        if (not masked) in gave_mask:
             raise UsageError(
-                f"the reset of env {i} gave {'an' if masked else 'no'} info[{MASK!r}], unlike an earlier "
-                "reset; either all give one or none does"
+                f"the reset of env {ids[gave_mask.index(not masked)]} gave {'no' if masked else 'an'} "
+                f"info[{MASK!r}], unlike an earlier reset; either all give one or none does"
             )
         self.masked = masked
-        for now, first in zip(board.now.arrays, board.first.arrays):
-            now[i] = first[i]
-        if masked:
-            board.now.mask[i] = board.first.mask[i]
-        self.episodes[i] = Episode(self._starts.pop(i, None), bool(self.replay))
-
-    def _land_steps(self, ids: list[int], starts: Mapping[int, Start]) -> None:
-        self.stepped += ids
-        if starts:
-            self._starts.update(starts)
+        board.now.copy_from(board.first, rows)
+        if self.replay or self._options:
+            for i in ids:
+                start, options = self._starts.pop(i, (None, 0)), self._options.pop(i, None)
+                self.episodes[i] = Episode(start, options, bytearray() if self.replay else None)
 
     def _land_resets(self, ids: list[int], starts: Mapping[int, Start]) -> None:
+        """Take in resets that did not come with the last step of an episode."""
         self._starts.update(starts)
-        for i in ids:
-            self._begin_episode(i)
-            self.episodes[i].options = self._options.pop(i, None)
-            self._unseeded.discard(i)
-            self.resetting.discard(i)
-            self.started.append(i)
+        self._begin_episodes(ids)
+        self.totals.running[ids, RETURN:] = 0
+        self._unseeded.difference_update(ids)
+        self.resetting.difference_update(ids)
+        self.started += ids
 
     def _check_open(self) -> None:
         if self.closed:
@@ -443,15 +456,10 @@ class EnvPool(ABC):
         outcomes = self._perform(requests)
         stepped = set(self.stepped)
         for i, own in copies.items():
-            episode = self.episodes[i]
             for request, outcome in zip(own, outcomes[i]):
                 if remember and outcome.changed:
-                    self.histories[i].add(request, episode, episode.length + (i in stepped))
+                    self.histories[i].add(request, self.episodes[i], self.length(i) + (i in stepped))
         return outcomes
-
-    def _warn_of_failures(self, outcomes: Mapping[int, list[Outcome]]) -> None:
-        errors = [outcome.error for own in outcomes.values() for outcome in own if outcome.error]
-        warn_of_losses(str(error).splitlines()[0] for error in errors)
 
     def _make_board(self, info: Mapping[str, Column]) -> Board:
         return Board(self.observation_space, self.action_space, self.num_envs, info)
@@ -465,7 +473,7 @@ class EnvPool(ABC):
 
     def _perform(self, requests: Mapping[int, Sequence[Request]]) -> dict[int, list[Outcome]]:
         """Do each env's requests in order, once its step under way has finished."""
-        raise UsageError(f"call, get_attr and set_attr cannot reach the envs of a {type(self).__name__}")
+        raise NotImplementedError
 
     @abstractmethod
     def _close(self) -> None: ...

@@ -7,17 +7,14 @@ from typing import Any
 import numpy as np
 
 from tianshou_like.core.acting import Column
-from tianshou_like.core.errors import DivergenceError
 from tianshou_like.core.settings import settings_of
 from tianshou_like.core.spaces import leaves
 from tianshou_like.core.state import State
 from tianshou_like.core.tree import Array
 from tianshou_like.envs.board import TALLIED, Board, Frame
-from tianshou_like.envs.episode import Episode, Origin
+from tianshou_like.envs.episodes import Origin
 from tianshou_like.envs.pool import EnvPool
 from tianshou_like.envs.team_env import EACH, TeamSpace
-
-__all__ = ["TeamPool", "teams_of"]
 
 
 def teams_of(envs: EnvPool) -> EnvPool:
@@ -34,7 +31,6 @@ class TeamPool(EnvPool):
 
     Attributes:
         agents: The `possible_agents` of each env.
-        size: Their number.
 
     Args:
         teams: The pool that steps the envs. It is closed with this one.
@@ -47,8 +43,8 @@ class TeamPool(EnvPool):
         assert isinstance(teams.observation_space, TeamSpace)
         self.teams = teams
         self.agents = teams.observation_space.agents
-        self.size = len(self.agents)
-        super().__init__(**settings_of(teams) | {"num_envs": teams.num_envs * self.size})
+        self.team_size = len(self.agents)
+        super().__init__(**settings_of(teams) | {"num_envs": teams.num_envs * self.team_size})
         self._set_spaces(*teams.observation_space.of_one_agent)
         self.root_seed = teams.root_seed
         self._landed: set[int] = set()  # the stepped envs whose rows have been put in `stepped`
@@ -75,7 +71,7 @@ class TeamPool(EnvPool):
 
     def __repr__(self) -> str:
         spaces = f"{self.observation_space} -> {self.action_space}"
-        return f"TeamPool({self.teams.num_envs} envs x {self.size} agents x {spaces})"
+        return f"TeamPool({self.teams.num_envs} envs x {self.team_size} agents x {spaces})"
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         with self._catching_up():
@@ -100,7 +96,9 @@ class TeamPool(EnvPool):
         """The info keys that `teams` needs on its board, for this pool to have `info` on its own."""
         tallied = {key: column for key, column in info.items() if key.startswith(TALLIED)}
         stored = {key: column for key, column in info.items() if key not in tallied}
-        return tallied | {EACH + key: Column((self.size, *c.shape), c.dtype) for key, c in stored.items()}
+        return tallied | {
+            EACH + key: Column((self.team_size, *c.shape), c.dtype) for key, c in stored.items()
+        }
 
     def begin_reset(
         self, seed: int | None = None, *, info: Mapping[str, Column] | None = None, **options: Any
@@ -114,22 +112,23 @@ class TeamPool(EnvPool):
             self.board = self._make_board({})
         self.started = []
         self.stepped = held
-        self._last_rows = {i // self.size: i for i in held}
+        self._last_rows = {i // self.team_size: i for i in held}
         self._landed = set(self._last_rows)
         self.teams.stepped = list(self._last_rows)  # a replay leaves them in another order
         self._catch_up()
 
     def rows(self, teams: Sequence[int]) -> list[int]:
         """The rows of the agents that act in the current round of the envs `teams`."""
-        size, present = self.size, self.board.is_present
+        size, present = self.team_size, self.board.is_present
         return [i for team in teams for i in range(team * size, (team + 1) * size) if present[i]]
 
     def name(self, i: int) -> str:
-        """How to spell row `i` in a message."""
-        return f"agent {self.agents[i % self.size]!r} of env {i // self.size}"
+        return f"agent {self.agents[i % self.team_size]!r} of env {i // self.team_size}"
+
+    def length(self, i: int) -> int:
+        return self.teams.length(i // self.team_size)
 
     def count_endings(self, ids: list[int]) -> int:
-        """How many episodes end with the stepped rows `ids`."""
         is_over = self.teams.board.terminated
         return sum(bool(is_over[team]) for team, i in self._last_rows.items() if i in ids)
 
@@ -139,7 +138,7 @@ class TeamPool(EnvPool):
     def send(self, ids: list[int]) -> None:
         if len(ids) < self.num_envs:  # a checkpoint holds whole rounds of actions, which must not be stale
             self.board.act[~self.board.present] = 0
-        last_rows = {i // self.size: i for i in ids}
+        last_rows = {i // self.team_size: i for i in ids}
         self._last_rows.update(last_rows)
         self.teams.send(list(last_rows))
 
@@ -147,28 +146,20 @@ class TeamPool(EnvPool):
         self.teams.wait(everything=everything)
         self._catch_up()
 
-    def advance(self, ids: list[int]) -> list[tuple[int, Episode]]:
+    def advance(self, ids: list[int]) -> Array | None:
         done = set(ids)
         self.stepped = [i for i in self.stepped if i not in done]
-        self._landed = {i // self.size for i in self.stepped}
+        self._landed = {i // self.team_size for i in self.stepped}
         whole = [team for team in self.teams.stepped if team not in self._landed]
-        return self.teams.advance(whole) if whole else []
+        return self.teams.advance(whole) if whole else None
 
     def check(self, ids: list[int]) -> None:
-        board = self.board
-        for team in sorted({i // self.size for i in ids}):
-            for i in range(team * self.size, (team + 1) * self.size):  # also those who have just joined
-                field = board.next.non_finite(i) if np.isfinite(board.rew[i]) else "rew"
-                if field is not None:
-                    kind = "reward" if field == "rew" else "observation"
-                    raise DivergenceError(
-                        f"{self.name(i)} got a NaN or infinite {kind} ({field}) "
-                        f"in round {self.teams.episodes[team].length + 1} of its episode"
-                    ) from None
+        teams = {i // self.team_size for i in ids}  # whole ones, for the agents who have just joined
+        super().check([i for i in self.ids if i // self.team_size in teams])
 
     def _catch_up(self) -> None:
         """Take in the steps and resets that `teams` have finished, and forget those that a restart lost."""
-        teams, size = self.teams, self.size
+        teams, size = self.teams, self.team_size
         left = set(self.stepped)
         self.stepped = [i for i in self.rows(teams.stepped) if i in left or i // size not in self._landed]
         self._landed = set(teams.stepped)
@@ -222,7 +213,7 @@ class _RowBoard(Board):
         self.truncated = _as_rows(source.next.tree["truncated"])
         self.last_episode = source.last_episode
         self.info = {key.removeprefix(EACH): _as_rows(array) for key, array in source.info.items()}
-        self.tallied = {}
+        self.tallied_values = np.empty((len(self.rew), 0))  # the teams' episodes keep the totals
 
     def _frame(self, source: Frame) -> Frame:
         space, _, num_rows, _ = self.layout

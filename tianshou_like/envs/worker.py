@@ -1,16 +1,21 @@
-"""One worker process: its main loop, and the handle by which the pool starts, asks and ends it."""
+"""One worker process: its main loop, its shared memory, and the pool's handle on it."""
 
 import contextlib
+import mmap
 import multiprocessing
 import os
 import pickle
+import select
 import signal
+import socket
+import sys
+import tempfile
 import threading
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import IO, Any
 
 import cloudpickle
 
@@ -18,13 +23,10 @@ from tianshou_like.core.errors import EnvError, UsageError
 from tianshou_like.core.seeding import derive_seed
 from tianshou_like.envs.board import Board
 from tianshou_like.envs.changes import Outcome, Request
-from tianshou_like.envs.draws import seed_process
-from tianshou_like.envs.episode import Origin, Start
+from tianshou_like.envs.episodes import Origin, Start
 from tianshou_like.envs.faults import blame
-from tianshou_like.envs.group import EnvGroup, Factory
-from tianshou_like.envs.sharing import SharedFile, receive_memory
-
-__all__ = ["Worker", "name_envs", "pack"]
+from tianshou_like.envs.generators import seed_process
+from tianshou_like.envs.local import EnvGroup, Factory
 
 _SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
@@ -54,6 +56,55 @@ def pack(kind: str, argument: Any) -> bytes:
 def name_envs(ids: list[int]) -> str:
     """How to spell some envs in a message."""
     return ", ".join(f"env {i}" for i in ids)
+
+
+class SharedFile:
+    """A file to map as shared memory, which goes with its last user.
+
+    Where a descriptor can be sent to a worker it has no name. Windows deletes it when all have closed it.
+    """
+
+    def __init__(self) -> None:
+        self._path: str | None = None
+        self._file: IO[bytes]
+        if not (hasattr(socket, "AF_UNIX") and hasattr(socket, "send_fds")):
+            self._file = tempfile.NamedTemporaryFile(prefix="tianshou_like")  # noqa: SIM115
+            self._path = self._file.name
+        elif hasattr(os, "memfd_create"):
+            self._file = open(os.memfd_create("tianshou_like"), "r+b")  # noqa: SIM115
+        else:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+
+    def allocate(self, size: int) -> mmap.mmap:
+        """Make it `size` zero bytes long, and map it."""
+        self._file.truncate(size)
+        return mmap.mmap(self._file.fileno(), size)
+
+    def send(self, connection: Connection) -> None:
+        """Hand it to the `receive_memory` at the other end."""
+        connection.send(self._path)
+        if self._path is None:
+            with _as_socket(connection) as channel:
+                socket.send_fds(channel, [b"."], [self._file.fileno()])
+
+    def close(self) -> None:
+        """Close the file. What was mapped stays."""
+        self._file.close()
+
+
+def receive_memory(connection: Connection) -> mmap.mmap | None:
+    """Map the file that `SharedFile.send` sent; None if the parent has closed it in favour of another."""
+    path = connection.recv()
+    if path is None:
+        with _as_socket(connection) as channel:
+            _, (descriptor,), *_ = socket.recv_fds(channel, 1, 1)
+    else:
+        try:
+            descriptor = os.open(path, os.O_RDWR | getattr(os, "O_TEMPORARY", 0))
+        except FileNotFoundError:
+            return None
+    with open(descriptor, "r+b") as file:
+        return mmap.mmap(file.fileno(), 0)
 
 
 class Worker:
@@ -244,3 +295,39 @@ def _die_with_parent(lifeline: Connection) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def choose_start_method(wanted: str | None) -> str:
+    """`wanted` if this system has it. For None, fork on Linux and spawn elsewhere."""
+    available = multiprocessing.get_all_start_methods() if hasattr(os, "fork") else ["spawn"]
+    if wanted is None:
+        return "fork" if sys.platform == "linux" and "fork" in available else "spawn"
+    if wanted not in available:
+        raise UsageError(f"this system has no start_method {wanted!r}; use 'spawn'")
+    return wanted
+
+
+class Listener:
+    """Waits for any of `workers` to answer, or to die."""
+
+    def __init__(self, workers: Sequence[Worker]) -> None:
+        self._workers = {worker.connection.fileno(): worker for worker in workers if not worker.ended}
+        # The portable wait sets up its selector at each call, which takes as long as a round trip.
+        self._poller = select.poll() if hasattr(select, "poll") else None
+        if self._poller is not None:
+            for descriptor in self._workers:
+                self._poller.register(descriptor, select.POLLIN)
+
+    def wait(self, milliseconds: int | None) -> list[Worker]:
+        """The workers that are ready within this time; None waits until one is."""
+        if self._poller is not None:
+            return [self._workers[descriptor] for descriptor, _ in self._poller.poll(milliseconds)]
+        seconds = None if milliseconds is None else milliseconds / 1000
+        ready = wait([worker.connection for worker in self._workers.values()], seconds)
+        return [worker for worker in self._workers.values() if worker.connection in ready]
+
+
+def _as_socket(connection: Connection) -> socket.socket:
+    channel = socket.socket(fileno=os.dup(connection.fileno()))
+    channel.setblocking(True)  # whatever socket.setdefaulttimeout says
+    return channel

@@ -12,14 +12,11 @@ import numpy as np
 from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import EnvError
 from tianshou_like.envs.board import Board
-from tianshou_like.envs.changes import Outcome, Request, warn_of_losses
-from tianshou_like.envs.episode import Origin
-from tianshou_like.envs.group import Factory, Spaces, common_spaces
+from tianshou_like.envs.changes import Outcome, Request, warn_of_failures, warn_of_losses
+from tianshou_like.envs.episodes import Origin
+from tianshou_like.envs.local import Factory, Spaces, common_spaces
 from tianshou_like.envs.pool import EnvPool, env_seed
-from tianshou_like.envs.sharing import Listener, SharedFile, choose_start_method
-from tianshou_like.envs.worker import Worker, name_envs, pack
-
-__all__ = ["WorkerPool"]
+from tianshou_like.envs.worker import Listener, SharedFile, Worker, choose_start_method, name_envs, pack
 
 _PATROL_MS = 50
 """How often a wait looks for time-outs."""
@@ -91,7 +88,7 @@ class WorkerPool(EnvPool):
         return Worker(factories, str(self.start_method), self.root_seed, report_spaces)
 
     def _watch(self) -> None:
-        self._listener = Listener({worker.connection: worker for worker in self._workers if not worker.ended})
+        self._listener = Listener(self._workers)
 
     def _gather_spaces(self) -> dict[int, Spaces]:
         self._watch()
@@ -139,13 +136,14 @@ class WorkerPool(EnvPool):
             self._fail(worker, result)
         elif kind == "step":
             self.stepping.difference_update(ids)
-            self._land_steps(ids, result)
+            self._starts.update(result)
+            self.stepped += ids
         elif kind == "reset":
             self._land_resets(ids, result)
         elif kind == "call":
             self._outcomes.update(result)
         elif kind == "repeat":
-            self._warn_of_failures(result)
+            warn_of_failures(result)
 
     def _fail(self, worker: Worker, error: Exception) -> None:
         """Raise `error`, or replace `worker` and start new episodes in its envs."""
@@ -197,7 +195,7 @@ class WorkerPool(EnvPool):
                 with contextlib.suppress(EnvError):
                     result = worker.receive()[-1]
                     if kind == "repeat":
-                        self._warn_of_failures(result)
+                        warn_of_failures(result)
             if worker.jobs or worker.ended or self._attaching:
                 self._replace(worker)
         self._watch()

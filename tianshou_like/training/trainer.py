@@ -10,7 +10,6 @@ import torch
 from threadpoolctl import ThreadpoolController
 
 from tianshou_like.collect import Collector, evaluate
-from tianshou_like.collect.info import check_log_info
 from tianshou_like.core.errors import UsageError, check_count, check_flag, unknown
 from tianshou_like.core.files import PathLike
 from tianshou_like.core.interrupts import deferred_signals
@@ -20,6 +19,7 @@ from tianshou_like.core.settings import declared, document_settings, init_settin
 from tianshou_like.core.state import State
 from tianshou_like.data import CachedReplayBuffer
 from tianshou_like.envs import EnvPool
+from tianshou_like.envs.episodes import check_log_info
 from tianshou_like.envs.team_pool import teams_of
 from tianshou_like.learning.backend import left_alone
 from tianshou_like.learning.settings import adjustable

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 import tianshou_like
-from tianshou_like.collect.random_actions import random_actions
+from tianshou_like.collect.stepper import random_actions
 from tianshou_like.core.errors import UsageError, check_flag, require
 from tianshou_like.core.files import PathLike, replacing
 from tianshou_like.core.spaces import Leaf, assemble, space_to_json

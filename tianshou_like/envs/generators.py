@@ -14,8 +14,6 @@ from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from tianshou_like.core.seeding import derive_seed
 
-__all__ = ["OwnDraws", "Watch", "seed_process", "seeded_process"]
-
 
 class _Python:
     """One consumer's stream of `random`."""
@@ -113,7 +111,7 @@ def _spare_normal_kept() -> Iterator[None]:
             np.random.set_state(before)  # noqa: NPY002
 
 
-class Watch:
+class GeneratorUse:
     """Which generators a group's envs draw from in one method, as found in its first calls.
 
     Exchanging streams takes longer than a fast env's step, so only envs that need it go on paying for it.
@@ -126,10 +124,10 @@ class Watch:
         self.left = n_call
         self.used: set[str] = set()
         self.only_numpy = False  # whether the watch is over, and found nothing else
-        self.active = n_call > 0  # whether calls have to go through `OwnDraws`
+        self.active = n_call > 0  # whether calls have to go through `IsolatedEnv`
 
 
-class OwnDraws:
+class IsolatedEnv:
     """Resets and steps an env on streams of its own, which are seeded anew for each episode.
 
     Args:
@@ -138,7 +136,7 @@ class OwnDraws:
         steps: What is known of its group's steps.
     """
 
-    def __init__(self, env: gym.Env[Any, Any], resets: Watch, steps: Watch) -> None:
+    def __init__(self, env: gym.Env[Any, Any], resets: GeneratorUse, steps: GeneratorUse) -> None:
         self._env, self._resets, self._steps = env, resets, steps
         self._streams = {name: stream() for name, stream in _STREAMS.items()}
         self._states: dict[str, Any] = {}  # of the streams that this episode has begun
@@ -177,7 +175,7 @@ class OwnDraws:
             hashlib.blake2b(f"{self._seed} {self.n_reset} {name}".encode(), digest_size=7).digest()
         )
 
-    def _run(self, watch: Watch, call: Callable[[], Any]) -> Any:
+    def _run(self, watch: GeneratorUse, call: Callable[[], Any]) -> Any:
         if not watch.left:
             return self._on_own_streams(watch.used, call)
 

@@ -11,11 +11,9 @@ from tianshou_like.core.errors import DivergenceError, EnvError
 from tianshou_like.core.state import State
 from tianshou_like.core.tree import Array
 from tianshou_like.envs.changes import BEFORE_RESET, Request, is_plain, private_copy
-from tianshou_like.envs.episode import MAX_REPLAY_STEPS, Origin
+from tianshou_like.envs.episodes import MAX_REPLAY_STEPS, RETURN, Origin
 from tianshou_like.envs.pool import EnvPool
 from tianshou_like.envs.team_pool import TeamPool
-
-__all__ = ["restore", "snapshot"]
 
 _OFF = "replay is off (it is on for registered ids, and for factories with replay=True)"
 
@@ -28,7 +26,7 @@ def snapshot(pool: EnvPool) -> State:
     if not isinstance(pool, TeamPool):
         return _snapshot(pool, pool.started, held=())
     # Some rows of a team's round may be stored already, so that round has to be played again as it was.
-    started = [i // pool.size for i in pool.started]
+    started = [i // pool.team_size for i in pool.started]
     return _snapshot(pool.teams, started, held=pool.teams.stepped) | {"held_rows": list(pool.stepped)}
 
 
@@ -52,7 +50,7 @@ def _snapshot(pool: EnvPool, started: list[int], held: Collection[int]) -> State
             "options": private_copy(episode.options),
         }
         actions = np.frombuffer(bytes(episode.actions), act.dtype).reshape(-1, *act.shape[1:])
-        episodes.append(origin | {"act": actions, "return": episode.total})
+        episodes.append(origin | {"act": actions, "return": float(pool.totals.running[i, RETURN])})
         if i in held:
             obs_next = [array[i].copy() for array in pool.board.next.arrays]
             episodes[-1]["held"] = {"act": act[i].copy(), "obs_next": obs_next}
@@ -72,13 +70,13 @@ def restore(pool: EnvPool, state: State, changes: Sequence[State], info: Mapping
         obstacle = restore(pool.teams, state, changes, pool.team_info(info))
         pool.carry_on(held=[] if obstacle else list(state["held_rows"]))
         return obstacle
-    waiting = _Waiting(pool, changes)
-    obstacle = _replay(pool, state, waiting, info)
-    waiting.make(until=math.inf)
+    pending = _PendingChanges(pool, changes)
+    obstacle = _replay(pool, state, pending, info)
+    pending.make(until=math.inf)
     return obstacle
 
 
-class _Waiting:
+class _PendingChanges:
     """The changes that the envs are yet to receive, each at the step at which it was first made."""
 
     def __init__(self, pool: EnvPool, changes: Sequence[State]) -> None:
@@ -93,24 +91,25 @@ class _Waiting:
         self._pool.repeat(due)
 
 
-def _replay(pool: EnvPool, state: State, waiting: _Waiting, info: Mapping[str, Column]) -> str | None:
+def _replay(pool: EnvPool, state: State, pending: _PendingChanges, info: Mapping[str, Column]) -> str | None:
     if "obstacle" in state or not pool.replay:
         return state.get("obstacle", _OFF)
     episodes = state["episodes"]
     try:
-        waiting.make(until=BEFORE_RESET)
+        pending.make(until=BEFORE_RESET)
         pool.begin_reset(info=info, origins=[_origin(episode) for episode in episodes])
         pool.wait()
         pool.started.clear()
         actions = [_actions(episode) for episode in episodes]
         for t in range(max(map(len, actions))):
-            waiting.make(until=t)
+            pending.make(until=t)
             ids = [i for i in pool.ids if t < len(actions[i])]
             for i in ids:
                 pool.board.act[i] = actions[i][t]
             pool.send(ids)
             pool.wait()
-            if pool.started or pool.advance([i for i in ids if t < len(episodes[i]["act"])]):
+            not_held = [i for i in ids if t < len(episodes[i]["act"])]
+            if pool.started or pool.advance(not_held) is not None:
                 return "an episode ended early in the replay"
     except (EnvError, DivergenceError) as error:
         return f"the replay failed: {str(error).splitlines()[0]}"
@@ -119,7 +118,7 @@ def _replay(pool: EnvPool, state: State, waiting: _Waiting, info: Mapping[str, C
         if "held" in episode:
             pairs = zip(pool.board.next.arrays, episode["held"]["obs_next"])
             same = same and all(np.array_equal(now[i], then) for now, then in pairs)
-        if not same or pool.episodes[i].total != episode["return"]:
+        if not same or pool.totals.running[i, RETURN] != episode["return"]:
             return f"env {i} did not repeat its episode in the replay"
     return None
 
