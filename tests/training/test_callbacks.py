@@ -64,11 +64,7 @@ def test_a_function_or_an_object_that_is_no_callback_has_no_hooks():
         def on_start(self):
             raise AssertionError
 
-    class OwnLogger(Notebook):
-        def set_run(self, name):
-            raise AssertionError
-
-    calls, logger = [], OwnLogger()
+    calls, logger = [], Notebook()
     look = [Own(), lambda trainer: calls.append(len(logger.calls))]
     compose(TEN, Spy, callbacks=look, loggers=[logger], log_every=2).run(2)
     assert calls == [1, 1, 2, 2]  # a row is logged before the callbacks of its step

@@ -6,14 +6,13 @@ import shutil
 import pytest
 
 import tianshou_like as tl
-from tests.training.helpers import assert_same_run, rows, train
+from tests.training.helpers import assert_same_run, contents, rows, train
 from tianshou_like.training.logs import read_log
 
 SAVED = {
     "no final newline": lambda text: text.rstrip("\n").encode(),
     "CR": lambda text: text.replace("\n", "\r").encode(),
     "CRLF and a mark": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
-    "UTF-16": lambda text: text.encode("utf-16"),
     "semicolons and decimal commas": lambda text: text.replace(",", ";").replace(".", ",").encode(),
     "tabs": lambda text: text.replace(",", "\t").encode(),
     "a title and empty rows": lambda text: f"My run\n\n{text},,\n".encode(),
@@ -34,12 +33,23 @@ def runs(tmp_path_factory):
 @pytest.mark.parametrize("form", SAVED)
 def test_every_row_stays(form, runs, tmp_path):
     run = shutil.copytree(runs[0], tmp_path / "run")
-    is_for_any_text = form in list(SAVED)[:4]
+    is_for_any_text = form in list(SAVED)[:3]
     for name in ("progress.csv", "eval.csv", *["settings.json"] * is_for_any_text):
         (run / name).write_bytes(SAVED[form]((run / name).read_text()))
     assert read_log(run / "eval.csv") == read_log(runs[0] / "eval.csv")
     tl.resume(run, total_steps=152)
     assert_same_run(run, runs[1])
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+@pytest.mark.parametrize("name", ["progress.csv", "eval.csv", "settings.json"])
+def test_another_encoding_is_named_and_nothing_is_overwritten(name, encoding, runs, tmp_path):
+    run = shutil.copytree(runs[0], tmp_path / "run")
+    (run / name).write_text((run / name).read_text().replace("_", "é_", 1), encoding=encoding)
+    before = contents(run)
+    with pytest.raises(tl.FileFormatError, match=f"{name}.* not UTF-8 text.*save it as UTF-8"):
+        tl.resume(run, total_steps=152)
+    assert contents(run) == before
 
 
 def test_a_column_of_notes_stays(runs, tmp_path):

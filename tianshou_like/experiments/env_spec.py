@@ -14,7 +14,7 @@ from tianshou_like.envs.pool import NO_LIMIT
 from tianshou_like.experiments.plugins import announce_imports
 from tianshou_like.experiments.recipe import read_recipe
 from tianshou_like.learning.settings import CUSTOM
-from tianshou_like.training.building import as_list
+from tianshou_like.training.callbacks import as_list
 from tianshou_like.training.rundir import RunDir
 
 

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tianshou_like.core.imports import is_path, path_of
-from tianshou_like.training.building import as_list
-from tianshou_like.training.callbacks import Callback
+from tianshou_like.training.callbacks import Callback, as_list
 
 
 def named(value: Any) -> Any:

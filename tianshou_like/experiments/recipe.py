@@ -23,8 +23,8 @@ from tianshou_like.learning.files import CUSTOM
 from tianshou_like.policy import Policy
 from tianshou_like.policy.registry import ALGORITHMS, load_policy
 from tianshou_like.training import Trainer
+from tianshou_like.training.logs import ENV_STEPS, Unit, unit_of_record
 from tianshou_like.training.rundir import RunDir
-from tianshou_like.training.units import ENV_STEPS, Unit, unit_of_record
 
 _FILES = ("warm_start", "init_from", "dataset")
 _RECORDED_IF_SET = (*OPTIONAL_DEFAULTS, "snapshot_every", "callbacks", "loggers")

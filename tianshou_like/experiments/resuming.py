@@ -17,10 +17,10 @@ from tianshou_like.learning.files import CUSTOM
 from tianshou_like.learning.settings import adjustable
 from tianshou_like.policy import Policy
 from tianshou_like.training import Logger, Trainer, TrainResult
-from tianshou_like.training.building import as_list
+from tianshou_like.training.callbacks import as_list
+from tianshou_like.training.logs import UPDATES
 from tianshou_like.training.rundir import RunDir
 from tianshou_like.training.trainer import PLAN_FIELDS
-from tianshou_like.training.units import UPDATES
 
 # What a resume may change, besides the trainer's plan and the policy's adjustable settings.
 _CHANGEABLE = frozenset(

@@ -21,9 +21,9 @@ from tianshou_like.experiments.recipe import write_recipe
 from tianshou_like.experiments.resuming import resume
 from tianshou_like.policy import Policy
 from tianshou_like.training import Trainer, TrainResult
-from tianshou_like.training.checks import describe_backend
+from tianshou_like.training.logs import ENV_STEPS, UPDATES
+from tianshou_like.training.progress import describe_backend
 from tianshou_like.training.rundir import RunDir
-from tianshou_like.training.units import ENV_STEPS, UPDATES
 
 __all__ = ["rehearse", "resume", "train"]
 

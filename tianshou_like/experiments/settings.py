@@ -19,8 +19,8 @@ from tianshou_like.learning.settings import keywords
 from tianshou_like.policy import Policy
 from tianshou_like.policy.registry import ALGORITHMS
 from tianshou_like.training import Trainer
+from tianshou_like.training.logs import ENV_STEPS, UPDATES, Unit
 from tianshou_like.training.settings import OF_COLLECTING
-from tianshou_like.training.units import ENV_STEPS, UPDATES, Unit
 
 ENV_DEFAULTS: dict[str, Any] = {"max_episode_steps": None, "env_kwargs": None}
 POOL_DEFAULTS: dict[str, Any] = {

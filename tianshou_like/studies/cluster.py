@@ -22,8 +22,8 @@ from tianshou_like.studies.launcher import (
     run_on_worker,
     source_digest,
 )
-from tianshou_like.training.loggers import EVENT_FILES
 from tianshou_like.training.rundir import RunDir
+from tianshou_like.training.trackers import EVENT_FILES
 
 _RETRIES = 3
 _MOST_SUBMISSIONS = 25  # a checkpoint that is too large can end each worker before its job begins

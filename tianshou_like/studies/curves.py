@@ -12,8 +12,7 @@ import numpy as np
 
 from tianshou_like.core.errors import FileFormatError, UsageError, check_count
 from tianshou_like.studies.text import count, label, read_json, show
-from tianshou_like.training.logs import read_log
-from tianshou_like.training.units import ENV_STEPS, UPDATES, Unit, unit_of_record
+from tianshou_like.training.logs import ENV_STEPS, UPDATES, Unit, read_log, unit_of_record
 
 _UNNAMED = "unnamed env"
 _MOST_POINTS = 1000  # of a drawn curve, unless a single run has more evaluations

@@ -21,9 +21,9 @@ from tianshou_like.experiments.settings import defaults, policy_class, resolve, 
 from tianshou_like.learning.settings import is_data
 from tianshou_like.studies.text import folder_name, read_json, show
 from tianshou_like.training import Trainer
+from tianshou_like.training.logs import Unit
 from tianshou_like.training.rundir import RunDir, as_json
 from tianshou_like.training.settings import thread_limit
-from tianshou_like.training.units import Unit
 
 RECORD = "job.json"
 MOST_RUNS = 100_000

@@ -18,7 +18,7 @@ from tianshou_like.studies import figures
 from tianshou_like.studies.comparison import ENOUGH_SEEDS, TOO_FEW, Comparison, Duel, Estimate, compare
 from tianshou_like.studies.curves import Cell, Score, find_runs, group
 from tianshou_like.studies.text import check_path, count
-from tianshou_like.training.units import UPDATES
+from tianshou_like.training.logs import UPDATES
 
 __all__ = ["Report", "report"]
 

@@ -10,8 +10,8 @@ from tianshou_like.experiments.settings import policy_class, unit_of
 from tianshou_like.learning.settings import search_space
 from tianshou_like.studies.config import COUNTS, as_plain, as_toml, clean_table, read_toml
 from tianshou_like.studies.text import show
+from tianshou_like.training.logs import UPDATES
 from tianshou_like.training.rundir import as_json
-from tianshou_like.training.units import UPDATES
 
 if TYPE_CHECKING:
     import optuna

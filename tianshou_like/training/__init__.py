@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 _MODULES = {
     "Callback": "callbacks",
     "EvalRecord": "results",
-    "Logger": "loggers",
+    "Logger": "trackers",
     "MLflowLogger": "trackers",
     "TrainResult": "results",
     "Trainer": "trainer",
@@ -19,9 +19,8 @@ __all__ = ["Callback", "EvalRecord", "Logger", "MLflowLogger", "TrainResult", "T
 
 if TYPE_CHECKING:
     from tianshou_like.training.callbacks import Callback
-    from tianshou_like.training.loggers import Logger
     from tianshou_like.training.results import EvalRecord, TrainResult
-    from tianshou_like.training.trackers import MLflowLogger, WandbLogger
+    from tianshou_like.training.trackers import Logger, MLflowLogger, WandbLogger
     from tianshou_like.training.trainer import Trainer
 
 

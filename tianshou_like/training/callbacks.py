@@ -1,17 +1,18 @@
-"""Code of a user's that the training loop calls."""
+"""Callbacks, which the training loop calls, and building them and loggers from import paths."""
 
+import inspect
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from tianshou_like.collect import CollectResult
 from tianshou_like.core.errors import UsageError
+from tianshou_like.core.imports import Imported, import_path
 from tianshou_like.core.state import State
 from tianshou_like.data import Batch
 from tianshou_like.training.results import EvalRecord
-
-__all__ = ["Callback", "check_callbacks", "display_name", "get_states", "hooked", "set_states"]
+from tianshou_like.training.trackers import Logger
 
 
 class Callback:
@@ -21,7 +22,7 @@ class Callback:
     """
 
     def on_start(self, trainer: Any) -> None:
-        """Called as `Trainer.run` begins, once a resumed run has been restored."""
+        """Called as a run begins, once a resumed run has been restored."""
 
     def on_collect(self, trainer: Any, result: CollectResult) -> None:
         """Called after each collect, before its updates.
@@ -64,22 +65,36 @@ class Callback:
         """Take over a result of `get_state`, as a run is resumed."""
 
 
-def check_callbacks(callbacks: Any) -> list[Callable[[Any], object]]:
-    """`callbacks` as a list, if each can be called. A subclass of Callback stands for an instance of it."""
-    if isinstance(callbacks, str) or not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
-        raise UsageError(f"callbacks must be a list of functions that take the trainer, got {callbacks!r}")
-    return [item() if isinstance(item, type) and issubclass(item, Callback) else item for item in callbacks]
+def build_callbacks(entries: Any) -> list[Callable[[Any], object]]:
+    """`entries` as a list of callbacks. An import path, or a subclass of Callback, is built."""
+    entries = as_list(entries)
+    if isinstance(entries, list):
+        built = [_import_callback(one) if isinstance(one, str | Mapping) else one for one in entries]
+        if all(map(callable, built)):
+            return [one() if isinstance(one, type) and issubclass(one, Callback) else one for one in built]
+    raise UsageError(f"callbacks must be a list of functions that take the trainer, got {entries!r}")
+
+
+def build_loggers(entries: Any) -> list[Logger]:
+    """`entries` as a list of loggers. An import path is built."""
+    entries = as_list(entries)
+    if not isinstance(entries, list):
+        raise UsageError(f"loggers must be a list of Logger objects, got {entries!r:.80}")
+    return [_build_logger(entry) for entry in entries]
+
+
+def as_list(entries: Any) -> Any:
+    """A setting that takes a list, as one. A single import path stands for a list of one."""
+    if entries is None:
+        return []
+    if isinstance(entries, str | Mapping):
+        return [entries]
+    return list(entries) if isinstance(entries, Sequence) else entries
 
 
 def hooked(callbacks: Sequence[object]) -> list[Callback]:
     """Those of `callbacks` that have hooks."""
     return [callback for callback in callbacks if isinstance(callback, Callback)]
-
-
-def display_name(part: object) -> str:
-    """What messages call a callback or a logger."""
-    part = part.func if isinstance(part, partial) else part
-    return getattr(part, "__qualname__", type(part).__qualname__)
 
 
 def get_states(callbacks: Sequence[object]) -> State:
@@ -99,6 +114,53 @@ def _keyed(callbacks: Sequence[object]) -> Iterator[tuple[str, Callback]]:
     """Each Callback under its class's name and its place among those of that class."""
     seen: Counter[str] = Counter()
     for callback in hooked(callbacks):
-        name = display_name(callback)
+        name = type(callback).__qualname__
         yield f"{name} {seen[name]}", callback
         seen[name] += 1
+
+
+def _import_callback(entry: str | Mapping[str, Any]) -> Any:
+    """A function that takes the trainer is a callback. A class, or any other function, builds one."""
+    imported = import_path(entry, "a callback")
+    if not isinstance(imported.target, type) and _needs_argument(imported):
+        _check_arguments(imported, "a callback, which takes the trainer alone", None)
+        return partial(imported.target, **imported.kwargs)
+    _check_arguments(imported, "a callback")
+    callback = imported()
+    if not callable(callback):
+        raise UsageError(
+            f"{imported.path!r} should be a callback: a function that takes the trainer, or a subclass of "
+            f"tl.Callback; it gave {callback!r:.60}"
+        )
+    return callback
+
+
+def _build_logger(entry: Any) -> Logger:
+    logger, context = entry, ""
+    if isinstance(entry, str | Mapping):
+        imported = import_path(entry, "a logger")
+        _check_arguments(imported, "a logger")
+        logger, context = imported(), f"{imported.path!r} should be a logger, but "
+    if isinstance(logger, type) or not isinstance(logger, Logger):
+        raise UsageError(f"{context}a logger is an object of a subclass of tl.Logger; got {logger!r:.80}")
+    return logger
+
+
+def _needs_argument(imported: Imported) -> bool:
+    for name, parameter in inspect.signature(imported.target).parameters.items():
+        is_positional = parameter.kind not in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD)
+        if is_positional and parameter.default is parameter.empty and name not in imported.kwargs:
+            return True
+    return False
+
+
+def _check_arguments(imported: Imported, expected: str, *args: Any) -> None:
+    try:
+        inspect.signature(imported.target).bind(*args, **imported.kwargs)
+    except TypeError as error:
+        raise UsageError(
+            f"{imported.path!r} should be {expected}, but it cannot be called with the kwargs "
+            f"{imported.kwargs}: {error}"
+        ) from None
+    except ValueError:  # a built-in type has no signature, and its result is checked anyway
+        return

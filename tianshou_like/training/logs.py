@@ -1,48 +1,93 @@
-"""progress.csv and eval.csv: writing them, and reading them back however an editor has saved them."""
+"""progress.csv and eval.csv: their clock and columns, writing them, and reading them after any editor."""
 
 import csv
 import io
-import json
 import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from enum import Enum
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.core.files import PathLike, naming, write_text
-from tianshou_like.training.units import ENV_STEPS, UPDATES, Unit
-
-__all__ = [
-    "EVAL_COLUMNS",
-    "PROGRESS_COLUMNS",
-    "CsvLog",
-    "Row",
-    "eval_columns",
-    "progress_columns",
-    "read_log",
-]
 
 Row: TypeAlias = dict[str, Any]
 """A value for each column: an int, a float, None for an empty cell, or the text of any other."""
 
-PROGRESS_COLUMNS = (
-    *("env_step", "updates", "episodes", "wall_time", "steps_per_second"),
-    *("return_mean", "length_mean"),
-)
-EVAL_COLUMNS = ("env_step", "return_mean", "return_std")
+
+class Unit(Enum):
+    """What a run's clock counts, and what that is called in settings, logs and messages.
+
+    Args:
+        column: The first column of the logs.
+        budget: The setting that says how long a run is.
+        noun: One tick, in a sentence.
+        short: The same where the kind is plain from the context, as on a progress bar.
+    """
+
+    ENV_STEPS = ("env_step", "total_steps", "env step", "step")
+    UPDATES = ("update", "total_updates", "update", "update")
+
+    def __init__(self, column: str, budget: str, noun: str, short: str) -> None:
+        self.column = column
+        self.budget = budget
+        self.noun = noun
+        self.short = short
+        self.speed_column = f"{short}s_per_second"
+        self.eval_columns = (column, "return_mean", "return_std")
+
+    @property
+    def progress_columns(self) -> tuple[str, ...]:
+        """The columns that progress.csv always has."""
+        times = ("wall_time", self.speed_column)
+        if self is Unit.UPDATES:
+            return (self.column, *times)
+        return (self.column, "updates", "episodes", *times, "return_mean", "length_mean")
 
 
-def progress_columns(unit: Unit) -> tuple[str, ...]:
-    """The columns that progress.csv always has."""
-    return PROGRESS_COLUMNS if unit is ENV_STEPS else (unit.column, "wall_time", unit.speed_column)
+ENV_STEPS = Unit.ENV_STEPS
+UPDATES = Unit.UPDATES
 
 
-def eval_columns(unit: Unit) -> tuple[str, ...]:
-    """The columns that eval.csv always has."""
-    return (unit.column, *EVAL_COLUMNS[1:])
+def unit_of_record(record: Mapping[str, Any]) -> Unit:
+    """The unit of the run whose settings.json holds `record`."""
+    return UPDATES if UPDATES.budget in record else ENV_STEPS
+
+
+class Averages:
+    """Means of named numbers since they were last taken.
+
+    Args:
+        totals: The sum and the count so far, by name.
+    """
+
+    def __init__(self, totals: Mapping[str, Sequence[float]] | None = None) -> None:
+        self.totals = {name: [float(total), int(count)] for name, (total, count) in (totals or {}).items()}
+
+    def add(self, values: Mapping[str, float], count: int = 1) -> None:
+        """Take in `values`, each the sum of `count` numbers."""
+        for name, value in values.items():
+            total = self.totals.get(name) or self.totals.setdefault(name, [0.0, 0])
+            total[0] += float(value)
+            total[1] += count
+
+    def take(self) -> dict[str, float]:
+        """The means, after which it starts afresh."""
+        totals, self.totals = self.totals, {}
+        return {name: total / count for name, (total, count) in totals.items()}
+
+
+def read_text(path: Path) -> str:
+    """The text of a run's file, with plain line ends."""
+    if not path.is_file():
+        raise UsageError(f"{path} is a directory, not a file" if path.is_dir() else f"{path} does not exist")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise FileFormatError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
 
 
 def read_log(path: PathLike, *, required: Sequence[str] = (), synced_until: int = -1) -> list[Row]:
@@ -56,7 +101,7 @@ def read_log(path: PathLike, *, required: Sequence[str] = (), synced_until: int 
         synced_until: Rows up to this point of the clock are known to have been written whole.
     """
     path = Path(path)
-    lines = _read_lines(path)
+    lines = read_text(path).split("\n")
     top, unit = _find_header(path, lines)
     key = unit.column
     delimiter = max(",;\t|", key=lines[top].count)
@@ -92,24 +137,12 @@ def read_log(path: PathLike, *, required: Sequence[str] = (), synced_until: int 
 
 def _find_header(path: Path, lines: list[str]) -> tuple[int, Unit]:
     """The index of the line that names the columns, and the unit of the log's clock."""
-    for unit in (ENV_STEPS, UPDATES):
+    for unit in Unit:
         cell = re.compile(rf'(^|[,;\t|])[\s"]*{unit.column}[\s"]*($|[,;\t|])', re.IGNORECASE)
         for index, line in enumerate(lines):
             if not line.startswith("#") and cell.search(line):
                 return index, unit
-    raise FileFormatError(f"{path} has no header with the column env_step, or for an offline run update")
-
-
-def _read_lines(path: Path) -> list[str]:
-    if not path.is_file():
-        raise UsageError(f"{path} is a directory, not a file" if path.is_dir() else f"{path} does not exist")
-    data = path.read_bytes()
-    try:
-        text = data.decode(json.detect_encoding(data))  # as for settings.json: UTF-8, or what a mark says
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise FileFormatError(f"{path}, line {line}: this is not UTF-8 text; save it as UTF-8") from None
-    return io.StringIO(text, newline=None).read().split("\n")
+    raise FileFormatError(f"{path} has no header with the column env_step, or offline update, in UTF-8")
 
 
 def _split(path: Path, lines: list[str], top: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -127,7 +160,7 @@ def _split(path: Path, lines: list[str], top: int, delimiter: str) -> Iterator[t
 
 def _header(path: Path, cells: list[str], required: Sequence[str], unit: Unit) -> list[str]:
     """The names of the columns. Case counts only in those that a user named."""
-    ours = (*progress_columns(unit), *eval_columns(unit))
+    ours = (*unit.progress_columns, *unit.eval_columns)
     header = [cell.lower() if cell.lower() in ours else cell for cell in cells]
     for name in filter(None, (unit.column, *required, *header)):
         if header.count(name) != 1:

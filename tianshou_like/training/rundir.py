@@ -1,4 +1,4 @@
-"""A run directory: its files, its lock, and its record of settings."""
+"""A run directory: its files, its lock, its record of settings, and how a resume may change that record."""
 
 import dataclasses
 import errno
@@ -8,24 +8,34 @@ import os
 import platform
 import re
 import warnings
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import filelock
 
 from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.core.files import PathLike, remove_leftovers, write_text
+from tianshou_like.core.settings import differences
 from tianshou_like.core.version import __version__
 from tianshou_like.learning.files import BEST, LAST
-from tianshou_like.training.units import unit_of_record
+from tianshou_like.training.logs import read_text, unit_of_record
+
+if TYPE_CHECKING:
+    from tianshou_like.training.trainer import Trainer
+
+Record: TypeAlias = dict[str, Any]
+"""The contents of settings.json."""
 
 FORMAT, FORMAT_VERSION = "tianshou_like.run", 1
 _RECORD = {"format_version": int, "settings": dict, "versions": dict}
 _OPTIONAL_LISTS = {"callbacks": str, "loggers": str, "changes": dict}
 # Where the system has no locks, a file that exists is the lock, so it must not be the one that others leave.
 _LOCK = ".lock.pid" if filelock.FileLock is filelock.SoftFileLock else ".lock"
+_OF_THE_RUN = ("env", "env_kwargs", "max_episode_steps", "wrappers", "test_env", "test_env_kwargs", "seed")
 _SNAPSHOT = re.compile(r"snapshot_(\d+)\.h5")
 
 
@@ -89,17 +99,18 @@ class RunDir:
                 leftover.unlink(missing_ok=True)
             yield
 
-    def write_settings(self, record: dict[str, Any]) -> None:
+    def write_settings(self, record: Record) -> None:
         """Store `record` under the format's name and version."""
         marked = {"format": FORMAT, "format_version": FORMAT_VERSION, **as_json(record)}
         write_text(self.settings, json.dumps(marked, indent=2) + "\n")
 
-    def read_settings(self) -> dict[str, Any]:
+    def read_settings(self) -> Record:
         """What `write_settings` stored."""
         if not self.settings.is_file():
             raise UsageError(f"{self.path} holds no run: it has no {self.settings.name}")
+        text = read_text(self.settings)
         try:
-            record = json.loads(self.settings.read_bytes())
+            record = json.loads(text)
         except (ValueError, RecursionError) as error:
             raise FileFormatError(f"{self.settings} is damaged: {error}") from None
         if not isinstance(record, dict) or record.get("format") != FORMAT:
@@ -137,3 +148,112 @@ def versions() -> dict[str, str]:
         with suppress(importlib.metadata.PackageNotFoundError):
             found[name] = importlib.metadata.version(name)
     return found
+
+
+def describe_run(trainer: "Trainer") -> Record:
+    """The record of a run that begins with `trainer` as it is."""
+    policy, described = trainer.policy, trainer.source.describe()
+    settings = {
+        "policy": {"class": type(policy).__name__, **policy.settings},
+        "buffer": described.pop("buffer"),
+        "trainer": {"collector": described.pop("collector"), **trainer.stored_settings()},
+    }
+    record = {"versions": versions(), "settings": settings, "train": trainer.composed_from, **described}
+    record["callbacks"] = [
+        display_name(one) for one in trainer.callbacks if getattr(one, "is_recorded", True)
+    ]
+    record["loggers"] = [display_name(logger) for logger in trainer.loggers]
+    return as_json(record)
+
+
+def flat_settings(record: Record) -> dict[str, Any]:
+    """All settings in `record` in one table, as a tracker shows them."""
+    parts, recipe = record["settings"], record.get("train")
+    if not recipe:
+        buffer = {f"buffer_{name}": value for name, value in parts["buffer"].items()}
+        return buffer | parts["trainer"] | parts["policy"]
+    return {name: recipe.get(name) for name in ("algorithm", "env", "seed", "preset")} | recipe["settings"]
+
+
+def decisive_settings(record: Record) -> dict[str, dict[str, Any]]:
+    """The settings in `record` that decide what the run computes, by the part that they belong to."""
+    recipe = record.get("train") or {}
+    flat = recipe | recipe.get("settings", {})
+    return record["settings"] | {"run": {name: flat[name] for name in _OF_THE_RUN if name in flat}}
+
+
+def check_same(
+    saved: Record, given: Record, free: Mapping[str, Collection[str]], *, apart_from: Collection[str]
+) -> None:
+    """Refuse to resume under other settings, apart from those named and those that are `free` in a part."""
+    problems = []
+    for part, settings in given.items():
+        found = differences(saved.get(part, {}), settings, ignore={*apart_from, *free.get(part, ())})
+        for name, (old, new) in found.items():
+            problems.append(f"the {part}'s {name}={old!r}, and cannot go on with {new!r}")
+    if problems:
+        raise UsageError(f"this run began with {'; with '.join(problems)}")
+
+
+def check_same_dataset(saved: Record, given: Record) -> None:
+    """Refuse to resume on other data. `saved` may also be the state in a checkpoint."""
+    was, now = saved.get("dataset"), given.get("dataset")
+    if was != now and was and now:
+        raise UsageError(
+            f"the dataset has changed: this run learned from {was['steps']:,} steps with the checksum "
+            f"{was['checksum']}, and there are now {now['steps']:,} with {now['checksum']}; give the same "
+            "data, or start a new run with init_from"
+        )
+
+
+def revised(saved: Record, given: Record, names: Collection[str], clock: int) -> Record:
+    """`saved` with the values that `given` has for `names`, and a note of those that differ.
+
+    Args:
+        saved: The run's record so far.
+        given: The record of the parts that carry the run on.
+        names: The settings of the policy and the trainer that may change.
+        clock: Where the run stands.
+    """
+    record = as_json(saved)
+    before, after = {}, {}
+    if saved.get("train") and given["train"]:
+        record["train"] = given["train"]
+        for name in saved["train"]["settings"] | given["train"]["settings"]:
+            before[name] = saved["train"]["settings"].get(name)
+            after[name] = given["train"]["settings"].get(name)
+    for part, settings in given["settings"].items():
+        record["settings"][part] = settings | saved["settings"][part]
+        for name in settings.keys() & names if part != "buffer" else ():
+            before[name] = saved["settings"][part].get(name)
+            after[name] = record["settings"][part][name] = settings[name]
+    if changed := sorted(differences(before, after)):
+        old, new = ({name: values[name] for name in changed} for values in (before, after))
+        change = {unit_of_record(saved).column: clock, "from": old, "to": new}
+        record["changes"] = [*saved.get("changes", []), change]
+        if record.get("train") and not given["train"]:
+            record["train"]["settings"] |= new
+    return record
+
+
+def warn_of_differences(saved: Record, given: Record) -> None:
+    """Point out other versions of the libraries, and callbacks and loggers that the run would lose."""
+    changed = {name: was for name, was in saved["versions"].items() if given["versions"].get(name) != was}
+    if changed:
+        warnings.warn(
+            f"this run began with other versions, so it may not repeat exactly: {changed}", stacklevel=2
+        )
+    for kind in ("callbacks", "loggers"):
+        dropped: Counter[str] = Counter(saved.get(kind, ())) - Counter(given.get(kind, ()))
+        if dropped:
+            warnings.warn(
+                f"this run goes on without the {kind} that it had: {', '.join(dropped)}; "
+                f"to keep them, pass {kind}= again",
+                stacklevel=2,
+            )
+
+
+def display_name(part: object) -> str:
+    """What messages call a callback or a logger."""
+    part = part.func if isinstance(part, partial) else part
+    return getattr(part, "__qualname__", type(part).__qualname__)

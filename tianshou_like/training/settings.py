@@ -1,7 +1,8 @@
 """A trainer's settings: resolving them against the policy's defaults, and checking them against its parts."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,11 +10,14 @@ import torch
 from threadpoolctl import ThreadpoolController
 
 from tianshou_like.collect import Collector
-from tianshou_like.core.errors import UsageError
+from tianshou_like.core.errors import UsageError, unknown
+from tianshou_like.core.schedule import Schedule
 from tianshou_like.data import CachedReplayBuffer
 from tianshou_like.data.buffer import sampler_of
 from tianshou_like.envs import EnvPool
+from tianshou_like.learning.settings import adjustable
 from tianshou_like.policy import Policy
+from tianshou_like.training.logs import Unit
 
 ROLLOUT = 2048  # for an on-policy algorithm that has no default of its own
 _BATCH_SIZE = 256  # for an off-policy one, likewise
@@ -77,6 +81,33 @@ def check_learns_from(cls: type[Policy], *, on_policy: bool, has_dataset: bool) 
             f"{cls.__name__} learns only from a dataset; give train a dataset, or Trainer a buffer in the "
             "place of the collector"
         )
+
+
+def check_may_change(names: Collection[str], policy: Policy, of_trainer: Collection[str]) -> None:
+    """Refuse any of `names` that is no setting for which a run of `policy` can take a new value."""
+    if isinstance(names, str) or not isinstance(names, Collection):
+        raise UsageError(f"may_change must be a list of the names of settings, got {names!r}")
+    valid = adjustable(type(policy)).union(of_trainer)
+    for name in names:
+        if name not in valid and name in policy.settings:
+            raise UsageError(f"{name} cannot change once a run has begun")
+        if name not in valid:
+            raise unknown("setting", name, sorted(valid))
+
+
+def warn_of_spent_rates(policy: Policy, n_step: int, unit: Unit) -> None:
+    """Say if a learning rate will be 0 for some of the next `n_step` ticks of the clock."""
+    for name in ("lr", "critic_lr"):
+        rate = getattr(policy, name, None)
+        if isinstance(rate, Schedule) and rate.end == 0:
+            wasted = min(n_step, policy.env_steps + n_step - rate.horizon)
+            if wasted > 0:
+                warnings.warn(
+                    f"{name} is 0 from {unit.noun} {rate.horizon:,} on, so {wasted:,} of the next {n_step:,} "
+                    f"{unit.short}s would be spent at a learning rate of 0; give a new {name} to train or "
+                    "resume",
+                    stacklevel=5,
+                )
 
 
 def default_threads(module: torch.nn.Module) -> int | None:

@@ -18,8 +18,8 @@ from tianshou_like.learning import ReplayHooks
 from tianshou_like.learning.standardizing import standardized_by
 from tianshou_like.policy import Policy, Update
 from tianshou_like.training.callbacks import hooked
+from tianshou_like.training.logs import ENV_STEPS, UPDATES
 from tianshou_like.training.settings import rollout_options
-from tianshou_like.training.units import ENV_STEPS, UPDATES
 
 if TYPE_CHECKING:
     from tianshou_like.training.trainer import Trainer

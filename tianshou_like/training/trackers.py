@@ -1,4 +1,4 @@
-"""Loggers for Weights & Biases and MLflow. A resumed run carries on under the same id in either."""
+"""Where the rows of the logs go besides the CSV files: a user's loggers, TensorBoard, W&B and MLflow."""
 
 import json
 import re
@@ -7,18 +7,116 @@ import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
 
 from tianshou_like.core.errors import require
-from tianshou_like.core.files import write_text
-from tianshou_like.training.loggers import Logger
-from tianshou_like.training.units import ENV_STEPS, UPDATES
+from tianshou_like.core.files import blaming, naming, write_text
+from tianshou_like.training.logs import ENV_STEPS, UPDATES, CsvLog, read_text
 
-__all__ = ["MLflowLogger", "WandbLogger"]
+EVENT_FILES = "events.out.tfevents.*.tianshou_like"
+
+
+@runtime_checkable
+class Logger(Protocol):
+    """Receives a run's rows as they are made. A subclass need only define `log`.
+
+    In an offline run each `env_step` below is a count of updates. Its settings then hold "clock": "update",
+    and each row has that count as "train/update" or "eval/update" too.
+    """
+
+    def set_run(self, settings: Mapping[str, Any], run_dir: Path | None) -> None:
+        """Called before each `start`.
+
+        Args:
+            settings: Every setting of the run in one table, as JSON holds it.
+            run_dir: The run's directory, which exists; or None.
+        """
+        return None
+
+    def start(self, env_step: int) -> None:
+        """Called as a run begins.
+
+        Args:
+            env_step: Where the run stands. Rows that an earlier attempt logged beyond it will come again.
+        """
+        return None
+
+    def log(self, env_step: int, values: Mapping[str, float]) -> None:
+        """Take one row.
+
+        Args:
+            env_step: The env steps of training so far. A training row and an evaluation may share it.
+            values: A row of progress.csv with "train/" before each name, or one of eval.csv with "eval/".
+        """
+
+    def close(self) -> None:
+        """Called as a run ends, however it ends."""
+        return None
+
+
+def tagged(kind: str, row: Mapping[str, Any]) -> dict[str, float]:
+    """A row of a CSV log as a logger receives it."""
+    numbers = {name: value for name, value in row.items() if not isinstance(value, str | None)}
+    return {f"{kind}/{name}": float(value) for name, value in numbers.items() if name != "env_step"}
+
+
+class EventFile:
+    """The CSV logs as TensorBoard reads them.
+
+    Each start of a run writes the file anew from those logs, so after any crash it holds exactly their rows.
+
+    Args:
+        folder: The run directory.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        require("tensorboard", "tensorboard")
+        self._folder = folder
+
+    def rewrite(self, progress: CsvLog, evaluations: CsvLog) -> None:
+        """Empty the folder's event files, and begin one that holds the rows of these logs."""
+        for path in self._folder.glob(EVENT_FILES):
+            path.write_bytes(b"")  # a running TensorBoard would wait for ever on a file that has gone
+        # Under a later name, which a running TensorBoard reads from its start.
+        self._path = self._folder / EVENT_FILES.replace("*", str(time.time_ns()))
+        with blaming(self._folder):
+            rows = progress.rows()
+            clock = progress.key
+            timed = [row for row in rows if isinstance(row["wall_time"], int | float)]
+            steps, times = ([0.0, *(row[key] for row in timed)] for key in (clock, "wall_time"))
+            origin = time.time() - times[-1]
+            # A second START makes TensorBoard drop what it read before.
+            events = [
+                {"wall_time": origin, "file_version": "brain.Event:2"},
+                {"wall_time": origin, "session_log": {"status": "START"}},
+            ]
+            for kind, table in (("train", rows), ("eval", evaluations.rows())):
+                moments = origin + np.interp([row[clock] for row in table], steps, times)
+                events += [_event(row[clock], tagged(kind, row), t) for row, t in zip(table, moments)]
+        self._append(events)
+
+    def log(self, env_step: int, values: Mapping[str, float]) -> None:
+        """Add a row, as `Logger.log` does."""
+        self._append([_event(env_step, values, time.time())])
+
+    def _append(self, events: list[dict[str, Any]]) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        with naming(self._path), self._path.open("ab") as file:
+            for event in events:
+                RecordWriter(file).write(Event(**event).SerializeToString())
+
+
+def _event(env_step: int, values: Mapping[str, float], wall_time: float) -> dict[str, Any]:
+    scalars = [{"tag": tag, "simple_value": value} for tag, value in values.items()]
+    return {"step": env_step, "wall_time": wall_time, "summary": {"value": scalars}}
 
 
 class _Tracker(Logger):
-    """Keeps what it is told of the run, and the tracker's id for it in a file of the run directory."""
+    """Keeps the tracker's id for a run in a file of the run directory, so that a resume uses the same id."""
 
     def __init__(self, id_file: str) -> None:
         self._id_file = id_file
@@ -38,7 +136,7 @@ class _Tracker(Logger):
         if self._run_dir is None:
             return self._id if env_step else None
         path = self._run_dir / self._id_file
-        return path.read_text("utf-8-sig").strip() if path.exists() else None
+        return read_text(path).strip() if path.exists() else None
 
     def _keep_id(self, run_id: str) -> None:
         self._id = run_id

@@ -6,36 +6,38 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
 
 from tianshou_like.collect import Collector, evaluate
-from tianshou_like.core.errors import UsageError, check_count, check_flag, unknown
+from tianshou_like.core.errors import UsageError, check_count, check_flag
 from tianshou_like.core.files import PathLike
 from tianshou_like.core.interrupts import deferred_signals
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.seeding import derive_seed
 from tianshou_like.core.settings import declared, document_settings, init_settings, setting
-from tianshou_like.core.state import State
 from tianshou_like.data import CachedReplayBuffer
 from tianshou_like.envs import EnvPool
 from tianshou_like.envs.episodes import check_log_info
-from tianshou_like.envs.team_pool import teams_of
+from tianshou_like.learning import files
 from tianshou_like.learning.backend import left_alone
-from tianshou_like.learning.settings import adjustable
 from tianshou_like.policy import Policy
-from tianshou_like.training import checks, history
-from tianshou_like.training.building import build_callbacks, build_loggers
-from tianshou_like.training.callbacks import display_name, get_states, hooked, set_states
-from tianshou_like.training.loggers import Logger, logging_to
-from tianshou_like.training.outputs import Outputs
-from tianshou_like.training.progress import Averages, ProgressBar
-from tianshou_like.training.recorder import Recorder
+from tianshou_like.training.callbacks import build_callbacks, build_loggers, hooked
+from tianshou_like.training.checkpoint import RunWriter, TrainerState, check_weights
+from tianshou_like.training.logs import ENV_STEPS, UPDATES, Averages
+from tianshou_like.training.progress import Reporter, check_recorded
 from tianshou_like.training.results import EvalRecord, TrainResult
-from tianshou_like.training.settings import default_threads, resolve, thread_limit
+from tianshou_like.training.rundir import describe_run
+from tianshou_like.training.settings import (
+    check_may_change,
+    default_threads,
+    resolve,
+    thread_limit,
+    warn_of_spent_rates,
+)
 from tianshou_like.training.sources import DatasetSource, EnvSource, Source
-from tianshou_like.training.state import TrainerState
-from tianshou_like.training.units import ENV_STEPS, UPDATES
+from tianshou_like.training.trackers import Logger
 
 _BAR_EVERY = 32  # ticks of the clock, as tqdm is too slow to call at each
 
@@ -51,6 +53,8 @@ class Trainer:
     that buffer, and the budget, schedules and intervals count updates instead of env steps.
 
     Attributes:
+        source: What it learns from: the collector's envs, or the dataset.
+        run_state: Its counters and evaluations.
         composed_from: How `train` composed the parts, as plain data for settings.json and the loggers.
 
     Args:
@@ -138,7 +142,7 @@ class Trainer:
     collector: Collector
     dataset: CachedReplayBuffer | None
     test_envs: EnvPool | None
-    _source: Source
+    source: Source
     _resources: ExitStack | None = None  # what is held from `start` until the run ends
 
     def __init__(
@@ -157,21 +161,20 @@ class Trainer:
             raise UsageError("resume=True needs the run_dir to resume from")
         if self.tensorboard and run_dir is None:
             raise UsageError("tensorboard=True needs a run_dir to write to")
-        self._recorder = (
-            None if run_dir is None else Recorder(run_dir, resume=resume, tensorboard=self.tensorboard)
-        )
         is_offline = isinstance(collector, CachedReplayBuffer)
-        vars(self).update(
-            collector=None if is_offline else collector, dataset=collector if is_offline else None
-        )
+        vars(self)["dataset"] = collector if is_offline else None
+        vars(self)["collector"] = None if is_offline else collector
         self.policy = policy
         self.test_envs = test_envs
-        self._given = self._stored_settings()
+        self._given = self.stored_settings()
+        self._writer = None
+        if run_dir is not None:
+            self._writer = RunWriter(run_dir, resume, may_change, self.tensorboard)
         self._change({})
-        self._may_change = _check_may_change(may_change, policy)
+        check_may_change(may_change, policy, STORED_SETTINGS)
         self.composed_from: dict[str, Any] | None = None
         eval_seed = policy.seed if test_envs is None or test_envs.seed is None else test_envs.seed
-        self.run_state = TrainerState(eval_seed, self._source.unit)
+        self.run_state = TrainerState(self.source.unit, eval_seed)
         self._recorded_for_evaluation: Averages | None = None
         self._signals: list[int] | None = None  # those received in this turn; None between turns
 
@@ -198,7 +201,7 @@ class Trainer:
     @property
     def plan(self) -> Any:
         """The settings that a run stores."""
-        return types.SimpleNamespace(**self._stored_settings())
+        return types.SimpleNamespace(**self.stored_settings())
 
     def run(self, total_steps: int | None = None, *, total_updates: int | None = None) -> TrainResult:
         """Train until the budget is reached, counting earlier calls and what a resumed run had done.
@@ -226,14 +229,14 @@ class Trainer:
         """
         if self._resources is not None:
             raise UsageError("this Trainer is already running; call finish or close first")
-        unit = self._source.unit
+        unit = self.source.unit
         if total_updates is not None and unit is ENV_STEPS:
             raise UsageError("total_updates is the budget of a Trainer on a dataset; give total_steps")
         if total_updates is not None and total_steps is not None:
             raise UsageError("a Trainer on a dataset takes no env steps; give total_updates alone")
         self._total = check_count(unit.budget, total_steps if total_updates is None else total_updates)
         with ExitStack() as resources:
-            with deferred_signals(active=self._recorder is not None):
+            with deferred_signals(active=self._writer is not None):
                 self._open(resources)
             self._resources = resources.pop_all()
         with self._turn():
@@ -254,15 +257,21 @@ class Trainer:
     def finish(self) -> TrainResult:
         """End the run where it stands, with a last evaluation, a last row of the log and a checkpoint."""
         with self._turn() as signals:
-            self._outputs.show_progress(self.policy)
+            self._reporter.show_progress()
             if not signals:  # a run that is resumed must not have a row more than an uninterrupted one
-                checks.warn_of_held_updates(self.policy, self.run_state)
+                if self.run_state.held_steps and not self.updates:
+                    warnings.warn(
+                        f"no update was made, as {type(self.policy).__name__} still holds back those of "
+                        f"{self.run_state.held_steps:,} env steps; if it waits for an episode to end, give "
+                        "max_episode_steps",
+                        stacklevel=3,
+                    )
                 self._evaluate()
                 for callback in hooked(self.callbacks):
                     callback.on_end(self)
-                self._log()
+                self._reporter.log_progress()
             self.close()
-        run_dir = self._recorder.dir.path if self._recorder else None
+        run_dir = self._writer.dir.path if self._writer else None
         return TrainResult(self.policy, self.env_steps, self.updates, tuple(self.evaluations), run_dir)
 
     def close(self) -> None:
@@ -287,13 +296,16 @@ class Trainer:
             value: One number, which may be an array or a tensor.
         """
         state = self.run_state
-        taken = state.averages.totals.keys() | state.metrics.keys()
-        number = checks.check_recorded(name, value, taken, state.unit)
+        number = check_recorded(name, value, state)
         if self._recorded_for_evaluation is not None:
             self._recorded_for_evaluation.add({name: number})
             return
         state.recorded = state.recorded or Averages()
         state.recorded.add({name: number})
+
+    def stored_settings(self) -> dict[str, Any]:
+        """The value of each setting that settings.json holds, as resolved."""
+        return {name: getattr(self, name) for name in STORED_SETTINGS}
 
     # Assigning settings and parts
 
@@ -324,86 +336,44 @@ class Trainer:
         known = declared(type(self))
         resolved = resolve(given, self.policy, data, parts["test_envs"])
         values = {name: known[name].check(value) for name, value in resolved.items()}
-        if values["snapshot_every"] and self._recorder is None:
+        if values["snapshot_every"] and self._writer is None:
             raise UsageError("snapshot_every needs a run_dir to write to")
         source = EnvSource(data, self.policy) if self.dataset is None else DatasetSource(data, self.policy)
         if self.dataset is None and (values["log_info"] or "log_info" in settings):
             data.log_info(values["log_info"])
-        vars(self).update(parts, **values, _given=given, _source=source, _next_due=0)
-
-    def _stored_settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in STORED_SETTINGS}
+        vars(self).update(parts, **values, _given=given, source=source, _next_due=0)
 
     # Starting and ending
 
     def _open(self, resources: ExitStack) -> None:
         """Restore a run that is resumed, bring its files in step, and add what it holds to `resources`."""
-        recorder, total = self._recorder, self._total
         self._change({})
-        record: history.Record = {}
-        if recorder or self.loggers:
-            record = history.describe_run(
-                self.policy, self._source, self._stored_settings(), self.composed_from
-            )
-            recorded = (callback for callback in self.callbacks if getattr(callback, "is_recorded", True))
-            record["callbacks"] = [display_name(callback) for callback in recorded]
-            record["loggers"] = [display_name(logger) for logger in self.loggers]
-        if recorder:
-            resources.enter_context(recorder.dir.locked())
-            if restored := recorder.open(record, self.policy, self._source, self._may_change):
-                self.run_state = restored.state
-                self._change(restored.assigned)
-                set_states(self.callbacks, restored.state.callbacks)
-                self._restore_test_envs(restored.state.test_env_changes)
-        state, unit = self.run_state, self._source.unit
+        if self._writer:
+            resources.enter_context(self._writer.dir.locked())
+            self._writer.open(self, describe_run(self))
+        state, unit, total = self.run_state, self.source.unit, self._total
         if total < state.clock:
             raise UsageError(
                 f"{unit.budget} counts from the start of the run, which is already at {state.clock}; "
                 f"got {total}"
             )
-        if recorder:
-            recorder.start(state, total)
-        self._prepare()
-        resources.enter_context(self._source.in_use())
-        if self.loggers:
-            label = {"clock": UPDATES.column} if unit is UPDATES else {}
-            settings = history.flat_settings(record) | {unit.budget: total} | label
-            run_dir = recorder.dir.path if recorder else None
-            resources.enter_context(logging_to(self.loggers, settings, run_dir, state.clock))
-        bar = resources.enter_context(ProgressBar(state.clock, total, unit=unit.short, shown=self.progress))
-        self._outputs = Outputs(state, recorder, self.loggers, bar, self.policy.backend)
+        if self._writer:
+            self._writer.start(state, total)
+        self._stopping = self._is_on_target()
+        if not self._stopping:
+            warn_of_spent_rates(self.policy, total - state.clock, unit)
+        elif state.clock < total:
+            message = f"the run reached its target_return at {unit.short} {state.clock:,}"
+            warnings.warn(f"{message}, so it trains no further", stacklevel=4)
+        if state.default_beta is None:
+            state.default_beta = Schedule(0.4, 1.0, total)
+        if not state.env_steps:
+            state.random_start = self._given["start_steps"] is not None or not _is_pretrained(self.policy)
+        resources.enter_context(self.source.in_use())
+        self._reporter = Reporter(self, total, self._writer, resources)
         self._thread_limit = self.threads or default_threads(self.policy), ThreadpoolController()
         if unit is ENV_STEPS and not state.env_steps and len(self.collector.buffer):
             self._checkpoint()  # a restart would not find the data of a warm start again
-
-    def _restore_test_envs(self, changes: list[State]) -> None:
-        if self.test_envs is None or not changes:
-            return
-        count = teams_of(self.test_envs).num_envs
-        if len(changes) != count:
-            warnings.warn(
-                f"there are now {count} test envs instead of {len(changes)}, so all take "
-                "what call and set_attr did to the first",
-                stacklevel=5,
-            )
-            changes = [changes[0]] * count
-        self.test_envs.apply_changes(changes)
-
-    def _prepare(self) -> None:
-        state = self.run_state
-        self._stopping = self._is_on_target()
-        if not self._stopping:
-            checks.warn_of_spent_rates(self.policy, self._total - state.clock, state.unit)
-        elif state.clock < self._total:
-            warnings.warn(
-                f"the run reached its target_return at {state.unit.short} {state.clock:,}, so it trains no "
-                "further",
-                stacklevel=5,
-            )
-        if state.default_beta is None:
-            state.default_beta = Schedule(0.4, 1.0, self._total)
-        if not state.env_steps:
-            state.random_start = self._given["start_steps"] is not None or not checks.has_learned(self.policy)
 
     @contextmanager
     def _turn(self) -> Iterator[list[int]]:
@@ -416,7 +386,7 @@ class Trainer:
         if self._signals is not None:
             yield self._signals
             return
-        with deferred_signals(active=self._recorder is not None) as signals:
+        with deferred_signals(active=self._writer is not None) as signals:
             try:
                 self._signals = signals
                 generators = self.policy.generators.in_use(self.policy.device)
@@ -442,7 +412,7 @@ class Trainer:
         before = self.run_state.clock
         if before >= self._total or self._stopping or self._signals:
             return False
-        now = self._source.advance(self, self._total)
+        now = self.source.advance(self, self._total)
         if now >= self._next_due or self.callbacks:
             self._do_what_is_due(before, now)
         return True
@@ -451,24 +421,26 @@ class Trainer:
         def is_due(every: int | None) -> bool:
             return every is not None and now // every > before // every
 
+        if self._writer and self.source.is_masked:
+            self._writer.note_masks()
         if is_due(self.eval_every):
             self._evaluate()
         is_log_due = is_due(self.log_every)
         if is_log_due and self.run_state.recorded is None:  # or else it waits for what callbacks record
-            self._log()
+            self._reporter.log_progress()
         if now >= self._next_due:
-            self._outputs.show_progress(self.policy)
+            self._reporter.show_progress()
             bar_every = _BAR_EVERY if self.progress else None
             intervals = bar_every, self.eval_every, self.log_every, self.snapshot_every, self.checkpoint_every
             self._next_due: int = min((now // every + 1) * every for every in intervals if every)
         for callback in self.callbacks:
             callback(self)
         if is_log_due:
-            self._log()
-        if self._recorder and is_due(self.snapshot_every):
-            checks.check_weights(self.policy, self.run_state)
-            self._recorder.save_snapshot(self.policy, now)
-        if self._recorder and is_due(self.checkpoint_every) and now < self._total:
+            self._reporter.log_progress()
+        if self._writer and is_due(self.snapshot_every):
+            check_weights(self.policy, self.run_state)
+            files.write(files.describe(self.policy), self._writer.dir.snapshot(now))
+        if self._writer and is_due(self.checkpoint_every) and now < self._total:
             self._checkpoint()
 
     def _evaluate(self) -> None:
@@ -478,7 +450,7 @@ class Trainer:
             return
         for callback in hooked(self.callbacks):
             callback.before_evaluation(self)
-        checks.check_weights(self.policy, state)
+        check_weights(self.policy, state)
         seed = derive_seed(state.eval_seed, "evaluation", state.clock)
         scores = evaluate(self.policy, self.test_envs, self.eval_episodes, seed=seed, log_info=self.log_info)
         update = state.updates if state.unit is UPDATES else None
@@ -487,34 +459,21 @@ class Trainer:
         )
         state.evaluations.append(record)
         self._stopping |= self._is_on_target()
-        if self._recorder and all(record.return_mean >= other.return_mean for other in state.evaluations):
-            self._recorder.save_best(self.policy)
+        if self._writer and all(record.return_mean >= other.return_mean for other in state.evaluations):
+            self._writer.save_best(self.policy)
         recorded = self._recorded_for_evaluation = Averages()
         try:
             for callback in hooked(self.callbacks):
                 callback.on_evaluation(self, record)
         finally:
             self._recorded_for_evaluation = None
-        self._note_masks()
-        self._outputs.log_evaluation(record, recorded.take())
-
-    def _log(self) -> None:
-        self._note_masks()
-        self._outputs.log_progress(self.policy.now(self.policy.lr))
-
-    def _note_masks(self) -> None:
-        if self._recorder and self._source.is_masked:
-            self._recorder.note_masks()
+        self._reporter.log_evaluation(record, recorded.take())
 
     def _checkpoint(self) -> None:
-        state = self.run_state
-        state.elapsed = self._outputs.wall_time()
-        checks.check_weights(self.policy, state)
-        if self._recorder:
-            state.callbacks = get_states(self.callbacks)
-            if self.test_envs is not None:
-                state.test_env_changes = self.test_envs.get_changes()
-            self._recorder.checkpoint(self.policy, self._source, self._stored_settings(), state)
+        self.run_state.elapsed = self._reporter.wall_time()
+        check_weights(self.policy, self.run_state)
+        if self._writer:
+            self._writer.checkpoint(self)
 
     def _is_on_target(self) -> bool:
         target = self.target_return
@@ -528,14 +487,5 @@ STORED_SETTINGS = tuple(
 PLAN_FIELDS = frozenset(STORED_SETTINGS)
 
 
-def _check_may_change(names: Collection[str], policy: Policy) -> frozenset[str]:
-    """`names` as a set, if a run of `policy` can go on with new values for them."""
-    if isinstance(names, str) or not isinstance(names, Collection):
-        raise UsageError(f"may_change must be a list of the names of settings, got {names!r}")
-    valid = adjustable(type(policy)).union(STORED_SETTINGS)
-    for name in names:
-        if name not in valid and name in policy.settings:
-            raise UsageError(f"{name} cannot change once a run has begun")
-        if name not in valid:
-            raise unknown("setting", name, sorted(valid))
-    return frozenset(names)
+def _is_pretrained(policy: Policy) -> bool:
+    return policy.env_steps > 0 and any(np.any(optimizer.steps) for optimizer in policy.optimizers.values())
