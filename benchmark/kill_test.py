@@ -19,7 +19,7 @@ import torch
 
 import tianshou_like as tl
 from tianshou_like.experiments.runs import rehearse
-from tianshou_like.policy.registry import ALGORITHMS
+from tianshou_like.policy import ALGORITHMS
 
 SETTINGS = {"total_steps": 3000, "num_envs": 3, "hidden_sizes": (32, 32), "batch_size": 32, "progress": False}
 SETTINGS |= {"checkpoint_every": 600, "eval_every": 500, "eval_episodes": 2, "log_every": 250}

@@ -16,7 +16,7 @@ from benchmark.publishing.pictures import small_png
 from benchmark.publishing.results import read_result
 from tianshou_like import Policy, Schedule, TrainingDefaults, UsageError
 from tianshou_like.learning.settings import declared
-from tianshou_like.policy.registry import ALGORITHMS
+from tianshou_like.policy import ALGORITHMS
 from tianshou_like.studies import figures
 from tianshou_like.studies.curves import Cell
 from tianshou_like.studies.report import Table

@@ -10,7 +10,7 @@ import tianshou_like as tl
 from benchmark.publishing.results import read_entries
 from docs import algorithm_pages as pages
 from tianshou_like.learning.settings import declared
-from tianshou_like.policy.registry import ALGORITHMS
+from tianshou_like.policy import ALGORITHMS
 from tianshou_like.training.logs import ENV_STEPS, UPDATES
 
 ADVICE = "run: make publish"

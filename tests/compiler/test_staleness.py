@@ -15,7 +15,6 @@ from torch import nn
 import tianshou_like as tl
 from tianshou_like.compiler import Deferred
 from tianshou_like.compiler import executor as recordings
-from tianshou_like.learning.backend import left_alone
 
 SCALE = 1.0
 
@@ -329,7 +328,7 @@ def test_an_assignment_is_noticed_even_where_nothing_is_meant_to_be_edited():
             return super().learn(x)
 
     fused, plain = Promising(), Promising(backend="torch")
-    with left_alone(fused):
+    with fused.check_staleness_once():
         for name, value in (("factor", 1.0), ("factor", 4.0), ("max_grad_norm", 0.01)):
             setattr(fused, name, value)
             setattr(plain, name, value)

@@ -14,7 +14,7 @@ import torch
 import tianshou_like as tl
 from tests.toy_envs import Bar, Counter, Masked
 from tests.training.helpers import rows, state_in, weights
-from tianshou_like.policy.registry import ALGORITHMS
+from tianshou_like.policy import ALGORITHMS
 from tianshou_like.training.logs import read_log
 
 PENDULUM, CARTPOLE = "Pendulum-v1", "CartPole-v1"

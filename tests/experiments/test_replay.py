@@ -7,7 +7,7 @@ import torch
 import tianshou_like as tl
 from tests.experiments.goal_code import Bonus, Counting, Line
 from tianshou_like.cli import main
-from tianshou_like.policy.registry import ALGORITHMS
+from tianshou_like.policy import ALGORITHMS
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -14,8 +14,9 @@ import tianshou_like as tl
 from tests.policy.helpers import BACKENDS, OBS, assert_same_weights, batch_for, learn, make
 from tests.training.helpers import tiny
 from tianshou_like.cli import main
+from tianshou_like.core.settings import adjustable
 from tianshou_like.learning import files
-from tianshou_like.learning.settings import adjustable, search_space
+from tianshou_like.learning.settings import search_space
 
 RELEASED_KEYS = ("class", "observation_space", "action_space", "settings", "custom", "state")
 

@@ -7,7 +7,7 @@ from gymnasium.spaces import Box, Discrete
 import tianshou_like as tl
 from tianshou_like.core.spaces import assemble, leaves
 from tianshou_like.learning.settings import declared
-from tianshou_like.policy.registry import ALGORITHMS
+from tianshou_like.policy import ALGORITHMS
 
 OBS = Box(-np.inf, np.inf, (5,), np.float32)
 BOX = Box(np.array([-2, 0, 10], np.float32), np.array([2, 1, 30], np.float32))

@@ -37,7 +37,7 @@ from tianshou_like.core.spaces import space_from_json
 from tianshou_like.experiments.runs import rehearse
 from tianshou_like.experiments.settings import defaults, has_preset
 from tianshou_like.learning.settings import declared
-from tianshou_like.policy.registry import ALGORITHMS
+from tianshou_like.policy import ALGORITHMS
 from tianshou_like.studies.search_space import corners, make_space
 
 SPACES = {
@@ -365,7 +365,7 @@ def test_it_runs_fused_and_computes_what_torch_does(name, kind):
 def test_a_file_carries_training_on_with_either_backend(name, saved_on, tmp_path, monkeypatch):
     settings = {"lr": tl.Schedule(1e-3, 0, 100), "activation": torch.nn.Tanh, "backend": saved_on}
     policy = make(name, **settings, **({"gamma": 0.9} if learns_from_rewards(name) else {}))
-    policy.env_steps = 30
+    policy.set_clock(30)
     for _ in range(3):  # which ends within a period
         update(policy, batch_for(policy))
     policy.save(tmp_path / "policy.h5")

@@ -4,7 +4,7 @@ import pytest
 
 from tianshou_like.core.errors import UsageError
 from tianshou_like.experiments.settings import defaults
-from tianshou_like.policy.registry import ALGORITHMS
+from tianshou_like.policy import ALGORITHMS
 from tianshou_like.studies.search_space import Choice, Range, corners, make_space
 
 

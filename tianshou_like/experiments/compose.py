@@ -22,9 +22,9 @@ from tianshou_like.envs.team_pool import teams_of
 from tianshou_like.experiments import replay
 from tianshou_like.experiments import settings as flat
 from tianshou_like.experiments.offline import Spaces, open_dataset, spaces_of, view_for
+from tianshou_like.learning import Policy
 from tianshou_like.learning.settings import keywords
 from tianshou_like.nets.mlp import check_sizes
-from tianshou_like.policy import Policy
 from tianshou_like.training import Trainer
 from tianshou_like.training.callbacks import as_list
 from tianshou_like.training.logs import UPDATES

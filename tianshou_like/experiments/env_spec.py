@@ -8,12 +8,12 @@ from gymnasium.envs.registration import EnvSpec, WrapperSpec
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.files import PathLike
 from tianshou_like.core.imports import import_path
+from tianshou_like.core.settings import CUSTOM
 from tianshou_like.envs.atari import is_game
 from tianshou_like.envs.make import resolve
 from tianshou_like.envs.pool import NO_LIMIT
 from tianshou_like.experiments.plugins import announce_imports
 from tianshou_like.experiments.recipe import read_recipe
-from tianshou_like.learning.settings import CUSTOM
 from tianshou_like.training.callbacks import as_list
 from tianshou_like.training.rundir import RunDir
 

@@ -13,7 +13,7 @@ from tianshou_like.core.errors import UsageError, check_flag, check_number
 from tianshou_like.core.seeding import derive_seed
 from tianshou_like.data import CachedReplayBuffer, offline
 from tianshou_like.data.datasets import read_dataset
-from tianshou_like.policy import Policy
+from tianshou_like.learning import Policy
 
 
 class Spaces(NamedTuple):

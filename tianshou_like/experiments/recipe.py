@@ -19,9 +19,9 @@ from tianshou_like.experiments.settings import (
     evaluation_kwargs,
     policy_class,
 )
+from tianshou_like.learning import Policy
 from tianshou_like.learning.files import CUSTOM
-from tianshou_like.policy import Policy
-from tianshou_like.policy.registry import ALGORITHMS, load_policy
+from tianshou_like.policy import ALGORITHMS, load_policy
 from tianshou_like.training import Trainer
 from tianshou_like.training.logs import ENV_STEPS, Unit, unit_of_record
 from tianshou_like.training.rundir import RunDir

@@ -14,7 +14,7 @@ from tianshou_like.data.hindsight import STRATEGIES, check_goals
 from tianshou_like.data.layout import check_info_keys
 from tianshou_like.envs import EnvPool
 from tianshou_like.experiments.goal_env import goal_functions
-from tianshou_like.policy import Policy
+from tianshou_like.learning import Policy
 
 __all__ = ["SETTINGS", "drop_given_sampler", "own_buffer", "set_sampler", "settled_by_buffer"]
 

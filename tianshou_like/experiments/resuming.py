@@ -7,15 +7,15 @@ from typing import Any
 from tianshou_like.core.errors import UsageError, check_count
 from tianshou_like.core.files import PathLike
 from tianshou_like.core.schedule import Schedule
+from tianshou_like.core.settings import adjustable
 from tianshou_like.envs import EnvPool
 from tianshou_like.experiments import plugins
 from tianshou_like.experiments import settings as flat
 from tianshou_like.experiments.compose import build_policy, compose
 from tianshou_like.experiments.offline import Spaces
 from tianshou_like.experiments.recipe import Recipe, read_recipe, stored
+from tianshou_like.learning import Policy
 from tianshou_like.learning.files import CUSTOM
-from tianshou_like.learning.settings import adjustable
-from tianshou_like.policy import Policy
 from tianshou_like.training import Logger, Trainer, TrainResult
 from tianshou_like.training.callbacks import as_list
 from tianshou_like.training.logs import UPDATES

@@ -19,7 +19,7 @@ from tianshou_like.experiments.fast import FAST, settle_auto
 from tianshou_like.experiments.offline import Spaces
 from tianshou_like.experiments.recipe import write_recipe
 from tianshou_like.experiments.resuming import resume
-from tianshou_like.policy import Policy
+from tianshou_like.learning import Policy
 from tianshou_like.training import Trainer, TrainResult
 from tianshou_like.training.logs import ENV_STEPS, UPDATES
 from tianshou_like.training.progress import describe_backend

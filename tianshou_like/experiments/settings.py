@@ -15,9 +15,9 @@ from tianshou_like.core.settings import declared
 from tianshou_like.experiments import replay
 from tianshou_like.experiments.families import family_of
 from tianshou_like.experiments.fast import FAST, fast_settings
+from tianshou_like.learning import Policy
 from tianshou_like.learning.settings import keywords
-from tianshou_like.policy import Policy
-from tianshou_like.policy.registry import ALGORITHMS
+from tianshou_like.policy import ALGORITHMS
 from tianshou_like.training import Trainer
 from tianshou_like.training.logs import ENV_STEPS, UPDATES, Unit
 from tianshou_like.training.settings import OF_COLLECTING

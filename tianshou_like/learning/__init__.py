@@ -1,14 +1,33 @@
 """What algorithms are made of. The built-in ones use nothing else, so yours can do all that they do."""
 
 from tianshou_like.compiler import compiled
-from tianshou_like.learning.actions import BoxActions, Choices, action_codec
-from tianshou_like.learning.agent import Agent, legal_actions
-from tianshou_like.learning.base import Policy, Update
-from tianshou_like.learning.checks import refuse_unused, taken_mask
-from tianshou_like.learning.common import CommonSettings
-from tianshou_like.learning.continuous import ContinuousPolicy, learning_rates
+from tianshou_like.core.settings import setting
+from tianshou_like.learning.actions import (
+    BoxActions,
+    Choices,
+    action_codec,
+    box_distribution,
+    choice_distribution,
+    legal_actions,
+    taken_mask,
+)
+from tianshou_like.learning.agent import Agent
+from tianshou_like.learning.continuous import (
+    ContinuousPolicy,
+    DeterministicPolicy,
+    SoftPolicy,
+    learning_rates,
+    lowest_q,
+)
+from tianshou_like.learning.critics import (
+    Critics,
+    add_temperature,
+    critic_ensemble,
+    move_target,
+    q_of_many,
+    temperature,
+)
 from tianshou_like.learning.discrete import QLearningPolicy, at_actions, discrete_choices, q_of_actions
-from tianshou_like.learning.ensembles import critic_ensemble
 from tianshou_like.learning.exploration import (
     best_legal,
     epsilon_greedy,
@@ -16,27 +35,22 @@ from tianshou_like.learning.exploration import (
     noise_columns,
     noisy_action,
 )
-from tianshou_like.learning.hooks import ReplayHooks
-from tianshou_like.learning.judge import Judge
 from tianshou_like.learning.losses import (
     clipped_value_loss,
     huber_td_loss,
+    project_onto_support,
     quantile_huber_loss,
     squared_td_loss,
     standardized,
     temperature_loss,
 )
-from tianshou_like.learning.many_actions import q_of_many
-from tianshou_like.learning.networks import build_mlp, network_inputs
+from tianshou_like.learning.observations import Features
 from tianshou_like.learning.on_policy import OnPolicy
-from tianshou_like.learning.parts import Critics, add_temperature, as_number, move_target
-from tianshou_like.learning.replay import Replay, to_replay
-from tianshou_like.learning.returns import gae
-from tianshou_like.learning.rollout import Minibatch, Rollout
-from tianshou_like.learning.sampling import box_distribution, choice_distribution
-from tianshou_like.learning.settings import TrainingDefaults, setting
-from tianshou_like.learning.soft import SoftPolicy
-from tianshou_like.learning.support import project_onto_support
+from tianshou_like.learning.policy import Policy, Update, build_mlp, network_inputs
+from tianshou_like.learning.replay import Judge, Replay, ReplayHooks, to_replay
+from tianshou_like.learning.rollout import Minibatch, Rollout, gae
+from tianshou_like.learning.settings import CommonSettings, TrainingDefaults, refuse_unused
+from tianshou_like.learning.subclassing import greedy_actions
 from tianshou_like.learning.trust_region import ActorWeights, conjugate_gradient
 
 __all__ = [
@@ -47,6 +61,8 @@ __all__ = [
     "CommonSettings",
     "ContinuousPolicy",
     "Critics",
+    "DeterministicPolicy",
+    "Features",
     "Judge",
     "Minibatch",
     "OnPolicy",
@@ -60,7 +76,6 @@ __all__ = [
     "Update",
     "action_codec",
     "add_temperature",
-    "as_number",
     "at_actions",
     "best_legal",
     "box_distribution",
@@ -74,9 +89,11 @@ __all__ = [
     "epsilon_greedy",
     "gae",
     "gaussian_noise",
+    "greedy_actions",
     "huber_td_loss",
     "learning_rates",
     "legal_actions",
+    "lowest_q",
     "move_target",
     "network_inputs",
     "noise_columns",
@@ -90,6 +107,7 @@ __all__ = [
     "squared_td_loss",
     "standardized",
     "taken_mask",
+    "temperature",
     "temperature_loss",
     "to_replay",
 ]

@@ -1,17 +1,39 @@
-"""Between an env's actions and a network's: values in [-1, 1], or indices that count from 0."""
+"""Between an env's actions and a network's: values in [-1, 1], or indices that count from 0.
+
+Both kinds of action have `decode`, which is the torch code that acting and export share, and `cast`, which
+gives its result the space's dtype and shape on the host.
+"""
 
 import math
+from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from torch import Tensor, distributions
 
 from tianshou_like.core.errors import UsageError
-from tianshou_like.core.tree import Array
-from tianshou_like.kernels.arrays import count_from_zero, rescale
+from tianshou_like.core.tree import Array, Tree, tree_leaves
+from tianshou_like.data import Batch
+from tianshou_like.kernels.arrays import count_from_zero
+from tianshou_like.nets.distributions import log_softmaxes
 
 MAX_WIDTH = 2e9
 """Bounds that lie this far apart stand for none, as the largest float32 does, and give no usable scale."""
+_CPU = torch.device("cpu")
+
+
+class _Constants:
+    """Fixed arrays that torch code reads. They are copied to a device once."""
+
+    def __init__(self, *arrays: Array) -> None:
+        self._copies = {_CPU: tuple(torch.tensor(array) for array in arrays)}
+
+    def on(self, device: torch.device) -> tuple[Tensor, ...]:
+        if device not in self._copies:
+            self._copies[device] = tuple(tensor.to(device) for tensor in self._copies[_CPU])
+        return self._copies[device]
 
 
 class BoxActions:
@@ -26,24 +48,35 @@ class BoxActions:
         bounded = high / 2 - low / 2 < MAX_WIDTH / 2
         self.is_bounded = bool(bounded.all())
         start, end = np.where(bounded, low, -1), np.where(bounded, high, 1)
-        centre, radius = start / 2 + end / 2, end / 2 - start / 2
-        self.size = low.size
+        self.centre, self.radius = start / 2 + end / 2, end / 2 - start / 2
+        self.size = self.n_output = low.size
         self.shape = space.shape
         self._dtype = np.dtype(space.dtype)
-        self.table = np.stack([centre, radius, low, high])
-        self.is_plain = space.shape == (self.size,) and self._dtype == np.float32
-        self._centre = centre
-        self._inverse = 1 / np.where(radius > 0, radius, np.inf)
+        self._is_float32 = self._dtype == np.float32
+        self._is_vector = self._is_float32 and space.shape == (self.size,)
+        self._inverse = 1 / np.where(self.radius > 0, self.radius, np.inf)
+        table = np.array(
+            [self.centre, self.radius, low, high], np.float32 if self._is_float32 else np.float64
+        )
+        self._table = _Constants(*table)
+
+    def decode(self, unit: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Rows of values in [-1, 1] as rows of actions inside the space."""
+        # Other dtypes are scaled in float64, which not every device has.
+        unit = unit.float() if self._is_float32 else unit.cpu().double()
+        centre, radius, low, high = self._table.on(unit.device)
+        act = (centre + radius * unit.reshape(-1, self.size)).clamp(low, high)
+        return act if self._dtype.kind == "f" else act.round()
+
+    def cast(self, rows: Array) -> Array:
+        """A result of `decode` in the space's dtype and shape."""
+        return rows if self._is_vector else rows.astype(self._dtype).reshape(-1, *self.shape)
 
     def to_env(self, unit: Array) -> Array:
-        """Rows of float32 values as actions inside the space."""
+        """An array of values in [-1, 1] as actions inside the space."""
         if unit.ndim != 2 or unit.shape[1] != self.size:
             raise UsageError(f"actions need the shape (rows, {self.size}), got {unit.shape}")
-        act = np.empty(unit.shape, np.float32 if self.is_plain else np.float64)
-        rescale(unit, self.table, act)
-        if self.is_plain:
-            return act
-        return (act if self._dtype.kind == "f" else act.round()).astype(self._dtype).reshape(-1, *self.shape)
+        return self.cast(self.decode(torch.from_numpy(unit.copy())).numpy())
 
     def from_env(self, act: Array) -> Array:
         """Actions as float32 rows in [-1, 1]."""
@@ -51,7 +84,7 @@ class BoxActions:
             rows = np.reshape(act, (len(act), self.size))
         except ValueError:
             raise UsageError(f"act needs {self.size} numbers a row, got the shape {np.shape(act)}") from None
-        return ((rows - self._centre) * self._inverse).astype(np.float32)
+        return ((rows - self.centre) * self._inverse).astype(np.float32)
 
     def check_mask(self, mask: Array | None, rows: int) -> None:
         """Refuse any mask."""
@@ -76,14 +109,35 @@ class Choices:
             starts = np.ravel(space.start)
         self.counts, self.starts = counts.astype(np.int64), starts.astype(np.int64)
         self.bounds = np.concatenate([[0], np.cumsum(self.counts)])  # where each choice's logits lie
+        self.n_output = int(self.bounds[-1])
         self._shape = (-1, *(space.shape or ()))
-        self._are_values = isinstance(space, Discrete) and not space.start  # whether indices need no change
+        self._indices_are_values = isinstance(space, Discrete) and not space.start
+        self._offsets = _Constants(self.starts, self.bounds[:-1] - self.starts)
+
+    def decode(self, outputs: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Rows of values of the space: for scores the best that `mask` allows, and for indices those."""
+        if outputs.is_floating_point():
+            scores = outputs.reshape(-1, self.n_output)
+            scores = scores if mask is None else torch.where(mask, scores, -math.inf)
+            outputs = torch.stack([span.argmax(1) for span in scores.split(self.counts.tolist(), 1)], 1)
+        starts, _ = self._offsets.on(outputs.device)
+        return outputs.reshape(-1, self.size) + starts
+
+    def cast(self, rows: Array) -> Array:
+        """A result of `decode` in the space's dtype and shape."""
+        return rows.astype(self.space.dtype, copy=False).reshape(self._shape)
+
+    def one_hot(self, values: Tensor, dtype: torch.dtype) -> Tensor:
+        """Rows of values of the space, with a column for each value of each choice."""
+        _, first_columns = self._offsets.on(values.device)
+        columns = values.reshape(-1, self.size) + first_columns
+        return columns.new_zeros((columns.shape[0], self.n_output), dtype=dtype).scatter_(1, columns, 1.0)
 
     def to_env(self, indices: Array) -> Array:
-        """Rows of indices as values of the space."""
-        if self._are_values and indices.ndim == 1 and indices.dtype == self.space.dtype:
+        """An array of indices as values of the space."""
+        if self._indices_are_values and indices.ndim == 1 and indices.dtype == self.space.dtype:
             return indices
-        return (indices + self.starts).astype(self.space.dtype).reshape(self._shape)
+        return self.cast(indices + self.starts)
 
     def from_env(self, values: Array, name: str = "act") -> Array:
         """Values of the space as int64 rows of indices."""
@@ -98,8 +152,8 @@ class Choices:
         if mask is None:
             return None
         mask = np.array(mask, bool, order="C")
-        if mask.shape != (rows, self.bounds[-1]):
-            raise UsageError(f"a mask needs shape {(rows, int(self.bounds[-1]))}, got {mask.shape}")
+        if mask.shape != (rows, self.n_output):
+            raise UsageError(f"a mask needs shape {(rows, self.n_output)}, got {mask.shape}")
         return mask
 
 
@@ -113,3 +167,55 @@ def action_codec(space: Space[object]) -> BoxActions | Choices:
         f"no algorithm serves the action space {space}; "
         "wrap the env to take a Box, Discrete, MultiDiscrete or MultiBinary"
     )
+
+
+def legal_actions(choices: Choices | None, obs: Tree, mask: Array | None) -> Array | None:
+    """The checked `mask`, or else the `action_mask` within a batch of observations, or None."""
+    if choices is None:
+        return None if mask is None else np.asarray(mask, bool)
+    if mask is None and isinstance(obs, dict):
+        mask = obs.get("action_mask")
+    if mask is not None and np.ndim(mask) > 2:  # a row for each choice
+        mask = np.reshape(mask, (len(mask), -1))
+    return choices.check_mask(mask, len(tree_leaves(obs)[0]))
+
+
+def taken_mask(choices: Choices, batch: Batch, indices: Array) -> Array | None:
+    """The checked `mask` of `batch`, if it has one. It must allow the actions taken, given as `indices`."""
+    mask = choices.check_mask(vars(batch).get("mask"), len(indices))
+    if mask is not None:
+        allowed = np.take_along_axis(mask, indices + choices.bounds[:-1], 1).all(1)
+        if not allowed.all():
+            raise UsageError(f"act holds {batch.act[allowed.argmin()]} in a row whose mask forbids it")
+    return mask
+
+
+def box_distribution(actions: BoxActions, mean: Tensor, log_std: Tensor, *, squashed: bool) -> Any:
+    """A Gaussian where the action range is [-1, 1], perhaps through tanh, as one over the env's actions."""
+    centre, radius = (mean.new_tensor(row).reshape(actions.shape) for row in (actions.centre, actions.radius))
+    mean, std = (x.expand_as(mean).reshape(-1, *actions.shape) for x in (mean, log_std.exp()))
+    if not squashed:
+        normal = distributions.Normal(centre + radius * mean, radius * std, validate_args=False)
+        return distributions.Independent(normal, len(actions.shape))
+    transforms = [
+        distributions.TanhTransform(cache_size=1),
+        distributions.AffineTransform(centre, radius, cache_size=1),
+    ]
+    each = distributions.TransformedDistribution(distributions.Normal(mean, std), transforms)
+    return distributions.Independent(each, len(actions.shape))
+
+
+def choice_distribution(choices: Choices, logits: Tensor | Array, mask: Tensor | Array | None) -> Any:
+    """Independent choices as a distribution over the env's actions, of those that `mask` allows."""
+    legal = None if mask is None else torch.as_tensor(mask)
+    spans = log_softmaxes(torch.as_tensor(logits), choices.counts.tolist(), legal)
+    shape, widest = choices.space.shape or (), int(choices.counts.max())
+    padded = [torch.nn.functional.pad(span, (0, widest - span.shape[1]), value=-1e30) for span in spans]
+    log_probs = torch.stack(padded, 1).reshape(-1, *shape, widest)
+    each: Any = distributions.Categorical(logits=log_probs)
+    if isinstance(choices.space, MultiBinary):
+        each = distributions.Bernoulli(probs=each.probs[..., 1])
+    elif choices.starts.any():
+        starts = log_probs.new_tensor(choices.starts).reshape(shape)
+        each = distributions.TransformedDistribution(each, distributions.AffineTransform(starts, 1.0))
+    return distributions.Independent(each, len(shape)) if shape else each

@@ -1,24 +1,30 @@
-"""What off-policy actor-critic algorithms on a Box share: scaled actions, and critics Q(s, a)."""
+"""The bases of off-policy actor-critic algorithms on a Box: with any actor, a deterministic or a soft one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, Discrete
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributions import Distribution
 
+from tianshou_like.compiler import compiled
+from tianshou_like.core.acting import Action
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.schedule import Schedule
+from tianshou_like.core.settings import setting
 from tianshou_like.core.tree import Array, Tree
-from tianshou_like.learning.actions import MAX_WIDTH, BoxActions
-from tianshou_like.learning.base import Policy
-from tianshou_like.learning.common import CommonSettings
-from tianshou_like.learning.losses import squared_td_loss
-from tianshou_like.learning.parts import Critics
-from tianshou_like.learning.settings import TrainingDefaults, setting
-from tianshou_like.nets.modules import acting
-from tianshou_like.nets.optim import to_array
+from tianshou_like.learning.actions import MAX_WIDTH, BoxActions, box_distribution
+from tianshou_like.learning.critics import Critics, temperature
+from tianshou_like.learning.exploration import gaussian_noise, noise_columns, noisy_action
+from tianshou_like.learning.losses import squared_td_loss, temperature_loss
+from tianshou_like.learning.policy import Policy, network_inputs
+from tianshou_like.learning.settings import CommonSettings, TrainingDefaults
+from tianshou_like.learning.subclassing import greedy_actions
+from tianshou_like.nets.distributions import mean_and_log_std, squashed_gaussian
+from tianshou_like.nets.modules import acting, frozen_copy
 
 
 class ContinuousPolicy(Policy):
@@ -30,9 +36,7 @@ class ContinuousPolicy(Policy):
     """
 
     hidden_sizes: Sequence[int] = CommonSettings.hidden_sizes.changed(default=(256, 256))
-    critic_lr: float | Schedule | None = setting(
-        None, "The critics' learning rate; None for `lr`.", at_least=0
-    )
+    critic_lr: float | Schedule | None = CommonSettings.critic_lr
     n_step: int = CommonSettings.n_step
     tau: float = CommonSettings.tau.changed(search={"low": 2e-3, "high": 0.05, "log": True})
 
@@ -51,12 +55,12 @@ class ContinuousPolicy(Policy):
 
     def add_critics(self, critics: int | dict[str, Any], **options: Any) -> Critics:
         """Build the critics that `q_values` asks. The arguments are those of `Critics`."""
-        self.__critics = Critics(self, critics, self.actions.size, **options)
-        return self.__critics
+        self.critics = Critics(self, critics, self.actions.size, **options)
+        return self.critics
 
     def q_values(self, obs: Tree, act: Tensor, *, target: bool = False) -> Tensor:
         """Q(s, a) of each critic, or of each target critic, of shape (critics, rows)."""
-        return self.__critics(obs, act, target=target)
+        return self.critics(obs, act, target=target)
 
     def critic_loss(self, q: Tensor, target: Tensor, weight: Tensor) -> Tensor:
         """The sum over critics of the weighted mean squared TD error."""
@@ -64,22 +68,147 @@ class ContinuousPolicy(Policy):
 
     def predict_q(self, obs: Tree, act: Array | None = None) -> Array:
         """The lowest critic's Q(s, a) for raw observations and the env's actions. Quantiles are averaged."""
-        if act is None:
-            raise UsageError("predict_q needs act, as a Box has no list of actions")
-        features = self.features(obs)
-        if np.size(act) != len(features) * self.actions.size or len(act) != len(features):
-            raise UsageError(
-                f"act needs one action for each of {len(features)} rows, got the shape {np.shape(act)}"
-            )
-        with acting(self):
-            q = self.q_values(self.inputs(features), self.tensor(self.actions.from_env(act)))
-        return to_array(q.reshape(len(q), len(features), -1).mean(2).amin(0).float())
+        return lowest_q(self, self.actions, self.q_values, obs, act)
 
     def predict_value(self, obs: Tree) -> Array:
         """`predict_q` of the greedy action."""
-        return ContinuousPolicy.predict_q(self, obs, type(self).act(self, obs).act)
+        return self.predict_q(obs, greedy_actions(self, obs))
 
 
-def learning_rates(policy: ContinuousPolicy) -> tuple[float, float]:
-    """The actor's rate and the critics', at this env step."""
+class DeterministicPolicy(ContinuousPolicy):
+    """The base of DDPG and its relatives: a deterministic actor with a target, which explores by added noise.
+
+    It builds the actor and acts. A subclass calls `add_critics`, and does all the learning.
+
+    Args:
+        observation_space: That of one env.
+        action_space: That of one env.
+    """
+
+    actor: nn.Module = CommonSettings.actor
+    noise: str = CommonSettings.noise
+    noise_std: float | Schedule = CommonSettings.noise_std
+    noise_theta: float = CommonSettings.noise_theta
+
+    def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
+        super().__init__(observation_space, action_space, **settings)
+        self.state_columns = noise_columns(self.noise, self.actions.size)
+        self.actor = self.network(
+            "actor", self.given_networks["actor"], self.actions.size, trains_encoder=False
+        )
+        self.actor_target = frozen_copy(self.actor)
+        self.add_optimizer("actor", "actor")
+
+    def act(
+        self,
+        obs: Tree,
+        *,
+        state: dict[str, Array] | None = None,
+        mask: Array | None = None,
+        rng: np.random.Generator | None = None,
+    ) -> Action:
+        """The actor's action; with `rng`, plus noise."""
+        return noisy_action(self, obs, state, mask, rng)
+
+    def greedy(self, obs: Tree) -> Tensor:
+        """The actor's action."""
+        return self.actor(obs).reshape(-1, self.actions.size).tanh()
+
+    def target_value(self, obs: Tree, noise: Tensor) -> Tensor:
+        """The lowest target critic's value of the target actor's action plus `noise`."""
+        act = (self.actor_target(obs).reshape(noise.shape).tanh() + noise).clamp(-1, 1)
+        return self.q_values(obs, act, target=True).amin(0)
+
+
+class SoftPolicy(ContinuousPolicy):
+    """The base of algorithms whose actor draws from a tanh-squashed Gaussian, and is paid for its entropy.
+
+    It acts, and leaves all learning to a subclass, which builds `actor` with two outputs for each number in
+    an action, and calls `add_critics` and `add_temperature`.
+
+    Args:
+        observation_space: That of one env.
+        action_space: That of one env.
+    """
+
+    actor: nn.Module = setting(
+        None, "A module from observations to the means and then the log standard deviations; None for an MLP."
+    )
+    alpha: float | str = CommonSettings.alpha
+    initial_alpha: float = setting(1.0, "Where a learned temperature starts.", above=0, fixed=True)
+    target_entropy: Tensor = setting(None, "The entropy that it aims at; None for minus the action's size.")
+
+    def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
+        super().__init__(observation_space, action_space, **settings)
+        if self.target_entropy is None:
+            self.target_entropy = -float(self.actions.size)
+
+    @property
+    def temperature(self) -> Tensor:
+        """The present value of alpha."""
+        return temperature(self.log_alpha, self.alpha)
+
+    def act(
+        self,
+        obs: Tree,
+        *,
+        state: dict[str, Array] | None = None,
+        mask: Array | None = None,
+        rng: np.random.Generator | None = None,
+    ) -> Action:
+        """The squashed mean; with `rng`, a sample."""
+        features = self.features(obs)
+        self.actions.check_mask(mask, len(features))
+        noise = gaussian_noise(rng, (len(features), self.actions.size))
+        return Action(self.actions.cast(self._sample(network_inputs(self, features), noise)))
+
+    @compiled(numpy=True, per_row=True)
+    def _sample(self, obs: Tree, noise: Tensor) -> Tensor:
+        with acting(self.actor):
+            return self.actions.decode(self.sample_actions(obs, noise)[0])
+
+    def greedy(self, obs: Tree) -> Tensor:
+        """The squashed mean."""
+        return self.sample_actions(obs, self.log_alpha.new_zeros(1, self.actions.size))[0]
+
+    def sample_actions(self, obs: Tree, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Actions in [-1, 1] for `obs` and standard normal `noise`, and their log-probabilities."""
+        return squashed_gaussian(*mean_and_log_std(self.actor(obs)), noise)
+
+    def alpha_loss(self, entropy: float) -> Tensor:
+        """Lowers alpha while the entropy is above its target."""
+        return temperature_loss(self.log_alpha, entropy, self.target_entropy)
+
+    def learn_temperature(self, log_prob: Tensor, lr: float) -> dict[str, Tensor]:
+        """Steer the entropy to its target (Haarnoja et al. 2018, equation 18), and return it for the log."""
+        entropy = -log_prob.mean()
+        if self.alpha == "auto":
+            self.optimizers["temperature"].minimize(self.alpha_loss(entropy), lr)
+        return {"entropy": entropy}
+
+    def predict_distribution(self, obs: Tree, *, mask: Array | None = None) -> Distribution:
+        """The squashed Gaussian over the env's actions, for a batch of raw observations."""
+        mean, log_std = mean_and_log_std(torch.from_numpy(self.infer("actor", self.features(obs))))
+        self.actions.check_mask(mask, len(mean))
+        return box_distribution(self.actions, mean, log_std, squashed=True)
+
+
+def learning_rates(policy: Any) -> tuple[float, float]:
+    """The values of `lr` and `critic_lr` at this env step: the actor's rate and the critics'."""
     return policy.now(policy.lr), policy.now(policy.lr if policy.critic_lr is None else policy.critic_lr)
+
+
+def lowest_q(
+    policy: Policy, actions: BoxActions, q_values: Callable[..., Tensor], obs: Tree, act: Array | None
+) -> Array:
+    """`predict_q` on a Box, where `q_values` gives each critic's values or quantiles."""
+    if act is None:
+        raise UsageError("predict_q needs act, as a Box has no list of actions")
+    features = policy.features(obs)
+    if np.size(act) != len(features) * actions.size or np.shape(act)[:1] != (len(features),):
+        raise UsageError(
+            f"act needs one action for each of {len(features)} rows, got the shape {np.shape(act)}"
+        )
+    with acting(policy):
+        q = q_values(policy.inputs(features), policy.tensor(actions.from_env(act)))
+    return q.reshape(len(q), len(features), -1).mean(2).amin(0).float().numpy(force=True)

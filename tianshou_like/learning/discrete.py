@@ -1,22 +1,26 @@
 """What off-policy algorithms on a Discrete space share: the space's check, and values Q(s, .)."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 
+from tianshou_like.compiler import compiled
+from tianshou_like.core.acting import Action
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.schedule import Schedule
+from tianshou_like.core.settings import setting
 from tianshou_like.core.tree import Array, Tree
-from tianshou_like.learning.actions import Choices
-from tianshou_like.learning.agent import legal_actions
-from tianshou_like.learning.base import Policy
-from tianshou_like.learning.common import CommonSettings
-from tianshou_like.learning.settings import TrainingDefaults, setting
-from tianshou_like.nets.modules import acting
+from tianshou_like.learning.actions import Choices, legal_actions
+from tianshou_like.learning.critics import move_target
+from tianshou_like.learning.exploration import best_legal, epsilon_greedy, gaussian_noise
+from tianshou_like.learning.policy import Policy, network_inputs
+from tianshou_like.learning.settings import CommonSettings, TrainingDefaults
+from tianshou_like.nets.modules import acting, frozen_copy
+from tianshou_like.nets.noisy import perturbed
 
 
 def _epsilon_schedules(total_steps: int) -> list[dict[str, float]]:
@@ -25,18 +29,20 @@ def _epsilon_schedules(total_steps: int) -> list[dict[str, float]]:
 
 
 class QLearningPolicy(Policy):
-    """The base of DQN and its relatives. A subclass builds `q_net`, and defines `q_values(net, obs)`.
+    """The base of DQN and its relatives, which act epsilon-greedily on `q_values`.
+
+    A subclass calls `add_q_net`, and does all the learning.
 
     Args:
         observation_space: That of one env.
         action_space: That of one env.
     """
 
+    q_net: nn.Module = setting(None, "A module from observations to one value an action; None for an MLP.")
     double: bool = setting(  # type: ignore[assignment]
         False,
         "Let the online network choose the action that the target scores.",
         search=[False, True],
-        hidden=True,
     )
     epsilon: float | Schedule = setting(
         Schedule(1.0, 0.05, 10_000),
@@ -59,26 +65,68 @@ class QLearningPolicy(Policy):
     defaults = TrainingDefaults(step_per_collect=4, update_per_step=0.25, batch_size=64, start_steps=1000)
     trainer_search: ClassVar[Mapping[str, Any]] = {"batch_size": [64, 128, 256]}
 
-    if TYPE_CHECKING:
-        q_net: nn.Module
-
-        def q_values(self, net: nn.Module, obs: Tree) -> Tensor:
-            """Q(s, .) according to `net`, a row for each row of `obs`."""
-
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
         self.choices = discrete_choices(self)
+        self.n_action = self.choices.n_output
+        self.noise_size = 0  # the numbers that perturb any noisy layers of `q_net`
         if self.target_every is None:
             self.target_every = 250 if self.tau == 1 else 1
+
+    def add_q_net(self, net: nn.Module) -> None:
+        """Make `net` the policy's `q_net`, with a target `q_net_target` and an optimiser "Q"."""
+        self.q_net = net
+        self.q_net_target = frozen_copy(net)
+        self.add_optimizer("Q", "q_net")
+
+    def act(
+        self,
+        obs: Tree,
+        *,
+        state: dict[str, Array] | None = None,
+        mask: Array | None = None,
+        rng: np.random.Generator | None = None,
+    ) -> Action:
+        """The legal action of highest value. With `rng`, noisy layers are perturbed, and epsilon applies."""
+        features = self.features(obs)
+        mask = self.choices.check_mask(mask, len(features))
+        is_noisy = rng is not None and self.noise_size
+        noise = gaussian_noise(rng, (len(features), self.noise_size)) if is_noisy else None
+        index = self._best(network_inputs(self, features), mask, noise)
+        if rng is not None:
+            epsilon_greedy(index, self.n_action, mask, self.now(self.epsilon), rng)
+        return Action(self.choices.to_env(index))
+
+    @compiled(numpy=True, per_row=True)
+    def _best(self, obs: Tree, mask: Tensor | None, noise: Tensor | None) -> Tensor:
+        with acting(self.q_net), perturbed(self.q_net, noise):
+            return best_legal(self.greedy(obs), mask)[:, 0]
+
+    def greedy(self, obs: Tree) -> Tensor:
+        """Q(s, .)."""
+        return self.q_values(self.q_net, obs)
+
+    def q_values(self, net: nn.Module, obs: Tree) -> Tensor:
+        """Q(s, .) according to `net`, a row for each row of `obs`."""
+        return net(obs).reshape(-1, self.n_action)
+
+    def move_target_if_due(self) -> None:
+        """After every `target_every`-th step of the optimiser, move the target by `tau`."""
+        if self.optimizers["Q"].steps % self.target_every == 0:
+            self._move_target(self.tau)
+
+    @compiled
+    def _move_target(self, tau: float) -> None:
+        move_target(self.q_net_target, self.q_net, tau)
 
     def predict_q(self, obs: Tree, act: Array | None = None) -> Array:
         """Q(s, a) for a batch of raw observations and the env's actions; without those, every action's."""
         with acting(self.q_net):
-            return q_of_actions(self.choices, self.q_values(self.q_net, self.inputs(self.features(obs))), act)
+            return q_of_actions(self.choices, self.greedy(self.inputs(self.features(obs))), act)
 
     def predict_value(self, obs: Tree) -> Array:
         """The highest Q(s, .), among the actions that an observation's `action_mask` allows."""
-        q, legal = QLearningPolicy.predict_q(self, obs), legal_actions(self.choices, obs, None)
+        q, legal = self.predict_q(obs), legal_actions(self.choices, obs, None)
         return (q if legal is None else np.where(legal, q, -np.inf)).max(1)
 
 

@@ -7,8 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tianshou_like.compiler import compiled
 from tianshou_like.core.acting import Action, Column
 from tianshou_like.core.tree import Array, Tree
+from tianshou_like.learning.policy import network_inputs
+from tianshou_like.nets.modules import acting
 
 
 def gaussian_noise(rng: np.random.Generator | None, shape: tuple[int, ...]) -> Array:
@@ -47,13 +50,19 @@ def noisy_action(
 
     `policy` has an `actor`, `BoxActions` as `actions`, and the three noise settings of `CommonSettings`.
     """
-    unit = np.tanh(policy.infer("actor", policy.features(obs)))
-    policy.actions.check_mask(mask, len(unit))
+    features = policy.features(obs)
+    policy.actions.check_mask(mask, len(features))
+    noise = gaussian_noise(rng, (len(features), policy.actions.size))
     if rng is not None:
-        noise = policy.now(policy.noise_std) * rng.standard_normal(unit.shape, np.float32)
+        noise *= policy.now(policy.noise_std)
         if policy.noise == "ou":
             keep = 1 - policy.noise_theta
             noise = math.sqrt(1 - keep**2) * noise + (keep * state["noise"] if state else 0)
             state = {"noise": noise}
-        unit += noise
-    return Action(policy.actions.to_env(unit), state)
+    return Action(policy.actions.cast(_add_to_action(policy, network_inputs(policy, features), noise)), state)
+
+
+@compiled(numpy=True, per_row=True)
+def _add_to_action(policy: Any, obs: Tree, noise: Tensor) -> Tensor:
+    with acting(policy.actor):
+        return policy.actions.decode(policy.actor(obs).reshape(noise.shape).tanh() + noise)

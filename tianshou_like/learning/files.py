@@ -1,43 +1,63 @@
 """Policy files: the class's name, the spaces, the settings and the state, as plain data in HDF5."""
 
+import math
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import nn
 
 from tianshou_like.core import hdf5
 from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.core.files import PathLike, blaming
 from tianshou_like.core.imports import is_path
-from tianshou_like.core.spaces import space_to_json
+from tianshou_like.core.settings import CUSTOM, as_data, declared, differences, is_data, is_same, keywords
+from tianshou_like.core.spaces import assemble, space_from_json, space_to_json
 from tianshou_like.core.state import State, read_state, write_state
-from tianshou_like.learning.likeness import check_likeness, check_ties, likeness, ties
-from tianshou_like.learning.networks import WithNetworks
-from tianshou_like.learning.settings import CUSTOM, as_data, declared
+from tianshou_like.learning.networks import FromFile
+from tianshou_like.learning.settings import check_device
+from tianshou_like.nets.modules import is_stock, seeded
+from tianshou_like.nets.optim import to_array
+
+AnyPolicy: TypeAlias = Any
+"""A `Policy`, whose own module imports this one."""
 
 FORMAT_VERSION = 1
 LAST, BEST = "policy.h5", "best_policy.h5"
 _REGISTERED: set[type] = set()
+_SAME_EDITS = "build the policy with the same edits, and call its load(path)"
+_NO_EFFECT_ON_ACTING = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.AlphaDropout, nn.Identity)
 
 
 def register(*classes: type) -> None:
-    """Let files name these classes without their modules, which may then move."""
+    """Mark these classes as built in. Files name them without their modules, which may then move."""
     _REGISTERED.update(classes)
 
 
 def is_registered(cls: type) -> bool:
-    """Whether files name `cls` without its module."""
+    """Whether `cls` is built in."""
     return cls in _REGISTERED
 
 
-def describe(policy: WithNetworks) -> State:
+# Writing
+
+
+def describe(policy: AnyPolicy) -> State:
     """All that a policy file holds."""
-    cls, settings = type(policy), policy.settings
-    arguments = policy._rebuilding_arguments()
-    stored = {name: as_data(value) for name, value in arguments.items()}
-    built_from = {*policy._custom, "activation", "norm"}
+    cls, settings, custom = type(policy), policy.settings, policy._builder.custom
+    own = {name: one.default for name, one in keywords(cls).items() if name not in declared(cls)}
+    given = {name: default for name, default in own.items() if is_data(default)} | policy._arguments
+    stored = {}
+    for name, value in given.items():
+        is_settled = name in declared(cls) and not is_data(value)  # as nn.Tanh is to "tanh"
+        stored[name] = settings[name] if is_settled else as_data(value)
     code = [
         name
         for name, value in stored.items()
-        if value == CUSTOM or (is_path(value) and (name in built_from or callable(arguments[name])))
+        if value == CUSTOM
+        or (is_path(value) and (name in {*custom, "activation", "norm"} or callable(given[name])))
     ]
     return {
         "class": cls.__name__ if is_registered(cls) else f"{cls.__module__}.{cls.__qualname__}",
@@ -47,9 +67,9 @@ def describe(policy: WithNetworks) -> State:
         "keywords": list(stored),  # those that build it again
         "arguments": {name: value for name, value in stored.items() if value != settings[name]},
         "code": code,
-        "custom": sorted(set(policy._custom)),
-        "networks": likeness(policy),
-        "ties": ties(policy),
+        "custom": sorted(custom),
+        "networks": {name: _fingerprint(policy, net) for name, net in policy.named_children()},
+        "ties": _ties(policy),
         "state": policy.get_state(),
     }
 
@@ -58,6 +78,9 @@ def write(saved: State, path: PathLike) -> None:
     """Write a result of `describe`."""
     with hdf5.create_file(path, "policy", FORMAT_VERSION) as file:
         write_state(file, saved)
+
+
+# Reading
 
 
 def locate(path: PathLike) -> Path:
@@ -77,7 +100,47 @@ def read(path: PathLike) -> State:
         return read_state(file)
 
 
-def load_into(policy: WithNetworks, path: PathLike, *, weights_only: bool = False) -> None:
+def rebuild(saved: State, cls: Any, given: dict[str, Any], device: Any, backend: str) -> AnyPolicy:
+    """The policy in a result of `describe`, of the class `cls`. The settings `given` override the saved ones.
+
+    It repeats the constructor's call, with the saved settings in place of the class's defaults, and then any
+    later assignments. Nothing that the file names is imported.
+    """
+    settings = saved["settings"]
+    code = saved.get("code", [name for name, value in settings.items() if value == CUSTOM])
+    missing = sorted(name for name in code if name not in given)
+    if cls is None or missing:
+        raise _asking_for_code(saved["class"] if cls is None else None, missing)
+    placing = {"device": check_device(device), "backend": backend}
+    kept = {
+        name: value for name, value in settings.items() if name not in given | placing and value != CUSTOM
+    }
+    arguments = {name: placing.get(name, value) for name, value in _stored_arguments(saved, cls).items()}
+    defaults = {name: as_data(one.default) for name, one in declared(cls).items()}
+    changed = {name: kept[name] for name in differences(defaults, kept)}
+    weights = saved["state"]["weights"]
+    limits = (
+        (sum(array.size for array in weights.values()), len(weights))
+        if is_registered(cls) and not given
+        else ()
+    )
+    untrusted = [*kept.values(), *(value for name, value in arguments.items() if name not in given)]
+    spaces = space_from_json(saved["observation_space"]), space_from_json(saved["action_space"])
+
+    policy = cls.__new__(cls)
+    vars(policy)["_from_file"] = FromFile(changed, untrusted, *limits)
+    policy.__init__(*spaces, **arguments | given)
+    policy.to(placing["device"])
+    if backend != "auto":
+        policy.backend = backend
+    if "keywords" in saved:  # the first release saved no assignments
+        for name, (_, value) in differences(policy.settings, kept).items():
+            setattr(policy, name, value)
+    restore(policy, saved)
+    return policy
+
+
+def load_into(policy: AnyPolicy, path: PathLike, *, weights_only: bool = False) -> None:
     """Give `policy` the state saved at `path`, or only its weights. After an error it is unchanged."""
     path = locate(path)
     saved, before = read(path), policy.get_state()
@@ -92,7 +155,7 @@ def load_into(policy: WithNetworks, path: PathLike, *, weights_only: bool = Fals
         raise
 
 
-def restore(policy: WithNetworks, saved: State) -> None:
+def restore(policy: AnyPolicy, saved: State) -> None:
     """Give `policy` the state in a result of `describe`, if it is the same algorithm on the same spaces."""
     for name in ("observation_space", "action_space"):
         if saved[name] != space_to_json(getattr(policy, name)):
@@ -101,27 +164,130 @@ def restore(policy: WithNetworks, saved: State) -> None:
             )
     if saved["class"].rpartition(".")[2] not in [cls.__name__ for cls in type(policy).__mro__]:
         raise UsageError(f"the saved policy is a {saved['class']}, not a {type(policy).__name__}")
-    check_ties(policy, saved.get("ties"))
+    ties = _ties(policy)
+    for name, first in sorted(ties.items() ^ saved.get("ties", ties).items()):
+        where = "this policy" if ties.get(name) == first else "the saved policy"
+        raise UsageError(f"{name} and {first} are one parameter in {where} only; {_SAME_EDITS}")
     policy.set_state(saved["state"])
-    check_likeness(policy, saved.get("networks", {}))
+    for name, net in policy.named_children():
+        if name in saved.get("networks", {}):
+            _check_fingerprint(policy, name, net, saved["networks"][name])
 
 
-def _check_settings(policy: WithNetworks, saved: dict[str, Any], *, own_keywords: bool) -> None:
-    """Refuse a setting under which the same weights may act otherwise, as any that is not declared may."""
+def check_shapes(policy: AnyPolicy, weights: State) -> None:
+    """Refuse saved weights whose names or shapes are not those of `policy`."""
+    ours = {name: tuple(tensor.shape) for name, tensor in policy.state_dict().items()}
+    theirs = {name: array.shape for name, array in weights.items()}
+    for name in sorted(ours | theirs):
+        if ours.get(name) != theirs.get(name):
+            raise UsageError(
+                f"the saved policy does not fit this one: {name} is {theirs.get(name, 'absent')} there "
+                f"and {ours.get(name, 'absent')} here"
+            )
+
+
+def _stored_arguments(saved: State, cls: type) -> dict[str, Any]:
+    """The keywords that the file gives the constructor."""
+    settings = saved["settings"]
+    if "keywords" in saved:
+        return {name: saved["arguments"].get(name, settings[name]) for name in saved["keywords"]}
+    # The first release lists every keyword. Those that a subclass passes on itself have their defaults.
+    defaults = {name: parameter.default for name, parameter in keywords(cls).items()}
+    return {name: value for name, value in settings.items() if not is_same(value, defaults.get(name, CUSTOM))}
+
+
+def _asking_for_code(class_name: str | None, missing: list[str]) -> UsageError:
+    facts = [f"has a custom {' and '.join(missing)}"] if missing else []
+    if class_name:
+        facts = [f"is a {class_name}", *facts]
+        missing = ["cls", *missing]
+    arguments = ", ".join(f"{name}=..." for name in missing)
+    return UsageError(
+        f"the saved policy {' and '.join(facts)}, and files hold no code; "
+        f"call load_policy(path, {arguments}), or build the policy yourself and call its load(path)"
+    )
+
+
+def _check_settings(policy: AnyPolicy, saved: dict[str, Any], *, own_keywords: bool) -> None:
+    """Refuse a setting under which the same weights may act otherwise, as any undeclared keyword may."""
     known = declared(type(policy))
-    for name, value in policy.settings.items():
+    for name, (was, value) in differences(saved, policy.settings, ignore=policy._builder.custom).items():
         matters = known[name].must_match if name in known else own_keywords
-        was = saved.get(name, value)
-        is_code = name in policy._custom or CUSTOM in (value, was)
-        if matters and not is_code and not is_same(was, value):
+        if matters and CUSTOM not in (was, value):
             raise UsageError(
                 f"the saved policy has {name}={was!r}, and this one {value!r}; build it with the same, "
                 "or use load_policy(path, cls=...), which takes the settings from the file"
             )
 
 
-def is_same(first: Any, second: Any) -> bool:
-    """Whether two settings are equal, where a list may stand for a tuple."""
-    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
-        return len(first) == len(second) and all(map(is_same, first, second))
-    return bool(first == second)
+# What a file notes of the networks beyond their weights, so that it never loads as another function
+
+
+def _ties(policy: AnyPolicy) -> dict[str, str]:
+    """Each further name of a parameter that networks share, with its first."""
+    first_names = {id(parameter): name for name, parameter in policy.named_parameters()}
+    named = policy.named_parameters(remove_duplicate=False)
+    return {name: first_names[id(p)] for name, p in named if first_names[id(p)] != name}
+
+
+def _fingerprint(policy: AnyPolicy, net: nn.Module) -> State:
+    """The layers of `net`. A hook may only watch or may alter it, so with hooks also a few of its outputs."""
+    found: State = {"layers": _layers(net)}
+    if any(m._forward_hooks or m._forward_pre_hooks or "forward" in vars(m) for m in net.modules()):
+        outputs = _sample_outputs(policy, net)
+        if outputs is not None and np.array_equal(outputs, _sample_outputs(policy, net)):
+            found["outputs"] = outputs
+    return found
+
+
+def _check_fingerprint(policy: AnyPolicy, name: str, net: nn.Module, saved: State) -> None:
+    ours, theirs = _layers(net), saved["layers"]
+    for layer in sorted(ours.keys() | theirs.keys()):
+        if ours.get(layer) != theirs.get(layer):
+            raise UsageError(
+                f"{name}.{layer} is {theirs.get(layer, 'absent')} in the saved policy and "
+                f"{ours.get(layer, 'absent')} here; give it the same activation and norm, or {_SAME_EDITS}"
+            )
+    if (wanted := saved.get("outputs")) is not None:
+        got = _sample_outputs(policy, net)
+        tolerance = (1e-3 if policy.device.type == "cpu" else 3e-2) * np.abs(wanted).max() + 1e-5
+        if got is None or not np.allclose(got, wanted, rtol=0, atol=tolerance):
+            raise UsageError(f"a hook or a forward of its own altered the saved {name}; {_SAME_EDITS}")
+
+
+def _layers(net: nn.Module) -> dict[str, str]:
+    """Each layer without children. One of torch's own comes with the options that shapes don't show."""
+    names = ("alpha", "approximate", "beta", "dim", "eps", "max_val", "min_val", "negative_slope", "stride")
+    layers = {}
+    for name, layer in net.named_modules(remove_duplicate=False):
+        if next(layer.children(), None) is None and not isinstance(layer, _NO_EFFECT_ON_ACTING):
+            options = ", ".join(
+                sorted(f"{key}={value}" for key, value in vars(layer).items() if key in names)
+            )
+            layers[name] = (
+                f"{type(layer).__name__}({options})" if is_stock(type(layer)) else "a custom module"
+            )
+    return layers
+
+
+def _sample_outputs(policy: AnyPolicy, net: nn.Module) -> Any:
+    """The outputs of `net` for fixed inputs, with actions for a critic; None if it takes other inputs."""
+    codec = policy.codec
+
+    def wave(function: Any, *shape: int) -> Any:
+        return function(np.arange(math.prod(shape))).reshape(shape).astype(np.float32)
+
+    parts = codec.split(policy.tensor(wave(np.sin, 4, codec.size)))
+    for place, image in codec.images.items():
+        pixels = wave(np.sin, 4, *image.shape)
+        parts[place] = policy.tensor(np.floor(abs(pixels) * 255) / 255 if place in codec.bytes else pixels)
+    obs = assemble(codec.space, [parts[place] for place in sorted(parts)])
+    act = policy.tensor(wave(np.cos, 4, math.prod(policy.action_space.shape or ())))
+    was_training = net.training
+    try:
+        for inputs in ((obs,), (obs, act)):
+            with suppress(Exception), torch.no_grad(), seeded(0):  # a check must not make saving fail
+                return to_array(net.eval()(*inputs).float())
+        return None
+    finally:
+        net.train(was_training)

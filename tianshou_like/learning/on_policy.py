@@ -1,38 +1,115 @@
 """What the on-policy algorithms share: a stochastic actor, and a critic of the state's value."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from tianshou_like.compiler import compiled
 from tianshou_like.core.acting import Action, Column
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.seeding import derive_seed
+from tianshou_like.core.settings import setting
 from tianshou_like.core.state import State
-from tianshou_like.core.tree import Array, Tree
-from tianshou_like.learning.actions import BoxActions, Choices, action_codec
-from tianshou_like.learning.agent import legal_actions
-from tianshou_like.learning.base import Policy, warn_of_memory
-from tianshou_like.learning.body import Body, Memory
-from tianshou_like.learning.codecs import Features
-from tianshou_like.learning.networks import network_inputs
-from tianshou_like.learning.sampling import (
-    ChoiceSampler,
+from tianshou_like.core.tree import Array, Tree, tree_leaves
+from tianshou_like.learning.actions import (
+    BoxActions,
+    action_codec,
     box_distribution,
     choice_distribution,
-    sample_gaussian,
+    legal_actions,
 )
-from tianshou_like.learning.settings import setting
+from tianshou_like.learning.policy import Policy, network_inputs, warn_of_memory
 from tianshou_like.nets.cnn import CNN
-from tianshou_like.nets.distributions import categorical, gaussian
+from tianshou_like.nets.distributions import categorical, gaussian, sample_categorical
 from tianshou_like.nets.modules import acting
-from tianshou_like.nets.normalize import ReturnMoments, RunningMoments
-from tianshou_like.nets.recurrent import Recurrent
+from tianshou_like.nets.normalize import ReturnMoments
+from tianshou_like.nets.recurrent import Recurrent, sequence_starts
+
+STATES = ("actor_state", "critic_state")
+
+
+class Memory(NamedTuple):
+    """Which rows begin a sequence, and the actor's and the critic's state before each row.
+
+    They are arrays, which a compiled method receives as tensors.
+    """
+
+    first: Any
+    actor_state: Any
+    critic_state: Any
+
+    def take(self, rows: Array | slice) -> "Memory":
+        """The memory of some rows, which must be whole sequences."""
+        return Memory(self.first[rows], self.actor_state[rows], self.critic_state[rows])
+
+
+class Body(nn.Module):
+    """What lies ahead of the MLPs of the actor and the critic: any encoders, and a recurrent core each.
+
+    Args:
+        encoders: None at all, one that both share, or the actor's and the critic's.
+        cores: The actor's recurrent core and the critic's, or none.
+    """
+
+    def __init__(self, encoders: Sequence[nn.Module], cores: Sequence[Recurrent]) -> None:
+        super().__init__()
+        first = encoders[0] if encoders else None
+        self.cnn = first if isinstance(first, CNN) else None  # the name that its weights are saved under
+        self.encoder = None if isinstance(first, CNN) else first
+        self.critic_encoder = encoders[1] if len(encoders) > 1 else None
+        self.columns = {}
+        if cores:
+            self.actor_core, self.critic_core = cores
+            self.columns = dict.fromkeys(STATES, Column((self.actor_core.state_size,)))
+
+    def encode(self, obs: Tree, *, for_critic: bool = False) -> Tensor:
+        """One flat row for each observation."""
+        encoders = (self.critic_encoder if for_critic else None, self.cnn, self.encoder)
+        if (encoder := next((one for one in encoders if one is not None), None)) is not None:
+            return encoder(obs).flatten(1)
+        if type(obs) is Tensor and obs.ndim == 2:
+            return obs
+        return torch.cat([leaf.flatten(1) for leaf in tree_leaves(obs)], 1)
+
+    def forward(self, obs: Tree, memory: Memory | None) -> tuple[Tensor, Tensor, dict[str, Tensor] | None]:
+        """The actor's inputs, the critic's, and the next states if each row is a sequence of its own."""
+        for_actor = self.encode(obs)
+        for_critic = for_actor if self.critic_encoder is None else self.encode(obs, for_critic=True)
+        if memory is None:
+            return for_actor, for_critic, None
+        for_actor, actor_state = self.actor_core(for_actor, memory.first, memory.actor_state)
+        for_critic, critic_state = self.critic_core(for_critic, memory.first, memory.critic_state)
+        states = None if actor_state is None else dict(zip(STATES, (actor_state, critic_state)))
+        return for_actor, for_critic, states
+
+    def memory(self, states: Mapping[str, Array] | None, first: Array) -> Memory | None:
+        """The checked states of the rows of `first`, or zeros for None. None if there are no cores."""
+        if not self.columns:
+            return None
+        shape = (len(first), *self.columns[STATES[0]].shape)
+        found = [np.zeros(shape, np.float32) if states is None else states.get(name) for name in STATES]
+        for name, state in zip(STATES, found):
+            if not isinstance(state, np.ndarray) or state.shape != shape:
+                raise UsageError(f"{name} must be an array of shape {shape}, got {state!r:.60}")
+        return Memory(first, *found)
+
+    def critic_inputs(self, x: Tensor, x_next: Tensor, last: Array, state: Array) -> Tensor:
+        """The critic's core on the rows of `x` and then of `x_next`, which follow the `last` rows in time.
+
+        So a time limit bootstraps from the memory of the episode that it ended.
+        """
+        ends = np.flatnonzero(last)
+        order = np.insert(np.arange(len(x)), ends + 1, len(x) + np.arange(len(ends)))
+        first = sequence_starts(order >= len(x), None)
+        states = torch.from_numpy(state.take(order, 0, mode="clip"))
+        out, _ = self.critic_core(torch.cat([x, x_next])[order], torch.from_numpy(first), states)
+        return out[np.argsort(order)]
 
 
 class OnPolicy(Policy):
@@ -80,7 +157,7 @@ class OnPolicy(Policy):
         0.0, "The weight of the entropy bonus.", at_least=0, search={"low": 1e-5, "high": 0.05, "log": True}
     )
     normalize_advantages: bool = setting(False, "Standardise the advantages within each minibatch.")
-    normalize_obs: bool = setting(True, fixed=False, yields=False)
+    normalize_obs: bool = setting(True, fixed=False)
     normalize_returns: bool = setting(
         True, "Let the critic learn in units of the spread of discounted reward sums so far.", must_match=True
     )
@@ -88,37 +165,32 @@ class OnPolicy(Policy):
         True,
         "Start the default networks orthogonal, with the actor's last layer scaled by 0.01.",
         fixed=True,
-        hidden=True,
     )
     initial_log_std: float = setting(
-        -0.5, "Where the log standard deviation of Box actions starts.", fixed=True, hidden=True
+        -0.5, "Where the log standard deviation of Box actions starts.", fixed=True
     )
     activation = setting("tanh")
     max_grad_norm = setting(0.5)
 
     on_policy = True
-    _sampler: ChoiceSampler
 
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
-        self._apply_setting("seq_len", getattr(self, "seq_len", None))  # a subclass may withdraw it
-        if not self.normalize_obs:  # it is in every file, and may be switched on
-            self.obs_moments = RunningMoments(self.codec.continuous)
+        self._apply_setting("seq_len", self.seq_len)
         self.return_moments = ReturnMoments()
         self.actions = action_codec(action_space)
         self.extra_columns = {"sample": Column((self.actions.size,)), "log_prob": Column()}
         if isinstance(self.actions, BoxActions):
-            self.log_std = nn.Parameter(torch.full((self.actions.size,), self._initial_log_std))
-        self.__build_networks(settings.get("actor"), settings.get("critic"))
-        self.__set_helpers(self._backend)
+            self.log_std = nn.Parameter(torch.full((self.actions.size,), self.initial_log_std))
+        self._build_networks(self.given_networks["actor"], self.given_networks["critic"])
+        self._apply_setting("backend", self.executor.backend)
         spread = ["log_std"] if isinstance(self.actions, BoxActions) else []
         self.add_optimizer("actor-critic", "body", "actor", "critic", *spread)
 
-    def __build_networks(self, actor: Any, critic: Any) -> None:
-        """The actor and the critic: whole networks, or MLPs on a body if they share a part or remember."""
-        n_output = self.actions.size if isinstance(self.actions, BoxActions) else int(self.actions.bounds[-1])
+    def _build_networks(self, actor: Any, critic: Any) -> None:
+        """The actor and the critic: whole networks, or MLPs on a body that is shared or recurrent."""
         critic_sizes = self.hidden_sizes if self.critic_hidden_sizes is None else self.critic_hidden_sizes
-        actor_gain, critic_gain = (0.01, 1.0) if self._orthogonal_init else (None, None)
+        actor_gain, critic_gain = (0.01, 1.0) if self.orthogonal_init else (None, None)
         for_actor: dict[str, Any] = {"orthogonal_gain": actor_gain}
         for_critic: dict[str, Any] = {"orthogonal_gain": critic_gain, "hidden_sizes": critic_sizes}
         are_default = actor is None and critic is None
@@ -126,53 +198,45 @@ class OnPolicy(Policy):
             raise UsageError(
                 "recurrent builds its own networks, so it takes no custom actor or critic; give an encoder"
             )
-        shares = self._share_encoder_setting
-        shares_cnn = bool(self.codec.images) and self._encoder_setting is None and shares is None
-        if not (self.recurrent or (are_default and (shares_cnn or shares))):
+        shares_cnn = bool(self.codec.images) and self.encoder is None and self.share_encoder is None
+        if not (self.recurrent or (are_default and (shares_cnn or self.share_encoder))):
             self.body: Body | None = None
-            self.actor = self.network("actor", actor, n_output, **for_actor)
+            self.actor = self.network("actor", actor, self.actions.n_output, **for_actor)
             self.critic = self.network("critic", critic, 1, **for_critic)
             return
-        body = self.body = self.__build_body(shares_cnn)
-        actor_seed, critic_seed = (derive_seed(self.seed, "weights", name) for name in ("actor", "critic"))
-        self.actor = self._mlp(body.out_size, n_output, seed=actor_seed, **for_actor)
-        self.critic = self._mlp(body.out_size, 1, seed=critic_seed, **for_critic)
+        body, width = self._build_body(shares_cnn)
+        self.body = body
+        self.actor = self._builder.mlp("actor", width, self.actions.n_output, **for_actor)
+        self.critic = self._builder.mlp("critic", width, 1, **for_critic)
         # Acting runs the body anyway, so the value comes almost free, and saves a pass over the rollout.
         self.extra_columns = {**self.extra_columns, "value": Column(), **body.columns}
         self.state_columns = body.columns
 
-    def __build_body(self, shares_cnn: bool) -> Body:
-        seed = derive_seed(self.seed, "weights", "body")
+    def _build_body(self, shares_cnn: bool) -> tuple[Body, int]:
+        """The body, and the width of what it gives the actor and the critic."""
+        builder, width = self._builder, self.codec.encoded_size
+        seed = builder.seed_of("body")
         encoders: list[nn.Module] = []
-        width = self.codec.encoded_size
         if shares_cnn:
-            encoders.append(
-                CNN(self.codec.images, orthogonal=self._orthogonal_init, seed=derive_seed(seed, "cnn"))
-            )
-        elif self._encoder_setting is not None or self.codec.images:
-            for name in ("actor",) if self._share_encoder_setting else ("actor", "critic"):
-                encoder, width = self._new_encoder(name, self._orthogonal_init)
+            encoders.append(builder.cnn(derive_seed(seed, "cnn"), self.orthogonal_init))
+        elif self.encoder is not None or self.codec.images:
+            for name in ("actor",) if self.share_encoder else ("actor", "critic"):
+                encoder, width = builder.encoder(name, self.orthogonal_init)
                 encoders.append(encoder)
-        size = self.recurrent_size if self.recurrent else 0
-        return Body(encoders, width, self.recurrent, size, seed=seed)
-
-    def __set_helpers(self, backend: str) -> None:
-        """The sampler and the cores use kernels even where the networks cannot, unless torch is asked for."""
-        if isinstance(self.actions, Choices):  # outside the tree of modules, as it is no network
-            vars(self)["_sampler"] = ChoiceSampler(self.actions.counts.tolist(), replays=backend != "torch")
-        for core in self.modules():
-            if isinstance(core, Recurrent):
-                core.compiled = backend != "torch"
-
-    def _normalizes(self) -> bool:
-        return self.normalize_obs
+        if not self.recurrent:
+            return Body(encoders, ()), width
+        size = self.recurrent_size
+        cores = [builder.recurrent(self.recurrent, width, size, derive_seed(seed, name)) for name in STATES]
+        return Body(encoders, cores), size
 
     def _apply_setting(self, name: str, value: Any) -> None:
         if name == "seq_len" and value is not None and self.recurrent is None:
             raise UsageError("seq_len needs recurrent='lstm' or 'gru'")
         super()._apply_setting(name, value)
-        if name == "backend":
-            self.__set_helpers(value)
+        if name == "backend":  # the cores have kernels of their own, which serve unless torch is asked for
+            for core in self.modules():
+                if isinstance(core, Recurrent):
+                    core.compiled = value != "torch"
 
     def act(
         self,
@@ -184,60 +248,54 @@ class OnPolicy(Policy):
     ) -> Action:
         """The most likely action; with `rng`, a sample, kept with its log-probability in the extras."""
         actions, features = self.actions, self.features(obs)
-        mask = actions.check_mask(mask, len(features))
-        if rng is not None and isinstance(actions, BoxActions) and self.__is_actor_alone():
-            noise = rng.standard_normal((len(features), actions.size), np.float32)
-            sample, log_prob = self.__explore_box(network_inputs(self, features), noise)
-            return Action(actions.to_env(sample), None, {"sample": sample, "log_prob": log_prob})
-        out, state, extras = self.__outputs(features, state, rng is not None)
-        if rng is None:
-            if isinstance(actions, Choices):
-                spans = np.split(
-                    out if mask is None else np.where(mask, out, -np.inf), actions.bounds[1:-1], 1
-                )
-                out = np.stack([span.argmax(1) for span in spans], 1)
-            return Action(actions.to_env(out), state)
-        if isinstance(actions, Choices):
-            sample, log_prob = self._sampler.sample(
-                out, mask, rng.random((len(out), actions.size), np.float32)
-            )
-        else:
-            sample, log_prob = sample_gaussian(out, self.log_std.numpy(force=True), rng)
-        return Action(actions.to_env(sample), state, {"sample": sample, "log_prob": log_prob, **extras})
-
-    def __is_actor_alone(self) -> bool:
-        """Whether exploring can be one replay. After a simulator's step, each further call runs from cold."""
-        is_usual = type(self).infer is Policy.infer and "infer" not in vars(self)
-        return is_usual and self.executor._obstacle is None and "value" not in self.extra_columns
+        rows, noise = len(features), None
+        mask = actions.check_mask(mask, rows)
+        if rng is not None:
+            draw = rng.standard_normal if isinstance(actions, BoxActions) else rng.random
+            noise = draw((rows, actions.size), np.float32)
+        memory = self._first_memory(state, rows)
+        act, state, extras = self._choose(network_inputs(self, features), memory, mask, noise)
+        if extras and memory:
+            extras |= {name: getattr(memory, name) for name in STATES}
+        return Action(actions.cast(act), state, extras)
 
     @compiled(numpy=True, per_row=True)
-    def __explore_box(self, obs: Tree, noise: Tensor) -> Any:
-        with acting(self.actor):
-            mean = self.actor(obs).reshape(noise.shape)
-        sample = mean + self.log_std.exp() * noise
-        return sample, gaussian(mean, self.log_std, sample)[0]
+    def _choose(self, obs: Tree, memory: Memory | None, mask: Tensor | None, noise: Tensor | None) -> Any:
+        """The actions, the next state, and with `noise` to sample by, the extras that learning needs."""
+        with acting(self), acting(self.actor):
+            for_actor, for_critic, state = (obs, obs, None) if self.body is None else self.body(obs, memory)
+            out = self.actor(for_actor).reshape(-1, self.actions.n_output)
+            if noise is None:
+                return self.actions.decode(out, mask), state, None
+            if isinstance(self.actions, BoxActions):
+                sample = out + self.log_std.exp() * noise
+                log_prob, _ = gaussian(out, self.log_std, sample)
+            else:
+                sample, log_prob = sample_categorical(out, self.actions.counts.tolist(), noise, mask)
+            extras = {"sample": sample.float(), "log_prob": log_prob.float()}
+            if self.body is not None:
+                extras["value"] = self.critic(for_critic)[:, 0].float()
+            return self.actions.decode(sample), state, extras
 
-    def __outputs(
-        self, features: Features, state: Any, with_extras: bool
-    ) -> tuple[Array, Any, dict[str, Array]]:
-        """The actor's outputs, the next state, and the extras that learning needs."""
-        if (body := self.body) is None:
-            return self.infer("actor", features), None, {}
-        memory = body.memory(state, np.ones(len(features), bool))
-        out, value, state = self.__through_body(
-            network_inputs(self, features, keep_bytes=True), memory, with_extras
+    def _first_memory(self, state: Mapping[str, Array] | None, rows: int) -> Memory | None:
+        """The memory with which each of `rows` is a sequence of one step."""
+        return self.body.memory(state, np.ones(rows, bool)) if self.body is not None else None
+
+    def _outputs(self, name: str, obs: Tree) -> Array:
+        """Those of the "actor" or the "critic" for raw observations, each taken for an episode's first."""
+        features = self.features(obs)
+        if self.body is None:
+            return self.infer(name, features)
+        return self._behind_body(
+            name, network_inputs(self, features), self._first_memory(None, len(features))
         )
-        if not with_extras:
-            return out, state, {}
-        return out, state, {name: getattr(memory, name) for name in body.columns} | {"value": value[:, 0]}
 
     @compiled(numpy=True, per_row=True)
-    def __through_body(self, obs: Tree, memory: Memory | None, with_value: bool) -> Any:
+    def _behind_body(self, name: str, obs: Tree, memory: Memory | None) -> Any:
         assert self.body is not None
         with acting(self):
-            for_actor, for_critic, state = self.body(obs, memory)
-            value = self.critic(for_critic).float() if with_value else None
-            return self.actor(for_actor).float(), value, state
+            for_actor, for_critic, _ = self.body(obs, memory)
+            return (self.actor(for_actor) if name == "actor" else self.critic(for_critic)).float()
 
     def greedy(self, obs: Tree) -> Tensor:
         """The actor's outputs. With a body, `obs` is what that gives the actor."""
@@ -280,25 +338,18 @@ class OnPolicy(Policy):
         """The critic's V(s) for a batch of raw observations, in units of the rewards learned from."""
         if self.recurrent:
             warn_of_memory("predict_value")
-        features = self.features(obs)
-        if self.body is None:
-            value = self.infer("critic", features)[:, 0]
-        else:
-            value = self.__outputs(features, None, with_extras=True)[2]["value"]
+        value = self._outputs("critic", obs)[:, 0]
         return value * np.float32(self.return_moments.std[0] if self.normalize_returns else 1)
 
-    def predict_distribution(
-        self, obs: Tree, *, mask: Array | None = None
-    ) -> torch.distributions.Distribution:
+    def predict_distribution(self, obs: Tree, *, mask: Array | None = None) -> Distribution:
         """The actor's distribution over the env's actions. Acting clips a sample outside a Box."""
         if self.recurrent:
             warn_of_memory("predict_distribution")
-        out = torch.from_numpy(self.__outputs(self.features(obs), None, False)[0])
+        out = torch.from_numpy(self._outputs("actor", obs))
         if isinstance(self.actions, BoxActions):
             self.actions.check_mask(mask, len(out))
             return box_distribution(self.actions, out, self.log_std.detach().to(out), squashed=False)
-        legal = legal_actions(self.actions, obs, mask)
-        return choice_distribution(self.actions, out, None if legal is None else torch.from_numpy(legal))
+        return choice_distribution(self.actions, out, legal_actions(self.actions, obs, mask))
 
     def get_state(self) -> State:
         """As for any policy, and each env's discounted sum of rewards."""

@@ -12,15 +12,37 @@ from torch import Tensor
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.tree import Array
 from tianshou_like.data import Batch
+from tianshou_like.kernels.arrays import discounted_sums
 from tianshou_like.learning.actions import Choices
-from tianshou_like.learning.base import Update
-from tianshou_like.learning.codecs import Features
-from tianshou_like.learning.networks import IMAGE_ROWS, network_inputs, observe
+from tianshou_like.learning.observations import Features
 from tianshou_like.learning.on_policy import OnPolicy
-from tianshou_like.learning.returns import gae
+from tianshou_like.learning.policy import IMAGE_ROWS, Update, network_inputs
 from tianshou_like.nets.modules import acting
 from tianshou_like.nets.optim import to_array
 from tianshou_like.nets.recurrent import sequence_starts, shuffle_sequences
+
+
+def gae(
+    rew: Array, value: Array, value_next: Array, terminated: Array, last: Array, *, gamma: float, lam: float
+) -> Array:
+    """Generalised advantage estimates (Schulman et al. 2016, equation 16). Add `value` for the returns.
+
+    Args:
+        rew: The rewards of steps ordered by env and then time, as `transitions()` gives them.
+        value: V(obs).
+        value_next: V(obs_next), of the true next observation also where an episode was truncated.
+        terminated: Where the env reached a terminal state. Only this stops bootstrapping.
+        last: Where the following row is not this one's successor. This stops the trace.
+        gamma: The discount.
+        lam: From 0 (one-step errors) to 1 (Monte Carlo returns).
+    """
+    given = {"rew": rew, "value": value, "value_next": value_next, "terminated": terminated, "last": last}
+    shapes = {name: np.shape(array) for name, array in given.items()}
+    if np.ndim(rew) != 1 or not set(shapes.values()) <= {shapes["rew"], ()}:
+        raise UsageError(f"gae needs one number a step in each array, got the shapes {shapes}")
+    errors = np.asarray(rew, np.float64) + gamma * np.where(terminated, 0.0, value_next) - value
+    decay = np.where(np.logical_or(last, terminated), 0.0, np.full(len(errors), gamma * lam))
+    return discounted_sums(errors, decay)
 
 
 class Minibatch(NamedTuple):
@@ -122,7 +144,7 @@ class Rollout:
             rows = order[start:stop]
             features = self._obs[rows] if shuffled is None else shuffled[start:stop]
             yield Minibatch(
-                network_inputs(policy, features, keep_bytes=True),
+                network_inputs(policy, features),
                 memory and memory.take(rows),
                 None if self._mask is None else self._mask[rows],
                 *[column[start:stop] for column in columns],
@@ -133,8 +155,7 @@ class Rollout:
         self._metrics.append(metrics)
 
     def finish(self) -> Update:
-        """The mean metrics. The statistics of observations move only now, so that the first ratio was 1."""
-        observe(self._policy, self._batch.obs)
+        """The result of the update, with the mean of each metric."""
         noted = self._metrics
         means = {name: sum(row[name] for row in noted) / len(noted) for name in noted[0]} if noted else {}
         return Update(means | self._explained, None, len(noted))
@@ -147,11 +168,7 @@ class Rollout:
 
         def encode(x: Features) -> Tensor:
             parts = (x[start : start + IMAGE_ROWS] for start in range(0, len(x), IMAGE_ROWS))
-            inputs = (
-                network_inputs(policy, part, keep_bytes=True) if body.cnn else policy.inputs(part)
-                for part in parts
-            )
-            return torch.cat([body.encode(one, for_critic=True) for one in inputs])
+            return torch.cat([body.encode(policy.inputs(part), for_critic=True) for part in parts])
 
         rows = self._last if is_first else slice(None)  # until the weights move, the values from acting hold
         with acting(policy):

@@ -1,25 +1,17 @@
-"""A policy's settings: each declared once, with its type, default, range, meaning and search space."""
+"""What policies add to the declaration of settings: shared ones, networks, and the trainer's defaults."""
 
 import dataclasses
-import inspect
-import math
-import sys
-import types
-import typing
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
+import torch
 from torch import nn
 
-from tianshou_like.core.errors import UsageError, check_choice, check_count, check_flag, check_number, unknown
-from tianshou_like.core.imports import is_path, path_of
-from tianshou_like.core.schedule import Schedule, check_schedule
-from tianshou_like.nets.mlp import check_sizes
-
-CUSTOM = "<custom>"
-"""What stands for a setting that no file can hold."""
+from tianshou_like.core.errors import UsageError
+from tianshou_like.core.schedule import Schedule
+from tianshou_like.core.settings import Setting, declared, is_same, keywords, setting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,159 +31,72 @@ class TrainingDefaults:
     priority_beta: float | Schedule | None = dataclasses.field(default=None, repr=False)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Setting:
-    """One setting's declaration. `setting` describes the fields."""
+class CommonSettings:
+    """Declarations to use in a policy's class, as in `tau: float = CommonSettings.tau.changed(default=1.0)`.
 
-    default: Any
-    meaning: str = ""
-    kinds: tuple[Any, ...] = ()  # the members of its annotation
-    at_least: float = -math.inf
-    above: float | None = None
-    at_most: float = math.inf
-    choices: Sequence[str] = ()
-    search: Any = None
-    fixed: bool = False
-    must_match: bool = False
-    hidden: bool = False
-    yields: bool = False
-    withdrawn: bool = False
-    settles_none: bool = False  # whether the constructor turns None into a value
-
-    @property
-    def is_network(self) -> bool:
-        """Whether it is a module, which the policy holds under the same name."""
-        return nn.Module in self.kinds
-
-    def key(self, name: str) -> str:
-        """The attribute that holds the value."""
-        if self.yields:
-            return f"_{name}_setting"  # a subclass that uses the name may well use `_name` too
-        return f"_{name}" if self.hidden else name
-
-    def check(self, name: str, value: Any) -> Any:
-        """`value` in its usual type, if it is valid."""
-        kinds = self.kinds
-        if (value is None and type(None) in kinds) or (isinstance(value, str) and value in self.choices):
-            return value
-        low = self.at_least if self.above is None else self.above
-        if Schedule in kinds:
-            return check_schedule(name, value, low, self.at_most)
-        if float in kinds:
-            label = f'{name}, unless "{self.choices[0]}",' if self.choices else name
-            return check_number(label, value, low, self.at_most, above=self.above is not None)
-        if int in kinds:
-            count = check_count(name, value, int(max(low, -sys.maxsize)))
-            check_number(name, count, low, self.at_most, above=self.above is not None)
-            return count
-        if bool in kinds:
-            return check_flag(name, value)
-        if kinds == (str,) and not isinstance(value, str):
-            raise UsageError(f"{name} must be a string, got {value!r:.80}")
-        if Sequence[int] in kinds:
-            return check_sizes(name, value)
-        return check_choice(name, value, self.choices) if self.choices else value
-
-
-def setting(default: Any, meaning: str | None = None, **options: Any) -> Any:
-    """Declare a setting in a policy's class: `tau: float = setting(0.005, "How far...", above=0)`.
-
-    It becomes a keyword of the constructor and of `train`, a flag, and an attribute that is checked whenever
-    it is assigned. Its annotation says what it takes: bool, int, float, str, `float | Schedule` or
-    `Sequence[int]`, each perhaps `| None`. A subclass gives a setting another default by declaring it again,
-    and inherits what it leaves out.
-
-    Args:
-        default: Its value unless one is given.
-        meaning: A sentence for `help` and the docs.
-        **options: `at_least`, `above` and `at_most` bound a number, and `choices` lists the strings that it
-            takes. `search` is what `tune` tries: a list, a range such as `{"low": 1e-4, "high": 1e-2, "log":
-            True}`, or a function from the run's total steps to either. `fixed=True` refuses an assignment
-            once the policy is built. `must_match=True` says that it changes how given weights act, so
-            that `load` refuses a file with another value. `hidden=True` keeps the value in `_name`, for a
-            name that has another use, such as `double`. `yields=True` leaves the name to any subclass that
-            already uses it for something else. `withdrawn=True` removes an inherited setting that the class
-            has no use for, so that it is refused and not ignored.
+    Attributes:
+        hidden_sizes: With the widths that `tune` tries for an algorithm that learns from replay.
+        n_step: The rewards in a target.
+        tau: The step of Polyak averaging.
+        critic_lr: The critics' own learning rate.
+        alpha: The temperature of a maximum-entropy algorithm.
+        actor: A deterministic actor's module.
+        critic: The module of a critic Q(s, a).
+        twin: That of a second one.
+        n_critics: The size of an ensemble of critics.
+        further_critics: The module of the second critic in an ensemble, or a factory of all but the first.
+        noise: The kind of noise of `noisy_action`.
+        noise_std: Its size.
+        noise_theta: Its decay.
+        target_noise: The noise that smooths a target's action.
+        target_noise_clip: Its limit.
     """
-    given = {"default": default, **options} | ({} if meaning is None else {"meaning": meaning})
-    valid = [field.name for field in dataclasses.fields(Setting)]
-    for option in options.keys() - set(valid):
-        raise unknown("option of a setting", option, valid)
-    return _Declaration(given)
+
+    hidden_sizes = setting(None, search=[[64, 64], [128, 128], [256, 256]])
+    n_step = setting(1, "How many rewards a target sums before it bootstraps.", at_least=1, search=[1, 3, 5])
+    tau = setting(0.005, "How far a target network moves towards its network each time.", above=0, at_most=1)
+    critic_lr = setting(None, "The critics' learning rate; None for `lr`.", at_least=0)
+    alpha = setting(
+        "auto",
+        'The temperature, which weighs entropy against reward; "auto" learns it.',
+        at_least=0,
+        choices=["auto"],
+    )
+    actor = setting(
+        None, "A module from observations to one unsquashed number an action dimension; None for an MLP."
+    )
+    critic = setting(None, "A module from observations and actions in [-1, 1] to one value; None for an MLP.")
+    twin = setting(None, "Its separately built twin.")
+    n_critics = setting(2, "How many critics there are.", at_least=1, at_most=1000, fixed=True)
+    further_critics = setting(None, "Its separately built twin; with more critics, a factory of the rest.")
+    noise = setting(
+        "gaussian",
+        '"gaussian", or "ou" for Ornstein-Uhlenbeck noise, which each env carries through its episode.',
+        choices=("gaussian", "ou"),
+        fixed=True,
+    )
+    noise_std = setting(
+        0.1,
+        'The standard deviation of the noise (for "ou", once settled), where the action range is [-1, 1].',
+        at_least=0,
+        search={"low": 0.05, "high": 0.5, "log": True},
+    )
+    noise_theta = setting(0.15, 'The share by which "ou" noise decays at each step.', above=0, at_most=1)
+    target_noise = setting(0.2, "The standard deviation of the noise on the target's action.", at_least=0)
+    target_noise_clip = setting(0.5, "The largest size of that noise.", at_least=0)
 
 
-@dataclass(frozen=True)
-class _Declaration:
-    given: dict[str, Any]
-
-    def changed(self, **options: Any) -> Any:
-        """The same declaration with other options, for classes that share a setting but no base."""
-        return setting(**self.given | options)
+def is_network(one: Setting) -> bool:
+    """Whether the setting takes a module or a factory of one, which the policy builds under the same name."""
+    return nn.Module in one.kinds
 
 
-def collect_settings(cls: type) -> dict[str, Setting]:
-    """The settings of a new class. Its declarations leave the class, as each instance holds the values."""
-    inherited: dict[str, Setting] = {}
-    for base in reversed(cls.__mro__[1:]):
-        own = vars(base).get("__own_settings__")
-        inherited = _overlaid(_declared_in(base, inherited) if own is None else own, inherited)  # or a mixin
-    cls.__own_settings__ = own = _declared_in(cls, inherited)  # type: ignore[attr-defined]
-    for name in own:
-        delattr(cls, name)
-    return {name: one for name, one in _overlaid(own, inherited).items() if not one.withdrawn}
-
-
-def _overlaid(own: dict[str, Setting], inherited: dict[str, Setting]) -> dict[str, Setting]:
-    """`own` comes first, and wins."""
-    return own | {name: one for name, one in inherited.items() if name not in own}
-
-
-def _declared_in(cls: type, inherited: Mapping[str, Setting]) -> dict[str, Setting]:
-    declarations = {name: value for name, value in vars(cls).items() if isinstance(value, _Declaration)}
-    annotations = inspect.get_annotations(cls, eval_str=True) if declarations else {}
-    own = {}
-    for name, declaration in declarations.items():
-        default = declaration.given["default"]
-        earlier = inherited.get(name) or Setting(default=default, kinds=(type(default),))
-        kinds = _members(annotations[name]) if name in annotations else earlier.kinds
-        settles_none = earlier.settles_none or default is None
-        given: dict[str, Any] = {"withdrawn": False} | declaration.given
-        own[name] = dataclasses.replace(earlier, kinds=kinds, settles_none=settles_none, **given)
-    return own
-
-
-def _members(annotation: Any) -> tuple[Any, ...]:
-    is_union = typing.get_origin(annotation) in (types.UnionType, typing.Union)
-    return typing.get_args(annotation) if is_union else (annotation,)
-
-
-def declared(cls: type) -> dict[str, Setting]:
-    """The declared settings of `cls`."""
-    return getattr(cls, "__settings__", {})
-
-
-def keywords(cls: type) -> dict[str, inspect.Parameter]:
-    """The parameters of `cls` that have a default, following `**kwargs` up to its declared settings."""
-    found: dict[str, inspect.Parameter] = {}
-    for base in cls.__mro__:
-        if base in (nn.Module, object):
-            break
-        if "__init__" in vars(base):
-            parameters = inspect.signature(vars(base)["__init__"]).parameters.values()
-            found = {p.name: p for p in parameters if p.default is not p.empty} | found
-            if not any(p.kind is p.VAR_KEYWORD for p in parameters):
-                break
-            if getattr(vars(base)["__init__"], "takes_settings", False):
-                kind = inspect.Parameter.KEYWORD_ONLY
-                return {
-                    n: inspect.Parameter(n, kind, default=s.default) for n, s in declared(cls).items()
-                } | found
-    return found
-
-
-def adjustable(cls: type) -> frozenset[str]:
-    """The settings of `cls` that may be assigned a new value once a policy is built."""
-    return frozenset(name for name, one in declared(cls).items() if not (one.fixed or one.is_network))
+def refuse_unused(policy: Any, names: Iterable[str], reason: str) -> None:
+    """Raise if one of the settings `names` differs from its default. `reason` says why it does nothing."""
+    current, known = policy.settings, declared(type(policy))
+    for name in names:
+        if not is_same(current[name], known[name].default):
+            raise UsageError(f"{name} would do nothing, as {reason}; leave it out")
 
 
 def search_space(cls: type, total_steps: int) -> dict[str, Any]:
@@ -202,16 +107,21 @@ def search_space(cls: type, total_steps: int) -> dict[str, Any]:
     return entries | dict(getattr(cls, "trainer_search", {}))
 
 
-def as_data(value: Any) -> Any:
-    """`value` as a file holds it. An importable class or function is named by its path."""
-    value = value.item() if isinstance(value, np.generic) else value
-    return value if is_data(value) else path_of(value) or CUSTOM
+def check_device(device: str | torch.device) -> torch.device:
+    """The device, if it can be used. "auto" is CUDA where there is one, and otherwise the CPU."""
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return torch.empty(0, dtype=torch.float32, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise UsageError(f"cannot use device {device!r}: {str(error).splitlines()[0]}") from None
 
 
-def is_data(value: Any) -> bool:
-    """Whether a file can hold this setting."""
-    if isinstance(value, list | tuple):
-        return all(is_data(item) for item in value)
-    if isinstance(value, Mapping) and is_path(value):
-        return all(map(is_data, value.get("kwargs", {}).values()))
-    return value is None or isinstance(value, bool | int | float | str | Schedule)
+@functools.cache
+def has_float64(device: torch.device) -> bool:
+    """Whether tensors on `device` can be float64. On Apple's MPS they cannot."""
+    try:
+        torch.empty(1, dtype=torch.float64, device=device)
+    except TypeError:
+        return False
+    return True

@@ -3,24 +3,26 @@
 from tianshou_like.nets.cnn import CNN
 from tianshou_like.nets.distributions import (
     categorical,
+    categorical_kl,
     gaussian,
+    gaussian_kl,
     log_softmaxes,
     mean_and_log_std,
+    sample_categorical,
     squashed_gaussian,
 )
-from tianshou_like.nets.divergences import categorical_kl, gaussian_kl
 from tianshou_like.nets.embeddings import Embeddings, WithEmbeddings
-from tianshou_like.nets.encoded import Encoded
-from tianshou_like.nets.mlp import ACTIVATIONS, MLP
-from tianshou_like.nets.modules import acting, frozen_copy, seeded, training_mode
+from tianshou_like.nets.mlp import ACTIVATIONS, MLP, NORMS, Encoded
+from tianshou_like.nets.modules import acting, dropout_on, frozen_copy, seeded, training_mode
 from tianshou_like.nets.noisy import NoisyLinear, make_noisy, noise_size, perturbed
+from tianshou_like.nets.normalize import BatchRenorm
 from tianshou_like.nets.optim import Optimizer
-from tianshou_like.nets.renorm import BatchRenorm
 
 __all__ = [
     "ACTIVATIONS",
     "CNN",
     "MLP",
+    "NORMS",
     "BatchRenorm",
     "Embeddings",
     "Encoded",
@@ -30,6 +32,7 @@ __all__ = [
     "acting",
     "categorical",
     "categorical_kl",
+    "dropout_on",
     "frozen_copy",
     "gaussian",
     "gaussian_kl",
@@ -38,6 +41,7 @@ __all__ = [
     "mean_and_log_std",
     "noise_size",
     "perturbed",
+    "sample_categorical",
     "seeded",
     "squashed_gaussian",
     "training_mode",

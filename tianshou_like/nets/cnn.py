@@ -137,6 +137,8 @@ class _Tower(nn.Module):
 
     def _is_first_as_built(self) -> bool:
         conv = self.conv1
+        if conv._forward_hooks or conv._forward_pre_hooks or "forward" in vars(conv):
+            return False
         if type(conv) is not nn.Conv2d or conv.groups != 1 or conv.padding_mode != "zeros":
             return False
         built = [(size, size) for size in (*self.image.layers[0][1:], 1)]
@@ -146,7 +148,7 @@ class _Tower(nn.Module):
         """conv1. For bytes, the few weights are divided by 255 in place of the many pixels."""
         conv = self.conv1
         if x.dtype == torch.uint8 and not self._is_first_as_built():
-            x = x / 255
+            x = x.to(self.linear.weight.dtype) / 255
         if x.dtype != torch.uint8:
             return conv(x.contiguous(memory_format=torch.channels_last))
         weight = conv.weight / 255

@@ -1,4 +1,4 @@
-"""The one MLP builder."""
+"""The default MLP, and putting any network behind an encoder."""
 
 import itertools
 import math
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from tianshou_like.core.errors import UsageError, check_choice, check_count, check_number
 from tianshou_like.core.seeding import resolve_seed
+from tianshou_like.core.settings import check_sizes
 from tianshou_like.core.tree import Tree, tree_leaves
 from tianshou_like.nets.modules import make_orthogonal, seeded
 
@@ -26,6 +27,7 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
 }
 """The activations that have a name."""
 NORMS: dict[str, type[nn.Module]] = {"layer": nn.LayerNorm, "batch": nn.BatchNorm1d, "rms": nn.RMSNorm}
+"""The normalisation layers that have a name."""
 
 
 class MLP(nn.Module):
@@ -88,11 +90,25 @@ class MLP(nn.Module):
         return self.layers(torch.cat(parts, 1))
 
 
-def check_sizes(name: str, sizes: Any) -> tuple[int, ...]:
-    """Return `sizes` as a tuple if it is a sequence of layer widths."""
-    if isinstance(sizes, str) or not hasattr(sizes, "__iter__"):
-        raise UsageError(f"{name} must be a sequence of layer widths such as (64, 64), got {sizes!r}")
-    return tuple(check_count(f"each of {name}", size) for size in sizes)
+class Encoded(nn.Module):
+    """head(encoder(obs), *others), where the others are such as a critic's action.
+
+    Args:
+        encoder: From observations to one row of features each. Other networks may share it.
+        head: From those features, and any further inputs, to the outputs.
+        trains_encoder: Whether a gradient of the outputs reaches the encoder.
+    """
+
+    def __init__(self, encoder: nn.Module, head: nn.Module, *, trains_encoder: bool = True) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.head = head
+        self.trains_encoder = trains_encoder
+
+    def forward(self, obs: Tree, *others: Tensor) -> Tensor:
+        """The head's outputs."""
+        features = self.encoder(obs).flatten(1)
+        return self.head(features if self.trains_encoder else features.detach(), *others)
 
 
 def layer_name(layer: Any) -> Any:

@@ -1,8 +1,8 @@
-"""Small tools for any torch module."""
+"""Small tools for any torch module: copies, modes and seeding."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import TypeVar
 
 import torch
@@ -26,6 +26,11 @@ class TorchGenerators:
         self._seed = seed
         self._states: State = {}
         self._loaded: dict[str, torch.Generator] = {}
+
+    @property
+    def are_in_use(self) -> bool:
+        """Whether a block of `in_use` is running."""
+        return bool(self._loaded)
 
     @contextmanager
     def in_use(self, device: torch.device) -> Iterator[None]:
@@ -114,3 +119,10 @@ def training_mode(*modules: nn.Module | None) -> Iterator[None]:
     finally:
         for module in present:
             module.eval()
+
+
+def dropout_on(networks: Iterable[nn.Module]) -> AbstractContextManager[None]:
+    """Switch the dropout layers of `networks` on, while their batch statistics stay as they are."""
+    return training_mode(
+        *(layer for net in networks for layer in net.modules() if isinstance(layer, nn.Dropout))
+    )

@@ -82,16 +82,17 @@ def perturbed(net: nn.Module, noise: Tensor | None) -> Iterator[None]:
         noise: Standard normal numbers: `noise_size(net)` of them for one draw of the weights, or a row of
             them for each row of the inputs. None is no noise.
     """
-    shares = {}
-    if noise is not None:
-        widths = _widths(net)
-        if noise.ndim not in (1, 2) or noise.shape[-1] != sum(widths.values()):
-            raise UsageError(
-                f"the network's noisy layers take {sum(widths.values())} numbers, or rows of them; "
-                f"got the shape {tuple(noise.shape)}"
-            )
-        scaled = noise.sign() * noise.abs().sqrt()
-        shares = dict(zip(widths, scaled.split(list(widths.values()), -1)))
+    if noise is None:
+        yield
+        return
+    widths = _widths(net)
+    if noise.ndim not in (1, 2) or noise.shape[-1] != sum(widths.values()):
+        raise UsageError(
+            f"the network's noisy layers take {sum(widths.values())} numbers, or rows of them; "
+            f"got the shape {tuple(noise.shape)}"
+        )
+    scaled = noise.sign() * noise.abs().sqrt()
+    shares = dict(zip(widths, scaled.split(list(widths.values()), -1)))
     token = _NOISE.set({**(_NOISE.get() or {}), **shares})
     try:
         yield

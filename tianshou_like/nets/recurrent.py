@@ -42,7 +42,7 @@ class Recurrent(nn.Module):
         with torch.no_grad():  # the forget or update gate starts mostly open (Jozefowicz et al. 2015)
             self.rnn.get_parameter("bias_ih_l0")[size : 2 * size] = 1
 
-    def forward(self, x: Tensor, first: Array, state: Array) -> tuple[Tensor, Array | None]:
+    def forward(self, x: Tensor, first: Tensor, state: Tensor) -> tuple[Tensor, Tensor | None]:
         """The output of each row; and if every row is a sequence of its own, as in acting, its next state.
 
         Args:
@@ -50,22 +50,20 @@ class Recurrent(nn.Module):
             first: Which rows begin a sequence. Row 0 does.
             state: The state before each row, which is read only where `first` is set.
         """
-        rows = x.shape[0]
-        if first.shape != (rows,) or state.shape != (rows, self.state_size) or not first[0]:
+        rows, flags = x.shape[0], first.numpy(force=True)
+        if flags.shape != (rows,) or state.shape != (rows, self.state_size) or not flags[0]:
             raise UsageError(
                 f"{rows} rows need as many flags, the first set, and states of {self.state_size}"
             )
         if not (self.compiled and x.is_cpu and x.dtype == torch.float32 and self._is_unedited()):
-            return self._padded(x, first, state)
+            return self._padded(x, flags, state.to(x))
         w_in, w_hidden, b_in, b_hidden = self.rnn._parameters.values()
         gates = functional.linear(x, w_in, b_in)  # type: ignore[arg-type]
         if torch.is_grad_enabled():
-            unrolled = _Unroll.apply(gates, w_hidden, b_hidden, first, state)
-            out, after = unrolled[:, : self.size], unrolled.numpy(force=True)
-        else:  # NumPy slices faster than torch
-            after = _unroll(gates.numpy(), w_hidden, b_hidden, first, state)[-1]
-            out = torch.from_numpy(after[:, : self.size])
-        return out, after if first.all() else None
+            after = _Unroll.apply(gates, w_hidden, b_hidden, flags, state.numpy())
+        else:
+            after = torch.from_numpy(_unroll(gates.numpy(), w_hidden, b_hidden, flags, state.numpy())[-1])
+        return after[:, : self.size], after.detach() if flags.all() else None
 
     def _is_unedited(self) -> bool:
         """Whether calling `rnn` would compute what the kernels do."""
@@ -76,18 +74,21 @@ class Recurrent(nn.Module):
         )
         return is_plain and not has_hooks and "forward" not in vars(rnn)
 
-    def _padded(self, x: Tensor, first: Array, state: Array) -> tuple[Tensor, Array | None]:
+    def _padded(self, x: Tensor, first: Array, state: Tensor) -> tuple[Tensor, Tensor | None]:
         starts = np.flatnonzero(first)
         lengths = np.diff(starts, append=len(first))
         real = np.arange(lengths.max()) < lengths[:, None]
         places = torch.as_tensor(np.flatnonzero(real), device=x.device)
         padded = x.new_zeros(real.size, x.shape[1]).index_copy(0, places, x).view(*real.shape, -1)
-        parts = [part.contiguous() for part in x.new_tensor(state[starts])[None].split(self.size, 2)]
+        parts = [
+            part.contiguous()
+            for part in state[torch.as_tensor(starts, device=x.device)][None].split(self.size, 2)
+        ]
         start = tuple(parts) if self.kind == "lstm" else parts[0]
         # Padding follows a sequence's last step and its outputs are dropped, so it has no gradient.
         out, end = self.rnn(padded, start)
         end = torch.cat(end, 2) if self.kind == "lstm" else end
-        return out.flatten(0, 1)[places], end[0].float().numpy(force=True) if first.all() else None
+        return out.flatten(0, 1)[places], end[0].detach().float() if first.all() else None
 
 
 def _unroll(gates: Array, weight: Any, bias: Any, first: Array, state: Array) -> tuple[Array, ...]:

@@ -1,15 +1,19 @@
-"""The policy base class, and one file for each algorithm."""
+"""One file for each built-in algorithm; the algorithms by name, and building one from a file."""
 
-from typing import TYPE_CHECKING
+import pkgutil
+from typing import TYPE_CHECKING, Any
 
-from tianshou_like.core.catalog import CLASS_NAMES
-from tianshou_like.learning.agent import Agent as Agent
-from tianshou_like.learning.base import Policy as Policy
-from tianshou_like.learning.base import Update as Update
-from tianshou_like.learning.returns import gae as gae
-from tianshou_like.learning.settings import TrainingDefaults as TrainingDefaults
-from tianshou_like.policy.registry import ALGORITHMS
-from tianshou_like.policy.registry import load_policy as load_policy
+import torch
+
+from tianshou_like.core.catalog import ALGORITHM_PATHS, CLASS_NAMES
+from tianshou_like.core.errors import UsageError
+from tianshou_like.core.files import PathLike, blaming
+from tianshou_like.learning import Policy, files
+
+ALGORITHMS: dict[str, type[Policy]] = {
+    name: pkgutil.resolve_name(path) for name, path in ALGORITHM_PATHS.items()
+}
+files.register(*ALGORITHMS.values())
 
 if TYPE_CHECKING:  # for editors, which cannot follow the catalog
     from tianshou_like.policy.a2c import A2CPolicy as A2CPolicy
@@ -31,4 +35,31 @@ if TYPE_CHECKING:  # for editors, which cannot follow the catalog
     from tianshou_like.policy.trpo import TRPOPolicy as TRPOPolicy
 else:
     globals().update(zip(CLASS_NAMES, ALGORITHMS.values()))
-    __all__ = sorted([*CLASS_NAMES, "Agent", "Policy", "TrainingDefaults", "Update", "gae", "load_policy"])
+    __all__ = sorted([*CLASS_NAMES, "load_policy"])
+
+
+def load_policy(
+    path: PathLike,
+    *,
+    cls: type[Policy] | None = None,
+    device: str | torch.device = "cpu",
+    backend: str = "auto",
+    **settings: Any,
+) -> Policy:
+    """Build the policy saved at `path`. Nothing that the file names is imported.
+
+    Args:
+        path: A policy file, or a run directory for its last policy.
+        cls: Its class, unless that is a built-in one.
+        device: Where the networks go, whatever they were trained on.
+        backend: "auto", "fused" or "torch", whatever they were trained with.
+        **settings: Your own modules or encoder, if it had any, and any setting to change. The file supplies
+            the others.
+    """
+    if cls is not None and not (isinstance(cls, type) and issubclass(cls, Policy)):
+        raise UsageError(f"cls must be a subclass of Policy, got {cls!r:.80}")
+    path = files.locate(path)
+    saved = files.read(path)
+    with blaming(path):
+        cls = cls or next((known for known in ALGORITHMS.values() if known.__name__ == saved["class"]), None)
+        return files.rebuild(saved, cls, settings, device, backend)

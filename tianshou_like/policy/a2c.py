@@ -56,11 +56,12 @@ class A2CPolicy(OnPolicy):
         lr, entropy_weight = self.now(self.lr), self.now(self.entropy_weight)
         for _ in range(repeat):
             for steps in rollout.minibatches(batch_size):
-                rollout.note(self.__learn(steps, lr, self.value_weight, entropy_weight))
+                rollout.note(self.learn(steps, lr, self.value_weight, entropy_weight))
         return rollout.finish()
 
     @compiled(numpy=True)
-    def __learn(self, steps: Minibatch, lr: float, value_weight: float, entropy_weight: float) -> Any:
+    def learn(self, steps: Minibatch, lr: float, value_weight: float, entropy_weight: float) -> Any:
+        """The metrics of one gradient step."""
         with training_mode(self.body, self.actor, self.critic):
             for_actor, for_critic = steps.through(self.body)
             log_prob, entropy = self.log_prob_and_entropy(for_actor, steps.sample, steps.mask)

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from gymnasium import Space
 from torch import Tensor, nn
 from torch.distributions import Distribution
@@ -66,10 +65,7 @@ class BCPolicy(Policy):
         self.actions = action_codec(action_space)
         if isinstance(self.actions, Choices):
             refuse_unused(self, ["noise_std"], "BC explores discrete actions by sampling them")
-            self.__n_output = int(self.actions.bounds[-1])
-        else:
-            self.__n_output = self.actions.size
-        self.actor = self.network("actor", settings.get("actor"), self.__n_output)
+        self.actor = self.network("actor", self.given_networks["actor"], self.actions.n_output)
         self.add_optimizer("actor", "actor")
 
     def act(
@@ -83,25 +79,22 @@ class BCPolicy(Policy):
         """The actor's action, or its likeliest legal one; with `rng`, plus noise, or a sample."""
         features = self.features(obs)
         mask = self.actions.check_mask(mask, len(features))
-        out = self.__greedy(network_inputs(self, features, keep_bytes=True))
-        if isinstance(self.actions, BoxActions):
-            noise = self.now(self.noise_std) * gaussian_noise(rng, out.shape)
-            return Action(self.actions.to_env(out + noise))
-        if rng is not None:  # the largest logit after Gumbel noise is a sample of the softmax
-            out = out + rng.gumbel(size=out.shape)
-        if mask is not None:
-            out = np.where(mask, out, -np.inf)
-        best = [logits.argmax(1) for logits in np.split(out, self.actions.bounds[1:-1], 1)]
-        return Action(self.actions.to_env(np.stack(best, 1)))
+        shape, noise = (len(features), self.actions.n_output), None
+        if rng is not None and isinstance(self.actions, BoxActions):
+            noise = self.now(self.noise_std) * gaussian_noise(rng, shape)
+        elif rng is not None:  # the largest logit after Gumbel noise is a sample of the softmax
+            noise = rng.gumbel(size=shape).astype(np.float32)
+        return Action(self.actions.cast(self._choose(network_inputs(self, features), mask, noise)))
 
     @compiled(numpy=True, per_row=True)
-    def __greedy(self, obs: Tree) -> Any:
+    def _choose(self, obs: Tree, mask: Tensor | None, noise: Tensor | None) -> Tensor:
         with acting(self.actor):
-            return self.greedy(obs).float()
+            out = self.greedy(obs)
+        return self.actions.decode(out if noise is None else out + noise, mask)
 
     def greedy(self, obs: Tree) -> Tensor:
         """The action for a Box, through tanh if that is bounded; and otherwise the logits."""
-        out = self.actor(obs).reshape(-1, self.__n_output)
+        out = self.actor(obs).reshape(-1, self.actions.n_output)
         return out.tanh() if isinstance(self.actions, BoxActions) and self.actions.is_bounded else out
 
     def row_losses(self, obs: Tree, act: Tensor, mask: Tensor | None) -> Tensor:
@@ -121,11 +114,12 @@ class BCPolicy(Policy):
         if not len(act):
             raise UsageError("cannot update on an empty batch")
         mask = taken_mask(self.actions, batch, act) if isinstance(self.actions, Choices) else None
-        obs = network_inputs(self, features, keep_bytes=True)
-        return Update({"loss": self.__learn(obs, act, mask, weight, self.now(self.lr))})
+        obs = network_inputs(self, features)
+        return Update({"loss": self.learn(obs, act, mask, weight, self.now(self.lr))})
 
     @compiled(numpy=True)
-    def __learn(self, obs: Tree, act: Tensor, mask: Tensor | None, weight: Tensor, lr: float) -> Any:
+    def learn(self, obs: Tree, act: Tensor, mask: Tensor | None, weight: Tensor, lr: float) -> Any:
+        """The loss of one gradient step."""
         with training_mode(self.actor):
             loss = (weight * self.row_losses(obs, act, mask)).mean()
         self.optimizers["actor"].minimize(loss, lr)
@@ -135,6 +129,5 @@ class BCPolicy(Policy):
         """The distribution over the env's legal discrete actions, for a batch of raw observations."""
         if isinstance(self.actions, BoxActions):
             raise UsageError("BCPolicy learns no distribution over a Box of actions; IQL and CQL do")
-        logits = torch.from_numpy(self.infer("actor", self.features(obs)))
-        mask = legal_actions(self.actions, obs, mask)
-        return choice_distribution(self.actions, logits, None if mask is None else torch.from_numpy(mask))
+        logits = self.infer("actor", self.features(obs))
+        return choice_distribution(self.actions, logits, legal_actions(self.actions, obs, mask))

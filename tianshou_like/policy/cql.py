@@ -32,15 +32,20 @@ from tianshou_like.learning import (
     compiled,
     epsilon_greedy,
     gaussian_noise,
+    greedy_actions,
     huber_td_loss,
+    learning_rates,
     legal_actions,
+    lowest_q,
     move_target,
     network_inputs,
+    q_of_actions,
     q_of_many,
     refuse_unused,
     setting,
     squared_td_loss,
     taken_mask,
+    temperature,
     temperature_loss,
     to_replay,
 )
@@ -65,7 +70,10 @@ class CQLPolicy(Policy):
         search={"low": 0.1, "high": 10, "log": True},
     )
     n_action_samples: int = setting(
-        10, "Box only: the actions that it draws for a state, from each of three sources.", at_least=1
+        10,
+        "Box only: the actions that it draws for a state, from each of three sources.",
+        at_least=1,
+        at_most=1000,
     )
     actor: nn.Module = setting(
         None,
@@ -111,16 +119,16 @@ class CQLPolicy(Policy):
         self.actions = action_codec(action_space)
         size = self.actions.size
         if isinstance(self.actions, Choices):
-            self.q_net = self.network("q_net", settings.get("q_net"), int(self.actions.counts[0]))
+            self.q_net = self.network("q_net", self.given_networks["q_net"], self.actions.n_output)
             self.q_net_target = frozen_copy(self.q_net)
             self.add_optimizer("Q", "q_net")
         else:
             if self.target_entropy is None:
                 self.target_entropy = -float(size)
-            self.actor = self.network("actor", settings.get("actor"), 2 * size, trains_encoder=False)
+            self.actor = self.network("actor", self.given_networks["actor"], 2 * size, trains_encoder=False)
             self.add_optimizer("actor", "actor")
-            self.__critics = Critics(
-                self, {name: settings.get(name) for name in ("critic1", "critic2")}, size
+            self.critics = Critics(
+                self, {name: self.given_networks[name] for name in ("critic1", "critic2")}, size
             )
             add_temperature(self, 1.0)
 
@@ -135,13 +143,13 @@ class CQLPolicy(Policy):
         """The squashed mean, or the best legal action; with `rng`, a sample, or an epsilon-greedy one."""
         features = self.features(obs)
         mask = self.actions.check_mask(mask, len(features))
-        inputs = network_inputs(self, features, keep_bytes=True)
+        inputs = network_inputs(self, features)
         if isinstance(self.actions, BoxActions):
             noise = gaussian_noise(rng, (len(features), self.actions.size))
-            return Action(self.actions.to_env(self.__sample(inputs, noise)))
-        index = self.__best(inputs, mask)
+            return Action(self.actions.cast(self._sample(inputs, noise)))
+        index = self._best(inputs, mask)
         if rng is not None:
-            epsilon_greedy(index, int(self.actions.counts[0]), mask, self.now(self.epsilon), rng)
+            epsilon_greedy(index, self.actions.n_output, mask, self.now(self.epsilon), rng)
         return Action(self.actions.to_env(index))
 
     def greedy(self, obs: Tree) -> Tensor:
@@ -152,17 +160,16 @@ class CQLPolicy(Policy):
 
     def update(self, batch: Batch) -> Update:
         """One gradient step on `batch` for Q, and on a Box also for the actor and the temperature."""
-        replay = to_replay(self, batch, self.actions.from_env(batch.act), keep_bytes=True)
-        rows, lr = len(replay.act), self.now(self.lr)
+        replay = to_replay(self, batch, self.actions.from_env(batch.act))
+        lr, critic_lr = learning_rates(self)
         if isinstance(self.actions, Choices):
             mask = taken_mask(self.actions, batch, replay.act)
-            mask_next = self.actions.check_mask(vars(batch).get("mask_next"), rows)
-            return Update(*self.__learn_discrete(replay, mask, mask_next, lr, self.tau))
+            mask_next = self.actions.check_mask(vars(batch).get("mask_next"), len(replay.act))
+            return Update(*self.learn_discrete(replay, mask, mask_next, lr, self.tau))
         # The first of each state's draws serves the actor's loss or the target, and the rest the penalty.
         noise, noise_next = gaussian_noise(self.rng, (2, 1 + self.n_action_samples, *replay.act.shape))
         uniform = 2 * self.rng.random(noise[1:].shape, np.float32) - 1
-        critic_lr = lr if self.critic_lr is None else self.now(self.critic_lr)
-        return Update(*self.__learn_box(replay, noise, noise_next, uniform, lr, critic_lr, self.tau))
+        return Update(*self.learn_box(replay, noise, noise_next, uniform, lr, critic_lr, self.tau))
 
     def conservative_loss(self, q_all: Tensor, q_data: Tensor, weight: Tensor) -> Tensor:
         """The sum over critics of mean(`weight` (logsumexp `q_all` - `q_data`)). Actions are on axis 1."""
@@ -171,14 +178,15 @@ class CQLPolicy(Policy):
     # Discrete actions
 
     @compiled(numpy=True, per_row=True)
-    def __best(self, obs: Tree, mask: Tensor | None) -> Tensor:
+    def _best(self, obs: Tree, mask: Tensor | None) -> Tensor:
         with acting(self.q_net):
             return best_legal(self.q_net(obs), mask)[:, 0]
 
     @compiled(numpy=True)
-    def __learn_discrete(
+    def learn_discrete(
         self, replay: Replay, mask: Tensor | None, mask_next: Tensor | None, lr: float, tau: float
     ) -> Any:
+        """The metrics and TD errors of one update on Discrete actions."""
         with torch.no_grad():
             next_act = best_legal(self.q_net(replay.obs_next), mask_next)
             next_value = self.q_net_target(replay.obs_next).gather(1, next_act)[:, 0]
@@ -202,12 +210,12 @@ class CQLPolicy(Policy):
         return act.reshape(noise.shape), log_prob.reshape(len(noise), -1)
 
     @compiled(numpy=True, per_row=True)
-    def __sample(self, obs: Tree, noise: Tensor) -> Tensor:
+    def _sample(self, obs: Tree, noise: Tensor) -> Tensor:
         with acting(self.actor):
-            return self.sample_actions(obs, noise[None])[0][0].float()
+            return self.actions.decode(self.sample_actions(obs, noise[None])[0][0])
 
     @compiled(numpy=True)
-    def __learn_box(
+    def learn_box(
         self,
         replay: Replay,
         noise: Tensor,
@@ -217,7 +225,8 @@ class CQLPolicy(Policy):
         critic_lr: float,
         tau: float,
     ) -> Any:
-        critics = self.__critics
+        """The metrics and TD errors of one update on a Box."""
+        critics = self.critics
 
         # The target has no entropy term. Draws from pi(s), pi(s') and the whole Box stand for all actions.
         with torch.no_grad():
@@ -237,7 +246,7 @@ class CQLPolicy(Policy):
         self.optimizers["critic"].minimize(td_loss + self.now(self.conservative_weight) * penalty, critic_lr)
 
         # The actor and the temperature learn as in SAC.
-        alpha = self.log_alpha.detach().exp()[0] if self.alpha == "auto" else self.now(float(self.alpha))
+        alpha = temperature(self.log_alpha, self.alpha)
         with training_mode(self.actor):
             act, log_prob = self.sample_actions(replay.obs, noise[:1])
         with critics.judging(self.actor):
@@ -256,25 +265,14 @@ class CQLPolicy(Policy):
 
     def predict_q(self, obs: Tree, act: Array | None = None) -> Array:
         """Q(s, a), by the lower critic on a Box; for Discrete actions without `act`, every action's."""
-        features = self.features(obs)
-        if act is None and isinstance(self.actions, BoxActions):
-            raise UsageError("predict_q needs act, as a Box has no list of actions")
-        if act is None:
-            return self.infer("q_net", features)
-        if np.size(act) != len(features) * self.actions.size or np.shape(act)[:1] != (len(features),):
-            raise UsageError(
-                f"act needs one action for each of {len(features)} rows, got the shape {np.shape(act)}"
-            )
-        act = self.actions.from_env(act)
-        if isinstance(self.actions, Choices):
-            return np.take_along_axis(self.infer("q_net", features), act, 1)[:, 0]
-        with acting(self):
-            return self.__critics(self.inputs(features), self.tensor(act)).amin(0).float().numpy(force=True)
+        if isinstance(self.actions, BoxActions):
+            return lowest_q(self, self.actions, self.critics, obs, act)
+        return q_of_actions(self.actions, torch.from_numpy(self.infer("q_net", self.features(obs))), act)
 
     def predict_value(self, obs: Tree) -> Array:
         """`predict_q` of the greedy action, among those that an observation's `action_mask` allows."""
         mask = legal_actions(self.actions, obs, None) if isinstance(self.actions, Choices) else None
-        return self.predict_q(obs, type(self).act(self, obs, mask=mask).act)
+        return self.predict_q(obs, greedy_actions(self, obs, mask))
 
     def predict_distribution(self, obs: Tree, *, mask: Array | None = None) -> Distribution:
         """The squashed Gaussian over the env's Box of actions, for a batch of raw observations."""

@@ -17,7 +17,6 @@ from tianshou_like.learning import (
     SoftPolicy,
     Update,
     add_temperature,
-    as_number,
     compiled,
     gaussian_noise,
     learning_rates,
@@ -54,7 +53,7 @@ class CrossQPolicy(SoftPolicy):
     )
     lr = setting(1e-3, "The learning rate of the actor and the temperature.")
     betas = setting((0.5, 0.999))
-    tau = setting(None, withdrawn=True)
+    tau = setting(1.0, withdrawn=True)
 
     edits_itself = False
 
@@ -62,13 +61,17 @@ class CrossQPolicy(SoftPolicy):
         super().__init__(observation_space, action_space, **settings)
         renorm = functools.partial(BatchRenorm, momentum=self.renorm_momentum, warmup=self.renorm_warmup)
         self.actor = self.network(
-            "actor", settings.get("actor"), 2 * self.actions.size, trains_encoder=False, input_norm=renorm
+            "actor",
+            self.given_networks["actor"],
+            2 * self.actions.size,
+            trains_encoder=False,
+            input_norm=renorm,
         )
         self.add_optimizer("actor", "actor")
-        twins = {name: settings.get(name) for name in ("critic1", "critic2")}
+        twins = {name: self.given_networks[name] for name in ("critic1", "critic2")}
         sizes = self.hidden_sizes if self.critic_hidden_sizes is None else self.critic_hidden_sizes
-        self.critics = self.add_critics(twins, targets=False, hidden_sizes=sizes, input_norm=renorm)
-        add_temperature(self, self._initial_alpha)
+        self.add_critics(twins, targets=False, hidden_sizes=sizes, input_norm=renorm)
+        add_temperature(self, self.initial_alpha)
 
     def q_values(self, obs: Tree, act: Tensor, *, target: bool = False) -> Tensor:
         """Q(s, a) of each critic, of shape (critics, rows)."""
@@ -82,17 +85,16 @@ class CrossQPolicy(SoftPolicy):
 
     def update(self, batch: Batch) -> Update:
         """One gradient step on `batch` for the critics, and on every `actor_every`-th call for the rest."""
-        replay = to_replay(self, batch, self.actions.from_env(batch.act), keep_bytes=True)
+        replay = to_replay(self, batch, self.actions.from_env(batch.act))
         lr, critic_lr = learning_rates(self)
-        metrics, td_errors = self.__learn_critics(
-            replay, gaussian_noise(self.rng, replay.act.shape), critic_lr
-        )
+        metrics, td_errors = self.learn_critics(replay, gaussian_noise(self.rng, replay.act.shape), critic_lr)
         if self.optimizers["critic"].steps % self.actor_every == 0:
-            metrics |= self.__learn_actor(replay.obs, gaussian_noise(self.rng, replay.act.shape), lr)
-        return Update(metrics | {"alpha": self.temperature}, td_errors)
+            metrics |= self.learn_actor(replay.obs, gaussian_noise(self.rng, replay.act.shape), lr)
+        return Update(metrics, td_errors)
 
     @compiled(numpy=True)
-    def __learn_critics(self, replay: Replay, noise: Tensor, critic_lr: float) -> Any:
+    def learn_critics(self, replay: Replay, noise: Tensor, critic_lr: float) -> Any:
+        """The metrics and TD errors of the critics' step."""
         # The actor rests in eval mode, so it draws the next action as it would act.
         with torch.no_grad():
             next_act, next_log_prob = self.sample_actions(replay.obs_next, noise)
@@ -107,19 +109,15 @@ class CrossQPolicy(SoftPolicy):
         td_target = replay.rew + replay.discount * next_value
         critic_loss = self.critic_loss(q, td_target, replay.weight)
         self.optimizers["critic"].minimize(critic_loss, critic_lr)
-        return {"critic_loss": critic_loss, "q": q.mean()}, (q - td_target).abs().mean(0)
+        metrics = {"critic_loss": critic_loss, "q": q.mean(), "alpha": self.temperature}
+        return metrics, (q - td_target).abs().mean(0)
 
     @compiled(numpy=True)
-    def __learn_actor(self, obs: Tree, noise: Tensor, lr: float) -> Any:
-        # The actor climbs the lower critic, which judges by its running statistics, plus its own entropy.
+    def learn_actor(self, obs: Tree, noise: Tensor, lr: float) -> Any:
+        """The actor climbs the lower critic, which uses its running statistics, plus its own entropy."""
         with training_mode(self.actor):
             act, log_prob = self.sample_actions(obs, noise)
         with self.critics.judging(self.actor):
             actor_loss = self.actor_loss(obs, act, log_prob)
         self.optimizers["actor"].minimize(actor_loss, lr)
-
-        # The temperature steers the entropy to its target.
-        entropy = -log_prob.mean()
-        if self.alpha == "auto":
-            self.optimizers["temperature"].minimize(self.alpha_loss(as_number(entropy)), lr)
-        return {"actor_loss": actor_loss, "entropy": entropy}
+        return {"actor_loss": actor_loss} | self.learn_temperature(log_prob, lr) | {"alpha": self.temperature}

@@ -22,16 +22,18 @@ from tianshou_like.learning import (
     TrainingDefaults,
     Update,
     add_temperature,
-    as_number,
     best_legal,
     choice_distribution,
     compiled,
     discrete_choices,
+    greedy_actions,
+    learning_rates,
     legal_actions,
     network_inputs,
     q_of_actions,
     setting,
     squared_td_loss,
+    temperature,
     temperature_loss,
     to_replay,
 )
@@ -49,12 +51,7 @@ class DiscreteSACPolicy(Policy):
     actor: nn.Module = setting(None, "A module from observations to one logit an action; None for an MLP.")
     critic1: nn.Module = setting(None, "A module from observations to one value an action; None for an MLP.")
     critic2: nn.Module = CommonSettings.twin
-    alpha: float | str = setting(
-        "auto",
-        'The temperature, which weighs entropy against reward; "auto" learns it.',
-        at_least=0,
-        choices=["auto"],
-    )
+    alpha: float | str = CommonSettings.alpha
     initial_alpha: float = setting(1.0, "Where a learned temperature starts.", above=0, fixed=True)
     target_entropy_ratio: float = setting(
         0.8,
@@ -64,9 +61,7 @@ class DiscreteSACPolicy(Policy):
         search={"low": 0.1, "high": 0.9},
     )
     lr = setting(1e-3, "The learning rate of the actor and the temperature.")
-    critic_lr: float | Schedule | None = setting(
-        None, "The critics' learning rate; None for `lr`.", at_least=0
-    )
+    critic_lr: float | Schedule | None = CommonSettings.critic_lr
     n_step: int = CommonSettings.n_step
     tau: float = CommonSettings.tau.changed(search={"low": 2e-3, "high": 0.05, "log": True})
     target_every: int = setting(1, "The updates between the targets' moves.", at_least=1)
@@ -79,17 +74,17 @@ class DiscreteSACPolicy(Policy):
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
         self.choices = discrete_choices(self)
-        self._n_action = int(self.choices.counts[0])
-        self.actor = self.network("actor", settings.get("actor"), self._n_action, trains_encoder=False)
+        self.n_action = self.choices.n_output
+        self.actor = self.network("actor", self.given_networks["actor"], self.n_action, trains_encoder=False)
         self.add_optimizer("actor", "actor")
-        twins = {name: settings.get(name) for name in ("critic1", "critic2")}
-        self._critics = Critics(self, twins, 0, out_size=self._n_action)
+        twins = {name: self.given_networks[name] for name in ("critic1", "critic2")}
+        self.critics = Critics(self, twins, 0, out_size=self.n_action)
         add_temperature(self, self.initial_alpha)
 
     @property
-    def temperature(self) -> float:
+    def temperature(self) -> Tensor:
         """The present value of alpha."""
-        return as_number(self.log_alpha.exp()) if self.alpha == "auto" else self.now(float(self.alpha))
+        return temperature(self.log_alpha, self.alpha)
 
     def act(
         self,
@@ -102,12 +97,12 @@ class DiscreteSACPolicy(Policy):
         """The likeliest legal action; with `rng`, a sample."""
         features = self.features(obs)
         mask = self.choices.check_mask(mask, len(features))
-        gumbel = None if rng is None else rng.gumbel(size=(len(features), self._n_action)).astype(np.float32)
-        index = self.__best(network_inputs(self, features, keep_bytes=True), mask, gumbel)
+        gumbel = None if rng is None else rng.gumbel(size=(len(features), self.n_action)).astype(np.float32)
+        index = self._best(network_inputs(self, features), mask, gumbel)
         return Action(self.choices.to_env(index))
 
     @compiled(numpy=True, per_row=True)
-    def __best(self, obs: Tree, mask: Tensor | None, gumbel: Tensor | None) -> Tensor:
+    def _best(self, obs: Tree, mask: Tensor | None, gumbel: Tensor | None) -> Tensor:
         with acting(self.actor):
             logits = self.greedy(obs)
         # The highest sum of a logit and Gumbel noise is a sample of the softmax.
@@ -115,41 +110,41 @@ class DiscreteSACPolicy(Policy):
 
     def greedy(self, obs: Tree) -> Tensor:
         """The actor's logits."""
-        return self.actor(obs).reshape(-1, self._n_action)
+        return self.actor(obs).reshape(-1, self.n_action)
 
     def q_values(self, obs: Tree, *, target: bool = False) -> Tensor:
         """Q(s, .) of each critic, or of each target critic, of shape (critics, rows, actions)."""
-        networks = self._critics.networks(target=target)
-        return torch.stack([net(obs).reshape(-1, self._n_action) for net in networks])
+        networks = self.critics.networks(target=target)
+        return torch.stack([net(obs).reshape(-1, self.n_action) for net in networks])
 
     def soft_value(self, obs: Tree, mask: Tensor | None, q: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's sum over legal actions of pi (min `q` - alpha log pi), and the entropy of its pi."""
-        (log_probs,) = log_softmaxes(self.greedy(obs), [self._n_action], mask)
+        (log_probs,) = log_softmaxes(self.greedy(obs), [self.n_action], mask)
         probs = log_probs.exp()
         entropy = -(probs * log_probs).sum(1)
         return (probs * q.amin(0)).sum(1) + self.temperature * entropy, entropy
 
     def update(self, batch: Batch) -> Update:
         """One gradient step on `batch` each for the critics, the actor and the temperature."""
-        replay = to_replay(self, batch, self.choices.from_env(batch.act).reshape(-1), keep_bytes=True)
+        replay = to_replay(self, batch, self.choices.from_env(batch.act).reshape(-1))
         mask = self.choices.check_mask(vars(batch).get("mask"), len(replay.rew))
         mask_next = self.choices.check_mask(vars(batch).get("mask_next"), len(replay.rew))
-        critic_lr = self.lr if self.critic_lr is None else self.critic_lr
-        metrics, td_errors = self.__learn(replay, mask, mask_next, self.now(self.lr), self.now(critic_lr))
+        metrics, td_errors = self.learn(replay, mask, mask_next, *learning_rates(self))
         if self.optimizers["critic"].steps % self.target_every == 0:
-            self.__move_targets(self.tau)
-        return Update(metrics | {"alpha": self.temperature}, td_errors)
+            self._move_targets(self.tau)
+        return Update(metrics, td_errors)
 
     @compiled(numpy=True)
-    def __learn(
+    def learn(
         self, replay: Replay, mask: Tensor | None, mask_next: Tensor | None, lr: float, critic_lr: float
     ) -> Any:
+        """The metrics and TD errors of one update."""
         # The critics move towards the soft Bellman target.
         with torch.no_grad():
             next_q = self.q_values(replay.obs_next, target=True)
             next_value, _ = self.soft_value(replay.obs_next, mask_next, next_q)
             td_target = replay.rew + replay.discount * next_value
-        with training_mode(*self._critics.networks()):
+        with training_mode(*self.critics.networks()):
             q = self.q_values(replay.obs).gather(2, replay.act[:, None].expand(2, -1, 1))[..., 0]
         critic_loss = squared_td_loss(q, td_target, replay.weight)
         self.optimizers["critic"].minimize(critic_loss, critic_lr)
@@ -165,16 +160,16 @@ class DiscreteSACPolicy(Policy):
         # The temperature steers the entropy to a share of the most that the legal actions allow.
         entropy = entropies.mean()
         if self.alpha == "auto":
-            most = math.log(self._n_action) if mask is None else mask.float().sum(1).clamp_min(1).log().mean()
+            most = math.log(self.n_action) if mask is None else mask.float().sum(1).clamp_min(1).log().mean()
             alpha_loss = temperature_loss(self.log_alpha, entropy, self.target_entropy_ratio * most)
             self.optimizers["temperature"].minimize(alpha_loss, lr)
 
         metrics = {"critic_loss": critic_loss, "q": q.mean(), "actor_loss": actor_loss, "entropy": entropy}
-        return metrics, (q - td_target).abs().mean(0)
+        return metrics | {"alpha": self.temperature}, (q - td_target).abs().mean(0)
 
     @compiled
-    def __move_targets(self, tau: float) -> None:
-        self._critics.move_targets(tau)
+    def _move_targets(self, tau: float) -> None:
+        self.critics.move_targets(tau)
 
     def predict_q(self, obs: Tree, act: Array | None = None) -> Array:
         """The lower critic's Q(s, a) for raw observations and the env's actions, or for every action."""
@@ -183,11 +178,9 @@ class DiscreteSACPolicy(Policy):
 
     def predict_value(self, obs: Tree) -> Array:
         """`predict_q` of the greedy action, among those that an observation's `action_mask` allows."""
-        greedy = type(self).act(self, obs, mask=legal_actions(self.choices, obs, None))
-        return self.predict_q(obs, greedy.act)
+        return self.predict_q(obs, greedy_actions(self, obs, legal_actions(self.choices, obs, None)))
 
     def predict_distribution(self, obs: Tree, *, mask: Array | None = None) -> Distribution:
         """The softmax over the env's legal actions, for a batch of raw observations."""
-        logits = torch.from_numpy(self.infer("actor", self.features(obs)))
-        legal = legal_actions(self.choices, obs, mask)
-        return choice_distribution(self.choices, logits, None if legal is None else torch.from_numpy(legal))
+        logits = self.infer("actor", self.features(obs))
+        return choice_distribution(self.choices, logits, legal_actions(self.choices, obs, mask))

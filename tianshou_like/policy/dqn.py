@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from tianshou_like.core.acting import Action
-from tianshou_like.core.tree import Array, Tree
+from tianshou_like.core.tree import Tree
 from tianshou_like.data import Batch
 from tianshou_like.learning import (
     QLearningPolicy,
@@ -16,14 +14,11 @@ from tianshou_like.learning import (
     Update,
     best_legal,
     compiled,
-    epsilon_greedy,
     huber_td_loss,
-    move_target,
-    network_inputs,
     setting,
     to_replay,
 )
-from tianshou_like.nets import acting, frozen_copy, training_mode
+from tianshou_like.nets import training_mode
 
 
 class DQNPolicy(QLearningPolicy):
@@ -46,45 +41,17 @@ class DQNPolicy(QLearningPolicy):
 
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
-        self._n_action = int(self.choices.counts[0])
-        self.q_net = self.network("q_net", settings.get("q_net"), self._n_action + self.dueling)
-        self.q_net_target = frozen_copy(self.q_net)
-        self.add_optimizer("Q", "q_net")
-
-    def act(
-        self,
-        obs: Tree,
-        *,
-        state: dict[str, Array] | None = None,
-        mask: Array | None = None,
-        rng: np.random.Generator | None = None,
-    ) -> Action:
-        """The legal action of highest value; with `rng`, any legal one with chance epsilon."""
-        features = self.features(obs)
-        mask = self.choices.check_mask(mask, len(features))
-        index = self.__best(network_inputs(self, features, keep_bytes=True), mask)
-        if rng is not None:
-            epsilon_greedy(index, self._n_action, mask, self.now(self.epsilon), rng)
-        return Action(self.choices.to_env(index))
-
-    @compiled(numpy=True, per_row=True)
-    def __best(self, obs: Tree, mask: Tensor | None) -> Tensor:
-        with acting(self.q_net):
-            return best_legal(self.q_values(self.q_net, obs), mask)[:, 0]
-
-    def greedy(self, obs: Tree) -> Tensor:
-        """Q(s, .)."""
-        return self.q_values(self.q_net, obs)
+        self.add_q_net(self.network("q_net", self.given_networks["q_net"], self.n_action + self.dueling))
 
     def q_values(self, net: nn.Module, obs: Tree) -> Tensor:
         """Q(s, .) according to `net`, a row for each row of `obs`."""
-        out = net(obs).reshape(-1, self._n_action + self.dueling)
+        out = net(obs).reshape(-1, self.n_action + self.dueling)
         return out[:, -1:] + out[:, :-1] - out[:, :-1].mean(1, keepdim=True) if self.dueling else out
 
     def target(self, replay: Replay, mask_next: Tensor | None) -> Tensor:
         """y = r + discount * Q_target(s', a') for each row of `replay`, with the best a' in `mask_next`."""
         next_q = self.q_values(self.q_net_target, replay.obs_next)
-        chooser = self.q_values(self.q_net, replay.obs_next) if self._double else next_q
+        chooser = self.q_values(self.q_net, replay.obs_next) if self.double else next_q
         return replay.rew + replay.discount * next_q.gather(1, best_legal(chooser, mask_next))[:, 0]
 
     def loss(self, q: Tensor, target: Tensor, weight: Tensor) -> Tensor:
@@ -93,15 +60,15 @@ class DQNPolicy(QLearningPolicy):
 
     def update(self, batch: Batch) -> Update:
         """One gradient step on `batch`, a sample of the buffer."""
-        replay = to_replay(self, batch, self.choices.from_env(batch.act).reshape(-1), keep_bytes=True)
+        replay = to_replay(self, batch, self.choices.from_env(batch.act).reshape(-1))
         mask_next = self.choices.check_mask(vars(batch).get("mask_next"), len(replay.rew))
-        loss, mean_q, td_errors = self.__learn(replay, mask_next, self.now(self.lr))
-        if self.optimizers["Q"].steps % self.target_every == 0:
-            self.__move_target(self.tau)
+        loss, mean_q, td_errors = self.learn(replay, mask_next, self.now(self.lr))
+        self.move_target_if_due()
         return Update({"loss": loss, "q": mean_q, "epsilon": self.now(self.epsilon)}, td_errors)
 
     @compiled(numpy=True)
-    def __learn(self, replay: Replay, mask_next: Tensor | None, lr: float) -> Any:
+    def learn(self, replay: Replay, mask_next: Tensor | None, lr: float) -> Any:
+        """The loss, the mean Q and the TD errors of one gradient step."""
         with torch.no_grad():
             td_target = self.target(replay, mask_next)
         with training_mode(self.q_net):
@@ -109,7 +76,3 @@ class DQNPolicy(QLearningPolicy):
         loss = self.loss(q, td_target, replay.weight)
         self.optimizers["Q"].minimize(loss, lr)
         return loss, q.mean(), (q - td_target).abs()
-
-    @compiled
-    def __move_target(self, tau: float) -> None:
-        move_target(self.q_net_target, self.q_net, tau)

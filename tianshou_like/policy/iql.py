@@ -63,12 +63,14 @@ class IQLPolicy(ContinuousPolicy):
 
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
-        self.actor = self.network("actor", settings.get("actor"), self.actions.size, trains_encoder=False)
+        self.actor = self.network(
+            "actor", self.given_networks["actor"], self.actions.size, trains_encoder=False
+        )
         self.log_std = nn.Parameter(torch.zeros(self.actions.size))
         self.add_optimizer("actor", "actor", "log_std")
-        self.value_net = self.network("value_net", settings.get("value_net"), 1, trains_encoder=False)
+        self.value_net = self.network("value_net", self.given_networks["value_net"], 1, trains_encoder=False)
         self.add_optimizer("value", "value_net")
-        self.__critics = self.add_critics({name: settings.get(name) for name in ("critic1", "critic2")})
+        self.add_critics({name: self.given_networks[name] for name in ("critic1", "critic2")})
 
     def act(
         self,
@@ -82,12 +84,12 @@ class IQLPolicy(ContinuousPolicy):
         features = self.features(obs)
         self.actions.check_mask(mask, len(features))
         noise = gaussian_noise(rng, (len(features), self.actions.size))
-        return Action(self.actions.to_env(self.__act(network_inputs(self, features, keep_bytes=True), noise)))
+        return Action(self.actions.cast(self._sample(network_inputs(self, features), noise)))
 
     @compiled(numpy=True, per_row=True)
-    def __act(self, obs: Tree, noise: Tensor) -> Tensor:
+    def _sample(self, obs: Tree, noise: Tensor) -> Tensor:
         with acting(self.actor):
-            return (self.greedy(obs) + self.log_std.clamp(*LOG_STD_RANGE).exp() * noise).float()
+            return self.actions.decode(self.greedy(obs) + self.log_std.clamp(*LOG_STD_RANGE).exp() * noise)
 
     def greedy(self, obs: Tree) -> Tensor:
         """The Gaussian's mean. Only this is squashed, so an action on a bound has a finite likelihood."""
@@ -105,11 +107,12 @@ class IQLPolicy(ContinuousPolicy):
 
     def update(self, batch: Batch) -> Update:
         """One gradient step on `batch` each for the value, the critics and the actor."""
-        replay = to_replay(self, batch, self.actions.from_env(batch.act), keep_bytes=True)
-        return Update(*self.__learn(replay, *learning_rates(self), self.tau))
+        replay = to_replay(self, batch, self.actions.from_env(batch.act))
+        return Update(*self.learn(replay, *learning_rates(self), self.tau))
 
     @compiled(numpy=True)
-    def __learn(self, replay: Replay, lr: float, critic_lr: float, tau: float) -> Any:
+    def learn(self, replay: Replay, lr: float, critic_lr: float, tau: float) -> Any:
+        """The metrics and TD errors of one update."""
         # All three losses see the value as it is before this update. It has no target network.
         with torch.no_grad():
             td_target = replay.rew + replay.discount * self.value_net(replay.obs_next).reshape(-1)
@@ -123,7 +126,7 @@ class IQLPolicy(ContinuousPolicy):
         self.optimizers["value"].minimize(value_loss, critic_lr)
 
         # The critics move towards the reward plus the next state's value.
-        with training_mode(*self.__critics.networks()):
+        with training_mode(*self.critics.networks()):
             q = self.q_values(replay.obs, replay.act)
         critic_loss = self.critic_loss(q, td_target, replay.weight)
         self.optimizers["critic"].minimize(critic_loss, critic_lr)
@@ -134,7 +137,7 @@ class IQLPolicy(ContinuousPolicy):
         actor_loss = self.actor_loss(log_prob, advantage.detach(), replay.weight)
         self.optimizers["actor"].minimize(actor_loss, lr)
 
-        self.__critics.move_targets(tau)
+        self.critics.move_targets(tau)
         losses = {"value_loss": value_loss, "critic_loss": critic_loss, "actor_loss": actor_loss}
         return losses | {"q": q.mean(), "value": value.mean()}, (q - td_target).abs().mean(0)
 

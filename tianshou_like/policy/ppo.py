@@ -87,16 +87,17 @@ class PPOPolicy(OnPolicy):
             if index == 0 or self.recompute_advantages:
                 rollout.estimate_advantages()
             for steps in rollout.minibatches(batch_size):
-                metrics, is_too_far = self.__learn(steps, lr, self.value_weight, entropy_weight, max_kl)
+                metrics, is_too_far = self.learn(steps, lr, self.value_weight, entropy_weight, max_kl)
                 if is_too_far:
                     return rollout.finish()
                 rollout.note(metrics)
         return rollout.finish()
 
     @compiled(numpy=True)
-    def __learn(
+    def learn(
         self, steps: Minibatch, lr: float, value_weight: float, entropy_weight: float, max_kl: float
     ) -> Any:
+        """The metrics of one minibatch, and whether its KL was too large for a step."""
         with training_mode(self.body, self.actor, self.critic):
             for_actor, for_critic = steps.through(self.body)
             log_prob, entropy = self.log_prob_and_entropy(for_actor, steps.sample, steps.mask)

@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from tianshou_like.core.acting import Action
-from tianshou_like.core.tree import Array, Tree
+from tianshou_like.core.tree import Tree
 from tianshou_like.data import Batch
 from tianshou_like.learning import (
     QLearningPolicy,
@@ -17,14 +15,11 @@ from tianshou_like.learning import (
     at_actions,
     best_legal,
     compiled,
-    epsilon_greedy,
-    move_target,
-    network_inputs,
     quantile_huber_loss,
     setting,
     to_replay,
 )
-from tianshou_like.nets import acting, frozen_copy, training_mode
+from tianshou_like.nets import training_mode
 
 
 class QRDQNPolicy(QLearningPolicy):
@@ -51,39 +46,11 @@ class QRDQNPolicy(QLearningPolicy):
 
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
-        self._n_action = int(self.choices.counts[0])
-        self.q_net = self.network("q_net", settings.get("q_net"), self._n_action * self.n_quantiles)
-        self.q_net_target = frozen_copy(self.q_net)
-        self.add_optimizer("Q", "q_net")
-
-    def act(
-        self,
-        obs: Tree,
-        *,
-        state: dict[str, Array] | None = None,
-        mask: Array | None = None,
-        rng: np.random.Generator | None = None,
-    ) -> Action:
-        """The legal action of highest mean quantile; with `rng`, any legal one with chance epsilon."""
-        features = self.features(obs)
-        mask = self.choices.check_mask(mask, len(features))
-        index = self.__best(network_inputs(self, features, keep_bytes=True), mask)
-        if rng is not None:
-            epsilon_greedy(index, self._n_action, mask, self.now(self.epsilon), rng)
-        return Action(self.choices.to_env(index))
-
-    @compiled(numpy=True, per_row=True)
-    def __best(self, obs: Tree, mask: Tensor | None) -> Tensor:
-        with acting(self.q_net):
-            return best_legal(self.q_values(self.q_net, obs), mask)[:, 0]
-
-    def greedy(self, obs: Tree) -> Tensor:
-        """Q(s, .)."""
-        return self.q_values(self.q_net, obs)
+        self.add_q_net(self.network("q_net", self.given_networks["q_net"], self.n_action * self.n_quantiles))
 
     def quantiles(self, net: nn.Module, obs: Tree) -> Tensor:
         """theta(s, .) according to `net`, of shape (rows, actions, quantiles). They are never sorted."""
-        return net(obs).reshape(-1, self._n_action, self.n_quantiles)
+        return net(obs).reshape(-1, self.n_action, self.n_quantiles)
 
     def q_values(self, net: nn.Module, obs: Tree) -> Tensor:
         """Q(s, .) according to `net`: the mean of each action's quantiles."""
@@ -92,7 +59,7 @@ class QRDQNPolicy(QLearningPolicy):
     def target(self, replay: Replay, mask_next: Tensor | None) -> Tensor:
         """y_j = r + discount * theta_target_j(s', a'), with the best a' in `mask_next`; a row of j a step."""
         next_quantiles = self.quantiles(self.q_net_target, replay.obs_next)
-        chooser = self.q_values(self.q_net, replay.obs_next) if self._double else next_quantiles.mean(2)
+        chooser = self.q_values(self.q_net, replay.obs_next) if self.double else next_quantiles.mean(2)
         next_return = at_actions(next_quantiles, best_legal(chooser, mask_next))
         return replay.rew[:, None] + replay.discount[:, None] * next_return
 
@@ -102,15 +69,15 @@ class QRDQNPolicy(QLearningPolicy):
 
     def update(self, batch: Batch) -> Update:
         """One gradient step on `batch`, a sample of the buffer."""
-        replay = to_replay(self, batch, self.choices.from_env(batch.act).reshape(-1), keep_bytes=True)
+        replay = to_replay(self, batch, self.choices.from_env(batch.act).reshape(-1))
         mask_next = self.choices.check_mask(vars(batch).get("mask_next"), len(replay.rew))
-        loss, mean_q, td_errors = self.__learn(replay, mask_next, self.now(self.lr))
-        if self.optimizers["Q"].steps % self.target_every == 0:
-            self.__move_target(self.tau)
+        loss, mean_q, td_errors = self.learn(replay, mask_next, self.now(self.lr))
+        self.move_target_if_due()
         return Update({"loss": loss, "q": mean_q, "epsilon": self.now(self.epsilon)}, td_errors)
 
     @compiled(numpy=True)
-    def __learn(self, replay: Replay, mask_next: Tensor | None, lr: float) -> Any:
+    def learn(self, replay: Replay, mask_next: Tensor | None, lr: float) -> Any:
+        """The loss, the mean Q and the TD errors of one gradient step."""
         with torch.no_grad():
             td_target = self.target(replay, mask_next)
         with training_mode(self.q_net):
@@ -119,7 +86,3 @@ class QRDQNPolicy(QLearningPolicy):
         self.optimizers["Q"].minimize(loss, lr)
         q = quantiles.mean(1)
         return loss, q.mean(), (q - td_target.mean(1)).abs()
-
-    @compiled
-    def __move_target(self, tau: float) -> None:
-        move_target(self.q_net_target, self.q_net, tau)

@@ -3,15 +3,13 @@
 import dataclasses
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from tianshou_like.core.acting import Action
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.schedule import Schedule
-from tianshou_like.core.tree import Array, Tree
+from tianshou_like.core.tree import Tree
 from tianshou_like.data import Batch
 from tianshou_like.learning import (
     QLearningPolicy,
@@ -20,15 +18,12 @@ from tianshou_like.learning import (
     at_actions,
     best_legal,
     compiled,
-    epsilon_greedy,
     gaussian_noise,
-    move_target,
-    network_inputs,
     project_onto_support,
     setting,
     to_replay,
 )
-from tianshou_like.nets import acting, frozen_copy, make_noisy, noise_size, perturbed, training_mode
+from tianshou_like.nets import make_noisy, noise_size, perturbed, training_mode
 
 _SIGMA = 0.5
 _SUPPORT: dict[str, Any] = {"fixed": True, "must_match": True}
@@ -81,50 +76,22 @@ class RainbowPolicy(QLearningPolicy):
             raise UsageError("noisy_sigma needs noisy=True")
         if self.epsilon is None:
             self.epsilon = 0.0 if self.noisy else Schedule(1.0, 0.05, 10_000)
-        self._n_action = int(self.choices.counts[0])
+        net = self.network(
+            "q_net", self.given_networks["q_net"], (self.n_action + self.dueling) * self.n_atoms
+        )
+        self.add_q_net(make_noisy(net, sigma=self.noisy_sigma) if self.noisy else net)
+        self.noise_size = noise_size(self.q_net) if self.noisy else 0
+        if self.noisy and not self.noise_size:
+            raise UsageError("noisy needs a trainable nn.Linear in q_net; add one, or set noisy=False")
         atoms = torch.linspace(self.v_min, self.v_max, self.n_atoms)
         self.register_buffer("support", atoms, persistent=False)
-        net = self.network("q_net", settings.get("q_net"), (self._n_action + self.dueling) * self.n_atoms)
-        self.q_net = make_noisy(net, sigma=self.noisy_sigma) if self.noisy else net
-        self._noise_size = noise_size(self.q_net) if self.noisy else 0
-        if self.noisy and not self._noise_size:
-            raise UsageError("noisy needs a trainable nn.Linear in q_net; add one, or set noisy=False")
-        self.q_net_target = frozen_copy(self.q_net)
-        self.add_optimizer("Q", "q_net")
-
-    def act(
-        self,
-        obs: Tree,
-        *,
-        state: dict[str, Array] | None = None,
-        mask: Array | None = None,
-        rng: np.random.Generator | None = None,
-    ) -> Action:
-        """The legal action of highest mean; with `rng`, under fresh noise for each row, and epsilon."""
-        features = self.features(obs)
-        mask = self.choices.check_mask(mask, len(features))
-        is_noisy = rng is not None and self.noisy
-        noise = gaussian_noise(rng, (len(features), self._noise_size)) if is_noisy else None
-        index = self.__best(network_inputs(self, features, keep_bytes=True), mask, noise)
-        if rng is not None:
-            epsilon_greedy(index, self._n_action, mask, self.now(self.epsilon), rng)
-        return Action(self.choices.to_env(index))
-
-    @compiled(numpy=True, per_row=True)
-    def __best(self, obs: Tree, mask: Tensor | None, noise: Tensor | None) -> Tensor:
-        with acting(self.q_net), perturbed(self.q_net, noise):
-            return best_legal(self.q_values(self.q_net, obs), mask)[:, 0]
-
-    def greedy(self, obs: Tree) -> Tensor:
-        """Q(s, .), without noise."""
-        return self.q_values(self.q_net, obs)
 
     def logits(self, net: nn.Module, obs: Tree) -> Tensor:
         """The logits of the atoms according to `net`, of shape (rows, actions, atoms)."""
-        out = net(obs).reshape(-1, self._n_action + self.dueling, self.n_atoms)
+        out = net(obs).reshape(-1, self.n_action + self.dueling, self.n_atoms)
         if not self.dueling:
             return out
-        advantage, value = out.split([self._n_action, 1], 1)
+        advantage, value = out.split([self.n_action, 1], 1)
         return advantage + (value - advantage.mean(1, keepdim=True))
 
     def q_values(self, net: nn.Module, obs: Tree) -> Tensor:
@@ -134,7 +101,7 @@ class RainbowPolicy(QLearningPolicy):
     def target(self, replay: Replay, mask_next: Tensor | None) -> Tensor:
         """The atoms' probabilities for r + discount * Z_target(s', a'), with the best a' in `mask_next`."""
         next_probs = self.logits(self.q_net_target, replay.obs_next).softmax(2)
-        if self._double:
+        if self.double:
             chooser = self.q_values(self.q_net, replay.obs_next)
         else:
             chooser = (next_probs * self.support).sum(2)
@@ -144,16 +111,16 @@ class RainbowPolicy(QLearningPolicy):
 
     def update(self, batch: Batch) -> Update:
         """One gradient step on `batch`. Each row's priority is its cross-entropy, before its weight."""
-        replay = to_replay(self, batch, self.choices.from_env(batch.act).reshape(-1), keep_bytes=True)
+        replay = to_replay(self, batch, self.choices.from_env(batch.act).reshape(-1))
         mask_next = self.choices.check_mask(vars(batch).get("mask_next"), len(replay.rew))
-        noise = gaussian_noise(self.rng, (3, self._noise_size)) if self.noisy else None
-        metrics, priorities = self.__learn(replay, mask_next, noise, self.now(self.lr))
-        if self.optimizers["Q"].steps % self.target_every == 0:
-            self.__move_target(self.tau)
+        noise = gaussian_noise(self.rng, (3, self.noise_size)) if self.noisy else None
+        metrics, priorities = self.learn(replay, mask_next, noise, self.now(self.lr))
+        self.move_target_if_due()
         return Update(metrics | {"epsilon": self.now(self.epsilon)}, priorities)
 
     @compiled(numpy=True)
-    def __learn(self, replay: Replay, mask_next: Tensor | None, noise: Tensor | None, lr: float) -> Any:
+    def learn(self, replay: Replay, mask_next: Tensor | None, noise: Tensor | None, lr: float) -> Any:
+        """The metrics and priorities of one gradient step."""
         # The choice of a', its score and the estimate each have a draw of the weights of their own.
         for_choice, for_target, for_estimate = (None, None, None) if noise is None else noise.unbind()
         with torch.no_grad(), perturbed(self.q_net, for_choice), perturbed(self.q_net_target, for_target):
@@ -167,7 +134,3 @@ class RainbowPolicy(QLearningPolicy):
         q = (log_probs.exp().mean(0) * self.support).sum()
         edge_mass = (target_probs[:, 0] + target_probs[:, -1]).mean()
         return {"loss": loss, "q": q, "edge_mass": edge_mass}, cross_entropy
-
-    @compiled
-    def __move_target(self, tau: float) -> None:
-        move_target(self.q_net_target, self.q_net, tau)

@@ -7,27 +7,23 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from tianshou_like.core.acting import Action
-from tianshou_like.core.schedule import Schedule
-from tianshou_like.core.tree import Array, Tree
+from tianshou_like.core.tree import Tree
 from tianshou_like.data import Batch
 from tianshou_like.learning import (
     CommonSettings,
-    ContinuousPolicy,
+    DeterministicPolicy,
     Replay,
     Update,
     compiled,
     learning_rates,
     move_target,
-    noise_columns,
-    noisy_action,
     setting,
     to_replay,
 )
-from tianshou_like.nets import frozen_copy, training_mode
+from tianshou_like.nets import training_mode
 
 
-class TD3Policy(ContinuousPolicy):
+class TD3Policy(DeterministicPolicy):
     """A deterministic actor with three guards against overestimation: twin critics, smoothing and delay.
 
     Args:
@@ -35,12 +31,8 @@ class TD3Policy(ContinuousPolicy):
         action_space: That of one env.
     """
 
-    actor: nn.Module = CommonSettings.actor
     critic1: nn.Module = CommonSettings.critic
     critic2: nn.Module = CommonSettings.twin
-    noise: str = CommonSettings.noise
-    noise_std: float | Schedule = CommonSettings.noise_std
-    noise_theta: float = CommonSettings.noise_theta
     target_noise: float = CommonSettings.target_noise
     target_noise_clip: float = CommonSettings.target_noise_clip
     actor_every: int = setting(
@@ -51,53 +43,28 @@ class TD3Policy(ContinuousPolicy):
 
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
-        self.state_columns = noise_columns(self.noise, self.actions.size)
-        self.actor = self.network("actor", settings.get("actor"), self.actions.size, trains_encoder=False)
-        self.actor_target = frozen_copy(self.actor)
-        self.add_optimizer("actor", "actor")
-        twins = {name: settings.get(name) for name in ("critic1", "critic2")}
-        self.__critics = ContinuousPolicy.add_critics(self, twins)
-
-    def act(
-        self,
-        obs: Tree,
-        *,
-        state: dict[str, Array] | None = None,
-        mask: Array | None = None,
-        rng: np.random.Generator | None = None,
-    ) -> Action:
-        """The actor's action; with `rng`, plus noise."""
-        return noisy_action(self, obs, state, mask, rng)
-
-    def greedy(self, obs: Tree) -> Tensor:
-        """The actor's action."""
-        return self.actor(obs).tanh()
-
-    def target_value(self, obs: Tree, noise: Tensor) -> Tensor:
-        """The smaller target Q of the target actor's action plus `noise`."""
-        act = (self.actor_target(obs).reshape(noise.shape).tanh() + noise).clamp(-1, 1)
-        return self.q_values(obs, act, target=True).amin(0)
+        twins = {name: self.given_networks[name] for name in ("critic1", "critic2")}
+        self.add_critics(twins)
 
     def actor_loss(self, obs: Tree) -> Tensor:
         """Minus the first critic's mean value of the actor's actions."""
-        act = self.actor(obs).reshape(-1, self.actions.size).tanh()
-        return -self.critic1(obs, act).mean()
+        return -self.critic1(obs, self.greedy(obs)).mean()
 
     def update(self, batch: Batch) -> Update:
         """One gradient step on `batch` for the critics, and on every `actor_every`-th call for the actor."""
-        replay = to_replay(self, batch, self.actions.from_env(batch.act), keep_bytes=True)
+        replay = to_replay(self, batch, self.actions.from_env(batch.act))
         noise = self.target_noise * self.rng.standard_normal(replay.act.shape, np.float32)
         noise = noise.clip(-self.target_noise_clip, self.target_noise_clip)
         lr, critic_lr = learning_rates(self)
-        metrics, td_errors = self.__learn_critics(replay, noise, critic_lr)
+        metrics, td_errors = self.learn_critics(replay, noise, critic_lr)
         if self.optimizers["critic"].steps % self.actor_every == 0:
-            metrics["actor_loss"] = self.__learn_actor(replay.obs, lr, self.tau)
+            metrics["actor_loss"] = self.learn_actor(replay.obs, lr, self.tau)
         return Update(metrics, td_errors)
 
     @compiled(numpy=True)
-    def __learn_critics(self, replay: Replay, noise: Tensor, critic_lr: float) -> Any:
+    def learn_critics(self, replay: Replay, noise: Tensor, critic_lr: float) -> Any:
         """Both critics move towards the clipped double Q target of a smoothed action (algorithm 1)."""
-        critics = self.__critics
+        critics = self.critics
         with torch.no_grad():
             td_target = replay.rew + replay.discount * self.target_value(replay.obs_next, noise)
         with training_mode(*critics.networks()):
@@ -107,11 +74,11 @@ class TD3Policy(ContinuousPolicy):
         return {"critic_loss": critic_loss, "q": q.mean()}, (q - td_target).abs().mean(0)
 
     @compiled(numpy=True)
-    def __learn_actor(self, obs: Tree, lr: float, tau: float) -> Any:
+    def learn_actor(self, obs: Tree, lr: float, tau: float) -> Any:
         """The delayed step: the deterministic policy gradient, and then all targets."""
-        with training_mode(self.actor), self.__critics.judging(self.actor):
+        with training_mode(self.actor), self.critics.judging(self.actor):
             actor_loss = self.actor_loss(obs)
         self.optimizers["actor"].minimize(actor_loss, lr)
         move_target(self.actor_target, self.actor, tau)
-        self.__critics.move_targets(tau)
+        self.critics.move_targets(tau)
         return actor_loss

@@ -92,7 +92,7 @@ class TD7Policy(ContinuousPolicy, ReplayHooks):
         )
         self.add_optimizer("actor", "actor")
         self.actor_target = frozen_copy(self.actor)
-        self.critics = self.add_critics(2, build=self._new_critic)
+        self.add_critics(2, build=self._new_critic)
         self.checkpoint_actor = frozen_copy(self.actor)
         self.checkpoint_embeddings = frozen_copy(self.embeddings)
         # The extremes of all TD targets so far, and those that were known when the targets last moved.
@@ -118,15 +118,17 @@ class TD7Policy(ContinuousPolicy, ReplayHooks):
         """The checkpoint's action; with `rng`, the present actor's plus noise."""
         features = self.features(obs)
         self.actions.check_mask(mask, len(features))
-        unit = self.__act(network_inputs(self, features), rng is not None)
-        return Action(self.actions.to_env(unit + self.now(self.noise_std) * gaussian_noise(rng, unit.shape)))
+        noise = None
+        if rng is not None:
+            noise = self.now(self.noise_std) * gaussian_noise(rng, (len(features), self.actions.size))
+        return Action(self.actions.cast(self._choose(network_inputs(self, features), noise)))
 
     @compiled(numpy=True, per_row=True)
-    def __act(self, obs: Tree, is_exploring: bool) -> Tensor:
+    def _choose(self, obs: Tree, noise: Tensor | None) -> Tensor:
         with acting(self):
-            if is_exploring:
-                return self.actor(obs, self.fixed_embeddings.state(obs)).tanh().float()
-            return self.greedy(obs).float()
+            if noise is None:
+                return self.actions.decode(self.greedy(obs))
+            return self.actions.decode(self.actor(obs, self.fixed_embeddings.state(obs)).tanh() + noise)
 
     def greedy(self, obs: Tree) -> Tensor:
         """The checkpoint's action."""
@@ -148,16 +150,17 @@ class TD7Policy(ContinuousPolicy, ReplayHooks):
         noise = noise.clip(-self.target_noise_clip, self.target_noise_clip)
         count = self._updates() + 1
         with_actor = bool(count % self.actor_every == 0)
-        metrics, priorities = self.__learn(replay, noise, *learning_rates(self), with_actor)
+        metrics, priorities = self.learn(replay, noise, *learning_rates(self), with_actor)
         if count % self.target_every == 0:
             self._move_targets()
         self.judge.reopen()
-        if not (self.checkpoints and self.judge.has_best):  # as offline, where no episode is heard of
-            self.__take_checkpoint()
+        if not (self.checkpoints and self.judge.has_best):  # as offline, where no episode ends
+            self._take_checkpoint()
         return Update(metrics, priorities)
 
     @compiled(numpy=True)
-    def __learn(self, replay: Replay, noise: Tensor, lr: float, critic_lr: float, with_actor: bool) -> Any:
+    def learn(self, replay: Replay, noise: Tensor, lr: float, critic_lr: float, with_actor: bool) -> Any:
+        """The metrics and priorities of one update."""
         obs, act, obs_next = replay.obs, replay.act, replay.obs_next
         live, fixed, older = self.embeddings, self.fixed_embeddings, self.target_embeddings
 
@@ -208,7 +211,7 @@ class TD7Policy(ContinuousPolicy, ReplayHooks):
         self.value_range.copy_(self.seen_range)
 
     @compiled
-    def __take_checkpoint(self) -> None:
+    def _take_checkpoint(self) -> None:
         move_target(self.checkpoint_actor, self.actor, 1.0)
         move_target(self.checkpoint_embeddings, self.fixed_embeddings, 1.0)
 
@@ -216,7 +219,7 @@ class TD7Policy(ContinuousPolicy, ReplayHooks):
         """Take a checkpoint if the policy's worst episode is the best such so far."""
         n_episode = self.judge_episodes if self._updates() > self.judge_from else 1
         if self.checkpoints and self.judge.passes(returns, n_episode):
-            self.__take_checkpoint()
+            self._take_checkpoint()
 
     def holds_updates(self, held_steps: int) -> bool:
         """The policy stays as it is while it is judged."""

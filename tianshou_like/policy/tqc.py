@@ -11,11 +11,11 @@ from tianshou_like.core.errors import UsageError
 from tianshou_like.core.tree import Tree
 from tianshou_like.data import Batch
 from tianshou_like.learning import (
+    CommonSettings,
     Replay,
     SoftPolicy,
     Update,
     add_temperature,
-    as_number,
     compiled,
     critic_ensemble,
     gaussian_noise,
@@ -35,7 +35,7 @@ class TQCPolicy(SoftPolicy):
         action_space: That of one env.
     """
 
-    n_critics: int = setting(2, "How many critics there are.", at_least=1, fixed=True)
+    n_critics: int = CommonSettings.n_critics
     n_quantiles: int = setting(25, "The quantiles that each critic learns.", at_least=1, fixed=True)
     n_dropped: int = setting(
         2,
@@ -49,27 +49,32 @@ class TQCPolicy(SoftPolicy):
     critic1: nn.Module = setting(
         None, "A module from observations and actions in [-1, 1] to `n_quantiles` values; None for an MLP."
     )
-    critic2: nn.Module = setting(None, "Its separately built twin; with more critics, a factory of the rest.")
+    critic2: nn.Module = CommonSettings.further_critics
 
     edits_itself = False
 
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
-        self.__check_dropped()
-        self.actor = self.network("actor", settings.get("actor"), 2 * self.actions.size, trains_encoder=False)
+        self._apply_setting("n_dropped", self.n_dropped)
+        self.actor = self.network(
+            "actor", self.given_networks["actor"], 2 * self.actions.size, trains_encoder=False
+        )
         self.add_optimizer("actor", "actor")
         sizes = self.hidden_sizes if self.critic_hidden_sizes is None else self.critic_hidden_sizes
-        self.critics = self.add_critics(
-            critic_ensemble(self.n_critics, settings), out_size=self.n_quantiles, hidden_sizes=sizes
+        self.add_critics(
+            critic_ensemble(self.n_critics, self.given_networks),
+            out_size=self.n_quantiles,
+            hidden_sizes=sizes,
         )
-        add_temperature(self, self._initial_alpha)
+        add_temperature(self, self.initial_alpha)
 
-    def __check_dropped(self) -> None:
-        if self.n_dropped >= self.n_quantiles:
+    def _apply_setting(self, name: str, value: Any) -> None:
+        if name == "n_dropped" and value >= self.n_quantiles:
             raise UsageError(
                 f"n_dropped must be less than n_quantiles, {self.n_quantiles}, so that the target keeps "
-                f"some quantiles; got {self.n_dropped}"
+                f"some quantiles; got {value}"
             )
+        super()._apply_setting(name, value)
 
     def q_values(self, obs: Tree, act: Tensor, *, target: bool = False) -> Tensor:
         """The quantiles of each critic, or of each target critic, of shape (critics, rows, quantiles)."""
@@ -92,16 +97,15 @@ class TQCPolicy(SoftPolicy):
 
     def update(self, batch: Batch) -> Update:
         """One gradient step on `batch` each for the critics, the actor and the temperature."""
-        self.__check_dropped()  # it may have been assigned
-        replay = to_replay(self, batch, self.actions.from_env(batch.act), keep_bytes=True)
+        replay = to_replay(self, batch, self.actions.from_env(batch.act))
         noise_next, noise = gaussian_noise(self.rng, (2, *replay.act.shape))
-        metrics, td_errors = self.__learn(replay, noise_next, noise, *learning_rates(self), self.tau)
-        return Update(metrics | {"alpha": self.temperature}, td_errors)
+        return Update(*self.learn(replay, noise_next, noise, *learning_rates(self), self.tau))
 
     @compiled(numpy=True)
-    def __learn(
+    def learn(
         self, replay: Replay, noise_next: Tensor, noise: Tensor, lr: float, critic_lr: float, tau: float
     ) -> Any:
+        """The metrics and TD errors of one update."""
         # Every quantile of every critic moves towards the same truncated samples of the return.
         with torch.no_grad():
             next_value = self.target_value(replay.obs_next, noise_next)
@@ -118,12 +122,8 @@ class TQCPolicy(SoftPolicy):
             actor_loss = self.actor_loss(replay.obs, act, log_prob)
         self.optimizers["actor"].minimize(actor_loss, lr)
 
-        # The temperature steers the entropy to its target.
-        entropy = -log_prob.mean()
-        if self.alpha == "auto":
-            self.optimizers["temperature"].minimize(self.alpha_loss(as_number(entropy)), lr)
-
         self.critics.move_targets(tau)
         q = quantiles.mean(2)
-        metrics = {"critic_loss": critic_loss, "q": q.mean(), "actor_loss": actor_loss, "entropy": entropy}
+        metrics = {"critic_loss": critic_loss, "q": q.mean(), "actor_loss": actor_loss}
+        metrics |= self.learn_temperature(log_prob, lr) | {"alpha": self.temperature}
         return metrics, (q - td_target.mean(1)).abs().mean(0)

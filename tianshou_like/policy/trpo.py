@@ -55,7 +55,7 @@ class TRPOPolicy(OnPolicy):
     lr = setting(1e-3, "The critic's learning rate.")
     max_grad_norm = setting(None, "The largest norm of the critic's gradient; None for no clipping.")
     recurrent = setting(None, "Refused, as the recurrent cores have no second derivatives.")
-    recurrent_size = setting(None, withdrawn=True)
+    recurrent_size = setting(64, withdrawn=True)
     seq_len = setting(None, withdrawn=True)
 
     edits_itself = False
@@ -88,63 +88,63 @@ class TRPOPolicy(OnPolicy):
         rollout.estimate_advantages()
         steps = next(rollout.minibatches(len(batch)))
         some_steps = next(rollout.minibatches(math.ceil(len(batch) / self.cg_subsample)))
-        actor_metrics = self.__step_actor(steps, some_steps) if ActorWeights(self).parameters else {}
+        actor_metrics = self._step_actor(steps, some_steps) if ActorWeights(self).parameters else {}
         lr = self.now(self.lr)
         for _ in range(repeat):
             for steps in rollout.minibatches(batch_size):
-                rollout.note(self.__fit_critic(steps, lr, self.value_weight))
+                rollout.note(self._fit_critic(steps, lr, self.value_weight))
         fit = rollout.finish()
         return Update(actor_metrics | fit.metrics, None, 1 + fit.updates)
 
-    def __step_actor(self, steps: Minibatch, some_steps: Minibatch) -> dict[str, float]:
+    def _step_actor(self, steps: Minibatch, some_steps: Minibatch) -> dict[str, float]:
         """The natural gradient, scaled to the edge of the trust region, and a line search (appendix C)."""
         max_kl, entropy_weight = self.now(self.max_kl), self.now(self.entropy_weight)
-        start, old, old_loss, gradient, metrics = self.__linearize(steps, entropy_weight)
+        start, old, old_loss, gradient, metrics = self._linearize(steps, entropy_weight)
         if not (math.isfinite(old_loss) and np.isfinite(gradient).all()):
             raise DivergenceError(
                 "the actor's loss or gradient is not finite, so that step was not taken; "
                 "scale down the rewards or observations"
             )
-        fisher_times = partial(self.__fisher_times, some_steps, self.cg_damping)
+        fisher_times = partial(self._fisher_times, some_steps, self.cg_damping)
         direction, curvature = conjugate_gradient(fisher_times, -gradient, self.cg_steps)
         longest = math.sqrt(2 * max_kl / curvature) if curvature > 0 else 0.0
         for tries in range(self.line_search_steps):
             share = self.line_search_decay**tries
-            self.__move_to(start + share * longest * direction)
-            loss, kl, new_metrics = self.__judge(steps, old, entropy_weight)
+            self._move_to(start + share * longest * direction)
+            loss, kl, new_metrics = self._judge(steps, old, entropy_weight)
             if kl <= max_kl and loss < old_loss:
                 return new_metrics | {"kl": kl, "step_share": share}
-        self.__move_to(start)
+        self._move_to(start)
         return metrics | {"kl": 0.0, "step_share": 0.0}
 
     @compiled(numpy=True)
-    def __linearize(self, steps: Minibatch, entropy_weight: float) -> Any:
+    def _linearize(self, steps: Minibatch, entropy_weight: float) -> Any:
         """The actor's weights and distributions as they are, and its loss with the gradient."""
-        weights, obs = ActorWeights(self), self.__actor_inputs(steps)
-        loss, metrics = self.__actor_loss(obs, steps, entropy_weight)
-        return weights.get(), self.__distributions(obs), loss, weights.gradient(loss), metrics
+        weights, obs = ActorWeights(self), self._actor_inputs(steps)
+        loss, metrics = self._actor_loss(obs, steps, entropy_weight)
+        return weights.get(), self._distributions(obs), loss, weights.gradient(loss), metrics
 
     @compiled(numpy=True)
-    def __fisher_times(self, steps: Minibatch, damping: float, vector: Tensor) -> Any:
+    def _fisher_times(self, steps: Minibatch, damping: float, vector: Tensor) -> Any:
         """(F + damping I) v, where F is the Hessian of the mean KL divergence from the present actor."""
-        weights, new = ActorWeights(self), self.__distributions(self.__actor_inputs(steps))
-        kl = self.__mean_kl([part.detach() for part in new], new, steps.mask)
+        weights, new = ActorWeights(self), self._distributions(self._actor_inputs(steps))
+        kl = self._mean_kl([part.detach() for part in new], new, steps.mask)
         slope = (weights.gradient(kl, create_graph=True) * vector).sum()
         return weights.gradient(slope) + damping * vector
 
     @compiled
-    def __move_to(self, vector: Tensor) -> None:
+    def _move_to(self, vector: Tensor) -> None:
         ActorWeights(self).set(vector)
 
     @compiled(numpy=True)
-    def __judge(self, steps: Minibatch, old: list[Tensor], entropy_weight: float) -> Any:
+    def _judge(self, steps: Minibatch, old: list[Tensor], entropy_weight: float) -> Any:
         with torch.no_grad():
-            obs = self.__actor_inputs(steps)
-            loss, metrics = self.__actor_loss(obs, steps, entropy_weight)
-            return loss, self.__mean_kl(old, self.__distributions(obs), steps.mask), metrics
+            obs = self._actor_inputs(steps)
+            loss, metrics = self._actor_loss(obs, steps, entropy_weight)
+            return loss, self._mean_kl(old, self._distributions(obs), steps.mask), metrics
 
     @compiled(numpy=True)
-    def __fit_critic(self, steps: Minibatch, lr: float, value_weight: float) -> Any:
+    def _fit_critic(self, steps: Minibatch, lr: float, value_weight: float) -> Any:
         """The optimiser must not move the actor, or that would leave its trust region."""
         with training_mode(self.body, self.critic), ActorWeights(self).held():
             obs = steps.obs if self.body is None else self.body.encode(steps.obs, for_critic=True)
@@ -153,22 +153,22 @@ class TRPOPolicy(OnPolicy):
         grad_norm = self.optimizers["actor-critic"].minimize(value_weight * value_loss, lr)
         return {"value_loss": value_loss, "grad_norm": grad_norm}
 
-    def __actor_inputs(self, steps: Minibatch) -> Any:
+    def _actor_inputs(self, steps: Minibatch) -> Any:
         return steps.obs if self.body is None else self.body.encode(steps.obs)
 
-    def __actor_loss(self, obs: Any, steps: Minibatch, entropy_weight: float) -> tuple[Tensor, Any]:
+    def _actor_loss(self, obs: Any, steps: Minibatch, entropy_weight: float) -> tuple[Tensor, Any]:
         log_prob, entropy = self.log_prob_and_entropy(obs, steps.sample, steps.mask)
         advantage = standardized(steps.advantage) if self.normalize_advantages else steps.advantage
         policy_loss = self.policy_loss(log_prob, steps.old_log_prob, advantage)
         return policy_loss - entropy_weight * entropy, {"policy_loss": policy_loss, "entropy": entropy}
 
-    def __distributions(self, obs: Any) -> list[Tensor]:
+    def _distributions(self, obs: Any) -> list[Tensor]:
         """The means and the log standard deviation, or else the logits."""
         if isinstance(self.actions, BoxActions):
             return [self.actor(obs).reshape(-1, self.actions.size), self.log_std]
         return [self.actor(obs)]
 
-    def __mean_kl(self, old: list[Tensor], new: list[Tensor], mask: Tensor | None) -> Tensor:
+    def _mean_kl(self, old: list[Tensor], new: list[Tensor], mask: Tensor | None) -> Tensor:
         if isinstance(self.actions, BoxActions):
             return gaussian_kl(*old, *new).mean()
         return categorical_kl(old[0], new[0], self.actions.counts.tolist(), mask).mean()

@@ -20,8 +20,8 @@ from tianshou_like.core.imports import is_path, path_of
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.experiments.fast import AUTO, is_auto
 from tianshou_like.experiments.settings import algorithm_label, defaults, policy_class
-from tianshou_like.policy import Policy
-from tianshou_like.policy.registry import ALGORITHMS
+from tianshou_like.learning import Policy
+from tianshou_like.policy import ALGORITHMS
 from tianshou_like.studies.jobs import MOST_RUNS
 from tianshou_like.studies.text import read_text
 

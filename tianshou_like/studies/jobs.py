@@ -15,10 +15,10 @@ import torch
 
 from tianshou_like.core.errors import FileFormatError, UsageError, check_count
 from tianshou_like.core.files import write_text
+from tianshou_like.core.settings import is_data
 from tianshou_like.experiments.plugins import as_list
 from tianshou_like.experiments.runs import rehearse, resume, train
 from tianshou_like.experiments.settings import defaults, policy_class, resolve, unit_of
-from tianshou_like.learning.settings import is_data
 from tianshou_like.studies.text import folder_name, read_json, show
 from tianshou_like.training import Trainer
 from tianshou_like.training.logs import Unit

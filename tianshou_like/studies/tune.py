@@ -14,7 +14,7 @@ from tianshou_like.core.errors import UsageError, check_count, check_flag, check
 from tianshou_like.core.files import PathLike, write_text
 from tianshou_like.experiments.fast import settle_auto
 from tianshou_like.experiments.settings import algorithm_label, defaults, policy_class
-from tianshou_like.policy import Policy
+from tianshou_like.learning import Policy
 from tianshou_like.studies.config import as_plain, as_toml, read_config, split_algorithm
 from tianshou_like.studies.jobs import MOST_RUNS, Job
 from tianshou_like.studies.launcher import check_workers

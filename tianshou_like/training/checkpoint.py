@@ -17,8 +17,7 @@ from tianshou_like.core.settings import CUSTOM, differences, names_affecting
 from tianshou_like.core.state import State, read_state, write_state
 from tianshou_like.envs import EnvPool
 from tianshou_like.envs.team_pool import teams_of
-from tianshou_like.learning import files
-from tianshou_like.policy import Policy
+from tianshou_like.learning import Policy, files
 from tianshou_like.training import rundir
 from tianshou_like.training.callbacks import get_states, set_states
 from tianshou_like.training.logs import ENV_STEPS, Averages, CsvLog, Unit

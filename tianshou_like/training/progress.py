@@ -13,7 +13,7 @@ import torch
 from tqdm import tqdm
 
 from tianshou_like.core.errors import UsageError
-from tianshou_like.policy import Policy
+from tianshou_like.learning import Policy
 from tianshou_like.training.checkpoint import RunWriter, TrainerState
 from tianshou_like.training.logs import ENV_STEPS
 from tianshou_like.training.results import EvalRecord

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tianshou_like.core.errors import UsageError, require
-from tianshou_like.policy import Policy
+from tianshou_like.learning import Policy
 from tianshou_like.training.logs import ENV_STEPS, UPDATES, Unit
 from tianshou_like.training.rundir import RunDir
 

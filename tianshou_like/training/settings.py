@@ -12,11 +12,11 @@ from threadpoolctl import ThreadpoolController
 from tianshou_like.collect import Collector
 from tianshou_like.core.errors import UsageError, unknown
 from tianshou_like.core.schedule import Schedule
+from tianshou_like.core.settings import adjustable
 from tianshou_like.data import CachedReplayBuffer
 from tianshou_like.data.buffer import sampler_of
 from tianshou_like.envs import EnvPool
-from tianshou_like.learning.settings import adjustable
-from tianshou_like.policy import Policy
+from tianshou_like.learning import Policy
 from tianshou_like.training.logs import Unit
 
 ROLLOUT = 2048  # for an on-policy algorithm that has no default of its own

@@ -14,9 +14,8 @@ from tianshou_like.core.schedule import value_at
 from tianshou_like.core.seeding import derive_seed
 from tianshou_like.core.state import State
 from tianshou_like.data import CachedReplayBuffer, offline
-from tianshou_like.learning import ReplayHooks
-from tianshou_like.learning.standardizing import standardized_by
-from tianshou_like.policy import Policy, Update
+from tianshou_like.learning import Policy, ReplayHooks, Update
+from tianshou_like.learning.subclassing import standardized_by
 from tianshou_like.training.callbacks import hooked
 from tianshou_like.training.logs import ENV_STEPS, UPDATES
 from tianshou_like.training.settings import rollout_options

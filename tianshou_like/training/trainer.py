@@ -20,9 +20,7 @@ from tianshou_like.core.settings import declared, document_settings, init_settin
 from tianshou_like.data import CachedReplayBuffer
 from tianshou_like.envs import EnvPool
 from tianshou_like.envs.episodes import check_log_info
-from tianshou_like.learning import files
-from tianshou_like.learning.backend import left_alone
-from tianshou_like.policy import Policy
+from tianshou_like.learning import Policy, files
 from tianshou_like.training.callbacks import build_callbacks, build_loggers, hooked
 from tianshou_like.training.checkpoint import RunWriter, TrainerState, check_weights
 from tianshou_like.training.logs import ENV_STEPS, UPDATES, Averages
@@ -215,7 +213,7 @@ class Trainer:
         """
         with self.start(total_steps, total_updates=total_updates), self._turn():
             runs_user_code = self.callbacks or self.loggers or type(self) is not Trainer
-            with nullcontext() if runs_user_code else left_alone(self.policy):
+            with nullcontext() if runs_user_code else self.policy.check_staleness_once():
                 while self.step():
                     pass
             return self.finish()

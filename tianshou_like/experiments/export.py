@@ -1,4 +1,4 @@
-"""Tracing a policy's graph, checking the model against the policy, and writing it."""
+"""A policy as an ONNX model, with raw observations in and the env's actions out, checked as it is written."""
 
 import copy
 import io
@@ -6,23 +6,25 @@ import json
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from gymnasium.spaces import Dict
 from torch import Tensor, nn
 
 import tianshou_like
 from tianshou_like.collect.stepper import random_actions
 from tianshou_like.core.errors import UsageError, check_flag, require
 from tianshou_like.core.files import PathLike, replacing
-from tianshou_like.core.spaces import Leaf, assemble, space_to_json
+from tianshou_like.core.spaces import Leaf, assemble, leaves, space_to_json
 from tianshou_like.core.tree import Array
-from tianshou_like.experiments.export.graph import Graph, Port, input_name
-from tianshou_like.learning.actions import BoxActions, Choices
-from tianshou_like.policy import Policy
-
-__all__ = ["export_onnx"]
+from tianshou_like.envs.board import MASK
+from tianshou_like.learning import Policy
+from tianshou_like.learning.actions import BoxActions, Choices, action_codec
+from tianshou_like.learning.agent import first_state
+from tianshou_like.learning.observations import is_discrete
+from tianshou_like.learning.on_policy import OnPolicy
 
 OPSET = 17
 
@@ -59,6 +61,119 @@ def export_onnx(policy: Policy, path: PathLike, *, mask: bool = False, float32_i
         )
     with replacing(path) as temporary:
         temporary.write_bytes(model)
+
+
+class Port(NamedTuple):
+    """The layout of one row of an input or an output."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+def input_name(leaf: Leaf) -> str:
+    """Such as "obs", or "obs.arm.0" for obs["arm"][0]."""
+    return ".".join(map(str, ("obs", *leaf.path)))
+
+
+class Graph(nn.Module):
+    """A policy's greedy `act`, with its state, as a module that can be traced.
+
+    It takes the tensors named in `inputs`, and returns those named in `outputs`, all with a batch axis.
+
+    Args:
+        policy: A policy on the CPU.
+        mask: Whether there is an input "mask".
+        float32_inputs: Whether float64 observations come as float32.
+    """
+
+    def __init__(self, policy: Policy, *, mask: bool, float32_inputs: bool) -> None:
+        super().__init__()
+        _check_greedy(policy)
+        self.actions = action_codec(policy.action_space)
+        self.policy: Any = policy
+        self.leaves = leaves(policy.observation_space)
+        self.inputs = {input_name(leaf): Port(leaf.shape, leaf.dtype) for leaf in self.leaves}
+        for name, (shape, dtype) in self.inputs.items():
+            if float32_inputs and dtype == np.float64:
+                self.inputs[name] = Port(shape, np.dtype("float32"))
+        if len(self.inputs) < len(self.leaves):
+            raise UsageError(
+                "two keys of the observation space would give one input name; avoid dots in them"
+            )
+        space: Any = policy.action_space
+        if mask and not isinstance(self.actions, Choices):
+            raise UsageError(f"action masks need a Discrete, MultiDiscrete or MultiBinary space, not {space}")
+        if mask and isinstance(self.actions, Choices):
+            self.inputs["mask"] = Port((self.actions.n_output,), np.dtype(bool))
+        state = {}
+        if policy.frame_stack > 1:
+            state["state.started"] = Port((), np.dtype("float32"))
+            for leaf in self.leaves:
+                state[f"state.{input_name(leaf)}"] = Port(
+                    (policy.frame_stack - 1, *leaf.shape), _working(leaf)
+                )
+        if isinstance(policy, OnPolicy) and policy.recurrent:
+            state["state.memory"] = Port(policy.state_columns["actor_state"].shape, np.dtype("float32"))
+        self.inputs |= state
+        self.outputs = {"action": Port(space.shape, np.dtype(space.dtype))}
+        self.outputs |= {f"next_{name}": port for name, port in state.items()}
+        observed = policy.observation_space
+        in_obs = isinstance(self.actions, Choices) and isinstance(observed, Dict) and MASK in observed.spaces
+        self.mask_name = "mask" if mask else f"obs.{MASK}" if in_obs else None
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        given, results = dict(zip(self.inputs, tensors)), dict[str, Tensor]()
+        values = [given[input_name(leaf)].to(_in_torch(_working(leaf))) for leaf in self.leaves]
+        if self.policy.frame_stack > 1:
+            started = given["state.started"]
+            results["next_state.started"] = torch.ones_like(started)
+            for i, name in enumerate(map(input_name, self.leaves)):
+                frame = values[i].unsqueeze(1)  # it also pads the stack at the start of an episode
+                earlier = torch.where(
+                    started.reshape(-1, *[1] * (frame.ndim - 1)) > 0, given[f"state.{name}"], frame
+                )
+                values[i] = torch.cat([earlier, frame], 1)
+                results[f"next_state.{name}"] = values[i][:, 1:]
+        x = self.policy.inputs(values)
+        if isinstance(self.policy, OnPolicy) and (body := self.policy.body):
+            x = body.encode(x)
+            if self.policy.recurrent:
+                x, results["next_state.memory"] = _remember(body.actor_core, x, given["state.memory"])
+        mask = given[self.mask_name].bool().flatten(1) if self.mask_name else None
+        shape, dtype = self.outputs["action"]
+        act = self.actions.decode(self.policy.greedy(x), mask)
+        results["action"] = act.to(_in_torch(dtype)).reshape(-1, *shape)
+        return tuple(results[name] for name in self.outputs)
+
+
+def _remember(core: Any, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """One step of a `Recurrent`: its output and its next state."""
+    if core.kind == "gru":
+        h = core.rnn(x.unsqueeze(1), state.unsqueeze(0))[1][0]
+        return h, h.clone()
+    h, c = core.rnn(x.unsqueeze(1), tuple(state.unsqueeze(0).split(core.size, 2)))[1]
+    return h[0], torch.cat([h[0], c[0]], 1)
+
+
+def _check_greedy(policy: Policy) -> None:
+    """Refuse a policy in which NumPy code has a say in acting that `greedy` cannot know of."""
+    for cls in type(policy).__mro__:
+        if "greedy" in vars(cls):
+            return
+        for method in vars(cls).keys() & {"act", "features", "infer"}:
+            raise UsageError(
+                f"{type(policy).__name__} overrides {method}, which works on NumPy arrays and cannot be "
+                "exported; give the same class a method greedy(obs) in torch alone"
+            )
+
+
+def _working(leaf: Leaf) -> np.dtype[Any]:
+    """What a leaf is cast to first. Runtimes lack most operators for the other types."""
+    return np.dtype("int64" if is_discrete(leaf) else "float32")
+
+
+def _in_torch(dtype: np.dtype[Any]) -> torch.dtype:
+    return getattr(torch, dtype.name)
 
 
 def _copy(policy: Policy) -> Policy:
@@ -130,8 +245,8 @@ def _disagreement(model: bytes, graph: Graph, policy: Policy, *, rows: int) -> f
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     rng, feed, differing = np.random.default_rng(0), _zeros(graph.inputs, rows), []
-    state = {name: np.zeros((rows, *shape), dtype) for name, (shape, dtype) in policy.state_columns.items()}
-    scale = graph.actions.table[1] if isinstance(graph.actions, BoxActions) else 0  # half a Box's widths
+    state = first_state(policy, rows)
+    scale = graph.actions.radius if isinstance(graph.actions, BoxActions) else 0  # half a Box's widths
     for _ in range(128 // rows):
         for leaf in graph.leaves:
             feed[input_name(leaf)] = _observations(leaf, rows, rng).astype(
@@ -144,13 +259,13 @@ def _disagreement(model: bytes, graph: Graph, policy: Policy, *, rows: int) -> f
             legal[:, starts] |= ~np.logical_or.reduceat(legal, starts, 1)
             feed[name] = legal.astype(feed[name].dtype).reshape(feed[name].shape)
         obs = assemble(policy.observation_space, [feed[input_name(leaf)] for leaf in graph.leaves])
-        expected = policy.act(obs, state=state or None, mask=legal)
+        expected = policy.act(obs, state=state, mask=legal)
         got = dict(zip(graph.outputs, session.run(list(graph.outputs), feed)))
         ours, theirs = (act.reshape(rows, -1) for act in (got.pop("action"), expected.act))
         close = np.isclose(ours, theirs, 1e-3, 1e-3 * scale) if ours.dtype.kind == "f" else ours == theirs
         differing.append(~close)
         feed |= {name.removeprefix("next_"): array for name, array in got.items()}
-        state = expected.state or {}
+        state = expected.state
     return float(np.mean(differing))
 
 

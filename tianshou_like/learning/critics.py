@@ -1,4 +1,4 @@
-"""Parts of off-policy algorithms: target networks, an ensemble of critics, and a learned temperature."""
+"""Critics and their target networks, and the temperature that weighs entropy against their values."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -9,42 +9,31 @@ import torch
 from torch import Tensor, nn
 
 from tianshou_like.core.errors import UsageError
-from tianshou_like.core.recording import RECORDING
-from tianshou_like.core.tree import Tree
-from tianshou_like.learning.base import Policy
+from tianshou_like.core.tree import Tree, tree_map
+from tianshou_like.learning.policy import Policy
+from tianshou_like.nets.cnn import CNN, joined_features
+from tianshou_like.nets.mlp import Encoded
 from tianshou_like.nets.modules import frozen_copy
 
 
 def move_target(target: nn.Module, source: nn.Module, tau: float) -> None:
     """Move each parameter of `target` by `tau` towards that of `source` (Polyak), and copy the buffers."""
+    (parameters, buffers), (new_parameters, new_buffers) = _tensors(target), _tensors(source)
+    shapes = {name: new.shape for name, new in (new_parameters | new_buffers).items()}
+    for name, old in (parameters | buffers).items():
+        if shapes.get(name) != old.shape:
+            raise UsageError(
+                f"a network no longer has its target's {name} of shape {tuple(old.shape)}; edit both alike"
+            )
     with torch.no_grad():
-        for name, old in target.named_parameters():
-            old.lerp_(_counterpart(source, name, old), tau)
-        for name, buffer in target.named_buffers():
-            buffer.copy_(_counterpart(source, name, buffer))
+        for name, old in parameters.items():
+            old.lerp_(new_parameters[name], tau)
+        for name, old in buffers.items():
+            old.copy_(new_buffers[name])
 
 
-def _counterpart(source: nn.Module, name: str, old: Tensor) -> Tensor:
-    """The tensor that `source` computes with, also where its layer is pruned or parametrised."""
-    path, _, attribute = name.rpartition(".")
-    try:
-        layer = source.get_submodule(path)
-    except AttributeError:
-        layer = None
-    new = getattr(layer, attribute, None)
-    if new is not None and not isinstance(new, nn.Parameter) and hasattr(layer, f"{attribute}_mask"):
-        # Pruning refreshes the attribute only at the next forward pass.
-        new = getattr(layer, f"{attribute}_orig", new) * getattr(layer, f"{attribute}_mask")
-    if new is None or new.shape != old.shape:
-        raise UsageError(
-            f"a network no longer has its target's {name} of shape {tuple(old.shape)}; edit both alike"
-        )
-    return new
-
-
-def as_number(tensor: Tensor) -> Any:
-    """The float in a tensor of one element; while a compiled method is being recorded, a 0-d tensor."""
-    return tensor.detach().reshape(()) if RECORDING.get() else tensor.item()
+def _tensors(net: nn.Module) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    return dict(net.named_parameters()), dict(net.named_buffers())
 
 
 class Critics:
@@ -144,7 +133,46 @@ def _differentiable(core: nn.RNNBase) -> Iterator[None]:
         core.training, core.dropout = before
 
 
+def critic_ensemble(n_critics: int, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The first argument of `add_critics`: "critic1", "critic2" and so on, each with the user's code or None.
+
+    Args:
+        n_critics: How many there are.
+        given: The policy's `given_networks`. Critics after the second are built as its `critic2` is.
+    """
+    first, second = given.get("critic1"), given.get("critic2")
+    if n_critics == 1 and second is not None:
+        raise UsageError("critic2 was given with n_critics=1; leave one of the two out")
+    if n_critics > 2 and isinstance(second, nn.Module):
+        raise UsageError(
+            f"with n_critics={n_critics}, critic2 builds every critic after the first, "
+            "so it must be a factory of modules, such as a class, and not one module"
+        )
+    return {"critic1": first} | {f"critic{number}": second for number in range(2, n_critics + 1)}
+
+
+def q_of_many(critic: nn.Module, obs: Tree, actions: Tensor) -> Tensor:
+    """Q(s, a) of shape (count, rows), for `actions` of shape (count, rows, size).
+
+    An encoder or a default CNN sees each observation once, and only the layers behind it see every action.
+    """
+    if type(critic) is Encoded and critic.trains_encoder:
+        obs = critic.encoder(obs).flatten(1)
+        critic = critic.head
+    elif type(critic) is CNN and critic.head is not None:
+        obs = joined_features(critic, obs)
+        critic = critic.head
+    count, rows, _ = actions.shape
+    repeated = tree_map(lambda leaf: leaf.expand(count, *leaf.shape).flatten(0, 1), obs)
+    return critic(repeated, actions.flatten(0, 1)).reshape(count, rows)
+
+
 def add_temperature(policy: Policy, initial: float) -> None:
     """Give `policy` the parameter `log_alpha`, and an optimiser "temperature" for it."""
     policy.log_alpha = nn.Parameter(torch.tensor([math.log(initial)]))
     policy.add_optimizer("temperature", "log_alpha")
+
+
+def temperature(log_alpha: Tensor, alpha: float | str) -> Tensor:
+    """The present alpha as a 0-d tensor: the learned one for "auto", and otherwise the setting."""
+    return log_alpha.detach().exp()[0] if isinstance(alpha, str) else log_alpha.new_full((), alpha)
