@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.data.steps import assert_same, counting, make
-from tests.data.test_file import EVERYTHING, header, wrapped
+from tests.data.test_buffer_file import EVERYTHING, header, wrapped
 from tianshou_like.core import hdf5
 from tianshou_like.core.errors import FileFormatError
 from tianshou_like.core.files import blaming, running_user_code

@@ -9,7 +9,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
 from tests.data.steps import NUMBER, assert_same, counting, each_row_once, make, seen
-from tests.data.test_file import EVERYTHING, wrapped
+from tests.data.test_buffer_file import EVERYTHING, wrapped
 from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import DivergenceError, UsageError
 from tianshou_like.core.settings import declared
@@ -143,3 +143,44 @@ def test_after_an_error_no_reward_has_changed():
         assert_same(buffer.transitions(), wrapped().transitions())
     with pytest.raises(UsageError, match="must not change the buffer"):
         buffer.relabel_rewards(lambda rows: buffer.clear() or rows.rew)
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        lambda other: [other.transitions()],
+        lambda other: other.episodes(),
+        lambda other: [other.transitions()[:1], other.transitions()[1:]],
+    ],
+    ids=["whole", "episodes", "slices"],
+)
+def test_another_buffers_steps_do_not_continue_a_running_episode(parts, tmp_path):
+    first, other = make(num_envs=2), make()
+    first.add(counting(0, 1, rew=[1]))
+    first.add(counting(10, 11, env=1, rew=[1]))
+    other.add(counting(1, 4, rew=[100] * 3))  # it even starts from the observation that `first` reached
+    first = reloaded(first, tmp_path)
+    for part in parts(other):
+        first.add(part)
+    first.add(counting(11, 12, env=1, rew=[1]))
+    assert each_row_once(first, n_step=3, gamma=1.0).rew.tolist() == [1, 300, 200, 100, 2, 1]
+
+
+def test_refused_steps_of_another_buffer_cut_nothing():
+    first, other = make(), make(columns={"cost": Column()})
+    first.add(counting(0, 1))
+    other.add(counting(5, 6, cost=[1]))
+    with pytest.raises(UsageError, match="cost is not a field"):
+        first.add(other.transitions())
+    first.add(counting(1, 2))
+    assert first.transitions().last.tolist() == [False, True]
+
+
+def test_resizing_keeps_just_the_info_keys_that_are_given():
+    buffer = make(info_keys=["a", "b"])
+    buffer.add(counting(0, 1, info={"a": [1], "b": [2]}))
+    assert "info" not in buffer.resized(info_keys=[]).transitions()
+    np.testing.assert_equal(
+        buffer.resized(info_keys=["b", "c"]).transitions().info, {"b": [2], "c": [np.nan]}
+    )
+    np.testing.assert_equal(buffer.resized(5).transitions().info, {"a": [1], "b": [2]})

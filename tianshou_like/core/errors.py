@@ -91,6 +91,8 @@ def check_number(
     name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, above: bool = False
 ) -> float:
     """Return `value` as a float if it is finite and in [low, high], or in (low, high] with `above`."""
+    if type(value) is float and low < value <= high < math.inf:  # `sample` checks two numbers a call
+        return value
     if not (_is_number(value) and low <= value <= high) or (above and value == low):
         bounds = [f"{'above' if above else 'at least'} {low:g}"] if low > -math.inf else []
         bounds += [f"at most {high:g}"] if high < math.inf else []

@@ -4,8 +4,9 @@ import errno
 import glob
 import os
 import secrets
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias
 
@@ -32,13 +33,25 @@ def replacing(path: PathLike) -> Iterator[Path]:
     temporary = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
     try:
         with naming(path):
+            if target.exists():  # it may be private, so nobody else may read its replacement meanwhile
+                temporary.touch(0o600)
             yield temporary
             _sync(temporary, os.O_RDWR)
+            copy_permissions(target, temporary)
             os.replace(temporary, target)
     finally:
         temporary.unlink(missing_ok=True)
     if os.name == "posix":
         _sync(target.parent, os.O_RDONLY)
+
+
+def copy_permissions(old: Path, new: Path) -> None:
+    """Give `new` the group and the mode of `old`, if that exists and the system allows it."""
+    with suppress(OSError):
+        status = old.stat()
+        if status.st_gid != new.stat().st_gid:  # first, or the mode would apply to another group
+            os.chown(new, -1, status.st_gid)
+        new.chmod(stat.S_IMODE(status.st_mode))
 
 
 def write_text(path: PathLike, text: str) -> None:

@@ -7,6 +7,7 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from tianshou_like.core.tree import Array
 
 _PREFIX = "tianshou_like."
 _CHUNK_BYTES = 2**18
+_WRITING: ContextVar["_DeferredErrors | None"] = ContextVar("the file being written", default=None)
 
 
 @contextmanager
@@ -30,6 +32,7 @@ def create_file(path: PathLike, kind: str | None = None, version: int = 1) -> It
         _DeferredErrors(temporary, "w+") as raw,
         interrupts.postponed(raw.abandon),
     ):
+        token = _WRITING.set(raw)
         try:
             # HDF5 1.8's layout has checksums on groups, and 1.10's on the index of chunks too. But a file
             # begun in 1.10's stays unreadable if a program is killed while it has the file open to edit.
@@ -39,8 +42,16 @@ def create_file(path: PathLike, kind: str | None = None, version: int = 1) -> It
                     mark(file, kind, version)
                 yield file
         finally:
+            _WRITING.reset(token)
             if raw.error is not None:
                 raise OSError(raw.error.errno, raw.error.strerror, os.fspath(path))
+
+
+def stop_if_abandoned() -> None:
+    """End the block of `create_file` after Ctrl-C or a write error. A long save calls this between parts."""
+    raw = _WRITING.get()
+    if raw is not None and raw.error is not None:
+        raise raw.error
 
 
 @contextmanager
@@ -59,16 +70,18 @@ def open_file(path: PathLike, kind: str | None = None, version: int = 1) -> Iter
 
 
 def _open(path: Path) -> h5py.File:
-    # Some network file systems have no locks. But where this process has the file open already, HDF5
-    # insists on the same kind of locking, and offers no way to ask which that is.
+    # Where this process has the file open already, HDF5 insists on the same kind of locking, and offers no
+    # way to ask which that is. And some network file systems have no locks.
     errors = []
-    for locking in (False, "best-effort", True):
+    for locking in ("best-effort", True, False):
         try:
             return h5py.File(path, "r", locking=locking)
+        except BlockingIOError as error:
+            raise FileFormatError(f"{path} is still being written by another process") from error
         except OSError as error:
             errors.append(error)
-    if is_system_error(errors[0]):
-        raise errors[0]
+    if is_system_error(errors[-1]):
+        raise errors[-1]
     raise FileFormatError(f"{path} is cut off, damaged or still being written: {errors[0]}") from errors[0]
 
 
@@ -105,8 +118,13 @@ def check_mark(group: h5py.Group, kind: str, version: int) -> int:
     return stored
 
 
+def names(group: h5py.Group) -> list[str]:
+    """The names in `group`, without those that are not UTF-8. h5py gives these as bytes."""
+    return [name for name in group if isinstance(name, str)]
+
+
 def member(group: h5py.Group, name: str) -> Any:
-    """The group or dataset `name`, provided that its bytes lie in this very file."""
+    """The group or dataset `name`, provided that it is stored in this file itself."""
     node = group
     for part in name.split("/"):
         link = node.get(part, getlink=True) if isinstance(node, h5py.Group) else None
@@ -125,7 +143,7 @@ def dataset(group: h5py.Group, name: str) -> h5py.Dataset:
     node = member(group, name)
     if not isinstance(node, h5py.Dataset) or node.shape is None or node.dtype.kind not in "biuf":
         raise FileFormatError(f"{name!r} is not an array of numbers")
-    check_memory(repr(name), float(np.prod(node.shape, dtype=float)) * node.dtype.itemsize)
+    check_memory(repr(name), math.prod(node.shape) * node.dtype.itemsize)
     properties = node.id.get_create_plist()
     for code, *_ in map(properties.get_filter, range(properties.get_nfilters())):
         if not h5py.h5z.filter_avail(code):
@@ -134,6 +152,17 @@ def dataset(group: h5py.Group, name: str) -> h5py.Dataset:
                 "import the package that has it, such as hdf5plugin, first"
             )
     return node
+
+
+def check_written(dataset: h5py.Dataset) -> None:
+    """Refuse a dataset that was declared and not written, or not wholly. HDF5 would read it as zeros."""
+    if dataset.chunks:
+        n_chunks = math.prod(math.ceil(n / chunk) for n, chunk in zip(dataset.shape, dataset.chunks))
+        is_written = dataset.id.get_num_chunks() >= n_chunks
+    else:
+        is_written = dataset.id.get_storage_size() >= dataset.nbytes
+    if not is_written:
+        raise FileFormatError(f"{dataset.name!r} was declared, but all or part of it was never written")
 
 
 def create_dataset(

@@ -15,7 +15,7 @@ from tianshou_like.core.tree import Tree
 
 @dataclass(frozen=True)
 class Leaf:
-    """One array of a possibly nested space. `path` holds the keys and indices that lead to it."""
+    """One array of a possibly nested space. `path` leads to it, and `dtype` has the native byte order."""
 
     path: tuple[str | int, ...]
     space: Any
@@ -43,7 +43,7 @@ def leaves(space: Space[Any], path: tuple[str | int, ...] = ()) -> list[Leaf]:
     if isinstance(space, Tuple):
         return [leaf for i, child in enumerate(space.spaces) for leaf in leaves(child, (*path, i))]
     if isinstance(space, Box | Discrete | MultiDiscrete | MultiBinary):
-        return [Leaf(path, space, tuple(space.shape or ()), np.dtype(space.dtype))]
+        return [Leaf(path, space, tuple(space.shape or ()), np.dtype(space.dtype).newbyteorder("="))]
     raise UsageError(
         f"the space {space} is not supported; use Box, Discrete, MultiDiscrete, MultiBinary, "
         "or a Dict or Tuple of them"
@@ -79,7 +79,8 @@ def space_to_json(space: Space[Any]) -> dict[str, Any]:
         fields = {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()}
     else:
         fields = {"type": "MultiBinary", "n": np.asarray(leaf.space.n).tolist()}
-    return {**fields, "dtype": leaf.dtype.name}
+    dtype = np.dtype(space.dtype)
+    return {**fields, "dtype": dtype.name if dtype.isnative else dtype.str}
 
 
 MAX_SPACE_ELEMENTS = 2**27
@@ -110,15 +111,15 @@ def _count_elements(data: dict[str, Any]) -> int:
 def _build(data: dict[str, Any]) -> Space[Any]:
     kind = data["type"]
     if kind == "Dict":
-        return Dict([(key, _build(item)) for key, item in data["spaces"]])
+        return Dict([(tuple(k) if isinstance(k, list) else k, _build(item)) for k, item in data["spaces"]])
     if kind == "Tuple":
         return Tuple([_build(item) for item in data["spaces"]])
-    dtype = np.dtype(data["dtype"]).type
+    dtype = np.dtype(data["dtype"])
     if kind == "Box":
         shape = tuple(data["shape"])
         return Box(np.full(shape, data["low"], dtype), np.full(shape, data["high"], dtype), dtype=dtype)
     if kind == "Discrete":
-        options = {} if dtype is np.int64 else {"dtype": dtype}  # older Gymnasium has int64 alone
+        options = {} if dtype == np.int64 else {"dtype": dtype}  # older Gymnasium has int64 alone
         return Discrete(data["n"], start=data["start"], **options)
     if kind == "MultiDiscrete":
         return MultiDiscrete(data["nvec"], dtype=dtype, start=data["start"])

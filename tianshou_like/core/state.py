@@ -28,7 +28,7 @@ def write_state(group: h5py.Group, state: State) -> None:
         array = np.asarray(array, order="C")
         arrays.create_dataset(str(count), data=array)
         count += 1
-        return {"$array": count - 1, "crc32": _checksum(array)}
+        return {"$array": count - 1, "crc32": zlib.crc32(array)}
 
     hdf5.write_json(group, "state", to_outline(state, store))
 
@@ -43,8 +43,8 @@ def read_state(group: h5py.Group) -> State:
         left -= max(stored.nbytes, 1)
         if left < 0:
             raise FileFormatError("its arrays claim more bytes than the file holds")
-        array = np.asarray(stored[()])
-        if _checksum(array) != node["crc32"]:
+        array = stored[...]
+        if zlib.crc32(array) != node["crc32"]:
             raise FileFormatError(f"is damaged: array {node['$array']} fails its checksum")
         return array
 
@@ -86,7 +86,3 @@ def from_outline(node: Any, load: Callable[[Any], Any] | None = None) -> Any:
     if "$schedule" in node:
         return Schedule(**node["$schedule"])
     return {key.removeprefix("$"): from_outline(value, load) for key, value in node.items()}
-
-
-def _checksum(array: Any) -> int:
-    return zlib.crc32(array)

@@ -16,6 +16,9 @@ class Batch:
             Observations and rewards are raw, and `act` is what the env received.
     """
 
+    # Only in a buffer's `transitions()` and their slices: which rows begin a run of linked steps.
+    __slots__ = ("__dict__", "__weakref__", "_starts")
+
     obs: Tree
     act: Array
     rew: Array
@@ -26,6 +29,7 @@ class Batch:
 
     def __init__(self, /, **fields: Tree) -> None:
         self.__dict__ = fields
+        self._starts: Array | None = None
 
     if TYPE_CHECKING:
 
@@ -43,7 +47,10 @@ class Batch:
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str):
             return self.__dict__[index]
-        return Batch(**tree_map(lambda column: column[index], self.__dict__))
+        part = Batch(**tree_map(lambda column: column[index], self.__dict__))
+        if self._starts is not None:
+            part._starts = self._starts[index]
+        return part
 
     def __repr__(self) -> str:
         shapes = tree_map(lambda column: f"{np.asarray(column).dtype}{list(np.shape(column))}", self.__dict__)

@@ -207,7 +207,7 @@ class CachedReplayBuffer:
         Args:
             batch: Any number of rows, in time order for each env, with every column and `info` key that
                 the buffer declares. `env_id` may be left out for a single env. The episode is cut after
-                a row where the optional `last` is True.
+                a row where the optional `last` is True, and before a run from a buffer's `transitions()`.
         """
         if not isinstance(batch, Batch):
             raise UsageError(f"add takes a Batch, got a {type(batch).__name__}")
@@ -215,7 +215,7 @@ class CachedReplayBuffer:
             raise UsageError(
                 "the buffer has no spaces yet; give it observation_space and action_space, or a collector"
             )
-        self._storage.add(batch.__dict__)
+        self._storage.add(batch.__dict__, batch._starts)
 
     def cut(self, env_ids: npt.ArrayLike | None = None) -> None:
         """End running episodes without a flag, so that each env's next row starts a new one.
@@ -256,9 +256,9 @@ class CachedReplayBuffer:
             reward_clip: Clips each reward to [-reward_clip, reward_clip] before it is summed.
         """
         batch_size, n_step = check_count("batch_size", batch_size), check_count("n_step", n_step)
-        beta = _check_fraction("beta", beta)
+        beta = check_number("beta", beta, 0, 1)
         if gamma is not None:
-            gamma = _check_fraction("gamma", gamma)
+            gamma = check_number("gamma", gamma, 0, 1)
         elif n_step > 1:
             raise UsageError(f"n_step={n_step} needs gamma, to discount the rewards that it sums")
         clip = None if reward_clip is None else check_number("reward_clip", reward_clip, 0, above=True)
@@ -315,7 +315,9 @@ class CachedReplayBuffer:
         """Every step, by env and then time. The extra `last` marks rows whose successor does not follow."""
         if self._storage is None:
             return Batch()
-        return self._storage.steps(self._storage.rows())
+        steps = self._storage.steps(self._storage.rows())
+        steps._starts = np.roll(steps.last, 1)
+        return steps
 
     def episodes(self) -> list[Batch]:
         """`transitions()`, split after each `last`. A run of steps may lack its episode's start or end."""
@@ -331,13 +333,14 @@ class CachedReplayBuffer:
             size: Its `size`; by default this one's.
             num_envs: Its `num_envs`; by default this one's. Stored env ids are taken modulo this.
             **options: As for the constructor; by default this one's, except for `cache_size`. `columns`
-                and `info_keys` are added to those stored, and `frame_stack` cannot change.
+                are added to those stored, and `frame_stack` cannot change.
         """
         settings = settings_of(self) | {"cache_size": None} | options
         settings["size"] = self.size if size is None else size
         settings["num_envs"] = self.num_envs if num_envs is None else num_envs
         settings["columns"] = self.columns | check_columns(options.get("columns"))
-        settings["info_keys"] = self.info_keys | check_info_keys(options.get("info_keys"))
+        if settings["info_keys"] is None:
+            settings["info_keys"] = self.info_keys
         other = type(self)(**settings)
         other.env_spec_json = self.env_spec_json
         if self._storage is not None and other._storage is not None:
@@ -420,8 +423,3 @@ def storage_of(buffer: CachedReplayBuffer) -> Storage | None:
 def sampler_of(buffer: CachedReplayBuffer) -> Sampler | None:
     """The sampler that `buffer` uses."""
     return buffer.sampler
-
-
-def _check_fraction(name: str, value: Any) -> float:
-    # check_number alone would take a tenth of the time of a small sample.
-    return value if type(value) is float and 0 <= value <= 1 else check_number(name, value, 0, 1)

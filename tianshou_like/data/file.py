@@ -244,6 +244,7 @@ def _write_column(
         dataset = hdf5.create_dataset(group, name, shape, field.dtype, compression)
     digest, start = xxhash.xxh3_64(), 0
     for part in parts:
+        hdf5.stop_if_abandoned()
         digest.update(part.data)
         dataset[start : start + len(part)] = part
         start += len(part)
@@ -257,17 +258,17 @@ def _read_column(
     """Check a dataset of `n` rows of `field`, and read it into `array`. `parts` are as from `_chunks`."""
     dataset, shape = hdf5.dataset(group, name), (n, *field.shape)
     _require(
-        dataset.shape == shape and dataset.dtype == field.dtype,
+        dataset.shape == shape and dataset.dtype.newbyteorder("=") == field.dtype,
         f"{name!r} is {dataset.dtype}{list(dataset.shape)}, but should be {field.dtype}{list(shape)}",
     )
-    _require(not dataset.size or dataset.id.get_storage_size() > 0, f"{name!r} was never written")
+    hdf5.check_written(dataset)
     digest = xxhash.xxh3_64()
     for place, rows in parts:
         if isinstance(rows, slice) and field.nbytes:
             dataset.read_direct(array, place, rows)
         else:
             array[rows] = dataset[place]
-        digest.update(array[rows].data)
+        digest.update(array[rows].astype(dataset.dtype, copy=False).data)  # in the file's byte order
         if field.must_be_finite and field.dtype.kind == "f":
             _require(np.isfinite(array[rows]).all(), f"{field.name} holds a NaN or an infinity")
     # Files from before there were checksums lack the attribute.

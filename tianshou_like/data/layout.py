@@ -116,7 +116,7 @@ class Layout:
         self.fields.append(Field(path, shape, np.dtype(dtype)))
         return len(self.fields) - 1
 
-    def nest(self, values: list[Any]) -> dict[str, Tree]:
+    def nest(self, values: Sequence[Any]) -> dict[str, Tree]:
         """A batch's fields, from one value for each of `fields`."""
         if self._flat:
             return dict(zip(self.outline, values))

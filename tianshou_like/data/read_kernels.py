@@ -25,14 +25,8 @@ def draw_uniformly(state: Array, envs: Array, uniform: Array, rows: Array) -> No
     for i in range(len(rows)):
         row = min(int(uniform[i] * state[STORED]), state[STORED] - 1)
         if row >= state[IN_MAIN]:
-            low, high = 0, len(envs)
-            while high - low > 1:
-                middle = (low + high) >> 1
-                if envs[middle, r.OFFSET] <= row:
-                    low = middle
-                else:
-                    high = middle
-            row += state[SIZE] + low * state[CACHE_SIZE] - envs[low, r.OFFSET]
+            env = np.searchsorted(envs[:, r.OFFSET], row, side="right") - 1
+            row += state[SIZE] + env * state[CACHE_SIZE] - envs[env, r.OFFSET]
         rows[i] = row
 
 

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ _AT_LAST_STEP = ("obs_next", "terminated", "truncated", "mask_next", "life_lost"
 _CHUNK_BYTES = 2**20
 _MOST_PLANNED_ROWS = 1024
 _SMALL_BATCH_BYTES = 2**20
+_shape_and_dtype = attrgetter("shape", "dtype")
 
 
 class Storage:
@@ -90,18 +92,22 @@ class Storage:
         self.__dict__ = state
         self._adopt(self.layout, self.arrays, self.ring)
 
-    def add(self, given: dict[str, Tree]) -> None:
-        """Check the fields of a batch, and then store its rows."""
+    def add(self, given: dict[str, Tree], starts: Array | None = None) -> None:
+        """Check the fields of a batch, and store its rows. `starts` marks those that continue no episode."""
         values = self.layout.flatten(given, self.num_envs)
-        if not (self._kernel_checks_all and self._write(values)):
-            arrays = convert(self.layout.fields, values, self.frame_stack, self.ring.envs[:, r.STEPS])
-            written = self._write(arrays)
-            assert written, "the kernel refused rows that passed every check"
+        if starts is None and self._kernel_checks_all and self._write(values):
+            return
+        arrays = convert(self.layout.fields, values, self.frame_stack, self.ring.envs[:, r.STEPS])
+        if starts is not None:
+            env_ids, first_rows = np.unique(arrays[r.ENV_ID], return_index=True)
+            self.cut(env_ids[starts[first_rows]])
+        written = self._write(arrays)
+        assert written, "the kernel refused rows that passed every check"
 
     def _write(self, values: Sequence[Any]) -> bool:
         try:
             n = len(values[r.ENV_ID])
-            form = [value.shape for value in values], [value.dtype for value in values]
+            form = list(map(_shape_and_dtype, values))
             packed = b"".join(values)
         except (AttributeError, TypeError, ValueError):  # not all are contiguous arrays of numbers
             return False
@@ -206,7 +212,7 @@ class Storage:
         """Copy out one field of `rows`. Of a frame stack, that is the newest frame."""
         if column not in self.side:
             return self.arrays[column].take(rows, 0)
-        return self._frames_of([column], self._next_frames(rows))[0]
+        return self.frames(self._next_frames(rows), [column])[0]
 
     def draw(self, uniform: Array, beta: float | None) -> tuple[Array, dict[str, Array]]:
         """A row for each number in `uniform`, and its extras if it is drawn by priority, with a `beta`."""
@@ -283,7 +289,7 @@ class Storage:
         links = self.ring.links.take(rows, 0)
         return np.where(links[..., r.FINAL] == r.NONE, links[..., r.NEXT], links[..., r.FINAL])
 
-    def _gather_small(self, rows: Array, last_rows: Array) -> list[Array]:
+    def _gather_small(self, rows: Array, last_rows: Array) -> Sequence[Array]:
         """One allocation and one kernel call for all fields: here a call costs as much as the copying."""
         n, record = self._record
         if n != len(rows):
@@ -294,8 +300,7 @@ class Storage:
             self._record = n, record
         block = np.empty(record.itemsize, np.uint8)
         read_kernels.copy_rows(self.ring.columns, rows, last_rows, block)
-        views: Any = np.ndarray((), record, block)
-        return [views[name] for name in self.named]
+        return np.ndarray((), record, block).item()  # a view of each field
 
     def trace(self, newest: Array, depth: int) -> Array:
         """References to the `depth` frames that end with each of the references `newest`."""
@@ -305,15 +310,12 @@ class Storage:
         )
         return stacks
 
-    def frames(self, references: Array) -> list[Array]:
-        """Copy out frames: an array for each leaf of the observation."""
-        return self._frames_of(self.side, references)
-
-    def _frames_of(self, columns: Iterable[int], references: Array) -> list[Array]:
+    def frames(self, references: Array, columns: Iterable[int] = ()) -> list[Array]:
+        """Copy out frames: an array for each of these `columns` of the side table, or by default for all."""
         aside = np.nonzero(references < 0)
         slots = -2 - references[aside]
         leaves = []
-        for column in columns:
+        for column in columns or self.side:
             frames = self.arrays[column - self.frame_leaves].take(references, 0, mode="clip")
             if len(slots):
                 frames[aside] = self.arrays[column].take(slots, 0)

@@ -36,7 +36,7 @@ def read_dataset(path: PathLike, *, compact: bool) -> CachedReplayBuffer:
     if path.is_dir():
         path = find_minari_file(path)
     with hdf5.open_file(path) as file, blaming(path, usage_errors=True):
-        kind, names = hdf5.kind_of(file), set(file)
+        kind, names = hdf5.kind_of(file), hdf5.names(file)
         if kind == "checkpoint" and "buffer" not in names:
             raise FileFormatError(
                 "'buffer' is missing; an offline run's checkpoint only refers to its dataset"

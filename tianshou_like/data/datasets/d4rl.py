@@ -4,7 +4,7 @@ import h5py
 import numpy as np
 
 from tianshou_like.core import hdf5
-from tianshou_like.core.errors import FileFormatError
+from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.core.tree import Tree
 from tianshou_like.data.batch import Batch
 from tianshou_like.data.datasets.steps import Steps, as_flags, as_vector, load, open_tree, select
@@ -34,7 +34,7 @@ def read_d4rl(file: h5py.File) -> Steps:
         env_id=np.broadcast_to(np.int64(0), len(terminated)),
         last=np.zeros_like(terminated),
     )
-    doubts = [_doubt_about(file, name, rows) for name in file if name not in names]
+    doubts = [_doubt_about(file, name, rows) for name in hdf5.names(file) if name not in names]
     if "next_observations" in data:
         rows.obs_next = data["next_observations"]
     elif "create_mask" in file:  # a key that d3rlpy 1.1 dropped, as it changed the meaning of a row
@@ -77,13 +77,12 @@ def _from_arrivals(rows: Batch) -> Batch:
 
 def _doubt_about(file: h5py.File, name: str, rows: Batch) -> str | None:
     """A warning if the unknown key `name` could be marking episodes, or holding next observations."""
-    if not isinstance(file.get(name, getlink=True), h5py.HardLink):
-        return None
-    node = hdf5.member(file, name)
-    if not isinstance(node, h5py.Dataset) or node.shape is None or node.dtype.kind not in "biuf":
+    try:
+        node = hdf5.dataset(file, name)
+    except UsageError:  # it is not needed, so it need not be readable
         return None
     if node.shape in ((len(rows),), (len(rows), 1)):
-        values = hdf5.dataset(file, name)[()].ravel()
+        values = node[()].ravel()
         are_flags = np.array_equal(np.unique(values), [0, 1])
         if are_flags and not np.array_equal(values, rows.terminated | rows.truncated):
             return f"its flags {name!r} are not read; if they mark where episodes end, name them 'timeouts'"

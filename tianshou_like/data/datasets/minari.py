@@ -21,7 +21,7 @@ from gymnasium.spaces import Box, Dict, Tuple
 
 from tianshou_like.core import hdf5
 from tianshou_like.core.errors import FileFormatError, UsageError, check_memory, require
-from tianshou_like.core.files import PathLike, write_text
+from tianshou_like.core.files import PathLike, copy_permissions, write_text
 from tianshou_like.core.spaces import Leaf, assemble, leaves, space_from_json, space_to_json
 from tianshou_like.core.tree import Array, Tree, tree_leaves, tree_map
 from tianshou_like.data.batch import Batch
@@ -32,6 +32,7 @@ from tianshou_like.data.datasets.steps import (
     as_vector,
     follows,
     open_tree,
+    read_whole,
     to_buffer,
 )
 from tianshou_like.data.edits import check_contents
@@ -62,7 +63,8 @@ def read_minari(file: h5py.File, path: Path, *, store_obs_next: bool) -> CachedR
     if all(name in metadata for name in SPACES):
         first, second = (space_from_json(_from_minari(json.loads(metadata[name]))) for name in SPACES)
         spaces = first, second
-    names = sorted((x for x in file if re.fullmatch(r"episode_\d+", x)), key=lambda x: int(x.split("_")[1]))
+    names = [name for name in hdf5.names(file) if re.fullmatch(r"episode_\d+", name)]
+    names.sort(key=lambda name: int(name.removeprefix("episode_")))
     total = 0.0
 
     def claim(nbytes: float) -> None:
@@ -100,8 +102,9 @@ def _read_episode(
         if space is None:
             datasets = open_tree(group, key)
             claim(sum(dataset.nbytes for dataset in tree_leaves(datasets)))
-            return tree_map(lambda dataset: dataset[()], datasets)
-        return assemble(space, [_read_leaf(group, key, leaf, claim) for leaf in leaves(space)])
+            return tree_map(read_whole, datasets)
+        arrays = (_read_leaf(group, _leaf_name(key, space, leaf), leaf, claim) for leaf in leaves(space))
+        return assemble(space, arrays)
 
     obs, act = (read(key, space) for key, space in zip(("observations", "actions"), spaces or (None, None)))
     rew = as_vector("rewards", read("rewards"))
@@ -123,14 +126,13 @@ def _read_episode(
     }
 
 
-def _read_leaf(group: h5py.Group, root: str, leaf: Leaf, claim: Callable[[float], None]) -> Array:
-    name = _leaf_name(root, leaf)
+def _read_leaf(group: h5py.Group, name: str, leaf: Leaf, claim: Callable[[float], None]) -> Array:
     stored = hdf5.member(group, name)
     image = leaf.dtype == np.uint8 and len(leaf.shape) in (2, 3)
     if not (image and isinstance(stored, h5py.Dataset) and stored.ndim in (1, 2)):
         stored = hdf5.dataset(group, name)
         claim(stored.nbytes)
-        values = stored[()]
+        values = read_whole(stored)
         is_column = not leaf.shape and stored.shape[1:] == (1,)
         return values[:, 0] if is_column else values
     # An image with too few axes is a row of JPEG bytes.
@@ -145,18 +147,20 @@ def _read_leaf(group: h5py.Group, root: str, leaf: Leaf, claim: Callable[[float]
     return frames
 
 
-def _leaf_name(root: str, leaf: Leaf) -> str:
-    """Where an episode's group holds `leaf` of its observations or actions."""
-    return "/".join([root, *(key if isinstance(key, str) else f"_index_{key}" for key in leaf.path)])
+def _leaf_name(root: str, space: Any, leaf: Leaf) -> str:
+    """Where an episode's group holds `leaf` of `space`, which is that of its observations or actions."""
+    name = root
+    for key in leaf.path:
+        name += f"/_index_{key}" if isinstance(space, Tuple) else f"/{key}"
+        space = space[key]
+    return name
 
 
 def _from_minari(data: dict[str, Any]) -> dict[str, Any]:
     """Minari's description of a space in the form that `space_from_json` reads."""
     if data["type"] == "Dict":
-        return {
-            "type": "Dict",
-            "spaces": [[k, _from_minari(v)] for k, v in sorted(data["subspaces"].items())],
-        }
+        keys, items = data.get("keys", data["subspaces"]), map(_from_minari, data["subspaces"].values())
+        return {"type": "Dict", "spaces": list(zip(keys, items, strict=True))}
     if data["type"] == "Tuple":
         return {"type": "Tuple", "spaces": [_from_minari(item) for item in data["subspaces"]]}
     if data["type"] not in ("Box", "Discrete", "MultiDiscrete", "MultiBinary"):
@@ -193,17 +197,19 @@ def export_minari(
         dataset_id += "" if _DATASET_ID.fullmatch(dataset_id) else "-v0"
     if not (isinstance(dataset_id, str) and _DATASET_ID.fullmatch(dataset_id)):
         raise UsageError(f"dataset_id must look like 'name-v0' or 'namespace/name-v0', got {dataset_id!r}")
-    obs_leaves = leaves(buffer.observation_space)
-    for leaf in obs_leaves:
-        if any(isinstance(key, str) and ("/" in key or key in ("", ".")) for key in leaf.path):
+    for leaf in leaves(buffer.observation_space):
+        if any("/" in key or key in ("", ".") for key in map(str, leaf.path)):
             raise UsageError(f"Minari's format cannot hold a key like that of {leaf.name('obs')}")
     env_spec = buffer.env_spec_json if env is None else _spec_json(env, storage)
 
     temporary = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
     try:
+        temporary.mkdir(parents=True)
+        copy_permissions(target, temporary)
         with hdf5.create_file(temporary / "data" / _MAIN) as file:
             for number, episode in enumerate(_episodes(storage)):
-                _write_episode(file, number, episode, obs_leaves)
+                hdf5.stop_if_abandoned()
+                _write_episode(file, number, episode, buffer.observation_space)
         metadata = {
             "dataset_id": dataset_id,
             "minari_version": _MINARI_VERSION,
@@ -259,12 +265,12 @@ def _episodes(storage: Storage) -> Iterator[Batch]:
             yield steps[start:stop]
 
 
-def _write_episode(file: h5py.File, number: int, steps: Batch, obs_leaves: list[Leaf]) -> None:
+def _write_episode(file: h5py.File, number: int, steps: Batch, space: Space[Any]) -> None:
     group = file.create_group(f"episode_{number}")
     group.attrs.update(id=number, total_steps=len(steps))
-    for leaf in obs_leaves:
+    for leaf in leaves(space):
         frames = np.concatenate([leaf.pick(steps.obs), leaf.pick(steps.obs_next)[-1:]])
-        group[_leaf_name("observations", leaf)] = frames.astype(leaf.dtype, copy=False)
+        group[_leaf_name("observations", space, leaf)] = frames.astype(leaf.dtype, copy=False)
     group["actions"], group["rewards"] = steps.act, steps.rew.astype(np.float64)
     group["terminations"], group["truncations"] = steps.terminated, steps.truncated
     group.create_group("infos")
@@ -272,7 +278,8 @@ def _write_episode(file: h5py.File, number: int, steps: Batch, obs_leaves: list[
 
 def _to_minari(space: Space[Any]) -> dict[str, Any]:
     if isinstance(space, Dict):
-        return {"type": "Dict", "subspaces": {key: _to_minari(item) for key, item in space.spaces.items()}}
+        subspaces = {str(key): _to_minari(item) for key, item in space.spaces.items()}
+        return {"type": "Dict", "subspaces": subspaces, "keys": list(space)}  # Minari knows only text keys
     if isinstance(space, Tuple):
         return {"type": "Tuple", "subspaces": [_to_minari(item) for item in space.spaces]}
     bounds = {"low": space.low.tolist(), "high": space.high.tolist()} if isinstance(space, Box) else {}

@@ -108,13 +108,18 @@ def load(datasets: dict[str, Tree], *, unread: Collection[str] = ()) -> dict[str
         raise FileFormatError(f"its arrays differ in length: { {leaf.name: leaf.shape for leaf in leaves} }")
     check_memory("importing it", 2.0 * sum(leaf.nbytes for leaf in leaves))
 
-    def read(leaf: h5py.Dataset) -> Array:
-        return leaf[()]
-
     def defer(leaf: h5py.Dataset) -> Array | FileRows:
-        return FileRows(leaf) if math.prod(leaf.shape[1:]) > 1 else read(leaf)
+        hdf5.check_written(leaf)
+        return FileRows(leaf) if math.prod(leaf.shape[1:]) > 1 else leaf[()]
 
-    return {name: tree_map(defer if name in unread else read, tree) for name, tree in datasets.items()}
+    return {name: tree_map(defer if name in unread else read_whole, tree) for name, tree in datasets.items()}
+
+
+def read_whole(dataset: h5py.Dataset) -> Array:
+    """All of `dataset`. Only flags may be left unwritten, where they are False."""
+    if dataset.dtype != bool:
+        hdf5.check_written(dataset)
+    return dataset[()]
 
 
 def select(rows: Batch, chosen: Array) -> Batch:
