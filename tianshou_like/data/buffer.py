@@ -336,6 +336,7 @@ class CachedReplayBuffer:
                 are added to those stored, and `frame_stack` cannot change.
         """
         settings = settings_of(self) | {"cache_size": None} | options
+        sampler = settings.pop("sampler")  # a subclass may pass one of its own to the constructor
         settings["size"] = self.size if size is None else size
         settings["num_envs"] = self.num_envs if num_envs is None else num_envs
         settings["columns"] = self.columns | check_columns(options.get("columns"))
@@ -343,6 +344,7 @@ class CachedReplayBuffer:
             settings["info_keys"] = self.info_keys
         other = type(self)(**settings)
         other.env_spec_json = self.env_spec_json
+        other.sampler = sampler
         if self._storage is not None and other._storage is not None:
             other._storage.spaces_inferred = self._storage.spaces_inferred and "action_space" not in options
         if self._storage:
