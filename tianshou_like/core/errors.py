@@ -1,4 +1,4 @@
-"""The library's exceptions, and checks that word their errors alike."""
+"""The library's exceptions, and the checks of input that all parts share."""
 
 import difflib
 import importlib
@@ -48,7 +48,7 @@ def _nearest(name: str, choices: list[str]) -> str | None:
     by_letters = {"".join(_words(choice)): choice for choice in choices}
     if close := difflib.get_close_matches(letters, by_letters, n=1, cutoff=0.75):
         return by_letters[close[0]]
-    # One slip is too large a share of a short name for that.
+    # In a short name, one typo is already too much for difflib's cutoff.
     swapped = [choice for other, choice in by_letters.items() if sorted(other) == sorted(letters)]
     mistyped = [
         choice

@@ -61,7 +61,7 @@ def write_text(path: PathLike, text: str) -> None:
 
 
 def remove_leftovers(path: Path) -> None:
-    """Delete the temporary files of writers of `path` that were killed. No writer may be alive."""
+    """Delete the temporary files of writers of `path` that were killed. Call it only if none is running."""
     for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.tmp"):
         leftover.unlink(missing_ok=True)
 

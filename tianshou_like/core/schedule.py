@@ -53,5 +53,5 @@ def check_schedule(name: str, value: Any, low: float = 0.0, high: float = math.i
 
 
 def value_at(value: float | Schedule, env_steps: int) -> float:
-    """What a number or a schedule is worth after `env_steps` env steps."""
+    """The value of a number or a schedule after `env_steps` env steps."""
     return value(env_steps) if isinstance(value, Schedule) else value

@@ -15,7 +15,7 @@ def resolve_seed(seed: int | None) -> int:
 
 
 def derive_seed(seed: int, *keys: str | int) -> int:
-    """A 63-bit seed for the consumer that `keys` name. Unlike `seed + i`, it is shared by no two runs."""
+    """A 63-bit seed for the consumer that `keys` name. Unlike `seed + i`, no two runs share it."""
     path = tuple(zlib.crc32(key.encode()) if isinstance(key, str) else key for key in keys)
     return int(np.random.SeedSequence(seed, spawn_key=path).generate_state(1, np.uint64)[0] >> 1)
 

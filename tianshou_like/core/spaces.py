@@ -111,7 +111,9 @@ def _count_elements(data: dict[str, Any]) -> int:
 def _build(data: dict[str, Any]) -> Space[Any]:
     kind = data["type"]
     if kind == "Dict":
-        return Dict([(tuple(k) if isinstance(k, list) else k, _build(item)) for k, item in data["spaces"]])
+        # JSON turns a key that is a tuple into a list.
+        pairs: Any = [(tuple(k) if isinstance(k, list) else k, _build(item)) for k, item in data["spaces"]]
+        return Dict(pairs)
     if kind == "Tuple":
         return Tuple([_build(item) for item in data["spaces"]])
     dtype = np.dtype(data["dtype"])

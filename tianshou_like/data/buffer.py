@@ -245,7 +245,7 @@ class CachedReplayBuffer:
     ) -> Batch:
         """Draw rows with replacement. A prioritised buffer adds `weight`, `row_index` and `row_serial`.
 
-        With a `sampler`, the result is that one's.
+        If the buffer has a `sampler`, that one chooses and reads the rows.
 
         Args:
             batch_size: How many rows.
@@ -335,7 +335,7 @@ class CachedReplayBuffer:
             **options: As for the constructor; by default this one's, except for `cache_size`. `columns`
                 are added to those stored, and `frame_stack` cannot change.
         """
-        settings = settings_of(self) | {"cache_size": None} | options
+        settings: dict[str, Any] = settings_of(self) | {"cache_size": None} | options
         sampler = settings.pop("sampler")  # a subclass may pass one of its own to the constructor
         settings["size"] = self.size if size is None else size
         settings["num_envs"] = self.num_envs if num_envs is None else num_envs

@@ -73,7 +73,7 @@ def read_header(group: h5py.Group) -> dict[str, Any]:
 
 
 def read_steps(group: h5py.Group, header: dict[str, Any], storage: Storage) -> None:
-    """Fill an empty `storage` that was built from the header. Nothing in the file is taken on trust."""
+    """Fill an empty `storage` that was built from the header. Everything in the file is checked."""
     storage.spaces_inferred = bool(header["spaces_inferred"])
     if header["new_priority"] is not None:  # also if the buffer had `prioritized` switched off for now
         storage.keep_priorities()

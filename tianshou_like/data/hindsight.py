@@ -28,7 +28,7 @@ class Hindsight(Sampler):
         compute_terminated: Likewise, whether a step ends its episode. With None, steps keep their flags.
         strategy: Whose achieved goal a step gets. "future": its own or a later step's, "final": the last
             step's, "episode": any step's. Only the stored steps of its episode count.
-        share: The part of each batch that gets new goals. These rows come first.
+        share: The fraction of each batch that gets new goals. These rows come first.
     """
 
     def __init__(
@@ -82,7 +82,7 @@ class Hindsight(Sampler):
         raise unknown("hindsight strategy", self.strategy, STRATEGIES)
 
     def typical_obs(self, steps: Batch) -> Tree:
-        """Achieved goals stand in for the share of goals that is replaced, as the real ones may not vary."""
+        """Replace the same share of goals as samples do, since the stored goals may all be equal."""
         count = round(self.share * len(steps))
         steps.obs[DESIRED][:count] = steps.obs_next[ACHIEVED][:count]
         return steps.obs
@@ -122,7 +122,7 @@ class Hindsight(Sampler):
             return self._endings(view, rows, achieved, goals, info)
         (ended,) = (stored > terminated).nonzero()
         if len(ended):
-            # An ending that the step's own goal does not explain, such as a fall, comes under any goal.
+            # An ending that the step's own goal does not explain, such as a fall, stays under any goal.
             own_goals = view.take(rows[ended], "obs_next", DESIRED)
             own_info = {key: values[ended] for key, values in info.items()}
             is_explained = self._compute_terminated(achieved.take(ended, 0), own_goals, own_info)
@@ -196,7 +196,7 @@ class GoalFunction:
 
     def _probe(self, achieved: Array, desired: Array, info: dict[str, Array]) -> bool:
         count = _PROBED_STEPS
-        while count in achieved.shape[1:]:  # or a result along the wrong axis would have the right shape
+        while count in achieved.shape[1:]:  # else a result along the wrong axis could pass
             count += 1
         steps = np.arange(count) % len(achieved)
         arguments = achieved[steps], desired[steps], {key: values[steps] for key, values in info.items()}

@@ -25,7 +25,7 @@ def draw_uniformly(state: Array, envs: Array, uniform: Array, rows: Array) -> No
     for i in range(len(rows)):
         row = min(int(uniform[i] * state[STORED]), state[STORED] - 1)
         if row >= state[IN_MAIN]:
-            env = np.searchsorted(envs[:, r.OFFSET], row, side="right") - 1
+            env = int(np.searchsorted(envs[:, r.OFFSET], row, side="right")) - 1
             row += state[SIZE] + env * state[CACHE_SIZE] - envs[env, r.OFFSET]
         rows[i] = row
 

@@ -196,7 +196,7 @@ class Sampler:
     """A way of sampling. Subclass it, and give an instance to a buffer or to `train` as `sampler`."""
 
     def sample(self, view: BufferView, batch_size: int) -> Batch:
-        """What the buffer's `sample` returns. This one does as a buffer without a sampler does."""
+        """What the buffer's `sample` returns. By default, the same as without a sampler."""
         return view.read(view.draw(batch_size))
 
     def check_spaces(self, observation_space: Space[Any], action_space: Space[Any]) -> None:

@@ -30,14 +30,8 @@ _shape_and_dtype = attrgetter("shape", "dtype")
 class Storage:
     """One array per field, each the main ring followed by the caches.
 
-    Args:
-        layout: The fields.
-        size: The rows of the main ring.
-        num_envs: The number of caches.
-        cache_size: The rows of each cache.
-        prioritized: Whether to keep a sum tree.
-        store_obs_next: If False, the `obs_next` arrays are the side table that `ring` describes.
-        frame_stack: The frames of one observation.
+    The keywords are settings of `CachedReplayBuffer`. Without `store_obs_next`, the `obs_next` arrays are the
+    side table that `ring` describes.
     """
 
     layout: Layout
@@ -205,7 +199,7 @@ class Storage:
 
     @cached_property
     def span_index(self) -> tuple[Array, Array]:
-        """The `spans` and `indexed` that `move_rows` keeps. Only a sampler pays for their memory."""
+        """The `spans` and `indexed` that `move_rows` keeps. Allocated only if a sampler asks."""
         return np.zeros((self.size, 2), np.int32), np.zeros(1, np.int64)
 
     def take(self, column: int, rows: Array) -> Array:
@@ -290,7 +284,7 @@ class Storage:
         return np.where(links[..., r.FINAL] == r.NONE, links[..., r.NEXT], links[..., r.FINAL])
 
     def _gather_small(self, rows: Array, last_rows: Array) -> Sequence[Array]:
-        """One allocation and one kernel call for all fields: here a call costs as much as the copying."""
+        """One allocation and one kernel call for all fields: a call costs as much as a small copy."""
         n, record = self._record
         if n != len(rows):
             n, fields = len(rows), self.layout.fields
