@@ -7,8 +7,8 @@ import pytest
 
 import tianshou_like as tl
 from tianshou_like.cli import main
-from tianshou_like.experiments.fast import _tables, settle_auto
-from tianshou_like.experiments.settings import policy_class, resolve
+from tianshou_like.experiments.presets import _fast_presets, resolve, settle_auto
+from tianshou_like.experiments.settings import policy_class
 from tianshou_like.studies.grid import read_sweep
 from tianshou_like.training.rundir import RunDir
 
@@ -17,12 +17,12 @@ ENVS = ["Ant", "HalfCheetah", "Hopper", "Humanoid", "Swimmer", "Walker2d"]
 
 def resolved(algorithm, env, **settings):
     algorithm, settings = settle_auto(algorithm, env, settings)
-    return resolve(policy_class(algorithm), env, settings) | {"algorithm": algorithm}
+    return resolve(policy_class(algorithm), env, settings).settings | {"algorithm": algorithm}
 
 
 @pytest.mark.parametrize("name", ENVS)
 def test_each_env_gets_its_own_table_in_any_version(name):
-    [(algorithm, table), *_] = _tables()[name].items()
+    [(algorithm, table), *_] = _fast_presets()[name].items()
     found = resolved("auto", f"{name}-v4")
     assert found["algorithm"] == algorithm
     assert {key: found[key] for key in table} == table

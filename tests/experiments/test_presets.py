@@ -12,10 +12,15 @@ from tests.experiments.user_code import Scaled, five
 from tests.toy_envs import Counter
 from tests.training.helpers import at_step, train
 from tests.training.test_trainer import Spy
+from tianshou_like.experiments import presets
 from tianshou_like.experiments.runs import announcing, rehearse
-from tianshou_like.experiments.settings import defaults, resolve
+from tianshou_like.experiments.settings import defaults
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+def resolve(cls, env, given):
+    return presets.resolve(cls, env, given).settings
 
 
 @pytest.mark.parametrize(
@@ -36,7 +41,7 @@ def test_a_presets_rate_lasts_as_long_as_the_budget(cls, env, total_steps, horiz
 
 def test_a_presets_rate_stretches_when_a_run_is_extended_until_the_user_gives_one(tmp_path, monkeypatch):
     preset = {"classic": {"a2c": {"lr": {"start": 0.5, "end": 0, "horizon": 30}, "step_per_collect": 10}}}
-    monkeypatch.setattr("tianshou_like.experiments.settings._presets", lambda: preset)
+    monkeypatch.setattr("tianshou_like.experiments.presets._presets", lambda: preset)
     tl.train("a2c", "CartPole-v1", total_steps=20, eval_every=None, run_dir=tmp_path, progress=False)
     assert [tl.resume(tmp_path, total_steps=n).policy.lr.horizon for n in (30, 50, 60)] == [30, 50, 60]
     tl.resume(tmp_path, total_steps=70, lr=tl.Schedule(0.5, 0, 70))
@@ -54,15 +59,13 @@ def test_a_preset_is_chosen_by_name():
         resolve(tl.SACPolicy, five, {"preset": "mujocco"})
 
 
-def test_a_policy_keeps_a_setting_whose_name_train_also_has(tmp_path):
+def test_a_policy_with_a_setting_that_train_also_has_is_refused():
     class Own(Spy):
-        def __init__(self, observation_space, action_space, *, preset="a", init_from="b", **settings):
+        def __init__(self, observation_space, action_space, *, preset="a", **settings):
             super().__init__(observation_space, action_space, **settings)
-            self.seen = preset, init_from
 
-    settings = {"total_steps": 4, "eval_every": None, "progress": False, "replay": True}
-    assert tl.train(Own, five, run_dir=tmp_path, preset="c", **settings).policy.seen == ("c", "b")
-    assert tl.resume(tmp_path, algorithm=Own).policy.seen == ("c", "b")
+    with pytest.raises(tl.UsageError, match="Own has a setting 'preset', which is also one of train"):
+        tl.train(Own, five)
 
 
 @pytest.mark.parametrize(

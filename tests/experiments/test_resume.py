@@ -207,7 +207,7 @@ def test_a_changed_preset_does_not_reach_a_run(whole, run, monkeypatch):
     train("dqn", whole, eval_every=100, log_every=100)
     train("dqn", run, eval_every=100, log_every=100, total_steps=200)
     monkeypatch.setattr(
-        "tianshou_like.experiments.settings._presets", lambda: {"classic": {"dqn": {"tau": 0.1}}}
+        "tianshou_like.experiments.presets._presets", lambda: {"classic": {"dqn": {"tau": 0.1}}}
     )
     tl.resume(run, total_steps=400)
     assert_same_run(run, whole)

@@ -15,8 +15,8 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 import tianshou_like as tl
 from tests.toy_envs import Counter, Masked
 from tests.training.helpers import ALGORITHMS, ENVS, OFF_POLICY, at_step, rows, train, weights
+from tianshou_like.experiments.presets import resolve
 from tianshou_like.experiments.runs import rehearse
-from tianshou_like.experiments.settings import resolve
 
 
 def run_and_keep(algorithm, **settings):
@@ -210,8 +210,8 @@ def test_without_a_run_directory_nothing_is_written(tmp_path, monkeypatch):
 
 
 def test_given_settings_beat_the_preset_which_beats_the_defaults(tmp_path):
-    assert resolve(tl.SACPolicy, "Hopper-v4", {})["alpha"] == 0.2
-    assert resolve(tl.SACPolicy, "Pendulum-v1", {})["alpha"] == "auto"
+    assert resolve(tl.SACPolicy, "Hopper-v4", {}).settings["alpha"] == 0.2
+    assert resolve(tl.SACPolicy, "Pendulum-v1", {}).settings["alpha"] == "auto"
     tl.train(
         "SAC", "Pendulum-v1", total_steps=1e1, alpha=0.5, eval_every=None, run_dir=tmp_path, progress=False
     )

@@ -34,8 +34,9 @@ from tests.policy.helpers import (
 from tests.toy_envs import Masked
 from tests.training.helpers import rows, state_in, tiny
 from tianshou_like.core.spaces import space_from_json
+from tianshou_like.experiments.presets import has_preset
 from tianshou_like.experiments.runs import rehearse
-from tianshou_like.experiments.settings import defaults, has_preset
+from tianshou_like.experiments.settings import defaults
 from tianshou_like.learning.settings import declared
 from tianshou_like.policy import ALGORITHMS
 from tianshou_like.studies.search_space import corners, make_space

@@ -215,7 +215,7 @@ def _env_arguments(
     path: Path, recipe: "Recipe | None", env: str | None, changes: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
     """The env to play in, and the keywords of `make_envs` that build it."""
-    from tianshou_like.experiments.plugins import announce_imports
+    from tianshou_like.experiments.recipe import announce_imports
     from tianshou_like.learning.files import CUSTOM
 
     changes = {name: value for name, value in changes.items() if value is not None}

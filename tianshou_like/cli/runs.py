@@ -55,20 +55,20 @@ def resume(run: str, settings: dict[str, Any], **flags: Any) -> None:
 def list_settings(algorithm: str, env: str, settings: dict[str, Any]) -> None:
     """Print each setting as a flag, with the value that `train` would give it."""
     from tianshou_like.experiments.compose import build_policy
-    from tianshou_like.experiments.fast import is_auto, settle_auto
-    from tianshou_like.experiments.settings import choose, policy_class
+    from tianshou_like.experiments.presets import is_auto, resolve, settle_auto
+    from tianshou_like.experiments.settings import policy_class
 
     if is_auto(algorithm):
         algorithm, settings = settle_auto(algorithm, env, settings)
         print(f"auto chooses {algorithm}", file=sys.stderr)
     cls = policy_class(algorithm)
-    choice = choose(cls, env, settings)
-    listed = choice.settings | {"preset": choice.preset}
+    resolved = resolve(cls, env, settings)
+    listed = resolved.settings | {"preset": resolved.preset}
     building = {name: settings[name] for name in ("env_kwargs", "wrappers") if settings.get(name)}
     # Built once, as a misspelt id would silently get the wrong preset, and a constructor may change defaults.
     with tl.make_envs(env, **building) as envs, suppress(UsageError):
-        built = build_policy(cls, envs, 0, choice.settings, choice.chosen).settings
-        for name in built.keys() & listed.keys() - choice.chosen:
+        built = build_policy(cls, envs, 0, resolved.settings, resolved.chosen).settings
+        for name in built.keys() & listed.keys() - resolved.chosen:
             if listed[name] is not None:  # None stands for a value that depends on the env
                 listed[name] = built[name]
     for name, value in sorted(listed.items()):
@@ -78,7 +78,7 @@ def list_settings(algorithm: str, env: str, settings: dict[str, Any]) -> None:
 
 def describe_algorithm(algorithm: str) -> str:
     """Each setting of the algorithm as a flag, with its default and its meaning."""
-    from tianshou_like.experiments.fast import is_auto
+    from tianshou_like.experiments.presets import is_auto
     from tianshou_like.experiments.settings import policy_class, policy_defaults
     from tianshou_like.learning.settings import declared
 
@@ -129,7 +129,7 @@ def import_buffer(source: str, target: str) -> None:
 
 def export_buffer(source: str, target: str) -> None:
     """Write a dataset in Minari's format. That of a run names the run's env, if Minari can build it."""
-    from tianshou_like.experiments.env_spec import env_spec_of
+    from tianshou_like.experiments.recipe import env_spec_of
 
     refuse_existing(target)
     steps = _read_steps(source)

@@ -1,33 +1,38 @@
-"""How `train` composed a run, as settings.json holds it."""
+"""How `train` composed a run, as settings.json holds it, and building the run's policy and env from that."""
 
+import dataclasses
+import functools
 import os
-from collections.abc import Collection, Mapping
+import sys
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gymnasium.envs.registration import EnvSpec, WrapperSpec
+
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.files import PathLike, blaming
-from tianshou_like.core.imports import path_of
+from tianshou_like.core.imports import import_path, is_path, path_of
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.state import from_outline, to_outline
-from tianshou_like.experiments import plugins
-from tianshou_like.experiments.settings import (
-    OPTIONAL_DEFAULTS,
-    Choice,
-    algorithm_label,
-    evaluation_kwargs,
-    policy_class,
-)
-from tianshou_like.learning import Policy
-from tianshou_like.learning.files import CUSTOM
-from tianshou_like.policy import ALGORITHMS, load_policy
+from tianshou_like.envs.atari import is_game
+from tianshou_like.envs.make import resolve
+from tianshou_like.envs.pool import NO_LIMIT
+from tianshou_like.experiments.presets import ResolvedSettings
+from tianshou_like.experiments.settings import BUFFER_NAMES, algorithm_label, evaluation_kwargs, policy_class
+from tianshou_like.learning.settings import CUSTOM
+from tianshou_like.policy import Policy
+from tianshou_like.policy.registry import ALGORITHMS, load_policy
 from tianshou_like.training import Trainer
-from tianshou_like.training.logs import ENV_STEPS, Unit, unit_of_record
+from tianshou_like.training.building import as_list
+from tianshou_like.training.callbacks import Callback
 from tianshou_like.training.rundir import RunDir
+from tianshou_like.training.trainer import STORED_SETTINGS
+from tianshou_like.training.units import ENV_STEPS, Unit, unit_of_record
 
+_SETTLED_BY_BUFFER = ("buffer_size", "cache_size", "info_keys")
 _FILES = ("warm_start", "init_from", "dataset")
-_RECORDED_IF_SET = (*OPTIONAL_DEFAULTS, "snapshot_every", "callbacks", "loggers")
 
 
 @dataclass(frozen=True)
@@ -69,8 +74,11 @@ class Recipe:
 
     def revised(self, changes: Mapping[str, Any], *, stretched: Collection[str]) -> dict[str, Any]:
         """The recipe as plain data, with `changes`. Those in `stretched` are still the preset's schedules."""
-        settings = self.stored["settings"] | {name: stored(name, value) for name, value in changes.items()}
-        recipe = self.stored | {"settings": _without_unset(settings)}
+        old = self.stored["settings"]
+        new = {name: stored(name, value) for name, value in changes.items()}
+        # An older run leaves out what is not set, and that is no change.
+        new = {name: value for name, value in new.items() if name in old or value not in (None, [])}
+        recipe = self.stored | {"settings": old | new}
         if self.chosen is not None:
             recipe["chosen"] = sorted({*self.chosen, *changes} - {"callbacks", "loggers"})
             recipe["stretching"] = [
@@ -79,30 +87,29 @@ class Recipe:
         return recipe
 
 
-def write_recipe(trainer: Trainer, env: Any, seed: int, choice: Choice) -> dict[str, Any]:
+def write_recipe(trainer: Trainer, env: Any, seed: int, resolved: ResolvedSettings) -> dict[str, Any]:
     """The recipe of `trainer` as plain data."""
-    cls, budget = type(trainer.policy), choice.unit.budget
-    # What the parts settled is stored as settled, so that a later release's defaults cannot change it.
-    settled = choice.settings | vars(trainer.plan) | {"preset": None}  # its values are stored instead
-    if choice.unit is ENV_STEPS:
-        buffer = trainer.collector.buffer
+    cls, budget = type(trainer.policy), resolved.unit.budget
+    # The parts' final values are stored, so that a later release's defaults cannot change them.
+    settled = resolved.settings | {name: getattr(trainer, name) for name in STORED_SETTINGS}
+    if resolved.unit is ENV_STEPS:
         settled |= {
-            "buffer_size": buffer.size,
-            "cache_size": buffer.cache_size,
-            "info_keys": buffer.info_keys,
+            name: getattr(trainer.collector.buffer, BUFFER_NAMES[name]) for name in _SETTLED_BY_BUFFER
         }
     for name, value in trainer.policy.settings.items():
-        if value != CUSTOM or name not in choice.chosen:  # or else what was given may still be plain data
+        if value != CUSTOM or name not in resolved.chosen:  # or else what was given may still be plain data
             settled[name] = value
-    settings = {name: stored(name, settled[name]) for name in choice.settings if name != budget}
+    settings = {
+        name: stored(name, settled[name]) for name in resolved.settings if name not in (budget, "preset")
+    }
     return {
         "algorithm": algorithm_label(cls) if cls in ALGORITHMS.values() else path_of(cls) or CUSTOM,
         "env": stored("env", env),
         "seed": seed,
-        "preset": choice.preset,
-        "chosen": sorted(choice.chosen - {"callbacks", "loggers", budget}),
-        "stretching": choice.stretching,
-        "settings": _without_unset(settings),
+        "preset": resolved.preset,
+        "chosen": sorted(resolved.chosen - {"callbacks", "loggers", budget}),
+        "stretching": resolved.stretching,
+        "settings": settings,
     }
 
 
@@ -135,7 +142,7 @@ def load_run_policy(run: PathLike, *, best: bool = False, **options: Any) -> Pol
     """Build a run's policy. Code that the run names is imported, which is said on standard error.
 
     Args:
-        run: A run directory, or a policy file. A file counts as a run's only under the name that it gave.
+        run: A run directory, or a policy file. A file belongs to a run if the run wrote that name.
         best: For a directory, take the best policy instead of the last.
         **options: As for `load_policy`.
     """
@@ -149,16 +156,16 @@ def load_run_policy(run: PathLike, *, best: bool = False, **options: Any) -> Pol
     if best or (path.is_dir() and folder.best.exists() and not folder.last.exists()):
         path = folder.best
     is_the_runs = path in (folder.path, folder.last, folder.best, *folder.snapshots().values())
-    recipe = read_recipe(folder) if is_the_runs and folder.settings.exists() else None
+    recipe = find_recipe(folder) if is_the_runs else None
     if recipe is None:
         return load_policy(path, **options)
-    needed: dict[str, Any] = {"cls": recipe.algorithm} if plugins.names_code(recipe.algorithm) else {}
+    needed: dict[str, Any] = {"cls": recipe.algorithm} if _names_code(recipe.algorithm) else {}
     for name, in_file in folder.read_settings()["settings"]["policy"].items():
         value = recipe.settings.get(name, CUSTOM)
-        if plugins.names_code(value) or in_file == CUSTOM != value:
+        if _names_code(value) or in_file == CUSTOM != value:
             needed[name] = value
     needed = {name: value for name, value in needed.items() if name not in options}
-    plugins.announce_imports(needed.values())
+    announce_imports(needed.values())
     if "cls" in needed:
         needed["cls"] = policy_class(needed["cls"])
     return load_policy(path, **needed, **options)
@@ -167,11 +174,11 @@ def load_run_policy(run: PathLike, *, best: bool = False, **options: Any) -> Pol
 def stored(name: str, value: Any) -> Any:
     """The value of the setting `name` as settings.json holds it."""
     if name in ("callbacks", "loggers"):
-        value = plugins.lasting(value)
+        value = _recordable(value)
     elif name == "wrappers" and isinstance(value, list | tuple):
-        value = [plugins.named(wrapper) for wrapper in value]
+        value = [_named(wrapper) for wrapper in value]
     elif name in ("buffer", "sampler") and callable(value):
-        value = plugins.named(value)
+        value = _named(value)
     elif name in ("env", "test_env") and isinstance(value, list | tuple):
         value = [path_of(source) or source for source in value]
     elif name in ("env", "test_env"):
@@ -192,7 +199,70 @@ def _plain(value: Any) -> Any:
         return CUSTOM
 
 
-def _without_unset(settings: dict[str, Any]) -> dict[str, Any]:
-    """Runs that use none of the optional settings compare equal, whichever release wrote them."""
-    unset = [name for name in _RECORDED_IF_SET if settings.get(name) in (None, [])]
-    return {name: value for name, value in settings.items() if name not in unset}
+def _named(value: Any) -> Any:
+    """`value` as an import path if it is an importable class or function, or a partial of one by keywords."""
+    if isinstance(value, functools.partial) and not value.args and (path := path_of(value.func)):
+        return {"path": path, "kwargs": dict(value.keywords)}
+    return path_of(value) or value
+
+
+def _recordable(entries: Any) -> list[Any]:
+    """Those callbacks or loggers that a run records: import paths, and importable subclasses of Callback.
+
+    An object has state that no path holds, and a function is often meant for one call of `train` only.
+    """
+    classes = [_named(e) if isinstance(e, type) and issubclass(e, Callback) else e for e in as_list(entries)]
+    return [entry for entry in classes if is_path(entry)]
+
+
+def join_plugins(recorded: Any, given: Any) -> Any:
+    """The `given` callbacks or loggers, after those `recorded` that they do not replace. None drops all."""
+    if given is None or not isinstance(given := as_list(given), list):
+        return given
+    replaced = {_path(entry) or path_of(entry) or path_of(type(entry)) for entry in given}
+    return [entry for entry in as_list(recorded) if _path(entry) not in replaced] + given
+
+
+def _names_code(value: Any) -> bool:
+    """Whether a recorded value is an import path, or an env id that imports a module."""
+    module, _, name = (_path(value) or "").partition(":")
+    return module not in ("", "envpool") and name[:1].isidentifier()
+
+
+def announce_imports(values: Iterable[Any]) -> None:
+    """Say which code is about to be imported because a run directory names it, in `values` or their lists."""
+    items = [item for value in values for item in (value if isinstance(value, list | tuple) else [value])]
+    paths = [str(_path(item)) for item in items if _names_code(item)]
+    if paths:
+        print(f"importing what the run names: {', '.join(dict.fromkeys(paths))}", file=sys.stderr)
+
+
+def _path(entry: Any) -> str | None:
+    path = entry.get("path") if isinstance(entry, Mapping) else entry
+    return path if isinstance(path, str) and is_path(path) else None
+
+
+def env_spec_of(run: PathLike) -> EnvSpec | None:
+    """The env that a run trained on, with its arguments, time limit and wrappers.
+
+    It is None unless `train` was given one Gymnasium id, and for Atari games, which get our preprocessing.
+    """
+    recipe = find_recipe(RunDir(run))
+    if recipe is None or not isinstance(recipe.env, str) or recipe.env.startswith((CUSTOM, "envpool:")):
+        return None
+    announce_imports([recipe.env])
+    spec = resolve(recipe.env)
+    if not isinstance(spec, EnvSpec) or is_game(spec):
+        return None
+    env_kwargs, wrappers, limit = map(recipe.settings.get, ("env_kwargs", "wrappers", "max_episode_steps"))
+    if CUSTOM in (env_kwargs, wrappers):
+        raise UsageError("the run was given env_kwargs or wrappers that no file can hold")
+    announce_imports([wrappers])
+    imported = [import_path(entry, "a wrapper") for entry in as_list(wrappers)]
+    specs = [WrapperSpec(one.path.rpartition(":")[2], one.path, one.kwargs) for one in imported]
+    return dataclasses.replace(
+        spec,
+        kwargs=spec.kwargs | (env_kwargs or {}),
+        max_episode_steps=None if limit == NO_LIMIT else limit or spec.max_episode_steps,
+        additional_wrappers=(*spec.additional_wrappers, *specs),
+    )

@@ -1,32 +1,57 @@
-"""`train`: a whole run from flat settings."""
+"""`train`, a whole run from flat settings, and `resume`, which carries one on from its directory."""
 
+import dataclasses
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from tianshou_like.core.errors import UsageError
+from tianshou_like.core.errors import UsageError, check_count
 from tianshou_like.core.files import PathLike
+from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.seeding import resolve_seed
+from tianshou_like.core.settings import differences
 from tianshou_like.envs import EnvPool
-from tianshou_like.experiments import settings as flat
+from tianshou_like.experiments.buffers import Spaces
 from tianshou_like.experiments.compose import build_policy, compose, is_one_kind
-from tianshou_like.experiments.families import family_of_built
-from tianshou_like.experiments.fast import FAST, settle_auto
-from tianshou_like.experiments.offline import Spaces
-from tianshou_like.experiments.recipe import write_recipe
-from tianshou_like.experiments.resuming import resume
-from tianshou_like.learning import Policy
-from tianshou_like.training import Trainer, TrainResult
-from tianshou_like.training.logs import ENV_STEPS, UPDATES
-from tianshou_like.training.progress import describe_backend
+from tianshou_like.experiments.presets import (
+    FAST,
+    ResolvedSettings,
+    family_of_built,
+    has_preset,
+    resolve,
+    settle_auto,
+)
+from tianshou_like.experiments.recipe import (
+    Recipe,
+    announce_imports,
+    join_plugins,
+    read_recipe,
+    stored,
+    write_recipe,
+)
+from tianshou_like.experiments.settings import (
+    RUN_SETTINGS,
+    algorithm_label,
+    check_given,
+    defaults,
+    policy_class,
+    policy_defaults,
+)
+from tianshou_like.learning.files import CUSTOM
+from tianshou_like.learning.settings import adjustable
+from tianshou_like.policy import Policy
+from tianshou_like.training import Logger, Trainer, TrainResult
+from tianshou_like.training.building import as_list
+from tianshou_like.training.checks import describe_backend
 from tianshou_like.training.rundir import RunDir
+from tianshou_like.training.trainer import STORED_SETTINGS
+from tianshou_like.training.units import ENV_STEPS, UPDATES
 
-__all__ = ["rehearse", "resume", "train"]
-
+_FOR_ONE_CALL = ("device", "progress")  # of `resume`; the run records any other change
 _ANNOUNCING = ContextVar("announcing", default=False)
 
 
@@ -64,24 +89,17 @@ def train(
         total_steps: The env steps to train for; None for the preset's.
         seed: Seeds everything; None for a fresh one.
         run_dir: Where logs, policies and the checkpoint go; None to write nothing.
-        **settings: Keywords of the policy, of `Trainer` and of `make_envs`, where `wrappers`, `callbacks`
-            and `loggers` may hold import paths; `preset`, which is "classic", "mujoco", "atari", "plain",
-            or "fast" to save time instead of env steps;
-            the buffer's `buffer_size`, `cache_size`, `info_keys`, `prioritized` and `priority_alpha`;
-            `buffer` and `sampler`, to use your own; `hindsight` and `hindsight_share`, for goal envs;
-            `life_lost`, to stop bootstrapping where `info["life_lost"]` is set; `warm_start`, a buffer or
-            the path of a dataset to begin with; `init_from`, a saved policy to fine-tune; `asynchronous`,
-            for an `AsyncCollector`; `test_env` and `test_env_kwargs`, to evaluate on something other than
-            `env`; and `eval_num_envs`, the number of envs that evaluate, spread over `workers`.
+        **settings: The settings of the policy, of `Trainer` and of `make_envs`, and the run's own, such as
+            `preset`, `buffer_size`, `test_env` and `init_from`. docs/settings.md lists them all.
     """
     if total_steps is not None:
         settings["total_steps"] = total_steps
     if run_dir is not None:
         RunDir(run_dir).require_unused()
-    with _new_run(algorithm, env, resolve_seed(seed), settings, run_dir) as (trainer, choice):
+    with _new_run(algorithm, env, resolve_seed(seed), settings, run_dir) as (trainer, resolved):
         if trainer.progress or _ANNOUNCING.get():
-            print(_starting_line(trainer.policy, choice), file=sys.stderr)
-        return trainer.run(choice.settings[choice.unit.budget])
+            print(_starting_line(trainer.policy, resolved), file=sys.stderr)
+        return trainer.run(resolved.settings[resolved.unit.budget])
 
 
 def rehearse(algorithm: str | Mapping[str, Any] | type[Policy], env: Any, **settings: Any) -> None:
@@ -93,31 +111,31 @@ def rehearse(algorithm: str | Mapping[str, Any] | type[Policy], env: Any, **sett
 @contextmanager
 def _new_run(
     algorithm: Any, env: Any, seed: int, given: dict[str, Any], run_dir: PathLike | None, **options: Any
-) -> Iterator[tuple[Trainer, flat.Choice]]:
+) -> Iterator[tuple[Trainer, ResolvedSettings]]:
     algorithm, given = settle_auto(algorithm, env, given)
-    cls = flat.policy_class(algorithm)
+    cls = policy_class(algorithm)
     if isinstance(algorithm, Mapping):
         given = {**algorithm.get("kwargs", {}), **given}
-    choice = flat.choose(cls, env, given)
-    if choice.unit is ENV_STEPS and env is None:
+    resolved = resolve(cls, env, given)
+    if resolved.unit is ENV_STEPS and env is None:
         raise UsageError("env is None; give an env to train on, or a dataset to learn from offline")
-    if choice.unit is ENV_STEPS and not is_one_kind(env):
-        choice.settings["num_envs"] = given.get("num_envs", 1)  # the envs say how many they are
+    if resolved.unit is ENV_STEPS and not is_one_kind(env):
+        resolved.settings["num_envs"] = given.get("num_envs", 1)  # the envs say how many they are
 
     def make_policy(envs: EnvPool | Spaces) -> Policy:
-        if choice.preset == "classic" and given.get("preset") in (None, FAST) and isinstance(envs, EnvPool):
+        if resolved.preset == "classic" and given.get("preset") in (None, FAST) and isinstance(envs, EnvPool):
             _warn_of_family(cls, envs, env)
-        return build_policy(cls, envs, seed, choice.settings, choice.chosen)
+        return build_policy(cls, envs, seed, resolved.settings, resolved.chosen)
 
-    with compose(cls, env, seed, choice.settings, make_policy, run_dir=run_dir, **options) as trainer:
-        trainer.composed_from = write_recipe(trainer, env, seed, choice)
-        yield trainer, choice
+    with compose(cls, env, seed, resolved.settings, make_policy, run_dir=run_dir, **options) as trainer:
+        trainer.composed_from = write_recipe(trainer, env, seed, resolved)
+        yield trainer, resolved
 
 
 def _warn_of_family(cls: type[Policy], envs: EnvPool, env: Any) -> None:
     family = family_of_built(envs, env)
     if family != "classic":
-        advice = f"give preset={family!r} for that family's" if flat.has_preset(cls, family) else None
+        advice = f"give preset={family!r} for that family's" if has_preset(cls, family) else None
         warnings.warn(
             f"this env is of the {family} family, but it gets the preset 'classic', which is meant for "
             f"small tasks; {advice or 'give settings of your own'}, or preset='classic' to keep it",
@@ -125,11 +143,177 @@ def _warn_of_family(cls: type[Policy], envs: EnvPool, env: Any) -> None:
         )
 
 
-def _starting_line(policy: Policy, choice: flat.Choice) -> str:
-    name = flat.algorithm_label(type(policy))
-    preset = choice.preset
-    if choice.asked != preset:
-        where = " on this env" if choice.asked == FAST else ""
-        preset += f" ({choice.asked} has no settings for {name}{where})"
-    offline = " offline" if choice.unit is UPDATES else ""
+def _starting_line(policy: Policy, resolved: ResolvedSettings) -> str:
+    name = algorithm_label(type(policy))
+    preset = resolved.preset
+    if resolved.asked != preset:
+        where = " on this env" if resolved.asked == FAST else ""
+        preset += f" ({resolved.asked} has no settings for {name}{where})"
+    offline = " offline" if resolved.unit is UPDATES else ""
     return f"training {name}{offline} with preset {preset}, backend {describe_backend(policy)}"
+
+
+def resume(
+    run_dir: PathLike,
+    *,
+    total_steps: int | None = None,
+    env: Any = None,
+    policy: Policy | None = None,
+    test_env: Any = None,
+    callbacks: Sequence[Callable[[Trainer], object] | str | Mapping[str, Any]] | None = (),
+    loggers: Sequence[Logger | str | Mapping[str, Any]] | None = (),
+    tensorboard: bool | None = None,
+    device: str | None = None,
+    progress: bool | None = None,
+    algorithm: str | type[Policy] | None = None,
+    **settings: Any,
+) -> TrainResult:
+    """Carry on a run of `train` from its checkpoint, or from its start if it has none yet.
+
+    Code that the run names by import paths is imported, which is said on standard error.
+
+    Args:
+        run_dir: The run.
+        total_steps: The env steps to reach in all; None for what the run was last asked for.
+        env: The env, if the run's was an object that no path can name.
+        policy: A policy built like the run's, in place of `algorithm` and of the policy's own objects.
+        test_env: Likewise the run's `test_env`, or a new one.
+        callbacks: As for `train`. They join those that the run names by paths, and replace any of the same
+            path. None drops the run's.
+        loggers: Likewise.
+        tensorboard: Whether to write TensorBoard events; None for as before.
+        device: Another device than the run's, for this call.
+        progress: Whether to show a progress bar in this call; None for as before.
+        algorithm: The policy's class, if no path can name it or it has moved.
+        **settings: Other objects that no path can name, such as `q_net` or `wrappers`; and new values for
+            rates and schedules, the trainer's settings, evaluation and workers. The run records each change.
+            An offline run takes `total_updates`, and `dataset` if the same data have moved or were a buffer.
+    """
+    if not isinstance(policy, Policy | None):
+        raise UsageError(f"policy must be a Policy built like the run's, got {policy!r:.80}")
+    folder = RunDir(run_dir)
+    recipe = read_recipe(folder)
+    if recipe is None:
+        raise UsageError(
+            f"{run_dir} was composed by hand, so its env is not recorded; build the same parts again "
+            "and use Trainer(..., resume=True)"
+        )
+    named = {"total_steps": total_steps, "test_env": test_env, "tensorboard": tensorboard}
+    named |= {"device": device, "progress": progress}
+    given = settings | {name: value for name, value in named.items() if value is not None}
+    given["callbacks"] = join_plugins(recipe.settings.get("callbacks"), callbacks)
+    given["loggers"] = join_plugins(recipe.settings.get("loggers"), loggers)
+    saved = _still_needed(recipe, folder, env=env, test_env=test_env)
+    source = algorithm if policy is None else type(policy)
+    recorded = {"algorithm": recipe.algorithm, "env": recipe.env} | saved
+    policy_names = {"algorithm", *folder.read_settings()["settings"]["policy"]}
+    supplied = {*given, *(name for name, value in (("algorithm", source), ("env", env)) if value is not None)}
+    if policy is not None:
+        supplied |= policy_names
+    elif recipe.chosen is not None:
+        supplied |= policy_names - {"algorithm", *recipe.chosen}  # by the policy's own constructor
+    needed = {name: value for name, value in recorded.items() if name not in supplied}
+    _ask_for_objects([name for name, value in needed.items() if value == CUSTOM], policy_names)
+    _announce_imports(needed, saved, given)
+
+    cls = policy_class(source or recipe.algorithm)
+    if given.pop("seed", recipe.seed) != recipe.seed:
+        raise UsageError(f"seed cannot change once a run has begun; it is {recipe.seed}")
+    check_given(cls, given, recipe.unit)
+    for name in ("dataset", "total_updates") if recipe.unit is UPDATES else ():
+        if given.get(name) is None:  # as the run has it
+            given.pop(name, None)
+    stretched = _stretched(recipe, given)
+    changes = _changes(cls, recipe, given | stretched)
+    # Settings added to the library since the run began take their defaults, never a preset's.
+    everything: dict[str, Any] = defaults(cls) | saved | given | stretched
+    if folder.checkpoint.exists():
+        everything |= {"warm_start": None, "init_from": None}
+
+    def make_policy(envs: EnvPool | Spaces) -> Policy:
+        if policy is None:
+            return _rebuild_policy(cls, envs, recipe, everything, {*given, *changes})
+        for name in changes.keys() & policy_defaults(cls):
+            setattr(policy, name, changes[name])
+        return policy if device in (None, "auto") else policy.to(device)
+
+    may_change = changes.keys() & {*STORED_SETTINGS, *adjustable(cls)}
+    options = {"run_dir": run_dir, "resume": True, "may_change": may_change}
+    env = recipe.env if env is None else env
+    with compose(cls, env, recipe.seed, everything, make_policy, **options) as trainer:
+        trainer.composed_from = recipe.revised(changes, stretched=stretched)
+        return trainer.run(everything[recipe.unit.budget])
+
+
+def _still_needed(recipe: Recipe, folder: RunDir, *, env: Any, test_env: Any) -> dict[str, Any]:
+    """The run's settings, with None for those that the checkpoint or a given env has made needless."""
+    saved = dict(recipe.settings)
+    if folder.checkpoint.exists():
+        saved |= {"warm_start": None, "init_from": None}
+    if env is not None and saved.get("env_kwargs") == CUSTOM:
+        saved["env_kwargs"] = None  # it has them built in
+    if test_env is not None and saved.get("test_env_kwargs") == CUSTOM:
+        saved["test_env_kwargs"] = None
+    return saved
+
+
+def _ask_for_objects(missing: list[str], policy_names: set[str]) -> None:
+    if not missing:
+        return
+    message = "this run was given objects that no import path names; "
+    message += f"pass {' and '.join(f'{name}=' for name in missing)} to tl.resume"
+    of_the_policy = [name for name in missing if name in policy_names]
+    if of_the_policy:
+        message += f". In place of {' and '.join(of_the_policy)} you may pass policy= to tl.resume"
+    raise UsageError(message)
+
+
+def _announce_imports(needed: Mapping[str, Any], saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+    data = ("dataset", "warm_start", "init_from", "env_kwargs", "test_env_kwargs", "log_info", "info_keys")
+    code = [value for name, value in needed.items() if name not in data]
+    for kind in ("callbacks", "loggers"):
+        code += [entry for entry in saved.get(kind, ()) if entry in as_list(given[kind])]
+    announce_imports(code)
+
+
+def _stretched(recipe: Recipe, given: Mapping[str, Any]) -> dict[str, Schedule]:
+    """The preset's schedules that a new budget would outlast, stretched to it."""
+    schedules = {name: Schedule(**recipe.settings[name]) for name in recipe.stretching if name not in given}
+    budget = recipe.unit.budget
+    total = check_count(budget, given.get(budget, recipe.settings[budget]))
+    return {name: dataclasses.replace(s, horizon=total) for name, s in schedules.items() if s.horizon < total}
+
+
+def _changes(cls: type[Policy], recipe: Recipe, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The new values among `given`. The others stand for objects, or repeat what the run has."""
+    recorded = defaults(cls) | {"preset": recipe.stored.get("preset")} | recipe.stored["settings"]
+    changeable = {name for name, one in RUN_SETTINGS.items() if not one.fixed or one.affects == "running"}
+    changeable |= adjustable(cls) | {"backend"}
+    for_one_call = (*_FOR_ONE_CALL, recipe.unit.budget)
+    new = {
+        name: value for name, value in given.items() if name not in for_one_call and recorded[name] != CUSTOM
+    }
+    fixed = differences(
+        recorded, {name: stored(name, value) for name, value in new.items()}, ignore=changeable
+    )
+    if fixed:
+        raise UsageError(
+            f"{' and '.join(fixed)} cannot change once a run has begun; to go on from its weights under "
+            "other settings, start a new run with init_from"
+        )
+    return {name: value for name, value in new.items() if name in changeable}
+
+
+def _rebuild_policy(
+    cls: type[Policy], envs: EnvPool | Spaces, recipe: Recipe, settings: Mapping[str, Any], given: set[str]
+) -> Policy:
+    """The run's policy, from the keywords that it first had. Only a default that has moved since is added."""
+    names = given | {*(recipe.settings if recipe.chosen is None else recipe.chosen)}
+    policy = build_policy(cls, envs, recipe.seed, settings, names)
+    moved = {
+        name
+        for name, value in policy.settings.items()
+        if name not in names
+        and stored(name, value) != recipe.stored["settings"].get(name, stored(name, value))
+    }
+    return build_policy(cls, envs, recipe.seed, settings, names | moved) if moved else policy

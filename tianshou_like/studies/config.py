@@ -18,19 +18,16 @@ from tianshou_like.core.errors import FileFormatError, UsageError, unknown
 from tianshou_like.core.files import PathLike
 from tianshou_like.core.imports import is_path, path_of
 from tianshou_like.core.schedule import Schedule
-from tianshou_like.experiments.fast import AUTO, is_auto
-from tianshou_like.experiments.settings import algorithm_label, defaults, policy_class
-from tianshou_like.learning import Policy
-from tianshou_like.policy import ALGORITHMS
+from tianshou_like.experiments.presets import AUTO, is_auto
+from tianshou_like.experiments.settings import algorithm_label, declarations, defaults, policy_class
+from tianshou_like.policy import Policy
+from tianshou_like.policy.registry import ALGORITHMS
 from tianshou_like.studies.jobs import MOST_RUNS
 from tianshou_like.studies.text import read_text
 
-COUNTS = (
-    *("batch_size", "buffer_size", "cache_size", "checkpoint_every", "eval_every", "horizon", "log_every"),
-    *("max_episode_steps", "seq_len", "start_steps", "step_per_collect", "target_every"),
-    *("total_steps", "total_updates"),
-)
-"""Settings that hold a whole number which may be large, whatever their default."""
+COUNTS = {"horizon"} | {name for name, one in declarations(*ALGORITHMS.values()).items() if int in one.kinds}
+"""The settings that hold a whole number, and a schedule's horizon."""
+
 
 RUN_KEYS = ("algorithm", "env", "seed", "run_dir")
 # These go to a user's own code, so their values stay as they are written.

@@ -11,28 +11,15 @@ from typing import Any
 import numpy as np
 
 from tianshou_like.core.errors import FileFormatError, UsageError, check_count
+from tianshou_like.core.settings import declared, differences
 from tianshou_like.studies.text import count, label, read_json, show
 from tianshou_like.training.logs import ENV_STEPS, UPDATES, Unit, read_log, unit_of_record
 
 _UNNAMED = "unnamed env"
 _MOST_POINTS = 1000  # of a drawn curve, unless a single run has more evaluations
 _LARGEST = 1e100  # a standard deviation squares it
-# Runs that differ only in these learn alike, and so are seeds of one variant.
-_INCIDENTAL = {
-    *("backend", "checkpoint_every", "device", "eval_episodes", "eval_every", "log_every", "progress"),
-    *("cache_size", "seed", "start_method", "step_timeout", "threads", "workers"),
-    *("eval_num_envs", "log_info", "loggers", "snapshot_every", "tensorboard"),
-}
-# A run that does not record one of these ran without it.
-_OPTIONAL = (
-    "callbacks",
-    "encoder",
-    "init_from",
-    "normalize_obs",
-    "test_env_kwargs",
-    "weight_decay",
-    "wrappers",
-)
+# A run that does not record one of these ran without it, as for the run's own settings.
+_OPTIONAL = ("callbacks", "encoder", "normalize_obs", "weight_decay", "wrappers")
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,11 +49,6 @@ class Run:
     seconds: np.ndarray | None = None
     finished: bool = True
     unit: Unit = ENV_STEPS
-
-    def decisive_settings(self) -> dict[str, Any]:
-        """The settings that bear on what it learns."""
-        decisive = {name: value for name, value in self.settings.items() if name not in _INCIDENTAL}
-        return decisive | {name: self.settings.get(name) or None for name in _OPTIONAL}
 
 
 def find_runs(folders: Sequence[Path], *, timed: bool = False) -> tuple[list[Run], list[str]]:
@@ -331,12 +313,34 @@ def _shared_grid(points: Sequence[np.ndarray]) -> np.ndarray:
 
 def _variants(runs: Sequence[Run]) -> list[str]:
     """Each run's name, with any setting in which runs of that name differ on one env."""
-    first: dict[tuple[str, str, str], object] = {}
-    differing: dict[str, set[str]] = defaultdict(set)
+    tables: dict[tuple[str, str], list[dict[str, Any]]] = defaultdict(list)
     for run in runs:
-        for name, value in run.decisive_settings().items():
-            if first.setdefault((run.variant, run.env, name), value) != value:
-                differing[run.variant].add(name)
+        tables[run.variant, run.env].append(run.settings | {"seed": None})
+    differing: dict[str, set[str]] = defaultdict(set)
+    for (variant, _), own in tables.items():
+        if any(table != own[0] for table in own):
+            differing[variant] |= _learning_differences(own)
     return [
         label(run.variant, {name: run.settings.get(name) for name in differing[run.variant]}) for run in runs
     ]
+
+
+def _learning_differences(tables: Sequence[dict[str, Any]]) -> set[str]:
+    """The settings that differ among `tables` and affect what a run learns."""
+    # The declarations need torch, which a report on runs that differ only in their seeds does without.
+    from tianshou_like.experiments.settings import RunSettings, declarations
+    from tianshou_like.policy.registry import ALGORITHMS
+
+    ignore = {
+        name
+        for name, one in declarations(*ALGORITHMS.values()).items()
+        if getattr(one, "affects", "learning") != "learning"
+    } | {"backend", "device"}
+    optional = {*_OPTIONAL, *(name for name, one in declared(RunSettings).items() if not one.default)}
+    names: set[str] = set()
+    seen: dict[str, Any] = {}
+    for table in tables:
+        table = table | {name: table.get(name) or None for name in optional}
+        names |= differences(seen, table, ignore=ignore).keys()
+        seen = table | seen
+    return names

@@ -11,7 +11,7 @@ from typing import Any
 
 from tianshou_like.core.errors import UsageError, check_count
 from tianshou_like.core.files import PathLike
-from tianshou_like.experiments.fast import AUTO, settle_auto
+from tianshou_like.experiments.presets import AUTO, settle_auto
 from tianshou_like.experiments.settings import algorithm_label, policy_class
 from tianshou_like.studies.config import (
     RUN_KEYS,

@@ -15,22 +15,22 @@ import torch
 
 from tianshou_like.core.errors import FileFormatError, UsageError, check_count
 from tianshou_like.core.files import write_text
-from tianshou_like.core.settings import is_data
-from tianshou_like.experiments.plugins import as_list
+from tianshou_like.core.settings import differences
+from tianshou_like.experiments.presets import resolve
 from tianshou_like.experiments.runs import rehearse, resume, train
-from tianshou_like.experiments.settings import defaults, policy_class, resolve, unit_of
+from tianshou_like.experiments.settings import declarations, defaults, policy_class, unit_of
 from tianshou_like.studies.text import folder_name, read_json, show
 from tianshou_like.training import Trainer
-from tianshou_like.training.logs import Unit
+from tianshou_like.training.building import as_list
 from tianshou_like.training.rundir import RunDir, as_json
 from tianshou_like.training.settings import thread_limit
+from tianshou_like.training.units import Unit
 
 RECORD = "job.json"
 MOST_RUNS = 100_000
-"""Beyond any real sweep, and short of what a mistyped range does to the memory."""
+"""More than any real sweep has. It keeps a mistyped range from filling the memory."""
 
-# How a run goes, not what it learns.
-_FREE = ("checkpoint_every", "loggers", "progress", "snapshot_every", "tensorboard", "threads")
+_RECORD_TYPES = {"settings": dict, "finished": bool, "cpu_seconds": float, "wall_seconds": float}
 _TELL_EVERY = 0.2  # seconds
 _RECORD_EVERY = 30.0
 
@@ -68,7 +68,7 @@ class Job:
     @property
     def unit(self) -> Unit:
         """What the run's clock counts."""
-        return unit_of(policy_class(self.algorithm), self.settings)
+        return unit_of(self.settings)
 
     def budget(self) -> int:
         """How long the run is, in its unit."""
@@ -76,8 +76,9 @@ class Job:
 
     def resolved(self) -> dict[str, Any]:
         """Every setting that decides the run's results, the preset's included."""
+        cls = policy_class(self.algorithm)
         resolved = {}
-        for name, value in resolve(policy_class(self.algorithm), self.env, self.settings).items():
+        for name, value in resolve(cls, self.env, self.settings).settings.items():
             try:
                 resolved[name] = as_json(value)
             except TypeError:
@@ -86,17 +87,15 @@ class Job:
                     raise UsageError(
                         f"{name} must be plain data, with a date or a time in quotes; got {value!r:.80}"
                     ) from None
-        return {name: value for name, value in resolved.items() if name not in _FREE}
+        free = {name for name, one in declarations(cls).items() if getattr(one, "affects", "") == "running"}
+        return {name: value for name, value in resolved.items() if name not in free}
 
-    def changed_since(self, old: Mapping[str, Any]) -> tuple[str, Any, Any] | None:
-        """A setting that differs from an earlier result of `resolved`, with its old and its new value."""
+    def changes_since(self, old: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+        """The old and the new value of each setting that differs from an earlier result of `resolved`."""
+        # A setting that `old` lacks is newer than it, and so had its default then.
         default = defaults(policy_class(self.algorithm))
-        for name, value in self.resolved().items():
-            # A setting that `old` lacks is newer than it, and so had its default then.
-            was = old.get(name, _default_as_json(default.get(name)) if name in self.settings else value)
-            if was != value:
-                return name, was, value
-        return None
+        earlier = {name: default.get(name) for name in self.settings}
+        return differences(earlier | dict(old), self.resolved())
 
     def __str__(self) -> str:
         return f"{self.title}, seed {self.seed}"
@@ -170,12 +169,7 @@ def is_finished(run_dir: Path) -> bool:
 def read_record(run_dir: Path) -> dict[str, Any]:
     """The job in `run_dir` with all its settings, whether it has finished, its time and its machine."""
     record = read_json(run_dir / RECORD)
-    for key, kind in {
-        "settings": dict,
-        "finished": bool,
-        "cpu_seconds": float,
-        "wall_seconds": float,
-    }.items():
+    for key, kind in _RECORD_TYPES.items():
         if not isinstance(record.get(key), kind):
             raise FileFormatError(f"{run_dir / RECORD} is damaged: {key!r} is missing or of the wrong type")
     return record
@@ -188,16 +182,9 @@ def _check_unchanged(job: Job, run_dir: Path) -> None:
     if not (run_dir / RECORD).exists():
         raise UsageError(f"{run_dir} holds a run that no sweep made; {advice}")
     record = read_record(run_dir)
-    change = job.changed_since(record["settings"])
-    if record.get("algorithm", job.algorithm) != job.algorithm:
-        change = "algorithm", record["algorithm"], job.algorithm
-    if change:
-        name, old, new = change
+    changes = differences(record, {"algorithm": job.algorithm}) | job.changes_since(record["settings"])
+    for name, (old, new) in changes.items():
         raise UsageError(f"{run_dir} was run with {name}={show(old)}, which is now {show(new)}; {advice}")
-
-
-def _default_as_json(value: Any) -> Any:
-    return as_json(value) if is_data(value) else None
 
 
 def _names_a_device(value: Any) -> bool:

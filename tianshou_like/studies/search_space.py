@@ -85,7 +85,7 @@ def make_space(
         fixed: The settings to leave out.
     """
     cls = policy_class(algorithm)
-    unit = unit_of(cls, start)
+    unit = unit_of(start)
     entries = search_space(cls, start[unit.budget])
     if unit is UPDATES:  # it has none of the settings of collecting
         entries = {name: entry for name, entry in entries.items() if name in start}

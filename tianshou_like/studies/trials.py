@@ -18,7 +18,7 @@ from optuna.trial import FrozenTrial, TrialState
 from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.core.schedule import is_schedule_table
 from tianshou_like.core.seeding import derive_seed
-from tianshou_like.experiments.plugins import as_list
+from tianshou_like.core.settings import differences
 from tianshou_like.experiments.runs import train
 from tianshou_like.experiments.settings import algorithm_label, policy_class
 from tianshou_like.studies.curves import read_curve
@@ -28,6 +28,7 @@ from tianshou_like.studies.search_space import Space, suggest
 from tianshou_like.studies.sweep import run_jobs, run_sweep
 from tianshou_like.studies.text import label, show
 from tianshou_like.training import Trainer
+from tianshou_like.training.building import as_list
 from tianshou_like.training.rundir import RunDir
 from tianshou_like.training.settings import thread_limit
 
@@ -92,9 +93,7 @@ def _check_same(
     if "question" not in study.user_attrs:
         study.set_user_attr("question", question | start.resolved())
     old = {"trial_minutes": None} | study.user_attrs["question"]
-    changes = [(name, old[name], value) for name, value in question.items() if old.get(name, value) != value]
-    if change := next(iter(changes), None) or start.changed_since(old):
-        name, was, now = change
+    for name, (was, now) in (differences(old, question) or start.changes_since(old)).items():
         raise UsageError(
             f"{folder} holds a search with {name} = {show(was)}, which is now {show(now)}; "
             "choose another output folder, or delete this one"
@@ -338,7 +337,7 @@ class _LapTimer:
             return
         self._marks.append((trainer.run_state.clock, now))
         self._updates = trainer.updates
-        self._stride = trainer.plan.step_per_collect
+        self._stride = trainer.step_per_collect
         if len(self._marks) > _LAPS:
             trainer.stop()
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from tianshou_like.core.errors import UsageError, check_count, check_flag, check_number, require
 from tianshou_like.core.files import PathLike, write_text
-from tianshou_like.experiments.fast import settle_auto
+from tianshou_like.experiments.presets import settle_auto
 from tianshou_like.experiments.settings import algorithm_label, defaults, policy_class
 from tianshou_like.learning import Policy
 from tianshou_like.studies.config import as_plain, as_toml, read_config, split_algorithm

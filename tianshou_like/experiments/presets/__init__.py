@@ -1,0 +1,221 @@
+"""Presets: the settings that a run gets unless it is given others, and the algorithm that "auto" chooses.
+
+Each TOML file here holds one algorithm's settings for each family of envs: "mujoco", "atari" and "classic".
+../fast.toml holds what the preset "fast" changes in them.
+"""
+
+import copy
+import functools
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+from gymnasium import Space
+from gymnasium.spaces import Box
+
+from tianshou_like.core.errors import EnvError, UsageError, check_count, require
+from tianshou_like.core.schedule import is_schedule_table
+from tianshou_like.data import CachedReplayBuffer
+from tianshou_like.data.layout import check_info_keys
+from tianshou_like.envs import EnvPool, make_envs
+from tianshou_like.envs.atari import is_atari, wants_frames
+from tianshou_like.experiments.settings import (
+    BUFFER_NAMES,
+    RUN_SETTINGS,
+    applicable,
+    check_given,
+    defaults,
+    unit_of,
+)
+from tianshou_like.policy import Policy
+from tianshou_like.policy.registry import ALGORITHMS
+from tianshou_like.training.units import ENV_STEPS, UPDATES, Unit
+
+AUTO, FAST = "auto", "fast"
+_TOTAL_UPDATES = 100_000  # where the preset has no such budget
+# An attribute that the envs of each family have, under any wrappers, and that a worker can send.
+_MARKS = {"mujoco": "init_qpos", "atari": "continuous_action_threshold"}
+
+
+@dataclass(frozen=True)
+class ResolvedSettings:
+    """The settings of a new run, and where they came from.
+
+    Args:
+        settings: Every setting: those given, then the preset's, then the defaults.
+        chosen: The names of those that the user or the preset gave.
+        asked: The preset that was asked for, or else the env's family.
+        preset: The preset in use. Where "fast" has nothing for the algorithm it is the env's family, and
+            where a family has nothing it is "plain".
+        stretching: The preset's schedules that run down to 0, and so stretch to a longer budget.
+        unit: What the run's clock counts.
+    """
+
+    settings: dict[str, Any]
+    chosen: frozenset[str]
+    asked: str
+    preset: str
+    stretching: list[str]
+    unit: Unit
+
+
+def resolve(cls: type[Policy], env: object, given: Mapping[str, Any]) -> ResolvedSettings:
+    """The settings of a new run of `cls` on `env`."""
+    unit = unit_of(given)
+    check_given(cls, given, unit)
+    wanted = RUN_SETTINGS["preset"].check(given.get("preset"))
+    family = family_of(env, given.get("env_kwargs")) if wanted in (None, FAST) else wanted
+    in_use = family if has_preset(cls, family) else "plain"
+    algorithm = _built_in_name(cls)
+    preset = dict(_presets().get(family, {}).get(algorithm, {}))
+    if family == "classic" and given.get("recurrent"):
+        preset |= _presets().get("recurrent", {}).get(algorithm, {})
+    if wanted == FAST and unit is ENV_STEPS:
+        for name in (family, mujoco_name(env)):
+            if faster := _fast_presets().get(name, {}).get(algorithm):
+                preset |= faster
+                in_use = FAST
+    if given.get("init_from") is not None:
+        preset["start_steps"] = 0
+    preset = copy.deepcopy(applicable(preset, unit))
+    if unit is ENV_STEPS:
+        preset.pop("total_updates", None)
+    settings = applicable(defaults(cls) | preset | dict(given) | _settings_of_own_buffer(given), unit)
+    if unit is UPDATES and settings["total_updates"] is None:
+        settings["total_updates"] = preset.get("total_updates", _TOTAL_UPDATES)
+    budget = check_count(unit.budget, settings[unit.budget])
+    stretching = [
+        name
+        for name, value in preset.items()
+        if name not in given and is_schedule_table(value) and value["end"] == 0
+    ]
+    for name in stretching:
+        settings[name]["horizon"] = max(settings[name]["horizon"], budget)
+    return ResolvedSettings(
+        settings, frozenset((*preset, *given)), wanted or family, in_use, stretching, unit
+    )
+
+
+def has_preset(cls: type[Policy], family: str) -> bool:
+    """Whether the family has settings for `cls`, or for the built-in algorithm that it extends."""
+    return _built_in_name(cls) in _presets().get(family, {})
+
+
+def is_auto(algorithm: object) -> bool:
+    """Whether `algorithm` leaves the choice to us."""
+    return isinstance(algorithm, str) and algorithm.strip().lower() == AUTO
+
+
+def settle_auto(algorithm: Any, env: Any, settings: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The algorithm and the settings of a run. For "auto", the preset is "fast" unless another is given."""
+    if not is_auto(algorithm):
+        return algorithm, dict(settings)
+    if env is None or settings.get("dataset") is not None:
+        raise UsageError(
+            '"auto" chooses an algorithm to train on an env; for a dataset name one, such as iql'
+        )
+    preset = FAST if settings.get("preset") is None else settings["preset"]
+    return _fastest_algorithm(env, settings), {**settings, "preset": preset}
+
+
+def _fastest_algorithm(env: Any, settings: Mapping[str, Any]) -> str:
+    family = family_of(env, settings.get("env_kwargs"))
+    if family == "mujoco":
+        by_algorithm = _fast_presets().get(mujoco_name(env) or family, _fast_presets()[family])
+        return str(next(iter(by_algorithm)))
+    if family == "atari" or settings.get("recurrent"):
+        return "ppo"
+    # On small control tasks SAC learns with its usual settings, where PPO needs tuning.
+    actions = _action_space(env, settings)
+    return "sac" if isinstance(actions, Box) and actions.is_bounded() else "ppo"
+
+
+def _action_space(env: Any, settings: Mapping[str, Any]) -> Space[Any]:
+    if hasattr(env, "action_space") and not callable(env):  # vector envs that exist already
+        return getattr(env, "single_action_space", env.action_space)
+    names = ("env_kwargs", "wrappers", "workers", "start_method")
+    options = {name: settings[name] for name in names if settings.get(name)}
+    with make_envs(env[:1] if isinstance(env, list | tuple) else env, **options) as envs:
+        return envs.action_space
+
+
+def family_of(env: object, env_kwargs: object = None) -> str:
+    """The family of an id or a spec, before anything is built. That of a factory is "classic"."""
+    is_envpool = isinstance(env, str) and env.startswith("envpool:")
+    keywords = env_kwargs if isinstance(env_kwargs, Mapping) else {}
+    if not is_envpool and _is_game(env, _id_of(env)) and wants_frames(keywords):
+        return "atari"
+    return "mujoco" if mujoco_name(env) else "classic"
+
+
+def mujoco_name(env: object) -> str | None:
+    """Such as "Hopper" for any version of one of Gymnasium's MuJoCo envs, and None for any other env."""
+    name = _id_of(env)
+    specs = (spec for spec in gymnasium.registry.values() if name in (spec.id, spec.name))
+    return next((spec.name for spec in specs if ".mujoco." in str(spec.entry_point)), None)
+
+
+def family_of_built(envs: EnvPool, env: object) -> str:
+    """The family of the envs that were built from `env`, whatever wraps them."""
+    if isinstance(env, str) and env.startswith("envpool:"):
+        config = require("envpool", "envpool").make_spec(env.removeprefix("envpool:")).config
+        return "atari" if hasattr(config, "episodic_life") else "classic"
+    for family, attribute in _MARKS.items():
+        try:
+            envs.get_attr(attribute)
+        except (AttributeError, EnvError, UsageError):
+            continue
+        return family
+    return "classic"
+
+
+def _id_of(env: object) -> Any:
+    """The id in "envpool:id", "module:id" or an EnvSpec."""
+    return env.rpartition(":")[2] if isinstance(env, str) else getattr(env, "id", None)
+
+
+def _is_game(env: object, name: object) -> bool:
+    """Whether `env` is an Atari id. ale-py registers those only once it is imported."""
+    spec = gymnasium.registry.get(name) if isinstance(name, str) else None
+    if spec is not None:
+        return is_atari(spec)
+    return isinstance(env, str) and (env.startswith(("ALE/", "ale_py:")) or "NoFrameskip-v" in env)
+
+
+def _built_in_name(cls: type[Policy]) -> str | None:
+    """The name of the built-in algorithm that `cls` is or extends."""
+    return next((name for name, known in ALGORITHMS.items() if issubclass(cls, known)), None)
+
+
+def _settings_of_own_buffer(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that a ready-made `buffer` among `given` decides. `given` may not say otherwise."""
+    buffer = given.get("buffer")
+    if not isinstance(buffer, CachedReplayBuffer):
+        return {}
+    settled = {name: getattr(buffer, option) for name, option in BUFFER_NAMES.items()}
+    for name in settled.keys() & given.keys():
+        asked = check_info_keys(given[name]) if name == "info_keys" else given[name]
+        if given[name] is not None and asked != settled[name]:
+            raise UsageError(
+                f"{name}={given[name]!r} does not apply to a ready-made buffer, which has {settled[name]!r}; "
+                "build it with that, or give its class"
+            )
+    return settled
+
+
+@functools.cache
+def _presets() -> dict[str, Any]:
+    """The settings of each family, by algorithm. For a recurrent policy, "recurrent" overrides "classic"."""
+    presets: dict[str, Any] = {}
+    for file in Path(__file__).parent.glob("*.toml"):
+        for family, settings in tomllib.loads(file.read_text(encoding="utf-8")).items():
+            presets.setdefault(family, {})[file.stem] = settings
+    return presets
+
+
+@functools.cache
+def _fast_presets() -> dict[Any, Any]:
+    return tomllib.loads((Path(__file__).parents[1] / "fast.toml").read_text(encoding="utf-8"))
