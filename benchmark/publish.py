@@ -16,7 +16,7 @@ from tianshou_like.core.errors import UsageError
 from tianshou_like.core.files import replacing, write_text
 from tianshou_like.studies import figures
 from tianshou_like.studies.curves import Cell
-from tianshou_like.studies.text import read_text
+from tianshou_like.training.logs import read_text
 
 BEGIN, END = "<!-- benchmark/publish.py writes {} from here -->", "<!-- to here -->"
 Picture = Callable[[str, str, Callable[[Any], object]], str]  # draws, and returns the line that shows it

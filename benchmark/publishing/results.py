@@ -10,8 +10,7 @@ from typing import Any
 
 from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.studies.curves import Cell, Run, Score, read_curve
-from tianshou_like.studies.text import read_text
-from tianshou_like.training.logs import ENV_STEPS, unit_of_record
+from tianshou_like.training.logs import ENV_STEPS, read_text, unit_of_record
 
 from .lengths import with_longer_runs
 

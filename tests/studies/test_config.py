@@ -47,7 +47,7 @@ def test_every_spelling_of_a_sweep_gives_the_same_jobs(saved, content):
 def test_another_encoding_is_named_and_the_file_stays(saved, encoding):
     content = f"# café\n{CLEAN}".encode(encoding)
     path = saved(content)
-    with pytest.raises(UsageError, match="line 1: this is not UTF-8 text; save it as UTF-8"):
+    with pytest.raises(UsageError, match=r"is not UTF-8 text.*save it as UTF-8"):
         read_sweep(path)
     assert path.read_bytes() == content
 
@@ -113,7 +113,7 @@ def test_no_name_leads_out_of_the_sweeps_folder_or_into_anothers():
         (HEAD + "[[part]]\nlr = 1\n[[part]]\nlr = 2", "give one of them a name"),
         (HEAD + 'run_dir = "x"', "--out"),
         (HEAD + "lr = 0,001", "not valid TOML.*'lr = 0,001'"),
-        (HEAD.encode() + b"# caf\xe9", "line 3: this is not UTF-8"),
+        (HEAD.encode() + b"# caf\xe9", "is not UTF-8 text"),
         (HEAD.replace("ppo", "pppo"), "did you mean 'ppo'"),
         ("", "no algorithms are given"),
         (HEAD + "total_steps = 50.000", "total_steps = 50.000 is ambiguous; write 50_000 or 50"),

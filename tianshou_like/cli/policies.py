@@ -6,17 +6,20 @@ import warnings
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tianshou_like as tl
-from tianshou_like.cli.runs import refuse_existing
-from tianshou_like.cli.values import parse_names, parse_settings
-from tianshou_like.core.errors import DivergenceError, EnvError, UsageError, check_count
+from tianshou_like.cli.values import parse_names, parse_settings, refuse_existing
+from tianshou_like.core.errors import DivergenceError, EnvError, UsageError, check_count, require
+from tianshou_like.data import describe
+from tianshou_like.experiments.export import export_onnx
+from tianshou_like.experiments.recipe import Recipe, announce_imports, find_recipe, load_run_policy
+from tianshou_like.experiments.settings import algorithm_label
+from tianshou_like.learning.files import CUSTOM
+from tianshou_like.studies.curves import run_directories
 from tianshou_like.studies.text import count
-
-if TYPE_CHECKING:
-    from tianshou_like.experiments.recipe import Recipe
-    from tianshou_like.training.rundir import RunDir
+from tianshou_like.training.rundir import RunDir
+from tianshou_like.training.settings import thread_limit
 
 
 def score(run: Sequence[str], episodes: int | None = None, as_json: bool = False, **options: Any) -> int:
@@ -66,10 +69,6 @@ def collect(
     **changes: Any,
 ) -> None:
     """Record a saved policy's steps as a buffer file. `changes` are keywords of `make_envs`, as for eval."""
-    from tianshou_like.data import describe
-    from tianshou_like.experiments.recipe import find_recipe, load_run_policy
-    from tianshou_like.training.settings import thread_limit
-
     steps = check_count("--steps", steps)
     if stochastic and random:
         raise UsageError("give only one of --stochastic and --random")
@@ -95,10 +94,6 @@ def export(
     run: str, target: str, best: bool = False, mask: bool | None = None, float32: bool = False
 ) -> None:
     """Write a saved policy as an ONNX model, and list the model's inputs and outputs."""
-    from tianshou_like.experiments.export import export_onnx
-    from tianshou_like.experiments.recipe import load_run_policy
-    from tianshou_like.training.settings import thread_limit
-
     refuse_existing(target)
     path = _one_run(run)
     policy = load_run_policy(path, best=best)
@@ -108,8 +103,7 @@ def export(
         mask = not in_obs and folder.settings.exists() and folder.read_settings().get("masked") is True
     with thread_limit(1):
         export_onnx(policy, target, mask=mask, float32_inputs=float32)
-    import onnx
-
+    onnx = require("onnx", "onnx")
     graph = onnx.load(Path(target).expanduser()).graph
     print(f"wrote {target}, which agrees with the policy in onnxruntime")
     for kind, ports in (("input", graph.input), ("output", graph.output)):
@@ -137,8 +131,6 @@ def _one_run(name: str) -> Path:
 
 def _find_runs(names: Sequence[str]) -> list[Path]:
     """The policy files and run directories that `names` stand for, each once."""
-    from tianshou_like.studies.curves import run_directories
-
     found: dict[Path, Path] = {}
     for name in names:
         path = Path(name).expanduser()
@@ -153,10 +145,8 @@ def _find_runs(names: Sequence[str]) -> list[Path]:
     return list(found.values())
 
 
-def _folder(path: Path) -> "RunDir":
+def _folder(path: Path) -> RunDir:
     """The directory that `path` is, or lies in."""
-    from tianshou_like.training.rundir import RunDir
-
     return RunDir(path if path.is_dir() else path.parent)
 
 
@@ -173,10 +163,6 @@ def _score(
     **changes: Any,
 ) -> dict[str, Any]:
     """One policy's scores as plain data. `changes` are keywords of `make_envs`, with None for the run's."""
-    from tianshou_like.experiments.recipe import find_recipe, load_run_policy
-    from tianshou_like.experiments.settings import algorithm_label
-    from tianshou_like.training.settings import thread_limit
-
     policy = load_run_policy(path, best=best)
     recipe = find_recipe(_folder(path))
     source, building = _env_arguments(path, recipe, env, changes)
@@ -212,12 +198,9 @@ def _score(
 
 
 def _env_arguments(
-    path: Path, recipe: "Recipe | None", env: str | None, changes: dict[str, Any]
+    path: Path, recipe: Recipe | None, env: str | None, changes: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
     """The env to play in, and the keywords of `make_envs` that build it."""
-    from tianshou_like.experiments.recipe import announce_imports
-    from tianshou_like.learning.files import CUSTOM
-
     changes = {name: value for name, value in changes.items() if value is not None}
     source, building = (CUSTOM, {}) if recipe is None else recipe.test_env_arguments()
     if recipe is not None and env is not None:
@@ -233,13 +216,11 @@ def _env_arguments(
     return source if env is None else env, recorded | changes
 
 
-def _carried_over(recipe: "Recipe", env: str, changes: dict[str, Any]) -> dict[str, Any]:
-    """The run's keywords of `make_envs` that hold for `env` too. Any that it has to leave behind are named.
+def _carried_over(recipe: Recipe, env: str, changes: dict[str, Any]) -> dict[str, Any]:
+    """The run's keywords of `make_envs` that apply to `env` too. A warning names any that do not.
 
-    Wrappers make the policy's observations, so they hold for any env. Arguments hold for their own env only.
+    Wrappers make the policy's observations, so they apply to any env. Arguments apply to their own only.
     """
-    from tianshou_like.learning.files import CUSTOM
-
     test_env, building = recipe.test_env_arguments()
     env_kwargs = building.pop("env_kwargs", None)
     if env != test_env and (env == recipe.env or not env_kwargs):

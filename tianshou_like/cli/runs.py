@@ -1,4 +1,4 @@
-"""The verbs for one run, its env and its buffer: `train`, `resume`, `settings`, `check` and `buffer`."""
+"""The verbs for one run: `train`, `resume` and `settings`."""
 
 import inspect
 import json
@@ -9,7 +9,6 @@ import shlex
 import sys
 import textwrap
 import time
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -17,15 +16,19 @@ from typing import Any
 
 import tianshou_like as tl
 from tianshou_like.core.errors import UsageError
+from tianshou_like.experiments.compose import build_policy
+from tianshou_like.experiments.presets import is_auto, resolve, settle_auto
+from tianshou_like.experiments.recipe import stored
+from tianshou_like.experiments.runs import announcing
+from tianshou_like.experiments.settings import policy_class, policy_defaults
+from tianshou_like.learning.settings import declared
+from tianshou_like.studies.config import read_config
 
 _ARGUMENT = re.compile(r"^    (\w+): (.*(?:\n {8}.*)*)", re.MULTILINE)
 
 
 def train(settings: dict[str, Any], config: str | None = None, **arguments: Any) -> None:
     """Train with what the command line says, and for the rest with what the config file says."""
-    from tianshou_like.experiments.runs import announcing
-    from tianshou_like.studies.config import read_config
-
     for name in settings.keys() & {"algorithm", "env"}:
         raise UsageError(f"--{name} is not a flag; write: tianshou-like train ALGORITHM ENV")
     options = {} if config is None else read_config(config, arguments.get("algorithm"))
@@ -54,10 +57,6 @@ def resume(run: str, settings: dict[str, Any], **flags: Any) -> None:
 
 def list_settings(algorithm: str, env: str, settings: dict[str, Any]) -> None:
     """Print each setting as a flag, with the value that `train` would give it."""
-    from tianshou_like.experiments.compose import build_policy
-    from tianshou_like.experiments.presets import is_auto, resolve, settle_auto
-    from tianshou_like.experiments.settings import policy_class
-
     if is_auto(algorithm):
         algorithm, settings = settle_auto(algorithm, env, settings)
         print(f"auto chooses {algorithm}", file=sys.stderr)
@@ -78,10 +77,6 @@ def list_settings(algorithm: str, env: str, settings: dict[str, Any]) -> None:
 
 def describe_algorithm(algorithm: str) -> str:
     """Each setting of the algorithm as a flag, with its default and its meaning."""
-    from tianshou_like.experiments.presets import is_auto
-    from tianshou_like.experiments.settings import policy_class, policy_defaults
-    from tianshou_like.learning.settings import declared
-
     if is_auto(algorithm):
         return "auto chooses an algorithm for the env; `tianshou-like settings auto ENV` shows which."
     cls = policy_class(algorithm)
@@ -99,61 +94,11 @@ def describe_algorithm(algorithm: str) -> str:
 
 def _as_flag(name: str, value: Any) -> str:
     """A setting as it is typed, in two columns."""
-    from tianshou_like.experiments.recipe import stored
-
     value = stored(name, value)
     return f"--{name.replace('_', '-'):23} {value if isinstance(value, str) else json.dumps(value)}"
 
 
-def check(env: str, **options: Any) -> int:
-    """Print what is wrong with an env, and return 1 if anything is."""
-    report = tl.check_env(env, **options)
-    print(report)
-    return 0 if report.ok else 1
-
-
-def describe_buffer(source: str) -> None:
-    """Describe a dataset."""
-    from tianshou_like.data import describe
-
-    print(describe(_read_steps(source)))
-
-
-def import_buffer(source: str, target: str) -> None:
-    """Write a dataset as a buffer file."""
-    refuse_existing(target)
-    steps = _read_steps(source)
-    steps.save_hdf5(target)
-    print(f"wrote {len(steps):,} steps to {target}")
-
-
-def export_buffer(source: str, target: str) -> None:
-    """Write a dataset in Minari's format. That of a run names the run's env, if Minari can build it."""
-    from tianshou_like.experiments.recipe import env_spec_of
-
-    refuse_existing(target)
-    steps = _read_steps(source)
-    is_run = Path(source, "checkpoint.h5").expanduser().exists()
-    try:
-        tl.export_minari(steps, target, env=env_spec_of(source) if is_run else None)
-    except UsageError as error:
-        tl.export_minari(steps, target)  # raises again unless the env was at fault
-        warnings.warn(f"the dataset does not name its env: {error}", stacklevel=2)
-    print(f"wrote {len(steps):,} steps to {target}")
-
-
-def _read_steps(source: str) -> "tl.CachedReplayBuffer":
-    checkpoint = Path(source, "checkpoint.h5").expanduser()  # a run directory stands for its buffer
-    return tl.import_dataset(checkpoint if checkpoint.exists() else source)
-
-
-def refuse_existing(target: str | None) -> None:
-    """No verb writes over a file."""
-    if target is not None and os.path.lexists(os.path.expanduser(target)):
-        raise UsageError(f"{target} exists already; choose another name")
-
-
-def _run(run_dir: str, run: Callable[[], "tl.TrainResult"]) -> None:
+def _run(run_dir: str, run: Callable[[], tl.TrainResult]) -> None:
     try:
         result = run()
     except (KeyboardInterrupt, SystemExit):

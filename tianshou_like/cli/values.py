@@ -1,6 +1,7 @@
-"""Settings as people type them."""
+"""Settings and other arguments as people type them."""
 
 import json
+import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -64,6 +65,12 @@ def parse_value(text: str) -> Any:
 def parse_names(text: str) -> list[str]:
     """Names with commas or spaces between them."""
     return text.replace(",", " ").split()
+
+
+def refuse_existing(target: str | None) -> None:
+    """No verb writes over a file."""
+    if target is not None and os.path.lexists(os.path.expanduser(target)):
+        raise UsageError(f"{target} exists already; choose another name")
 
 
 def _import_paths(word: str) -> list[Any]:

@@ -38,9 +38,9 @@ from tianshou_like.learning.settings import keywords
 from tianshou_like.nets.mlp import check_sizes
 from tianshou_like.policy import Policy
 from tianshou_like.training import Trainer
-from tianshou_like.training.building import as_list
+from tianshou_like.training.callbacks import as_list
+from tianshou_like.training.logs import UPDATES
 from tianshou_like.training.settings import check_learns_from
-from tianshou_like.training.units import UPDATES
 
 MakePolicy = Callable[[EnvPool | Spaces], Policy]
 

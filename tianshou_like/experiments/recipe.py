@@ -15,23 +15,19 @@ from tianshou_like.core.errors import UsageError
 from tianshou_like.core.files import PathLike, blaming
 from tianshou_like.core.imports import import_path, is_path, path_of
 from tianshou_like.core.schedule import Schedule
+from tianshou_like.core.settings import CUSTOM
 from tianshou_like.core.state import from_outline, to_outline
 from tianshou_like.envs.atari import is_game
 from tianshou_like.envs.make import resolve
 from tianshou_like.envs.pool import NO_LIMIT
 from tianshou_like.experiments.presets import ResolvedSettings
 from tianshou_like.experiments.settings import BUFFER_NAMES, algorithm_label, evaluation_kwargs, policy_class
-from tianshou_like.learning.settings import CUSTOM
-from tianshou_like.policy import Policy
-from tianshou_like.policy.registry import ALGORITHMS, load_policy
+from tianshou_like.policy import ALGORITHMS, Policy, load_policy
 from tianshou_like.training import Trainer
-from tianshou_like.training.building import as_list
-from tianshou_like.training.callbacks import Callback
+from tianshou_like.training.callbacks import Callback, as_list
+from tianshou_like.training.logs import ENV_STEPS, Unit, unit_of_record
 from tianshou_like.training.rundir import RunDir
-from tianshou_like.training.trainer import STORED_SETTINGS
-from tianshou_like.training.units import ENV_STEPS, Unit, unit_of_record
 
-_SETTLED_BY_BUFFER = ("buffer_size", "cache_size", "info_keys")
 _FILES = ("warm_start", "init_from", "dataset")
 
 
@@ -64,12 +60,8 @@ class Recipe:
 
         The env, or the value of a keyword, is "<custom>" where no file can hold it, or there is none.
         """
-        keywords = {
-            "max_episode_steps": self.settings.get("max_episode_steps"),
-            "env_kwargs": evaluation_kwargs(self.env, self.settings),
-        }
-        if self.settings.get("wrappers"):
-            keywords["wrappers"] = self.settings["wrappers"]
+        keywords = {name: self.settings.get(name) for name in ("max_episode_steps", "wrappers")}
+        keywords["env_kwargs"] = evaluation_kwargs(self.env, self.settings)
         return self.settings.get("test_env") or self.env or CUSTOM, keywords
 
     def revised(self, changes: Mapping[str, Any], *, stretched: Collection[str]) -> dict[str, Any]:
@@ -91,11 +83,10 @@ def write_recipe(trainer: Trainer, env: Any, seed: int, resolved: ResolvedSettin
     """The recipe of `trainer` as plain data."""
     cls, budget = type(trainer.policy), resolved.unit.budget
     # The parts' final values are stored, so that a later release's defaults cannot change them.
-    settled = resolved.settings | {name: getattr(trainer, name) for name in STORED_SETTINGS}
+    settled = resolved.settings | trainer.stored_settings()
     if resolved.unit is ENV_STEPS:
-        settled |= {
-            name: getattr(trainer.collector.buffer, BUFFER_NAMES[name]) for name in _SETTLED_BY_BUFFER
-        }
+        for name in ("buffer_size", "cache_size", "info_keys"):
+            settled[name] = getattr(trainer.collector.buffer, BUFFER_NAMES[name])
     for name, value in trainer.policy.settings.items():
         if value != CUSTOM or name not in resolved.chosen:  # or else what was given may still be plain data
             settled[name] = value
@@ -127,7 +118,7 @@ def read_recipe(folder: RunDir) -> Recipe | None:
             raise ValueError(f"its algorithm is {algorithm!r:.40} and its seed {seed!r:.40}")
         chosen = [str(name) for name in saved["chosen"]] if "chosen" in saved else None
         if chosen is None and settings.get("test_env") is not None:
-            # The runs that do not list what was chosen also gave their env_kwargs to any test env.
+            # The first release, which does not list what was chosen, gave their env_kwargs to any test env.
             settings.setdefault("test_env_kwargs", settings.get("env_kwargs"))
         stretching = [name for name in saved.get("stretching", ()) if Schedule(**settings[name])]
         return Recipe(algorithm, saved["env"], seed, settings, chosen, stretching, saved, unit)

@@ -13,7 +13,7 @@ from tianshou_like.core.errors import UsageError, check_count
 from tianshou_like.core.files import PathLike
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.seeding import resolve_seed
-from tianshou_like.core.settings import differences
+from tianshou_like.core.settings import adjustable, differences
 from tianshou_like.envs import EnvPool
 from tianshou_like.experiments.buffers import Spaces
 from tianshou_like.experiments.compose import build_policy, compose, is_one_kind
@@ -42,14 +42,13 @@ from tianshou_like.experiments.settings import (
     policy_defaults,
 )
 from tianshou_like.learning.files import CUSTOM
-from tianshou_like.learning.settings import adjustable
 from tianshou_like.policy import Policy
 from tianshou_like.training import Logger, Trainer, TrainResult
-from tianshou_like.training.building import as_list
-from tianshou_like.training.checks import describe_backend
+from tianshou_like.training.callbacks import as_list
+from tianshou_like.training.logs import ENV_STEPS, UPDATES
+from tianshou_like.training.progress import describe_backend
 from tianshou_like.training.rundir import RunDir
 from tianshou_like.training.trainer import STORED_SETTINGS
-from tianshou_like.training.units import ENV_STEPS, UPDATES
 
 _FOR_ONE_CALL = ("device", "progress")  # of `resume`; the run records any other change
 _ANNOUNCING = ContextVar("announcing", default=False)

@@ -14,8 +14,7 @@ from tianshou_like.data.hindsight import STRATEGIES
 from tianshou_like.envs import EnvPool
 from tianshou_like.learning.settings import declared as policy_declared
 from tianshou_like.learning.settings import keywords
-from tianshou_like.policy import Policy
-from tianshou_like.policy.registry import ALGORITHMS
+from tianshou_like.policy import ALGORITHMS, Policy
 from tianshou_like.training import Trainer
 from tianshou_like.training.logs import ENV_STEPS, UPDATES, Unit
 from tianshou_like.training.settings import OF_COLLECTING

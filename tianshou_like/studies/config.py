@@ -20,10 +20,9 @@ from tianshou_like.core.imports import is_path, path_of
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.experiments.presets import AUTO, is_auto
 from tianshou_like.experiments.settings import algorithm_label, declarations, defaults, policy_class
-from tianshou_like.policy import Policy
-from tianshou_like.policy.registry import ALGORITHMS
+from tianshou_like.policy import ALGORITHMS, Policy
 from tianshou_like.studies.jobs import MOST_RUNS
-from tianshou_like.studies.text import read_text
+from tianshou_like.training.logs import read_text
 
 COUNTS = {"horizon"} | {name for name, one in declarations(*ALGORITHMS.values()).items() if int in one.kinds}
 """The settings that hold a whole number, and a schedule's horizon."""

@@ -1,5 +1,6 @@
 """The learning curves in run directories, finished or not, grouped by env and variant."""
 
+import json
 import os
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,8 +13,8 @@ import numpy as np
 
 from tianshou_like.core.errors import FileFormatError, UsageError, check_count
 from tianshou_like.core.settings import declared, differences
-from tianshou_like.studies.text import count, label, read_json, show
-from tianshou_like.training.logs import ENV_STEPS, UPDATES, Unit, read_log, unit_of_record
+from tianshou_like.studies.text import count, label, show
+from tianshou_like.training.logs import ENV_STEPS, UPDATES, Unit, read_log, read_text, unit_of_record
 
 _UNNAMED = "unnamed env"
 _MOST_POINTS = 1000  # of a drawn curve, unless a single run has more evaluations
@@ -139,6 +140,18 @@ def read_curve(path: Path, column: str) -> tuple[np.ndarray, np.ndarray]:
     rows = read_log(path, required=[column])
     steps = np.array([row.get(ENV_STEPS.column, row.get(UPDATES.column)) for row in rows], float)
     return steps, np.array([row[column] for row in rows], float)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in a file."""
+    text = read_text(path)
+    try:
+        record = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise FileFormatError(f"{path} is damaged: {error}") from None
+    if not isinstance(record, dict):
+        raise FileFormatError(f"{path} is damaged: it holds no JSON object")
+    return record
 
 
 def _describe(record: dict[str, Any]) -> tuple[str, str, int | None, dict[str, Any]]:
@@ -329,7 +342,7 @@ def _learning_differences(tables: Sequence[dict[str, Any]]) -> set[str]:
     """The settings that differ among `tables` and affect what a run learns."""
     # The declarations need torch, which a report on runs that differ only in their seeds does without.
     from tianshou_like.experiments.settings import RunSettings, declarations
-    from tianshou_like.policy.registry import ALGORITHMS
+    from tianshou_like.policy import ALGORITHMS
 
     ignore = {
         name

@@ -19,12 +19,13 @@ from tianshou_like.core.settings import differences
 from tianshou_like.experiments.presets import resolve
 from tianshou_like.experiments.runs import rehearse, resume, train
 from tianshou_like.experiments.settings import declarations, defaults, policy_class, unit_of
-from tianshou_like.studies.text import folder_name, read_json, show
+from tianshou_like.studies.curves import read_json
+from tianshou_like.studies.text import folder_name, show
 from tianshou_like.training import Trainer
-from tianshou_like.training.building import as_list
+from tianshou_like.training.callbacks import as_list
+from tianshou_like.training.logs import Unit
 from tianshou_like.training.rundir import RunDir, as_json
 from tianshou_like.training.settings import thread_limit
-from tianshou_like.training.units import Unit
 
 RECORD = "job.json"
 MOST_RUNS = 100_000

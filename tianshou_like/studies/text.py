@@ -1,37 +1,13 @@
-"""Reading text files, and showing settings as text in names and messages. It imports no torch."""
+"""Settings as text, in the names of variants and folders and in messages."""
 
 import hashlib
-import json
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tianshou_like.core.errors import FileFormatError, UsageError
-
-
-def read_text(path: Path) -> str:
-    """A UTF-8 file, with or without a byte-order mark, and with "\\n" for any kind of line end."""
-    if not path.is_file():
-        raise UsageError(f"{path} is a directory, not a file" if path.is_dir() else f"{path} does not exist")
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise FileFormatError(f"{path}, line {line}: this is not UTF-8 text; save it as UTF-8") from None
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """The JSON object in a file."""
-    text = read_text(path)
-    try:
-        record = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise FileFormatError(f"{path} is damaged: {error}") from None
-    if not isinstance(record, dict):
-        raise FileFormatError(f"{path} is damaged: it holds no JSON object")
-    return record
+from tianshou_like.core.errors import UsageError
 
 
 def check_path(name: str, value: Any) -> Path:

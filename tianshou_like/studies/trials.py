@@ -28,7 +28,7 @@ from tianshou_like.studies.search_space import Space, suggest
 from tianshou_like.studies.sweep import run_jobs, run_sweep
 from tianshou_like.studies.text import label, show
 from tianshou_like.training import Trainer
-from tianshou_like.training.building import as_list
+from tianshou_like.training.callbacks import as_list
 from tianshou_like.training.rundir import RunDir
 from tianshou_like.training.settings import thread_limit
 

@@ -30,9 +30,8 @@ from tianshou_like.experiments.settings import (
     defaults,
     unit_of,
 )
-from tianshou_like.policy import Policy
-from tianshou_like.policy.registry import ALGORITHMS
-from tianshou_like.training.units import ENV_STEPS, UPDATES, Unit
+from tianshou_like.policy import ALGORITHMS, Policy
+from tianshou_like.training.logs import ENV_STEPS, UPDATES, Unit
 
 AUTO, FAST = "auto", "fast"
 _TOTAL_UPDATES = 100_000  # where the preset has no such budget
