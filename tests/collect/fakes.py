@@ -6,7 +6,7 @@ from gymnasium.spaces import Box
 from tianshou_like.collect import Collector
 from tianshou_like.collect.stepper import random_actions
 from tianshou_like.core.acting import Action, Column
-from tianshou_like.core.tree import tree_leaves
+from tianshou_like.core.spaces import tree_leaves
 from tianshou_like.data import CachedReplayBuffer
 
 

@@ -12,7 +12,7 @@ from tests.collect.fakes import Remembering, assert_same_rows, build
 from tests.toy_envs import Counter, Masked, Tagged
 from tianshou_like.collect import AsyncCollector, Collector
 from tianshou_like.core.errors import UsageError
-from tianshou_like.core.state import read_state, write_state
+from tianshou_like.core.hdf5 import read_state, write_state
 from tianshou_like.envs import make_envs
 from tianshou_like.envs.pool import MAX_REPLAY_STEPS
 

@@ -3,7 +3,7 @@
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from tianshou_like.core.tree import tree_leaves, tree_map
+from tianshou_like.core.spaces import tree_leaves, tree_map
 from tianshou_like.data import Batch, CachedReplayBuffer
 
 NUMBER = Box(-np.inf, np.inf, (1,), np.float32)

@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from tests.data.steps import NUMBER, assert_same, counting, each_row_once, make, seen
 from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import UsageError
-from tianshou_like.core.tree import tree_leaves
+from tianshou_like.core.spaces import tree_leaves
 from tianshou_like.data import Batch, CachedReplayBuffer, describe
 
 

@@ -12,7 +12,7 @@ from tests.data.test_buffer_file import EVERYTHING, header, wrapped
 from tianshou_like.core import hdf5
 from tianshou_like.core.errors import FileFormatError
 from tianshou_like.core.files import blaming, running_user_code
-from tianshou_like.core.state import read_state, write_state
+from tianshou_like.core.hdf5 import read_state, write_state
 from tianshou_like.data import CachedReplayBuffer, import_dataset
 
 

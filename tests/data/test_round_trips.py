@@ -17,7 +17,7 @@ from tests.data.test_datasets import d4rl, minari_episode, write
 from tianshou_like.core import hdf5
 from tianshou_like.core.errors import FileFormatError
 from tianshou_like.core.files import replacing
-from tianshou_like.core.state import read_state, write_state
+from tianshou_like.core.hdf5 import read_state, write_state
 from tianshou_like.data import CachedReplayBuffer, export_minari, import_dataset
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX modes and locks")

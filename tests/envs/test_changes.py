@@ -16,7 +16,7 @@ from tests.collect.fakes import Fake, assert_same_rows, build, check_tagged
 from tests.toy_envs import Counter, Tagged
 from tianshou_like.collect import AsyncCollector, evaluate
 from tianshou_like.core.errors import EnvError, UsageError
-from tianshou_like.core.state import read_state, write_state
+from tianshou_like.core.hdf5 import read_state, write_state
 from tianshou_like.envs import changes, check_env, make_envs
 
 

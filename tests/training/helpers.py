@@ -14,7 +14,7 @@ import torch
 
 import tianshou_like as tl
 from tianshou_like.core import hdf5
-from tianshou_like.core.state import read_state, write_state
+from tianshou_like.core.hdf5 import read_state, write_state
 from tianshou_like.experiments.settings import policy_class
 
 ON_POLICY, OFF_POLICY = ("a2c", "ppo"), ("ddpg", "dqn", "sac", "td3")

@@ -11,9 +11,9 @@ import numpy as np
 from tianshou_like.collect.stepper import Stepper, quotas
 from tianshou_like.core.acting import Actor, Column
 from tianshou_like.core.errors import DivergenceError, UsageError, check_count
+from tianshou_like.core.hdf5 import State
 from tianshou_like.core.seeding import derive_seed, generator
-from tianshou_like.core.state import State
-from tianshou_like.core.tree import Array
+from tianshou_like.core.spaces import Array
 from tianshou_like.data import Batch, CachedReplayBuffer
 from tianshou_like.envs.board import LIFE_LOST
 from tianshou_like.envs.episodes import ENV, LENGTH, RETURN, board_columns, check_log_info

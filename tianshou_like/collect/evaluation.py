@@ -15,7 +15,7 @@ from tianshou_like.collect.stepper import Stepper, quotas
 from tianshou_like.core.acting import Action, Actor, Column
 from tianshou_like.core.errors import UsageError, check_count, check_flag
 from tianshou_like.core.seeding import derive_seed, generator
-from tianshou_like.core.tree import Array, tree_leaves, tree_map
+from tianshou_like.core.spaces import Array, tree_leaves, tree_map
 from tianshou_like.envs.board import put
 from tianshou_like.envs.episodes import ENV, LENGTH, RETURN, board_columns, check_log_info
 from tianshou_like.envs.generators import seeded_process

@@ -30,8 +30,7 @@ from tianshou_like.core.errors import (
     require,
 )
 from tianshou_like.core.files import PathLike, replacing
-from tianshou_like.core.spaces import leaves
-from tianshou_like.core.tree import Array
+from tianshou_like.core.spaces import Array, leaves
 from tianshou_like.data import CachedReplayBuffer
 from tianshou_like.envs.make import as_gymnasium, creator_of, make_envs, resolve, resolve_wrappers
 from tianshou_like.envs.pool import EnvPool

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tianshou_like.core.tree import Array
+from tianshou_like.core.spaces import Array
 
 F32, F64, I64 = np.dtype("float32"), np.dtype("float64"), np.dtype("int64")
 

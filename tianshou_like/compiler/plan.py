@@ -10,7 +10,7 @@ from tianshou_like.compiler.code import Buffer, Instruction, View, uses_of
 from tianshou_like.compiler.narrowing import narrow_products
 from tianshou_like.compiler.scheduling import deal, prerequisites
 from tianshou_like.compiler.threads import Tracks
-from tianshou_like.core.tree import Array
+from tianshou_like.core.spaces import Array
 from tianshou_like.kernels import encoding as e
 from tianshou_like.kernels import machine
 from tianshou_like.kernels.formulas import CODES

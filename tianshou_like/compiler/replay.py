@@ -13,7 +13,7 @@ from tianshou_like.compiler.plan import Plan, tidy
 from tianshou_like.compiler.scheduling import could_share
 from tianshou_like.compiler.trace import Result, Trace
 from tianshou_like.core.errors import UsageError
-from tianshou_like.core.tree import Array
+from tianshou_like.core.spaces import Array
 
 
 class Replay:

@@ -12,7 +12,7 @@ from itertools import pairwise
 import numpy as np
 
 from tianshou_like.compiler.code import Buffer, Instruction, View, scratch
-from tianshou_like.core.tree import Array
+from tianshou_like.core.spaces import Array
 from tianshou_like.kernels import encoding as e
 from tianshou_like.kernels.machine import FLIP_A, PIECE
 from tianshou_like.kernels.matmul import FEW_COLUMNS, LARGE, scratch_size

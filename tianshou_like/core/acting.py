@@ -7,7 +7,7 @@ import numpy as np
 import numpy.typing as npt
 from gymnasium import Space
 
-from tianshou_like.core.tree import Array
+from tianshou_like.core.spaces import Array
 
 
 class Column(NamedTuple):

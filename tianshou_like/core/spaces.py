@@ -1,16 +1,40 @@
-"""Gymnasium spaces as array layouts, and as JSON."""
+"""Gymnasium spaces as array layouts and as JSON, and their values as trees of arrays.
+
+In a tree, a Dict observation is a dict of arrays and a Tuple a tuple, nested to any depth.
+"""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from tianshou_like.core.errors import FileFormatError, UsageError
-from tianshou_like.core.tree import Tree
+
+Array: TypeAlias = npt.NDArray[Any]
+Tree: TypeAlias = Any
+"""An array, or a dict or tuple of trees."""
+
+
+def tree_map(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+    """Apply `function` to each leaf of `tree`, together with the same leaf of each of `others`."""
+    if isinstance(tree, dict):
+        return {key: tree_map(function, tree[key], *(other[key] for other in others)) for key in tree}
+    if isinstance(tree, tuple):
+        return tuple(tree_map(function, item, *(other[i] for other in others)) for i, item in enumerate(tree))
+    return function(tree, *others)
+
+
+def tree_leaves(tree: Tree) -> list[Any]:
+    """The leaves of `tree`, depth first."""
+    if isinstance(tree, dict | tuple):
+        children = tree.values() if isinstance(tree, dict) else tree
+        return [leaf for child in children for leaf in tree_leaves(child)]
+    return [tree]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tianshou_like.core.tree import Array, Tree, tree_leaves, tree_map
+from tianshou_like.core.spaces import Array, Tree, tree_leaves, tree_map
 
 
 class Batch:

@@ -15,7 +15,6 @@ from tianshou_like.core.errors import UsageError, check_count, check_number
 from tianshou_like.core.files import PathLike, blaming, running_user_code
 from tianshou_like.core.seeding import generator, resolve_seed
 from tianshou_like.core.settings import declared, document_settings, init_settings, setting, settings_of
-from tianshou_like.core.state import read_state, write_state
 from tianshou_like.data import edits, file
 from tianshou_like.data.batch import Batch
 from tianshou_like.data.layout import SPACES, Layout, check_columns, check_info_keys, check_obs_dtype
@@ -378,7 +377,7 @@ class CachedReplayBuffer:
         extras = {"generator": self._rng.bit_generator.state, "env_spec_json": self.env_spec_json}
         file.write(group, settings, extras, self._storage, compression)
         if (sampler := describe_sampler(self.sampler)) is not None:
-            write_state(group.create_group(_SAMPLER), sampler)
+            hdf5.write_state(group.create_group(_SAMPLER), sampler)
 
     @classmethod
     def read_from(cls, group: h5py.Group) -> Self:
@@ -412,7 +411,7 @@ class CachedReplayBuffer:
         saved.sampler = self.sampler
         if _SAMPLER in group:
             with blaming(group.file.filename):
-                saved_sampler = read_state(hdf5.member(group, _SAMPLER))
+                saved_sampler = hdf5.read_state(hdf5.member(group, _SAMPLER))
             restore_sampler(self.sampler, saved_sampler)
         vars(self).update(vars(saved))
 

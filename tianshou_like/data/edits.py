@@ -8,8 +8,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiBinary
 
 from tianshou_like.core.errors import DivergenceError, UsageError
-from tianshou_like.core.spaces import leaves
-from tianshou_like.core.tree import Array
+from tianshou_like.core.spaces import Array, leaves
 from tianshou_like.data import ring as r
 from tianshou_like.data.batch import Batch
 from tianshou_like.data.layout import Field, as_numbers, cast

@@ -17,8 +17,7 @@ import xxhash
 
 from tianshou_like.core import hdf5
 from tianshou_like.core.errors import FileFormatError, check_choice, check_count, check_memory, check_number
-from tianshou_like.core.spaces import space_from_json, space_to_json
-from tianshou_like.core.tree import Array
+from tianshou_like.core.spaces import Array, space_from_json, space_to_json
 from tianshou_like.data import ring as r
 from tianshou_like.data.layout import SPACES, Field, Path
 from tianshou_like.data.storage import Storage

@@ -10,7 +10,7 @@ from gymnasium import Space
 from gymnasium.spaces import Dict
 
 from tianshou_like.core.errors import DivergenceError, UsageError, check_choice, check_number, unknown
-from tianshou_like.core.tree import Array, Tree
+from tianshou_like.core.spaces import Array, Tree
 from tianshou_like.data.batch import Batch
 from tianshou_like.data.samplers import BufferView, Sampler
 

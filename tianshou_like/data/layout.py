@@ -16,7 +16,7 @@ from gymnasium.spaces import Dict, Tuple
 from tianshou_like.core import spaces
 from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import DivergenceError, UsageError, check_count
-from tianshou_like.core.tree import Array, Tree, tree_map
+from tianshou_like.core.spaces import Array, Tree, tree_map
 from tianshou_like.data.ring import ENV_ID, OBS
 
 Path = tuple[str | int, ...]

@@ -13,10 +13,9 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 
 from tianshou_like.core.errors import FileFormatError, UsageError
+from tianshou_like.core.hdf5 import State
 from tianshou_like.core.settings import declared
-from tianshou_like.core.spaces import Leaf, leaves
-from tianshou_like.core.state import State
-from tianshou_like.core.tree import Array, Tree, tree_leaves
+from tianshou_like.core.spaces import Array, Leaf, Tree, leaves, tree_leaves
 from tianshou_like.data import ring as r
 from tianshou_like.data.batch import Batch
 from tianshou_like.data.buffer import CachedReplayBuffer, storage_of

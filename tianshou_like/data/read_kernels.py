@@ -7,7 +7,7 @@ one in the main ring, or two where that wraps. So a move follows one link a span
 import numpy as np
 
 from tianshou_like.core.jit import kernel
-from tianshou_like.core.tree import Array
+from tianshou_like.core.spaces import Array
 from tianshou_like.data import ring as r
 from tianshou_like.data.ring import CACHE_SIZE, CURSOR, FILL, IN_MAIN, NEXT, NONE, PREV, SIZE, STORED, copy
 

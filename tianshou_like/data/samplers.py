@@ -9,8 +9,8 @@ from gymnasium import Space
 
 from tianshou_like.core.errors import UsageError, check_count
 from tianshou_like.core.files import running_user_code
-from tianshou_like.core.state import State
-from tianshou_like.core.tree import Array, Tree, tree_map
+from tianshou_like.core.hdf5 import State
+from tianshou_like.core.spaces import Array, Tree, tree_map
 from tianshou_like.data import read_kernels
 from tianshou_like.data.batch import Batch
 from tianshou_like.data.ring import CURSOR, IN_MAIN

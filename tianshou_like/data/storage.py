@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tianshou_like.core.errors import UsageError, check_memory
-from tianshou_like.core.tree import Array, Tree
+from tianshou_like.core.spaces import Array, Tree
 from tianshou_like.data import read_kernels
 from tianshou_like.data import ring as r
 from tianshou_like.data.batch import Batch

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box
 
 from tianshou_like.core.errors import UsageError, check_count, check_flag, check_number, unknown
 from tianshou_like.core.jit import kernel
-from tianshou_like.core.tree import Array
+from tianshou_like.core.spaces import Array
 from tianshou_like.envs.board import LIFE_LOST
 from tianshou_like.envs.faults import layers
 

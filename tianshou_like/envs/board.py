@@ -11,8 +11,7 @@ from gymnasium.spaces import Dict, Tuple
 
 from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import UsageError
-from tianshou_like.core.spaces import assemble, leaves
-from tianshou_like.core.tree import Array, Tree
+from tianshou_like.core.spaces import Array, Tree, assemble, leaves
 from tianshou_like.envs.masks import MASK, flat_mask, mask_sizes
 
 LIFE_LOST = "life_lost"

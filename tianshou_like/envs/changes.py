@@ -9,8 +9,8 @@ import gymnasium as gym
 import numpy as np
 
 from tianshou_like.core.errors import UsageError, unknown
+from tianshou_like.core.hdf5 import State
 from tianshou_like.core.schedule import Schedule
-from tianshou_like.core.state import State
 from tianshou_like.envs.episodes import Episode
 from tianshou_like.envs.faults import blame, layers
 

@@ -13,8 +13,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from tianshou_like.core.errors import UsageError
-from tianshou_like.core.spaces import Leaf, leaves
-from tianshou_like.core.tree import Array
+from tianshou_like.core.spaces import Array, Leaf, leaves
 from tianshou_like.envs.faults import RETURNS, reset_signature_advice
 from tianshou_like.envs.masks import MASK, flat_mask, mask_sizes
 

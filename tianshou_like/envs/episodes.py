@@ -11,7 +11,7 @@ import numpy as np
 from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.jit import kernel
-from tianshou_like.core.tree import Array
+from tianshou_like.core.spaces import Array
 from tianshou_like.envs.board import TALLIED, Board
 
 MAX_REPLAY_STEPS = 10_000

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.spaces import Discrete, MultiBinary, MultiDiscrete
 
 from tianshou_like.core.errors import UsageError
-from tianshou_like.core.tree import Array
+from tianshou_like.core.spaces import Array
 
 MASK = "action_mask"
 """The key of a mask in an observation or in `info`."""

@@ -13,10 +13,10 @@ from gymnasium import Space
 
 from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import DivergenceError, UsageError, check_count
+from tianshou_like.core.hdf5 import State
 from tianshou_like.core.seeding import derive_seed, resolve_seed
 from tianshou_like.core.settings import document_settings, init_settings, setting
-from tianshou_like.core.state import State
-from tianshou_like.core.tree import Array, Tree, tree_map
+from tianshou_like.core.spaces import Array, Tree, tree_map
 from tianshou_like.envs.board import MASK, Board, check_spaces, is_finite
 from tianshou_like.envs.changes import (
     History,

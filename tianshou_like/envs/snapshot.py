@@ -8,8 +8,8 @@ import numpy as np
 
 from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import DivergenceError, EnvError
-from tianshou_like.core.state import State
-from tianshou_like.core.tree import Array
+from tianshou_like.core.hdf5 import State
+from tianshou_like.core.spaces import Array
 from tianshou_like.envs.changes import BEFORE_RESET, Request, is_plain, private_copy
 from tianshou_like.envs.episodes import MAX_REPLAY_STEPS, RETURN, Origin
 from tianshou_like.envs.pool import EnvPool

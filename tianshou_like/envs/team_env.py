@@ -16,7 +16,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from gymnasium.vector.utils import batch_space
 
 from tianshou_like.core.errors import UsageError
-from tianshou_like.core.tree import Array, tree_map
+from tianshou_like.core.spaces import Array, tree_map
 from tianshou_like.envs.board import LIFE_LOST, MASK, Board, check_spaces
 from tianshou_like.envs.faults import RETURNS
 

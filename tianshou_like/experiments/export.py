@@ -17,8 +17,7 @@ import tianshou_like
 from tianshou_like.collect.stepper import random_actions
 from tianshou_like.core.errors import UsageError, check_flag, require
 from tianshou_like.core.files import PathLike, replacing
-from tianshou_like.core.spaces import Leaf, assemble, leaves, space_to_json
-from tianshou_like.core.tree import Array
+from tianshou_like.core.spaces import Array, Leaf, assemble, leaves, space_to_json
 from tianshou_like.envs.board import MASK
 from tianshou_like.learning import Policy
 from tianshou_like.learning.actions import BoxActions, Choices, action_codec

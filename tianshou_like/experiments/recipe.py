@@ -13,10 +13,10 @@ from gymnasium.envs.registration import EnvSpec, WrapperSpec
 
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.files import PathLike, blaming
+from tianshou_like.core.hdf5 import from_outline, to_outline
 from tianshou_like.core.imports import import_path, is_path, path_of
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.settings import CUSTOM
-from tianshou_like.core.state import from_outline, to_outline
 from tianshou_like.envs.atari import is_game
 from tianshou_like.envs.make import resolve
 from tianshou_like.envs.pool import NO_LIMIT

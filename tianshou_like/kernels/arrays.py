@@ -3,7 +3,7 @@
 import numpy as np
 
 from tianshou_like.core.jit import kernel
-from tianshou_like.core.tree import Array
+from tianshou_like.core.spaces import Array
 
 
 @kernel

@@ -13,7 +13,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from tianshou_like.core.jit import kernel
-from tianshou_like.core.tree import Array
+from tianshou_like.core.spaces import Array
 from tianshou_like.kernels import linking
 from tianshou_like.kernels.simd import (
     LANES,

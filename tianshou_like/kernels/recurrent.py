@@ -7,7 +7,7 @@ Weights and gates are laid out as in torch. `gates` comes in as x W_ih^T + b_ih,
 import numpy as np
 
 from tianshou_like.core.jit import kernel
-from tianshou_like.core.tree import Array
+from tianshou_like.core.spaces import Array
 
 F = np.float32
 

@@ -17,7 +17,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from tianshou_like.core.jit import kernel, kernel_without_gil
-from tianshou_like.core.tree import Array
+from tianshou_like.core.spaces import Array
 from tianshou_like.kernels import linking, machine
 from tianshou_like.kernels.encoding import longs
 

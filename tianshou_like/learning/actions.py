@@ -14,7 +14,7 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from torch import Tensor, distributions
 
 from tianshou_like.core.errors import UsageError
-from tianshou_like.core.tree import Array, Tree, tree_leaves
+from tianshou_like.core.spaces import Array, Tree, tree_leaves
 from tianshou_like.data import Batch
 from tianshou_like.kernels.arrays import count_from_zero
 from tianshou_like.nets.distributions import log_softmaxes

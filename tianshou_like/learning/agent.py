@@ -7,7 +7,7 @@ from gymnasium.spaces import Discrete, MultiBinary, MultiDiscrete
 
 from tianshou_like.core.acting import Actor
 from tianshou_like.core.errors import DivergenceError, UsageError
-from tianshou_like.core.tree import Array, Tree, tree_leaves
+from tianshou_like.core.spaces import Array, Tree, tree_leaves
 from tianshou_like.learning.actions import Choices, legal_actions
 from tianshou_like.learning.observations import ObservationCodec
 

@@ -15,7 +15,7 @@ from tianshou_like.core.acting import Action
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.settings import setting
-from tianshou_like.core.tree import Array, Tree
+from tianshou_like.core.spaces import Array, Tree
 from tianshou_like.learning.actions import MAX_WIDTH, BoxActions, box_distribution
 from tianshou_like.learning.critics import Critics, temperature
 from tianshou_like.learning.exploration import gaussian_noise, noise_columns, noisy_action

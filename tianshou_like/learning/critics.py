@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tianshou_like.core.errors import UsageError
-from tianshou_like.core.tree import Tree, tree_map
+from tianshou_like.core.spaces import Tree, tree_map
 from tianshou_like.learning.policy import Policy
 from tianshou_like.nets.cnn import CNN, joined_features
 from tianshou_like.nets.mlp import Encoded

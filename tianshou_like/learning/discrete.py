@@ -13,7 +13,7 @@ from tianshou_like.core.acting import Action
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.settings import setting
-from tianshou_like.core.tree import Array, Tree
+from tianshou_like.core.spaces import Array, Tree
 from tianshou_like.learning.actions import Choices, legal_actions
 from tianshou_like.learning.critics import move_target
 from tianshou_like.learning.exploration import best_legal, epsilon_greedy, gaussian_noise

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tianshou_like.compiler import compiled
 from tianshou_like.core.acting import Action, Column
-from tianshou_like.core.tree import Array, Tree
+from tianshou_like.core.spaces import Array, Tree
 from tianshou_like.learning.policy import network_inputs
 from tianshou_like.nets.modules import acting
 

@@ -12,10 +12,10 @@ from torch import nn
 from tianshou_like.core import hdf5
 from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.core.files import PathLike, blaming
+from tianshou_like.core.hdf5 import State, read_state, write_state
 from tianshou_like.core.imports import is_path
 from tianshou_like.core.settings import CUSTOM, as_data, declared, differences, is_data, is_same, keywords
 from tianshou_like.core.spaces import assemble, space_from_json, space_to_json
-from tianshou_like.core.state import State, read_state, write_state
 from tianshou_like.learning.networks import FromFile
 from tianshou_like.learning.settings import check_device
 from tianshou_like.nets.modules import is_stock, seeded

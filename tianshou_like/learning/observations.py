@@ -12,8 +12,7 @@ from torch import Tensor
 
 from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import UsageError
-from tianshou_like.core.spaces import Leaf, assemble, leaves
-from tianshou_like.core.tree import Array, Tree
+from tianshou_like.core.spaces import Array, Leaf, Tree, assemble, leaves
 from tianshou_like.learning.actions import Choices
 from tianshou_like.nets.cnn import FEATURES, find_image
 from tianshou_like.nets.normalize import RunningMoments

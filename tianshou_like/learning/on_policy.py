@@ -12,11 +12,11 @@ from torch.distributions import Distribution
 from tianshou_like.compiler import compiled
 from tianshou_like.core.acting import Action, Column
 from tianshou_like.core.errors import UsageError
+from tianshou_like.core.hdf5 import State
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.seeding import derive_seed
 from tianshou_like.core.settings import setting
-from tianshou_like.core.state import State
-from tianshou_like.core.tree import Array, Tree, tree_leaves
+from tianshou_like.core.spaces import Array, Tree, tree_leaves
 from tianshou_like.learning.actions import (
     BoxActions,
     action_codec,

@@ -16,6 +16,7 @@ from tianshou_like.compiler import Deferred, Executor, compiled, live_number
 from tianshou_like.core.acting import Action, Column
 from tianshou_like.core.errors import UsageError, check_count
 from tianshou_like.core.files import PathLike
+from tianshou_like.core.hdf5 import State
 from tianshou_like.core.schedule import Schedule, value_at
 from tianshou_like.core.seeding import derive_seed, generator, resolve_seed
 from tianshou_like.core.settings import (
@@ -25,8 +26,7 @@ from tianshou_like.core.settings import (
     setting,
     settings_of,
 )
-from tianshou_like.core.state import State
-from tianshou_like.core.tree import Array, Tree
+from tianshou_like.core.spaces import Array, Tree
 from tianshou_like.data import Batch
 from tianshou_like.learning import files
 from tianshou_like.learning.agent import Agent

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tianshou_like.core.errors import UsageError
-from tianshou_like.core.state import State
-from tianshou_like.core.tree import Array
+from tianshou_like.core.hdf5 import State
+from tianshou_like.core.spaces import Array
 from tianshou_like.data import Batch, CachedReplayBuffer
 from tianshou_like.learning.policy import Policy, network_inputs
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tianshou_like.core.errors import UsageError
-from tianshou_like.core.tree import Array
+from tianshou_like.core.spaces import Array
 from tianshou_like.data import Batch
 from tianshou_like.kernels.arrays import discounted_sums
 from tianshou_like.learning.actions import Choices

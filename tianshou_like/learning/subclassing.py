@@ -17,7 +17,7 @@ from torch import nn
 from tianshou_like.core.acting import Action
 from tianshou_like.core.errors import UsageError, unknown
 from tianshou_like.core.settings import Setting, declared, document_settings, keywords, setting
-from tianshou_like.core.tree import Array, Tree
+from tianshou_like.core.spaces import Array, Tree
 from tianshou_like.data import Batch
 from tianshou_like.learning.files import AnyPolicy
 from tianshou_like.learning.networks import check_optimized

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tianshou_like.core.tree import Array
+from tianshou_like.core.spaces import Array
 from tianshou_like.learning.actions import BoxActions
 from tianshou_like.learning.on_policy import OnPolicy
 

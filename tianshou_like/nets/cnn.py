@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from tianshou_like.core.seeding import resolve_seed
-from tianshou_like.core.tree import Tree, tree_leaves
+from tianshou_like.core.spaces import Tree, tree_leaves
 from tianshou_like.nets.modules import make_orthogonal, seeded
 
 FEATURES = 512

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from tianshou_like.core.tree import Tree
+from tianshou_like.core.spaces import Tree
 
 
 def avg_l1_norm(x: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tianshou_like.core.errors import UsageError, check_choice, check_count, check_number
 from tianshou_like.core.seeding import resolve_seed
 from tianshou_like.core.settings import check_sizes
-from tianshou_like.core.tree import Tree, tree_leaves
+from tianshou_like.core.spaces import Tree, tree_leaves
 from tianshou_like.nets.modules import make_orthogonal, seeded
 
 Layer: TypeAlias = str | Callable[..., nn.Module]

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from tianshou_like.core.state import State
+from tianshou_like.core.hdf5 import State
 
 M = TypeVar("M", bound=nn.Module)
 

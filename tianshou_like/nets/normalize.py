@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from tianshou_like.core.errors import UsageError, check_count, check_number
-from tianshou_like.core.tree import Array
+from tianshou_like.core.spaces import Array
 
 CLIP = 10.0
 MAX_SCALE, MAX_SHIFT = 3.0, 5.0  # of batch renormalisation's correction

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 
 from tianshou_like.core.errors import DivergenceError, UsageError, check_choice, check_number
+from tianshou_like.core.hdf5 import State
 from tianshou_like.core.recording import RECORDING, Unsupported
-from tianshou_like.core.state import State
 
 DEFAULT_EPS = {"adam": 1e-8, "adamw": 1e-8, "rmsprop": 1e-8, "rmsprop_tf": 1e-10}
 DEFAULT_BETAS = (0.9, 0.999)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from tianshou_like.core.errors import UsageError, check_choice
-from tianshou_like.core.tree import Array
+from tianshou_like.core.spaces import Array
 from tianshou_like.kernels.recurrent import gru_backward, gru_forward, lstm_backward, lstm_forward
 from tianshou_like.nets.modules import make_orthogonal, seeded
 

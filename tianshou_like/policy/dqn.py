@@ -6,7 +6,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from tianshou_like.core.tree import Tree
+from tianshou_like.core.spaces import Tree
 from tianshou_like.data import Batch
 from tianshou_like.learning import (
     QLearningPolicy,

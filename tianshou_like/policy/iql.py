@@ -10,7 +10,7 @@ from torch.distributions import Distribution
 
 from tianshou_like.core.acting import Action
 from tianshou_like.core.schedule import Schedule
-from tianshou_like.core.tree import Array, Tree
+from tianshou_like.core.spaces import Array, Tree
 from tianshou_like.data import Batch
 from tianshou_like.learning import (
     CommonSettings,

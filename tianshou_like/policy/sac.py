@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tianshou_like import learning
 from tianshou_like.core.errors import UsageError
-from tianshou_like.core.tree import Tree
+from tianshou_like.core.spaces import Tree
 from tianshou_like.data import Batch
 from tianshou_like.learning import CommonSettings, Replay, SoftPolicy, Update, compiled, setting
 from tianshou_like.nets import NORMS, dropout_on, seeded, training_mode

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from tianshou_like.core.acting import Action
+from tianshou_like.core.hdf5 import State
 from tianshou_like.core.schedule import Schedule
-from tianshou_like.core.state import State
-from tianshou_like.core.tree import Array, Tree
+from tianshou_like.core.spaces import Array, Tree
 from tianshou_like.data import Batch, CachedReplayBuffer
 from tianshou_like.learning import (
     CommonSettings,

@@ -8,8 +8,8 @@ from typing import Any
 
 from tianshou_like.collect import CollectResult
 from tianshou_like.core.errors import UsageError
+from tianshou_like.core.hdf5 import State
 from tianshou_like.core.imports import Imported, import_path
-from tianshou_like.core.state import State
 from tianshou_like.data import Batch
 from tianshou_like.training.results import EvalRecord
 from tianshou_like.training.trackers import Logger

@@ -12,9 +12,9 @@ from tianshou_like.collect import CollectResult
 from tianshou_like.core import hdf5
 from tianshou_like.core.errors import DivergenceError, FileFormatError, UsageError
 from tianshou_like.core.files import PathLike, blaming
+from tianshou_like.core.hdf5 import State, read_state, write_state
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.settings import CUSTOM, differences, names_affecting
-from tianshou_like.core.state import State, read_state, write_state
 from tianshou_like.envs import EnvPool
 from tianshou_like.envs.team_pool import teams_of
 from tianshou_like.learning import Policy, files

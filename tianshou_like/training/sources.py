@@ -10,9 +10,9 @@ import h5py
 from tianshou_like.collect import Collector, CollectResult
 from tianshou_like.core import hdf5
 from tianshou_like.core.errors import UsageError
+from tianshou_like.core.hdf5 import State
 from tianshou_like.core.schedule import value_at
 from tianshou_like.core.seeding import derive_seed
-from tianshou_like.core.state import State
 from tianshou_like.data import CachedReplayBuffer, offline
 from tianshou_like.learning import Policy, ReplayHooks, Update
 from tianshou_like.learning.subclassing import standardized_by

@@ -22,8 +22,17 @@ from gymnasium.spaces import Box, Dict, Tuple
 from tianshou_like.core import hdf5
 from tianshou_like.core.errors import FileFormatError, UsageError, check_memory, require
 from tianshou_like.core.files import PathLike, copy_permissions, write_text
-from tianshou_like.core.spaces import Leaf, assemble, leaves, space_from_json, space_to_json
-from tianshou_like.core.tree import Array, Tree, tree_leaves, tree_map
+from tianshou_like.core.spaces import (
+    Array,
+    Leaf,
+    Tree,
+    assemble,
+    leaves,
+    space_from_json,
+    space_to_json,
+    tree_leaves,
+    tree_map,
+)
 from tianshou_like.data.batch import Batch
 from tianshou_like.data.buffer import CachedReplayBuffer, storage_of
 from tianshou_like.data.datasets.steps import (

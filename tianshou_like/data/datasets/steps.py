@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
 from tianshou_like.core import hdf5
 from tianshou_like.core.errors import FileFormatError, UsageError, check_memory
-from tianshou_like.core.tree import Array, Tree, tree_leaves, tree_map
+from tianshou_like.core.spaces import Array, Tree, tree_leaves, tree_map
 from tianshou_like.data.batch import Batch
 from tianshou_like.data.buffer import CachedReplayBuffer, storage_of
 

@@ -5,7 +5,7 @@ import numpy as np
 
 from tianshou_like.core import hdf5
 from tianshou_like.core.errors import FileFormatError
-from tianshou_like.core.tree import Array, Tree, tree_leaves
+from tianshou_like.core.spaces import Array, Tree, tree_leaves
 from tianshou_like.data.batch import Batch
 from tianshou_like.data.datasets.steps import Steps, as_flags, as_vector, load, open_tree, select
 
