@@ -1,4 +1,4 @@
-"""Ctrl-C around code that would drop it."""
+"""Ctrl-C and SIGTERM around code that must finish first."""
 
 import signal
 from contextlib import suppress
@@ -34,3 +34,20 @@ def test_an_interrupt_that_was_dropped_or_became_another_error_is_raised_again(f
     with pytest.raises(KeyboardInterrupt):
         work()
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.mark.parametrize(
+    ("number", "error"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
+def test_a_deferred_signal_is_listed_and_ends_the_program_after_the_block(number, error):
+    seen, handler = [], signal.getsignal(number)
+
+    def work():
+        with interrupts.deferred_signals() as signals:
+            signal.raise_signal(number)
+            signal.raise_signal(number)  # as a scheduler sends it, to the process and to its group
+            seen.extend(signals)
+
+    with pytest.raises(error):
+        work()
+    assert (seen, signal.getsignal(number)) == ([number] * 2, handler)

@@ -8,7 +8,15 @@ import torch
 from torch import nn
 
 import tianshou_like as tl
-from tests.training.helpers import assert_same_run, at_step, checkpoint_step, compose, signal_at, weights
+from tests.training.helpers import (
+    assert_same_run,
+    at_step,
+    checkpoint_step,
+    compose,
+    rewrite_state,
+    signal_at,
+    weights,
+)
 from tests.training.test_logging import Notebook
 from tianshou_like.training.rundir import RunDir
 
@@ -89,6 +97,17 @@ def test_a_run_that_is_left_resumes_exactly(whole, tmp_path):
             pass
         trainer.finish()
     assert_same_run(tmp_path, whole.run_dir)
+
+
+def test_an_older_checkpoint_has_torchs_generator_in_the_trainers_part(whole, tmp_path):
+    def as_older(state):
+        state["trainer"]["torch_rng"] = state["policy"]["state"].pop("torch_rng")
+
+    trainer = build(tmp_path)
+    with trainer.start(100):
+        trainer.step()
+    rewrite_state(tmp_path / "checkpoint.h5", as_older)
+    assert weights(build(tmp_path, resume=True).run(100).policy) == weights(whole.policy)
 
 
 @pytest.mark.filterwarnings("ignore:this run goes on without")

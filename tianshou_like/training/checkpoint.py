@@ -285,10 +285,8 @@ def check_weights(policy: Policy, state: TrainerState) -> None:
 
 def _free(trainer: "Trainer") -> dict[str, frozenset[str]]:
     """The settings of each part that may always differ when a run is resumed."""
-    return {
-        "policy": frozenset(("seed", "device", "backend")),
-        "trainer": names_affecting(type(trainer), "running"),
-    }
+    parts = {"policy": trainer.policy, "trainer": trainer}
+    return {name: names_affecting(type(part), "running") for name, part in parts.items()}
 
 
 def _restore_test_envs(test_envs: EnvPool | None, changes: list[State]) -> None:

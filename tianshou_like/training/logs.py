@@ -142,7 +142,7 @@ def _find_header(path: Path, lines: list[str]) -> tuple[int, Unit]:
         for index, line in enumerate(lines):
             if not line.startswith("#") and cell.search(line):
                 return index, unit
-    raise FileFormatError(f"{path} has no header with the column env_step, or offline update, in UTF-8")
+    raise FileFormatError(f"{path} has no header with the column env_step (offline: update), or is not UTF-8")
 
 
 def _split(path: Path, lines: list[str], top: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:

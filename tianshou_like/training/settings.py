@@ -14,7 +14,6 @@ from tianshou_like.core.errors import UsageError, unknown
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.settings import adjustable
 from tianshou_like.data import CachedReplayBuffer
-from tianshou_like.data.buffer import sampler_of
 from tianshou_like.envs import EnvPool
 from tianshou_like.learning import Policy
 from tianshou_like.training.logs import Unit
@@ -32,7 +31,7 @@ def resolve(
     """Each setting from `given`, or where that has None the default, if they suit these parts."""
     if not isinstance(policy, Policy):
         raise UsageError(f"policy must be a Policy, got {policy!r:.80}")
-    values = {
+    values: dict[str, Any] = {
         name: getattr(policy.defaults, name, None) if value is None else value
         for name, value in given.items()
     }
@@ -196,6 +195,6 @@ def _check_rollout(n_step: int, collector: Collector) -> None:
             f"these envs can only step all together, so step_per_collect ({n_step}) must be a multiple of "
             f"{collector.rollout_multiple}"
         )
-    if sampler_of(buffer) is not None or buffer.prioritized:
+    if buffer.sampler is not None or buffer.prioritized:
         unused = "a prioritised buffer" if buffer.prioritized else "a sampler"
         raise UsageError(f"an on-policy algorithm uses every step once, so it has no use for {unused}")

@@ -330,7 +330,7 @@ class Trainer:
         """Take new settings or parts, and resolve all settings again. If that fails, nothing changes."""
         given = self._given | dict(settings)
         parts = {"collector": self.collector, "test_envs": self.test_envs} | parts
-        data = parts["collector"] if self.dataset is None else self.dataset
+        data: Any = parts["collector"] if self.dataset is None else self.dataset
         known = declared(type(self))
         resolved = resolve(given, self.policy, data, parts["test_envs"])
         values = {name: known[name].check(value) for name, value in resolved.items()}

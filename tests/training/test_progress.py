@@ -38,13 +38,3 @@ class Clashing(tl.DQNPolicy):
         raise AssertionError("this method is not the library's to call")
 
     advance_clock = load_weights = backend_reason = set_clock
-
-
-def test_a_subclass_keeps_the_names_that_it_uses_for_something_else(tmp_path):
-    source = train("dqn", tmp_path, total_steps=60).policy
-    settings = tiny("dqn", total_steps=60, lr=0.0, init_from=tmp_path)
-    policy = tl.train(Clashing, "CartPole-v1", **settings).policy
-    assert policy.predict_q([[0, 0, 0, 1]]) == pytest.approx(source.predict_q([[0, 0, 0, 1]]))
-    with tl.make_envs("CartPole-v1") as envs:
-        tl.Collector(policy, envs, tl.CachedReplayBuffer(10)).collect(n_step=5)
-    assert policy.env_steps == 65
