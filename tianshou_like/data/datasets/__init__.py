@@ -43,19 +43,20 @@ def read_dataset(path: PathLike, *, compact: bool) -> CachedReplayBuffer:
             )
         if kind is not None:
             return CachedReplayBuffer.read_from(hdf5.member(file, "buffer") if kind == "checkpoint" else file)
+        doubts: list[str] = []
         if "_meta" in names:
-            steps = read_tianshou(file)
+            rows, caveat = read_tianshou(file), ""
         elif any(name.startswith("episode_") for name in names) and "observations" not in names:
             return read_minari(file, path, store_obs_next=not compact)
         elif "observations" in names:
-            steps = read_d4rl(file)
+            rows, doubts, caveat = read_d4rl(file)
         else:
             raise FileFormatError(
                 f"a foreign HDF5 file, not a Tianshou, Minari or D4RL dataset; it holds {sorted(names)[:8]}"
             )
-        buffer, doubts = to_buffer(steps, store_obs_next=not compact or "obs_next" in steps.rows)
-    if doubts:
-        warnings.warn(f"{path}: {'; '.join(doubts)}", stacklevel=3)
+        buffer, left_out = to_buffer(rows, store_obs_next=not compact or "obs_next" in rows, caveat=caveat)
+    if doubts or left_out:
+        warnings.warn(f"{path}: {'; '.join(doubts + left_out)}", stacklevel=3)
     return buffer
 
 

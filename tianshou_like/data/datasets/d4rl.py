@@ -7,15 +7,15 @@ from tianshou_like.core import hdf5
 from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.core.spaces import Tree
 from tianshou_like.data.batch import Batch
-from tianshou_like.data.datasets.steps import Steps, as_flags, as_vector, load, open_tree, select
+from tianshou_like.data.datasets.steps import as_flags, as_vector, load, open_tree, select
 
 _REQUIRED = ("observations", "actions", "rewards", "terminals")
 _TIME_LIMITS = ("timeouts", "truncations", "truncated")
 _OPTIONAL = (*_TIME_LIMITS, "episode_terminals", "next_observations")
 
 
-def read_d4rl(file: h5py.File) -> Steps:
-    """The steps in `file`, as those of one env. Its `infos` and `metadata` are not read."""
+def read_d4rl(file: h5py.File) -> tuple[Batch, list[str], str]:
+    """The steps in `file` as those of one env, what to warn of, and a caveat for `to_buffer`."""
     names = [*_REQUIRED, *(name for name in _OPTIONAL if name in file)]
     unread = ["observations", "next_observations", *([] if "discrete_action" in file else ["actions"])]
     data = load({name: open_tree(file, name) for name in names}, unread=unread)
@@ -46,7 +46,7 @@ def read_d4rl(file: h5py.File) -> Steps:
         )
     caveat = ". It has no 'timeouts' either, so an episode that a time limit ended runs on into the next"
     flags_time_limits = data.keys() & {*_TIME_LIMITS, "episode_terminals"}
-    return Steps(rows, caveat="" if flags_time_limits else caveat, doubts=tuple(filter(None, doubts)))
+    return rows, list(filter(None, doubts)), "" if flags_time_limits else caveat
 
 
 def _actions(file: h5py.File, actions: Tree) -> Tree:

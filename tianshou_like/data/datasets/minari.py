@@ -35,15 +35,7 @@ from tianshou_like.core.spaces import (
 )
 from tianshou_like.data.batch import Batch
 from tianshou_like.data.buffer import CachedReplayBuffer, storage_of
-from tianshou_like.data.datasets.steps import (
-    Steps,
-    as_flags,
-    as_vector,
-    follows,
-    open_tree,
-    read_whole,
-    to_buffer,
-)
+from tianshou_like.data.datasets.steps import as_flags, as_vector, follows, open_tree, read_whole, to_buffer
 from tianshou_like.data.edits import check_contents
 from tianshou_like.data.layout import SPACES
 from tianshou_like.data.storage import Storage
@@ -91,7 +83,7 @@ def read_minari(file: h5py.File, path: Path, *, store_obs_next: bool) -> CachedR
     episodes = (_read_episode(file, name, spaces, claim) for name in names)
     if spaces is None:  # they are inferred from all episodes together
         rows = Batch(**tree_map(lambda *parts: np.concatenate(parts), *episodes))
-        buffer, _ = to_buffer(Steps(rows), store_obs_next=store_obs_next)
+        buffer, _ = to_buffer(rows, store_obs_next=store_obs_next)
     else:
         buffer = CachedReplayBuffer(n_step, store_obs_next=store_obs_next)
         buffer.bind(*spaces)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import h5py
@@ -20,22 +19,6 @@ _BLOCK_BYTES = 2**19
 _CHUNK_BYTES = 2**19
 _MAX_DEPTH = 16
 _MAX_ENVS = 2**20
-
-
-@dataclass(frozen=True)
-class Steps:
-    """A dataset as plain arrays.
-
-    Args:
-        rows: The steps by env and then time, with `last` where the source says that a run of steps stops.
-            `obs_next` is absent if the source has none. Observations and actions may be `FileRows`.
-        caveat: What to add to the warning about rows left out.
-        doubts: What to warn of in any case.
-    """
-
-    rows: Batch
-    caveat: str = ""
-    doubts: tuple[str, ...] = ()
 
 
 class FileRows:
@@ -154,9 +137,16 @@ def follows(obs: Tree, obs_next: Tree) -> Array:
     return np.logical_and.reduce(same)
 
 
-def to_buffer(steps: Steps, *, store_obs_next: bool) -> tuple[CachedReplayBuffer, list[str]]:
-    """A buffer that holds `steps`, and what to warn of."""
-    rows, doubts = steps.rows, list(steps.doubts)
+def to_buffer(rows: Batch, *, store_obs_next: bool, caveat: str = "") -> tuple[CachedReplayBuffer, list[str]]:
+    """A buffer that holds a dataset's steps, and what to warn of.
+
+    Args:
+        rows: The steps by env and then time, with `last` where the source says that a run of steps stops.
+            `obs_next` is absent if the source has none. Observations and actions may be `FileRows`.
+        store_obs_next: As for the buffer.
+        caveat: What to add to the warning about rows left out.
+    """
+    doubts = []
     if not len(rows):
         raise FileFormatError("holds no steps")
     rows.last = rows.last | rows.terminated | rows.truncated
@@ -172,7 +162,7 @@ def to_buffer(steps: Steps, *, store_obs_next: bool) -> tuple[CachedReplayBuffer
                 f"left out {np.count_nonzero(~usable)} of {len(rows)} rows, "
                 f"{np.count_nonzero(rows.rew[~usable])} of them with a reward: the file holds no next "
                 "observations, and the last step of an episode that did not terminate has no row after it "
-                f"to supply one{steps.caveat}"
+                f"to supply one{caveat}"
             )
         if not usable.any():
             raise FileFormatError(doubts[-1])

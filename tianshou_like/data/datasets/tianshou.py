@@ -7,10 +7,10 @@ from tianshou_like.core import hdf5
 from tianshou_like.core.errors import FileFormatError
 from tianshou_like.core.spaces import Array, Tree, tree_leaves
 from tianshou_like.data.batch import Batch
-from tianshou_like.data.datasets.steps import Steps, as_flags, as_vector, load, open_tree, select
+from tianshou_like.data.datasets.steps import as_flags, as_vector, load, open_tree, select
 
 
-def read_tianshou(file: h5py.File) -> Steps:
+def read_tianshou(file: h5py.File) -> Batch:
     """The steps of a plain, vector or cached buffer."""
     meta = hdf5.member(file, "_meta")
     present = set(meta)
@@ -47,7 +47,7 @@ def read_tianshou(file: h5py.File) -> Steps:
     order = order[rows.env_id[order].argsort(kind="stable")]
     rows = select(rows, order.astype(np.min_scalar_type(len(rew))))
     rows.last[:-1] |= rows.env_id[:-1] != rows.env_id[1:]
-    return Steps(rows)
+    return rows
 
 
 def _segments(file: h5py.File, capacity: int) -> list[Array]:
