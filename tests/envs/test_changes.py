@@ -118,7 +118,7 @@ def test_check_env_sees_the_wrappers(env):
         (Counter, "gymnasium.wrappers:FrameStackObservation", "FrameStackObservation.*stack_size"),
         (Counter, {"path": "gymnasium.wrappers:ClipReward", "kwargs": {"max_rewad": 1}}, "'max_reward'"),
         (Counter, gym.wrappers.vector.ClipReward, "wraps a vector env"),
-        (Counter, lambda env: None, "must return a gymnasium.Env, got None"),
+        (Counter, lambda env: None, "must return an env, got None"),
         (Counter, gym.wrappers.Autoreset, "remove the Autoreset"),
         ("envpool:CartPole-v1", doubled, "wrappers cannot be used with envpool"),
         (SyncVectorEnv([Counter]), doubled, "wrappers cannot be used with envs that are already built"),

@@ -173,8 +173,8 @@ def test_a_reset_that_seeds_when_it_should_not():
         (lambda o, r, *rest: (o, np.array([r]), *rest), "wrong-api", "Return a float"),
         (lambda o, r, te, tr, i: (o, r, te, None, i), "wrong-api", "truncated is None"),
         (lambda o, r, te, tr, i: (o, r, te, tr, None), "wrong-api", "Return a dict"),
-        (lambda o, *rest: (o[:1], *rest), "wrong-shape", "has shape (1,) at step 1"),
-        (lambda o, *rest: ("text", *rest), "wrong-shape", "no array of numbers"),
+        (lambda o, *rest: (o[:1], *rest), "wrong-shape", "has shape (1,), expected (2,), at step 1"),
+        (lambda o, *rest: ("text", *rest), "wrong-shape", "must be numbers"),
         (lambda *step: 1 / 0, "raises", "test_check.py, line"),
     ],
 )

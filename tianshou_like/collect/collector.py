@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tianshou_like.collect.stepper import Stepper, quotas
+from tianshou_like.collect.stepper import Stepper, check_actor, quotas
 from tianshou_like.core.acting import Actor, Column
 from tianshou_like.core.errors import DivergenceError, UsageError, check_count
 from tianshou_like.core.hdf5 import State
@@ -64,10 +64,13 @@ class Collector:
         seed: Seeds exploration, random actions, and a buffer that has no seed. By default the policy's.
     """
 
+    _waits_for_all = True
+
     def __init__(
         self, policy: Actor, envs: EnvPool, buffer: CachedReplayBuffer, *, seed: int | None = None
     ) -> None:
-        self._stepper = Stepper(policy, envs, keep_extras=True)
+        check_actor(policy, envs)
+        self._stepper = Stepper(policy, envs)
         if not isinstance(buffer, CachedReplayBuffer):
             raise UsageError(f"buffer must be a CachedReplayBuffer, got {buffer!r:.80}")
         if buffer.num_envs != envs.num_envs:
@@ -91,6 +94,9 @@ class Collector:
         self.policy, self.envs, self.buffer = policy, envs, buffer
         self.env_steps = self.n_episode = 0
         self.rollout_multiple = 1 if envs.can_step_subset else envs.num_envs
+        # Only off-policy steps in workers may be under way during an update, and so be sent beyond the count.
+        sends_ahead = bool(envs.workers) and not (self._waits_for_all or policy.on_policy)
+        self._sends_only_the_count = envs.can_step_subset and not sends_ahead
         self._rng = generator(seed, "collector")
         self._cursor = 0
         self._used = False
@@ -228,11 +234,12 @@ class Collector:
         while remaining:
             if not envs.stepped:
                 ids = envs.ready()
-                if remaining < len(ids) and envs.can_step_subset:
-                    ids = self._next_in_turn(ids, remaining)
+                room = remaining - len(envs.stepping)
+                if room < len(ids) and self._sends_only_the_count:
+                    ids = self._next_in_turn(ids, room) if room > 0 else []
                 self._stepper.act(ids, self._rng, random)
                 self._wait()
-            # A team, or a pool that cannot step a subset, leaves the surplus on the board for the next call.
+            # Steps beyond the count stay on the board for the next call.
             remaining -= self._store(envs.stepped[:remaining])
 
     def _collect_episodes(self, n_episode: int, random: bool) -> None:
@@ -271,7 +278,7 @@ class Collector:
         return [i for i in ids if i // size in teams]
 
     def _wait(self) -> None:
-        self.envs.wait()
+        self.envs.wait(self._waits_for_all)
         if self.envs.started:
             self._note_started()
 
@@ -355,24 +362,4 @@ class AsyncCollector(Collector):
     It takes the arguments of `Collector`, and on a pool without workers does just what that does.
     """
 
-    def _collect_steps(self, remaining: int, random: bool) -> None:
-        envs = self.envs
-        if not envs.workers:
-            super()._collect_steps(remaining, random)
-            return
-        while remaining:
-            if not envs.stepped:
-                ids = envs.ready()
-                # On-policy, no step may be under way when the weights change.
-                room = remaining - len(envs.stepping)
-                if self.policy.on_policy and room < len(ids):
-                    ids = self._next_in_turn(ids, room) if room > 0 else []
-                self._stepper.act(ids, self._rng, random)
-                self._wait()
-            # Results beyond the count stay on the board for the next call.
-            remaining -= self._store(envs.stepped[:remaining])
-
-    def _wait(self) -> None:
-        self.envs.wait(everything=False)
-        if self.envs.started:
-            self._note_started()
+    _waits_for_all = False

@@ -3,7 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from tianshou_like.collect.stepper import Stepper, quotas
+from tianshou_like.collect.stepper import Stepper, check_actor, quotas
 from tianshou_like.core.acting import Action, Actor, Column
 from tianshou_like.core.errors import UsageError, check_count, check_flag
 from tianshou_like.core.seeding import derive_seed, generator
@@ -94,11 +94,9 @@ def evaluate(
     n_episode, max_steps = check_count("n_episode", n_episode), check_count("max_steps", max_steps)
     seed = None if seed is None else check_count("seed", seed, 0)
     log_info = check_log_info(log_info)
-    explores = not check_flag("deterministic", deterministic)
-    is_function = callable(policy) and not hasattr(policy, "act")
     if isinstance(policy, EnvPool | str):
         raise UsageError(f"evaluate takes a policy and then the envs, but the policy is {policy!r:.80}")
-    if is_function and explores:
+    if _is_function(policy) and not check_flag("deterministic", deterministic):
         raise UsageError("deterministic=False needs a policy; a plain function has only one way to act")
     building: dict[str, Any] = {
         "max_episode_steps": max_episode_steps,
@@ -114,23 +112,15 @@ def evaluate(
             raise UsageError(
                 f"{given[0]} cannot be used with envs that are already built; give it to make_envs"
             )
-        actor: Any = policy
-        stepper = Stepper(FunctionActor(actor, envs) if is_function else actor, envs, keep_extras=False)
+        stepper = Stepper(PlayOnly(policy, envs, deterministic=deterministic), envs)
         seed = envs.root_seed if seed is None else seed
-        rng = generator(seed, "evaluation") if explores else None
         # Whatever draws from np.random or torch here repeats, and leaves the caller's streams where they are.
         with seeded_process(derive_seed(seed, "evaluation")):
-            return _play(stepper, n_episode, seed, rng, max_steps, log_info)
+            return _play(stepper, n_episode, seed, max_steps, log_info)
 
 
-def _play(
-    stepper: Stepper,
-    n_episode: int,
-    seed: int,
-    rng: np.random.Generator | None,
-    max_steps: int,
-    log_info: Sequence[str],
-) -> Evaluation:
+def _play(stepper: Stepper, n_episode: int, seed: int, max_steps: int, log_info: Sequence[str]) -> Evaluation:
+    rng = generator(seed, "evaluation")
     envs, size = stepper.envs, stepper.envs.team_size
     teams = teams_of(envs)  # episodes are counted by env, however many agents each has
     agents = envs.agents if isinstance(envs, TeamPool) else ()
@@ -191,40 +181,47 @@ def _play(
     )
 
 
-class FunctionActor:
-    """Calls a function for each env in turn.
+def _is_function(policy: Any) -> bool:
+    return callable(policy) and not hasattr(policy, "act")
+
+
+class PlayOnly:
+    """A policy or a plain function as an `Actor` that has no extras and no clock, which only training needs.
 
     Args:
-        function: Takes an observation, and also the action mask if it has a parameter named `mask`.
+        policy: An `Actor`, or a function from one observation to one action. A function with a parameter
+            named `mask` is also given the action mask.
         envs: The pool that it will act in.
+        deterministic: Whether to take greedy actions even when it is given a generator.
     """
 
     on_policy = False
-    seed = 0
 
-    def __init__(self, function: Callable[..., Any], envs: EnvPool) -> None:
+    def __init__(self, policy: Any, envs: EnvPool, *, deterministic: bool) -> None:
+        self._is_function = _is_function(policy)
+        check_actor(policy, envs, is_function=self._is_function)
         self.observation_space, self.action_space = envs.observation_space, envs.action_space
+        self.seed = 0  # unused, as its callers bring their own
+        self.frame_stack = getattr(policy, "frame_stack", 1)
         self.extra_columns: Mapping[str, Column] = {}
-        self.state_columns: Mapping[str, Column] = {}
-        self._function = function
-        try:
-            self._takes_mask = "mask" in inspect.signature(function).parameters
-        except ValueError:  # a built-in without a signature
-            self._takes_mask = False
+        self.state_columns: Mapping[str, Column] = {} if self._is_function else policy.state_columns
+        self._policy = policy
+        self._deterministic = check_flag("deterministic", deterministic)
+        self._takes_mask = False
+        if self._is_function:
+            with suppress(ValueError):  # a built-in may have no signature
+                self._takes_mask = "mask" in inspect.signature(policy).parameters
 
-    def act(
-        self,
-        obs: Any,
-        *,
-        state: dict[str, Array] | None = None,
-        mask: Array | None = None,
-        rng: np.random.Generator | None = None,
-    ) -> Action:
-        """The function's action for each row."""
+    def act(self, obs: Any, *, state: Any = None, mask: Array | None = None, rng: Any = None) -> Action:
+        """As `Actor.act`."""
+        if not self._is_function:
+            rng = None if self._deterministic else rng
+            act, state, _ = self._policy.act(obs, state=state, mask=mask, rng=rng)
+            return Action(act, state)
         space = self.action_space
         actions = np.empty((len(tree_leaves(obs)[0]), *(space.shape or ())), space.dtype)
         for row in range(len(actions)):
             keywords = {"mask": None if mask is None else mask[row]} if self._takes_mask else {}
-            action = self._function(tree_map(itemgetter(row), obs), **keywords)
+            action = self._policy(tree_map(itemgetter(row), obs), **keywords)
             put(actions, row, action, "the function's action")
         return Action(actions)

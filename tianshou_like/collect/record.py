@@ -18,8 +18,8 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from tianshou_like.collect.collector import Collector
-from tianshou_like.collect.evaluation import Evaluation, FunctionActor, evaluate
-from tianshou_like.core.acting import Action, Actor, Column
+from tianshou_like.collect.evaluation import Evaluation, PlayOnly, evaluate
+from tianshou_like.core.acting import Actor
 from tianshou_like.core.errors import (
     EnvError,
     UsageError,
@@ -73,44 +73,12 @@ def record_dataset(
             as float32, unless `obs_dtype` says otherwise.
     """
     n_step = check_count("n_step", n_step)
-    if not isinstance(envs, EnvPool):
-        raise UsageError(f"envs must come from make_envs, got {envs!r:.80}")
-    if isinstance(policy, type) or not (hasattr(policy, "act") or callable(policy)):
-        raise UsageError(f"policy must be a built Policy, another Actor or a function, got {policy!r:.80}")
-    actor = policy if hasattr(policy, "act") else FunctionActor(policy, envs)
-    player = _WithoutExtras(actor, deterministic=check_flag("deterministic", deterministic))
+    player = PlayOnly(policy, envs, deterministic=deterministic)
     options = {"obs_dtype": "float32", "frame_stack": player.frame_stack} | options
     buffer = CachedReplayBuffer(n_step, envs.num_envs, **options)
     Collector(player, envs, buffer, seed=seed).collect(n_step=n_step, random=check_flag("random", random))
     buffer.cut()
     return buffer
-
-
-class _WithoutExtras:
-    """Acts as `actor` does, without its extras, which only its own updates read, and without its clock."""
-
-    on_policy = False
-
-    def __init__(self, actor: Actor, *, deterministic: bool) -> None:
-        self.observation_space = actor.observation_space
-        self.action_space = actor.action_space
-        self.seed = actor.seed
-        self.frame_stack = getattr(actor, "frame_stack", 1)
-        self.extra_columns: Mapping[str, Column] = {}
-        self.state_columns = actor.state_columns
-        self._actor = actor
-        self._deterministic = deterministic
-
-    def act(
-        self,
-        obs: Any,
-        *,
-        state: dict[str, Array] | None = None,
-        mask: Array | None = None,
-        rng: np.random.Generator | None = None,
-    ) -> Action:
-        act, state, _ = self._actor.act(obs, state=state, mask=mask, rng=None if self._deterministic else rng)
-        return Action(act, state)
 
 
 def record_video(

@@ -6,8 +6,7 @@ from operator import itemgetter
 from typing import Any
 
 import numpy as np
-from gymnasium import Space
-from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from gymnasium.spaces import Box
 
 from tianshou_like.core.acting import Actor, Column
 from tianshou_like.core.errors import DivergenceError, UsageError
@@ -15,7 +14,7 @@ from tianshou_like.core.hdf5 import State
 from tianshou_like.core.spaces import Array, tree_map
 from tianshou_like.envs.board import is_finite, put
 from tianshou_like.envs.episodes import ENV
-from tianshou_like.envs.masks import MASK, mask_sizes
+from tianshou_like.envs.masks import MASK, allows_an_action, mask_sizes, random_actions
 from tianshou_like.envs.pool import EnvPool
 
 _AUDITS = 200
@@ -31,32 +30,31 @@ def quotas(n_episode: int, num_envs: int, cursor: int = 0) -> list[int]:
     return [each + ((i - cursor) % num_envs < rest) for i in range(num_envs)]
 
 
+def check_actor(policy: Any, envs: Any, *, is_function: bool = False) -> None:
+    """Refuse `envs` that are no pool, and a `policy` that cannot act in them. A plain function always can."""
+    if not isinstance(envs, EnvPool):
+        raise UsageError(f"envs must come from make_envs, got {envs!r:.80}")
+    if is_function:
+        return
+    if isinstance(policy, type) or not hasattr(policy, "act"):
+        raise UsageError(f"policy must be a built Policy or another Actor, got {policy!r:.80}")
+    for name in ("observation_space", "action_space"):
+        if getattr(policy, name, None) != getattr(envs, name):
+            raise UsageError(
+                f"the policy's {name} is {getattr(policy, name, 'missing')}, "
+                f"but that of the envs is {getattr(envs, name)}"
+            )
+
+
 class Stepper:
-    """Chooses actions for envs, and keeps the policy's state and extras for each.
+    """Has `policy` choose actions for `envs`, and keeps its state and extras for each env."""
 
-    Args:
-        policy: What chooses the actions.
-        envs: The pool.
-        keep_extras: Whether to keep the policy's extras, or to ignore them.
-    """
-
-    def __init__(self, policy: Actor, envs: EnvPool, *, keep_extras: bool) -> None:
-        if not isinstance(envs, EnvPool):
-            raise UsageError(f"envs must come from make_envs, got {envs!r:.80}")
-        if isinstance(policy, type) or not hasattr(policy, "act"):
-            raise UsageError(f"policy must be a built Policy or another Actor, got {policy!r:.80}")
-        for name in ("observation_space", "action_space"):
-            if getattr(policy, name, None) != getattr(envs, name):
-                raise UsageError(
-                    f"the policy's {name} is {getattr(policy, name, 'missing')}, "
-                    f"but that of the envs is {getattr(envs, name)}"
-                )
+    def __init__(self, policy: Actor, envs: EnvPool) -> None:
         self.policy, self.envs = policy, envs
         self.state = self._allocate(policy.state_columns)
         # Becomes `state` in `advance`, so that `state` always belongs to the observation on the board.
         self._next_state = self._allocate(policy.state_columns)
-        self.extras = self._allocate(policy.extra_columns if keep_extras else {})
-        self._keeps_extras = keep_extras
+        self.extras = self._allocate(policy.extra_columns)
         self._continuous = isinstance(envs.action_space, Box)
         sizes = mask_sizes(envs.action_space)
         self._mask_starts = np.cumsum([0, *sizes[:-1]])  # where each part of the action begins in a mask
@@ -87,10 +85,10 @@ class Stepper:
             # The policy gets copies, which it may keep or change.
             state = _take(self.state, rows) if self.state else None
             act, state, extras = self.policy.act(_take(board.now.tree, rows), state=state, mask=mask, rng=rng)
-            self._put(board.act, rows, act, "action")
+            put(board.act, rows, act, "the policy's action")
             if self.state:
                 self._put_all(self._next_state, rows, state or {}, "state_columns")
-            if self.extras or (extras and self._keeps_extras):
+            if self.extras or extras:
                 self._put_all(self.extras, rows, extras or {}, "extra_columns")
             if mask is not None and self._audits_left:
                 self._audit(ids)
@@ -135,10 +133,7 @@ class Stepper:
 
     def _mask(self, ids: list[int], rows: Array | None) -> Array:
         mask = _take(self.envs.board.now.mask, rows)
-        if len(self._mask_starts) == 1:
-            possible = mask.any(axis=1).tolist()
-        else:
-            possible = np.logical_or.reduceat(mask, self._mask_starts, axis=1).all(axis=1).tolist()
+        possible = allows_an_action(mask, self.envs.action_space).tolist()
         if not all(possible):
             i = ids[possible.index(False)]
             raise UsageError(
@@ -182,13 +177,6 @@ class Stepper:
                     f"at step {self.envs.length(i) + 1} of its episode"
                 )
 
-    def _put(self, array: Array, rows: Array | None, value: Any, name: str) -> None:
-        fits = type(value) is np.ndarray and value.shape == array.shape and value.dtype == array.dtype
-        if rows is None and fits:
-            array[...] = value
-        else:
-            put(array, self.envs.ids if rows is None else rows, value, f"the policy's {name}")
-
     def _put_all(
         self, arrays: dict[str, Array], rows: Array | None, values: Mapping[str, Array], declared: str
     ) -> None:
@@ -197,49 +185,10 @@ class Stepper:
                 f"the policy's {declared} are {sorted(arrays)}, but its act returned {sorted(values)}"
             )
         for key, array in arrays.items():
-            self._put(array, rows, values[key], key)
+            put(array, rows, values[key], f"the policy's {key}")
 
 
 def _take(tree: Any, rows: Array | None) -> Any:
     if type(tree) is np.ndarray:
         return tree.copy() if rows is None else tree.take(rows, 0)
     return tree_map(np.ndarray.copy if rows is None else itemgetter(rows), tree)
-
-
-def random_actions(space: Space[Any], n: int, rng: np.random.Generator, mask: Array | None = None) -> Array:
-    """Draw `n` actions: uniform where `space` is bounded, normal or exponential along an axis that is not.
-
-    `space.sample()` would draw from a generator that no checkpoint holds.
-
-    Args:
-        space: A Box, Discrete, MultiDiscrete or MultiBinary.
-        n: The number of actions.
-        rng: The generator to draw from.
-        mask: Which choices each row may take, in each part of a discrete action in turn.
-    """
-    shape = (n, *(space.shape or ()))
-    if mask is not None:
-        parts = np.split(mask, np.cumsum(mask_sizes(space))[:-1], axis=1) if space.shape else [mask]
-        picks = np.array([_legal_choices(part, rng) for part in parts])
-        return getattr(space, "start", 0) + picks.T.reshape(shape)
-    if isinstance(space, Discrete):
-        return int(space.start) + rng.integers(int(space.n), size=n)
-    if isinstance(space, MultiDiscrete):
-        return space.start + rng.integers(space.nvec, size=shape)
-    if not isinstance(space, Box):
-        return rng.integers(2, size=shape)
-    if space.low.dtype.kind != "f":
-        return rng.integers(space.low, space.high, size=shape, dtype=space.low.dtype, endpoint=True)
-    below, above = space.bounded_below, space.bounded_above
-    low, high, share = np.where(below, space.low, 0), np.where(above, space.high, 0), rng.random(shape)
-    actions = low * (1 - share) + high * share  # high - low can overflow
-    if not (below & above).all():
-        tail = rng.exponential(size=shape)
-        choices = [actions, low + tail, high - tail]
-        actions = np.select([below & above, below, above], choices, rng.normal(size=shape))
-    return np.minimum(np.maximum(actions, space.low), space.high)
-
-
-def _legal_choices(mask: Array, rng: np.random.Generator) -> Array:
-    legal = mask.cumsum(axis=1)
-    return (legal > rng.integers(legal[:, -1])[:, None]).argmax(axis=1)

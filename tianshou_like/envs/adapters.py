@@ -12,8 +12,8 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from tianshou_like.core import interrupts
 from tianshou_like.core.errors import EnvError, UsageError, require, unknown
-from tianshou_like.core.spaces import Array, Tree, tree_leaves, tree_map
-from tianshou_like.envs.changes import MissingAttribute, Outcome, Request
+from tianshou_like.core.tree import Array, Tree, tree_leaves, tree_map
+from tianshou_like.envs.changes import MissingAttribute, Outcome, Outcomes, Request, Requests
 from tianshou_like.envs.episodes import Origin
 from tianshou_like.envs.faults import RETURNS, blame, layers, wrong_result
 from tianshou_like.envs.local import Claims
@@ -117,7 +117,7 @@ class VectorAdapter(EnvPool):
         self._write("reset", self._all_rows, info, obs)
         self._land_resets(self.ids, {})
 
-    def _perform(self, requests: Mapping[int, Sequence[Request]]) -> dict[int, list[Outcome]]:
+    def _perform(self, requests: Requests) -> Outcomes:
         if not (hasattr(self._core, "call") and hasattr(self._core, "set_attr")):
             raise UsageError(
                 f"call, get_attr and set_attr cannot be used with {type(self._core).__name__}, which holds "
@@ -224,7 +224,7 @@ class EnvpoolAdapter(EnvPool):
         self.can_step_subset = self.can_pause = self._batch_size == self.num_envs
         self._ended: list[int] = []  # waiting for the action that resets them
         self._under_way: set[int] = set()
-        self._torn = False  # an interrupt can leave `_under_way` wrong, and `recv` would then wait for ever
+        self._in_mid_call = False  # left True by an interrupt, after which `recv` might wait for ever
 
     @classmethod
     def from_id(cls, name: str, **settings: Any) -> Self:
@@ -253,7 +253,7 @@ class EnvpoolAdapter(EnvPool):
         super().begin_reset(seed, **keywords)
 
     def send(self, ids: list[int]) -> None:
-        self._torn = True
+        self._in_mid_call = True
         self.stepping.update(ids)
         self._submit(ids + self._ended)
         self._ended = []
@@ -262,7 +262,7 @@ class EnvpoolAdapter(EnvPool):
             obs, info = self._env.reset(np.array(self._ended, np.int32))
             self._write(self.board.write_reset, info["env_id"], None, obs, info)
             self.resetting, self._ended = set(), []
-        self._torn = False
+        self._in_mid_call = False
 
     def _submit(self, ids: list[int]) -> None:
         if ids:
@@ -301,16 +301,16 @@ class EnvpoolAdapter(EnvPool):
 
     def _settle(self) -> None:
         self._ended = []
-        if not self._torn:
+        if not self._in_mid_call:
             self._drain()
         elif self._rebuild is None:
             raise EnvError("this envpool pool was interrupted in mid-step and cannot go on; make a new one")
 
     def _reset(self, origins: Mapping[int, Origin]) -> None:
         seed = origins[0].seed
-        if seed is None and self._torn:
+        if seed is None and self._in_mid_call:
             seed = self.seeds[0] = env_seed(self.seeds[0], "restart")
-        self._torn = True
+        self._in_mid_call = True
         if seed is not None and self._rebuild is not None:
             self._env.close()
             self._env = self._rebuild(seed=seed // 2)  # it adds the env's index, within 31 bits
@@ -321,7 +321,7 @@ class EnvpoolAdapter(EnvPool):
 
     def _drain(self) -> None:
         """Take all that is under way as first observations. Further resets fill up the last batch."""
-        self._torn = True
+        self._in_mid_call = True
         while self._under_way:
             short = 0 if self.can_pause else self._batch_size - len(self._under_way)
             if short > 0:
@@ -331,9 +331,9 @@ class EnvpoolAdapter(EnvPool):
             else:
                 obs, *_, info = self._take_batch()
             self._write(self.board.write_reset, info["env_id"], None, obs, info)
-        self._torn = False
+        self._in_mid_call = False
 
-    def _perform(self, requests: Mapping[int, Sequence[Request]]) -> dict[int, list[Outcome]]:
+    def _perform(self, requests: Requests) -> Outcomes:
         raise UsageError("call, get_attr and set_attr cannot be used with envpool, whose envs are in C++")
 
     def _close(self) -> None:

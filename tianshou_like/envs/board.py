@@ -33,11 +33,15 @@ def check_spaces(observation_space: Space[Any], action_space: Space[Any]) -> Non
         )
 
 
-def put(array: Array, rows: Rows, value: Any, name: str) -> None:
-    """`array[rows] = value`, refusing what NumPy would silently broadcast, round or wrap."""
-    shape = array.shape[1:] if isinstance(rows, int) else (len(rows), *array.shape[1:])
+def put(array: Array, rows: Rows | None, value: Any, name: str) -> None:
+    """Assign these rows, or all for None, refusing what NumPy would silently broadcast, round or wrap."""
+    index: Any = rows
+    if rows is None:
+        index, shape = ..., array.shape
+    else:
+        shape = array.shape[1:] if isinstance(rows, int) else (len(rows), *array.shape[1:])
     if type(value) is np.ndarray and value.shape == shape and value.dtype == array.dtype:
-        array[rows] = value
+        array[index] = value
         return
     try:
         given = np.asarray(value)
@@ -53,7 +57,7 @@ def put(array: Array, rows: Rows, value: Any, name: str) -> None:
         if array.dtype.kind != "f" and not (cast == given).all():
             raise UsageError(f"{name} holds {given[cast != given].flat[0]}, which {array.dtype} cannot hold")
         given = cast
-    array[rows] = given
+    array[index] = given
 
 
 def is_finite(array: Array) -> bool:

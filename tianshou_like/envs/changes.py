@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -51,6 +51,10 @@ class Outcome(NamedTuple):
     value: Any = None
     changed: bool = False
     error: Exception | None = None
+
+
+Requests = Mapping[int, Sequence[Request]]  # for each env, in order
+Outcomes = dict[int, list[Outcome]]
 
 
 def perform(env: gym.Env[Any, Any], who: str, request: Request) -> Outcome:
@@ -156,7 +160,7 @@ def warn_of_losses(losses: Iterable[str]) -> None:
         warnings.warn(f"the envs were built anew, and lack these changes: {listed}", stacklevel=3)
 
 
-def warn_of_failures(outcomes: Mapping[int, list[Outcome]]) -> None:
+def warn_of_failures(outcomes: Outcomes) -> None:
     """Likewise, for the changes that raised when they were made again."""
     warn_of_losses(str(one.error).splitlines()[0] for own in outcomes.values() for one in own if one.error)
 

@@ -13,13 +13,14 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Discrete
 from gymnasium.utils import env_checker
 
 from tianshou_like.core.errors import UsageError, check_count, check_number
-from tianshou_like.core.spaces import Array
+from tianshou_like.core.spaces import Leaf
+from tianshou_like.core.tree import Array
 from tianshou_like.envs.board import check_spaces
-from tianshou_like.envs.check_play import Fault, Finding, Player, Seen, action_mask, bounds, legal_action
+from tianshou_like.envs.check_play import Fault, Finding, Player, Seen, action_mask, legal_action
 from tianshou_like.envs.faults import check_built, layers
 from tianshou_like.envs.local import LocalPool
 from tianshou_like.envs.make import make_envs, resolve_wrappers, wrap
@@ -279,7 +280,7 @@ def _gymnasium_complaints(env: gym.Env[Any, Any]) -> Iterator[Finding]:
 class _LegalActions(gym.Wrapper[Any, Any, Any, Any]):
     """Gymnasium's checker knows no masks, and takes NumPy's False for a truncation."""
 
-    _mask: list[Array] | None = None
+    _mask: Array | None = None
 
     def reset(self, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         obs, info = self.env.reset(**kwargs)
@@ -287,8 +288,8 @@ class _LegalActions(gym.Wrapper[Any, Any, Any, Any]):
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        if self._mask is not None:
-            action = legal_action(self.action_space, self._mask, first=True)
+        if self._mask is not None:  # the checker repeats steps, so one mask must always give one action
+            action = legal_action(self.action_space, self._mask, np.random.default_rng(0))
         obs, reward, terminated, truncated, info = self.env.step(action)
         self._mask = action_mask(self.action_space, obs, info)
         return obs, reward, bool(terminated), bool(truncated), info
@@ -308,8 +309,18 @@ def _same(first: list[Array], second: list[Array]) -> bool:
     return all(np.allclose(a, b, rtol=1e-5, atol=0) for a, b in zip(first, second))
 
 
+def _bounds(leaf: Leaf) -> tuple[Any, Any]:
+    """The lowest and highest values that a leaf's space allows."""
+    space = leaf.space
+    if isinstance(space, Box):
+        return space.low, space.high
+    start = getattr(space, "start", 0)
+    counts = space.n if isinstance(space, Discrete) else getattr(space, "nvec", 2)
+    return start, start + counts - 1
+
+
 def _outside(seen: Seen) -> Iterator[Finding]:
-    low, high = (np.broadcast_to(bound, seen.leaf.shape) for bound in bounds(seen.leaf))
+    low, high = (np.broadcast_to(bound, seen.leaf.shape) for bound in _bounds(seen.leaf))
     # A float64 value on a float32 bound may miss it by a rounding.
     slack = 1e-6 * np.maximum(np.abs(seen.low), np.abs(seen.high)) * (seen.leaf.dtype.kind == "f")
     excess = np.maximum(low - seen.low, seen.high - high) - slack

@@ -1,6 +1,5 @@
 """Random play for `check_env`: it keeps what the env returned, and stops at what no learner could use."""
 
-import copy
 import math
 import time
 import traceback
@@ -10,12 +9,15 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Discrete
 
 from tianshou_like.core.errors import UsageError
-from tianshou_like.core.spaces import Array, Leaf, leaves
+from tianshou_like.core.seeding import generator
+from tianshou_like.core.spaces import Leaf, leaves
+from tianshou_like.core.tree import Array
+from tianshou_like.envs.board import put
 from tianshou_like.envs.faults import RETURNS, reset_signature_advice
-from tianshou_like.envs.masks import MASK, flat_mask, mask_sizes
+from tianshou_like.envs.masks import MASK, allows_an_action, flat_mask, mask_sizes, random_actions
 
 
 @dataclass(frozen=True)
@@ -59,18 +61,12 @@ class Seen:
 
     def add(self, obs: Any, where: str) -> Array:
         """Take note of this array in `obs`, and return a copy."""
-        leaf, advice = self.leaf, "Return what observation_space describes, or correct the space."
+        value = np.empty(self.leaf.shape)
         try:
-            value = np.array(leaf.pick(obs), np.float64)
+            put(value, None, self.leaf.pick(obs), self.leaf.name("obs"))
         except UsageError as error:
+            advice = "Return what observation_space describes, or correct the space."
             raise Fault("wrong-shape", f"{error}, {where}.", advice) from None
-        except (TypeError, ValueError):
-            raise Fault(
-                "wrong-shape", f"{leaf.name('obs')} is no array of numbers, {where}.", advice
-            ) from None
-        if value.shape != leaf.shape:
-            problem = f"{leaf.name('obs')} has shape {value.shape} {where}, but its space has {leaf.shape}."
-            raise Fault("wrong-shape", problem, advice)
         if not np.isfinite(value).all():
             index = int(np.isfinite(value).argmin())
             raise _not_finite(self.name(index), value.flat[index], where)
@@ -101,9 +97,9 @@ class Player:
         self.endings: list[Ending] = []
         self.seconds: dict[str, list[float]] = {"reset": [], "step": []}
         self.length = 0  # of the running episode
-        self._actions = copy.deepcopy(env.action_space)  # so that the env's own generator is left alone
-        self._mask: list[Array] | None = None
-        self._total, self._masked = 0.0, False
+        self._rng = np.random.default_rng(0)
+        self._mask: Array | None = None
+        self._total = 0.0
 
     @property
     def out_of_time(self) -> bool:
@@ -113,28 +109,23 @@ class Player:
     def reset(self, seed: int | None) -> list[Array]:
         """Start an episode, and return the arrays of its first observation. A seed seeds the actions too."""
         if seed is not None:
-            self._actions.seed(seed)
+            self._rng = generator(seed, "check_env")
         self.length, self._total = 0, 0.0
         obs, info = self._call("reset", "in reset", lambda: self.env.reset(seed=seed))
         arrays = [seen.add(obs, "after reset") for seen in self.seen]
-        self._masked = _given_mask(self._actions, obs, info) is not None
         self._take_mask(obs, info, "after reset")
         return arrays
 
     def step(self) -> tuple[list[Array], Ending | None]:
         """Take one step. Returns the observation's arrays and the reward, and the ending if it is one."""
-        space = self._actions
-        action = space.sample() if self._mask is None else legal_action(space, self._mask)
-        action = int(action) if isinstance(space, Discrete) else action
+        action = legal_action(self.env.action_space, self._mask, self._rng)
         self.length += 1
         where = f"at step {self.length:,} of an episode"
         obs, reward, terminated, truncated, info = self._call("step", where, lambda: self.env.step(action))
         arrays = [seen.add(obs, where) for seen in self.seen]
         reward = _scalar("the reward", reward, where)
-        terminated, truncated = (
-            _scalar("terminated", terminated, where),
-            _scalar("truncated", truncated, where),
-        )
+        terminated = _scalar("terminated", terminated, where)
+        truncated = _scalar("truncated", truncated, where)
         self._total += reward
         ending = Ending(self.length, bool(terminated), self._total) if terminated or truncated else None
         if ending is None:
@@ -170,51 +161,33 @@ class Player:
         return result
 
     def _take_mask(self, obs: Any, info: Any, where: str) -> None:
-        self._mask = None
-        if not self._masked:
+        if self.length and self._mask is None:  # the reset gave none
             return
-        n = sum(mask_sizes(self._actions))
+        space = self.env.action_space
+        n = sum(mask_sizes(space))
         advice = f"Until the episode is over, give {n} zeros and ones at every step, with at least one 1."
         try:
-            self._mask = action_mask(self._actions, obs, info)
+            self._mask = action_mask(space, obs, info)
         except UsageError as error:
             raise Fault("bad-mask", f"{error} {where}.", advice if n else "Remove the mask.") from None
-        if self._mask is None:
+        if self._mask is None and self.length:
             raise Fault("bad-mask", f"{MASK} is missing {where}.", advice)
-        if not all(part.any() for part in self._mask):
+        if self._mask is not None and not allows_an_action(self._mask, space):
             raise Fault("bad-mask", f"{MASK} allows no action {where}.", advice)
 
 
-def action_mask(space: gym.Space[Any], obs: Any, info: Any) -> list[Array] | None:
-    """The mask in `obs` or `info`, as the flags of each part of the action, or None."""
-    mask = _given_mask(space, obs, info)
-    if mask is None:
-        return None
-    return np.split(flat_mask(mask, space) != 0, np.cumsum(mask_sizes(space))[:-1])
-
-
-def _given_mask(space: gym.Space[Any], obs: Any, info: Any) -> Any:
+def action_mask(space: gym.Space[Any], obs: Any, info: Any) -> Array | None:
+    """The mask in `obs` or `info`, as a batch of one row, or None."""
     for source in (obs, info) if mask_sizes(space) else (info,):
         if isinstance(source, dict) and MASK in source:
-            return source[MASK]
+            return flat_mask(source[MASK], space)[None] != 0
     return None
 
 
-def legal_action(space: gym.Space[Any], mask: list[Array], *, first: bool = False) -> Any:
-    """A random action that a result of `action_mask` allows, or the first such."""
-    choices = [part.argmax() if first else space.np_random.choice(np.flatnonzero(part)) for part in mask]
-    action = (getattr(space, "start", 0) + np.reshape(choices, space.shape or ())).astype(space.dtype)
+def legal_action(space: gym.Space[Any], mask: Array | None, rng: np.random.Generator) -> Any:
+    """A random action that a result of `action_mask` allows, in the form that a pool gives it to an env."""
+    action = random_actions(space, 1, rng, mask).astype(space.dtype)[0]
     return int(action) if isinstance(space, Discrete) else action
-
-
-def bounds(leaf: Leaf) -> tuple[Any, Any]:
-    """The lowest and highest values that a leaf's space allows."""
-    space = leaf.space
-    if isinstance(space, Box):
-        return space.low, space.high
-    start = getattr(space, "start", 0)
-    counts = space.n if isinstance(space, Discrete) else getattr(space, "nvec", 2)
-    return start, start + counts - 1
 
 
 def _scalar(name: str, value: Any, where: str) -> float:

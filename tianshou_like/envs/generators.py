@@ -16,32 +16,20 @@ from tianshou_like.core.seeding import derive_seed
 
 
 class _Python:
-    """One consumer's stream of `random`."""
+    """A private stream of `random`."""
 
-    def get(self) -> Any:
-        return random.getstate()
-
-    def set(self, state: Any) -> None:
-        random.setstate(state)
-
-    def seed(self, seed: int) -> None:
-        random.seed(seed)
-
-    def position(self) -> object:
-        """What compares unequal after a draw."""
-        return random.getstate()
+    get = staticmethod(random.getstate)
+    set = staticmethod(random.setstate)
+    seed = staticmethod(random.seed)
+    position = staticmethod(random.getstate)  # a value that differs after any draw
 
 
 class _NumPy:
-    """One consumer's stream of `numpy.random`. Its state is slow to copy, so generators are exchanged."""
+    """A private stream of `numpy.random`. Its state is slow to copy, so generators are exchanged."""
 
+    get = staticmethod(get_bit_generator)
+    set = staticmethod(set_bit_generator)
     _own: np.random.MT19937 | None = None
-
-    def get(self) -> Any:
-        return get_bit_generator()
-
-    def set(self, state: Any) -> None:
-        set_bit_generator(state)
 
     def seed(self, seed: int) -> None:
         self._own = self._own or np.random.MT19937(0)
@@ -54,7 +42,7 @@ class _NumPy:
 
 
 class _Torch:
-    """One consumer's stream of torch's default generator. Nothing here imports torch."""
+    """A private stream of torch's default generator. Nothing here imports torch."""
 
     def get(self) -> Any:
         return sys.modules["torch"].default_generator.get_state()
@@ -148,14 +136,9 @@ class IsolatedEnv:
         self._seed = self._seed if seed is None else seed
         self.n_reset = n_reset
         self._states = {}
-        if self._resets.active:
-            return self._run(self._resets, functools.partial(self._reset, seed, options))
-        return self._reset(seed, options)
-
-    def _reset(self, seed: int | None, options: dict[str, Any] | None) -> Any:
-        if options is None:  # an env's reset may lack the parameter
-            return self._env.reset(seed=seed)
-        return self._env.reset(seed=seed, options=options)
+        keywords: dict[str, Any] = {} if options is None else {"options": options}  # some envs take none
+        reset = functools.partial(self._env.reset, seed=seed, **keywords)
+        return self._run(self._resets, reset) if self._resets.active else reset()
 
     def step(self, action: Any) -> Any:
         """The result of the env's `step`."""
@@ -170,7 +153,7 @@ class IsolatedEnv:
             set_bit_generator(theirs)
 
     def _episode_seed(self, name: str) -> int:
-        """Not `derive_seed`, which takes as long as several steps of a fast env."""
+        """A cheap hash: `derive_seed` takes as long as several steps of a fast env."""
         return int.from_bytes(
             hashlib.blake2b(f"{self._seed} {self.n_reset} {name}".encode(), digest_size=7).digest()
         )

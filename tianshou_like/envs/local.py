@@ -17,7 +17,7 @@ from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.seeding import derive_seed
 from tianshou_like.envs.board import Board
-from tianshou_like.envs.changes import Outcome, Request, perform
+from tianshou_like.envs.changes import Outcomes, Requests, perform
 from tianshou_like.envs.episodes import Origin, Start
 from tianshou_like.envs.faults import blame, check_built, layers, wrong_result
 from tianshou_like.envs.generators import GeneratorUse, IsolatedEnv, seed_process, seeded_process
@@ -75,7 +75,7 @@ class LocalPool(EnvPool):
     def _reset(self, origins: Mapping[int, Origin]) -> None:
         self._land_resets(list(origins), self._group.reset(origins))
 
-    def _perform(self, requests: Mapping[int, Sequence[Request]]) -> dict[int, list[Outcome]]:
+    def _perform(self, requests: Requests) -> Outcomes:
         return self._group.perform(requests)
 
     def _close(self) -> None:
@@ -201,7 +201,7 @@ class EnvGroup:
                 starts[i] = self._reset(i)
         return starts
 
-    def perform(self, requests: Mapping[int, Sequence[Request]]) -> dict[int, list[Outcome]]:
+    def perform(self, requests: Requests) -> Outcomes:
         """Do each env's requests in order, whether or not some fail."""
         return {i: [perform(self.envs[i], f"env {i}", one) for one in own] for i, own in requests.items()}
 

@@ -150,12 +150,18 @@ def resolve_wrappers(wrappers: Any) -> list[Wrapper]:
     return resolved
 
 
-def wrap(env: Any, wrappers: Sequence[Wrapper]) -> gym.Env[Any, Any]:
-    """`env` inside each of `wrappers`, the first innermost."""
+def wrap(env: Any, wrappers: Sequence[Wrapper]) -> Any:
+    """A Gymnasium or PettingZoo `env` inside each of `wrappers`, the first innermost."""
     for wrapper in wrappers:
+        target = wrapper.target if isinstance(wrapper, Imported) else wrapper
+        if is_pettingzoo(env) and isinstance(target, type) and issubclass(target, gym.Wrapper):
+            raise UsageError(
+                f"{_name(wrapper)} wraps a Gymnasium env, but this is a PettingZoo env; use a wrapper from "
+                "pettingzoo.utils or SuperSuit"
+            )
         env = wrapper(env)
-        if not isinstance(env, gym.Env):
-            raise UsageError(f"the wrapper {_name(wrapper)} must return a gymnasium.Env, got {env!r:.60}")
+        if not (isinstance(env, gym.Env) or is_pettingzoo(env)):
+            raise UsageError(f"the wrapper {_name(wrapper)} must return an env, got {env!r:.60}")
     return env
 
 
@@ -202,7 +208,9 @@ def _build(
             raise UsageError(f"{name} refuses env_kwargs: {error.__cause__ or error}") from error
         raise
     if is_pettingzoo(env):
-        return _from_pettingzoo(env, max_episode_steps, wrappers)
+        # A wrapper may make the env parallel or its spaces equal, or leave one agent in a Gymnasium env.
+        env = as_gymnasium(wrap(env, wrappers), max_episode_steps)
+        return env if isinstance(env.observation_space, TeamSpace) else _with_limit(env, max_episode_steps)
     if not isinstance(source, EnvSpec):
         env = _with_limit(env, max_episode_steps)
     env = wrap(env, wrappers)
@@ -217,25 +225,6 @@ def _has_unknown_keyword(creator: Callable[..., Any], given: Mapping[str, Any]) 
     elif any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return False
     return not given.keys() <= parameters.keys()
-
-
-def _from_pettingzoo(
-    env: Any, max_episode_steps: int | None, wrappers: Sequence[Wrapper]
-) -> gym.Env[Any, Any]:
-    """A wrapper may make the env parallel, or its spaces equal, so it is judged only once it is wrapped."""
-    for wrapper in wrappers:
-        target = wrapper.target if isinstance(wrapper, Imported) else wrapper
-        if is_pettingzoo(env) and isinstance(target, type) and issubclass(target, gym.Wrapper):
-            raise UsageError(
-                f"{_name(wrapper)} wraps a Gymnasium env, but this is a PettingZoo env; use a wrapper from "
-                "pettingzoo.utils or SuperSuit"
-            )
-        env = wrapper(env)
-        if not (is_pettingzoo(env) or isinstance(env, gym.Env)):
-            raise UsageError(f"the wrapper {_name(wrapper)} must return an env, got {env!r:.60}")
-    env = as_gymnasium(env, max_episode_steps)
-    # A wrapper may also have left one agent to learn, in a Gymnasium env.
-    return env if isinstance(env.observation_space, TeamSpace) else _with_limit(env, max_episode_steps)
 
 
 def _from_spec(spec: EnvSpec, max_episode_steps: int | None, env_kwargs: dict[str, Any]) -> gym.Env[Any, Any]:

@@ -20,8 +20,9 @@ from tianshou_like.core.spaces import Array, Tree, tree_map
 from tianshou_like.envs.board import MASK, Board, check_spaces, is_finite
 from tianshou_like.envs.changes import (
     History,
-    Outcome,
+    Outcomes,
     Request,
+    Requests,
     private_copy,
     warn_of_failures,
     warn_of_losses,
@@ -63,6 +64,7 @@ class EnvPool(ABC):
         can_step_subset: Whether `send` may leave out envs that are ready.
         can_reset_subset: Whether envs can be left without an episode.
         can_pause: Whether `wait` can leave no step under way, as on-policy learning needs.
+        histories: What `call` and `set_attr` did to each env. A PettingZoo env has one for all its agents.
         team_size: The rows of each env: 1, or the possible agents of a PettingZoo env.
         stepping: The envs whose step is under way.
         stepped: The envs whose step lies on the board, oldest first.
@@ -189,7 +191,7 @@ class EnvPool(ABC):
             **kwargs: Its keyword arguments.
         """
         request = Request("call", name, args, kwargs)
-        return self._request([request] * self.num_envs, remember=name != "render")
+        return self._request([request] * len(self.histories), remember=name != "render")
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
         """Return an attribute of every env, through its wrappers. A method is called, as in Gymnasium.
@@ -197,7 +199,7 @@ class EnvPool(ABC):
         Args:
             name: The attribute.
         """
-        return self._request([Request("call", name, (), {})] * self.num_envs, remember=False)
+        return self._request([Request("call", name, (), {})] * len(self.histories), remember=False)
 
     def set_attr(self, name: str, values: Any) -> None:
         """Set an attribute of every env, on the outermost wrapper or env that has it.
@@ -206,12 +208,13 @@ class EnvPool(ABC):
             name: The attribute.
             values: A list or tuple with one value for each env; anything else is the value for all.
         """
+        count = len(self.histories)
         if not isinstance(values, list | tuple):
-            values = [values] * self.num_envs
-        if len(values) != self.num_envs:
+            values = [values] * count
+        if len(values) != count:
             raise UsageError(
                 f"a list or tuple holds one value for each env, but there are {len(values)} values for "
-                f"{self.num_envs} envs; to give all the same list, pass [value] * {self.num_envs}"
+                f"{count} envs; to give all the same list, pass [value] * {count}"
             )
         existed = self._request([Request("set", name, (value,), {}) for value in values], remember=True)
         if not all(existed):
@@ -250,12 +253,12 @@ class EnvPool(ABC):
 
     def missing_changes(self, changes: Sequence[State]) -> dict[int, list[tuple[int, Request]]]:
         """For each env, what it lacks of a result of `get_changes`. Warns of what was not saved."""
-        if changes and len(changes) != self.num_envs:
-            raise UsageError(f"the changes are those of {len(changes)} envs, not of {self.num_envs}")
+        if changes and len(changes) != len(self.histories):
+            raise UsageError(f"the changes are those of {len(changes)} envs, not of {len(self.histories)}")
         warn_of_losses(loss for state in changes for loss in state["losses"])
         return {i: self.histories[i].missing_from(state, self.episodes[i]) for i, state in enumerate(changes)}
 
-    def repeat(self, requests: Mapping[int, Sequence[Request]]) -> None:
+    def repeat(self, requests: Requests) -> None:
         """Make changes again. One that fails is a warning."""
         if not self.replay:
             calls = [one for own in requests.values() for one in own if one.kind == "call"]
@@ -326,7 +329,7 @@ class EnvPool(ABC):
     def send(self, ids: list[int]) -> None:
         """Start a step of the ready envs `ids`, in ascending order, with their rows of `board.act`."""
 
-    def wait(self, *, everything: bool = True) -> None:  # noqa: B027
+    def wait(self, everything: bool = True) -> None:  # noqa: B027
         """Wait for all that is under way, or with `everything=False` for at least one result."""
 
     def ready(self) -> list[int]:
@@ -368,6 +371,7 @@ class EnvPool(ABC):
         """
         board = self.board
         moves = board.moves_with_mask if self.masked else board.moves
+        held: list[int] = []
         if len(ids) == len(self.ids):
             rows = self._all_rows
             for now, following in moves:
@@ -376,8 +380,9 @@ class EnvPool(ABC):
             rows = np.array(ids, np.intp)
             for now, following in moves:
                 now[rows] = following.take(rows, 0)
-        is_all = len(ids) == len(self.stepped)
-        self.stepped = [] if is_all else list(filterfalse(set(ids).__contains__, self.stepped))
+            if len(ids) < len(self.stepped):
+                held = list(filterfalse(set(ids).__contains__, self.stepped))
+        self.stepped = held
         if self.replay:
             for i in ids:
                 episode = self.episodes[i]
@@ -387,15 +392,14 @@ class EnvPool(ABC):
                         episode.actions = None
         ended = self.totals.add(rows)
         if ended is not None:
-            ids = ended[:, ENV].astype(np.intp).tolist()
-            self.idle.update(filter(board.is_last_episode.__getitem__, ids))
-            self._begin_episodes(sorted(set(ids) - self.idle - self.resetting))
+            over = set(map(int, ended[:, ENV].tolist()))
+            self.idle.update(filter(board.is_last_episode.__getitem__, over))
+            if with_new_episode := over.difference(self.idle, self.resetting):
+                self._begin_episodes(sorted(with_new_episode))
         return ended
 
     def _begin_episodes(self, ids: list[int]) -> None:
         """Let these envs act on what their last reset returned."""
-        if not ids:
-            return
         board = self.board
         rows = ids[0] if len(ids) == 1 else np.array(ids)  # an int is the faster index
         if board.first.non_finite(rows):
@@ -404,7 +408,7 @@ class EnvPool(ABC):
                 f"env {i} returned a NaN or infinite observation ({board.first.non_finite(i)}) from reset, "
                 "at step 0 of its episode"
             )
-        gave_mask = board.masked.take(ids).tolist()
+        gave_mask = list(map(board.masked.item, ids))
         masked = gave_mask[0] if self.masked is None else self.masked
         if (not masked) in gave_mask:
             raise UsageError(
@@ -439,14 +443,13 @@ class EnvPool(ABC):
         if name in ("reset", "step", "close"):
             raise UsageError(f"{name} is the pool's to call; use envs.reset, a collector, or envs.close")
         outcomes = self._carry_out({i: [request] for i, request in enumerate(requests)}, remember=remember)
-        for i in self.ids:
-            if error := outcomes[i][0].error:
-                raise error
-        return tuple(outcomes[i][0].value for i in self.ids)
+        results = [outcomes[i][0] for i in range(len(requests))]
+        for result in results:
+            if result.error:
+                raise result.error
+        return tuple(result.value for result in results)
 
-    def _carry_out(
-        self, requests: Mapping[int, Sequence[Request]], *, remember: bool
-    ) -> dict[int, list[Outcome]]:
+    def _carry_out(self, requests: Requests, *, remember: bool) -> Outcomes:
         self._check_open()
         # Copied first, since an env may change what it is given.
         copies = {
@@ -467,11 +470,11 @@ class EnvPool(ABC):
     def _settle(self) -> None:  # noqa: B027
         """Make sure that nothing is under way."""
 
-    @abstractmethod
     def _reset(self, origins: Mapping[int, Origin]) -> None:
         """Start resetting the envs of `origins`; each result goes to `_land_resets`."""
+        raise NotImplementedError
 
-    def _perform(self, requests: Mapping[int, Sequence[Request]]) -> dict[int, list[Outcome]]:
+    def _perform(self, requests: Requests) -> Outcomes:
         """Do each env's requests in order, once its step under way has finished."""
         raise NotImplementedError
 

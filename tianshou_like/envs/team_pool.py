@@ -1,7 +1,6 @@
 """The pool of PettingZoo envs, in which each agent is a stream of its own."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +8,10 @@ import numpy as np
 from tianshou_like.core.acting import Column
 from tianshou_like.core.hdf5 import State
 from tianshou_like.core.settings import settings_of
-from tianshou_like.core.spaces import Array, leaves
+from tianshou_like.core.spaces import leaves
+from tianshou_like.core.tree import Array
 from tianshou_like.envs.board import TALLIED, Board, Frame
-from tianshou_like.envs.episodes import Origin
+from tianshou_like.envs.changes import Outcomes, Requests
 from tianshou_like.envs.pool import EnvPool
 from tianshou_like.envs.team_env import EACH, TeamSpace
 
@@ -45,7 +45,7 @@ class TeamPool(EnvPool):
         self.team_size = len(self.agents)
         super().__init__(**settings_of(teams) | {"num_envs": teams.num_envs * self.team_size})
         self._set_spaces(*teams.observation_space.of_one_agent)
-        self.root_seed = teams.root_seed
+        self.root_seed, self.episodes, self.histories = teams.root_seed, teams.episodes, teams.histories
         self._landed: set[int] = set()  # the stepped envs whose rows have been put in `stepped`
         self._last_rows: dict[int, int] = {}  # for each env, the last row that acted in its latest round
 
@@ -71,25 +71,6 @@ class TeamPool(EnvPool):
     def __repr__(self) -> str:
         spaces = f"{self.observation_space} -> {self.action_space}"
         return f"TeamPool({self.teams.num_envs} envs x {self.team_size} agents x {spaces})"
-
-    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        with self._catching_up():
-            return self.teams.call(name, *args, **kwargs)
-
-    def get_attr(self, name: str) -> tuple[Any, ...]:
-        with self._catching_up():
-            return self.teams.get_attr(name)
-
-    def set_attr(self, name: str, values: Any) -> None:
-        with self._catching_up():
-            self.teams.set_attr(name, values)
-
-    def get_changes(self) -> list[State]:
-        return self.teams.get_changes()
-
-    def apply_changes(self, changes: Sequence[State]) -> None:
-        with self._catching_up():
-            self.teams.apply_changes(changes)
 
     def team_info(self, info: Mapping[str, Column]) -> dict[str, Column]:
         """The info keys that `teams` needs on its board, for this pool to have `info` on its own."""
@@ -141,7 +122,7 @@ class TeamPool(EnvPool):
         self._last_rows.update(last_rows)
         self.teams.send(list(last_rows))
 
-    def wait(self, *, everything: bool = True) -> None:
+    def wait(self, everything: bool = True) -> None:
         self.teams.wait(everything=everything)
         self._catch_up()
 
@@ -168,19 +149,14 @@ class TeamPool(EnvPool):
         teams.started = []
         self.masked = teams.masked
 
-    @contextmanager
-    def _catching_up(self) -> Iterator[None]:
-        """Around a request to the envs, which finishes the steps under way and may restart a worker."""
+    def _carry_out(self, requests: Requests, *, remember: bool) -> Outcomes:
         try:
-            yield
-        finally:
+            return self.teams._carry_out(requests, remember=remember)
+        finally:  # a request finishes the steps under way, and may restart a worker
             self._catch_up()
 
     def _make_board(self, info: Mapping[str, Column]) -> "_RowBoard":
         return _RowBoard(self.teams.board)
-
-    def _reset(self, origins: Mapping[int, Origin]) -> None:
-        raise NotImplementedError("`teams` resets the envs")
 
     def _close(self) -> None:
         self.teams.close()

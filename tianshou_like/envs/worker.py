@@ -22,7 +22,7 @@ import cloudpickle
 from tianshou_like.core.errors import EnvError, UsageError
 from tianshou_like.core.seeding import derive_seed
 from tianshou_like.envs.board import Board
-from tianshou_like.envs.changes import Outcome, Request
+from tianshou_like.envs.changes import Outcome, Requests
 from tianshou_like.envs.episodes import Origin, Start
 from tianshou_like.envs.faults import blame
 from tianshou_like.envs.generators import seed_process
@@ -264,7 +264,7 @@ def _reset(group: EnvGroup, origins: Mapping[int, Origin]) -> dict[int, Start]:
     return group.reset(origins)
 
 
-def _perform(group: EnvGroup, requests: Mapping[int, Sequence[Request]], *, keep_values: bool) -> bytes:
+def _perform(group: EnvGroup, requests: Requests, *, keep_values: bool) -> bytes:
     """The outcomes as a message."""
     outcomes = group.perform(requests)
     failure = None

@@ -12,14 +12,14 @@ import numpy as np
 from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import EnvError
 from tianshou_like.envs.board import Board
-from tianshou_like.envs.changes import Outcome, Request, warn_of_failures, warn_of_losses
+from tianshou_like.envs.changes import Outcomes, Requests, warn_of_failures, warn_of_losses
 from tianshou_like.envs.episodes import Origin
 from tianshou_like.envs.local import Factory, Spaces, common_spaces
 from tianshou_like.envs.pool import EnvPool, env_seed
 from tianshou_like.envs.worker import Listener, SharedFile, Worker, choose_start_method, name_envs, pack
 
-_PATROL_MS = 50
-"""How often a wait looks for time-outs."""
+_POLL_MS = 50
+"""How often a wait checks for time-outs."""
 
 _UNTIMED = ("construction", "repeat")
 
@@ -42,11 +42,11 @@ class WorkerPool(EnvPool):
         self._shut_down = multiprocessing.util.Finalize(
             self, _shut_down, (self._workers, self._files), exitpriority=10
         )
-        self._torn = False  # whether an interrupt may have left half a message, or one without its job
+        self._in_mid_message = False  # left True by an interrupt, after which a pipe cannot be trusted
         self._attaching = False  # likewise, for the messages that are no job
         self._failed = False  # whether envs are waited for that raised instead of answering
-        self._outcomes: dict[int, list[Outcome]] = {}
-        self._patrolled = time.monotonic()
+        self._outcomes: Outcomes = {}
+        self._last_checked = time.monotonic()
         try:
             for ids in np.array_split(self.ids, self.workers):
                 self._workers.append(self._start(ids.tolist(), report_spaces=True))
@@ -61,7 +61,7 @@ class WorkerPool(EnvPool):
         return [worker.process.pid for worker in self._workers]
 
     def send(self, ids: list[int]) -> None:
-        self._torn = True
+        self._in_mid_message = True
         self.stepping.update(ids)
         for worker in self._workers:
             own = worker.ids
@@ -69,19 +69,16 @@ class WorkerPool(EnvPool):
                 own = [i for i in ids if own[0] <= i <= own[-1]]
             if own:
                 self._ask(worker, "step", own)
-        self._torn = False
+        self._in_mid_message = False
 
-    def wait(self, *, everything: bool = True) -> None:
-        self._torn = True
+    def wait(self, everything: bool = True) -> None:
         before = len(self.stepped) + len(self.started)
         while self.stepping or self.resetting:
-            for worker in self._answering():
-                self._hear(worker)
+            self._hear_answers()
             if not everything and len(self.stepped) + len(self.started) != before:
                 break
         if everything:
             self.stepped.sort()  # so that a run does not depend on which worker was faster
-        self._torn = False
 
     def _start(self, ids: list[int], *, report_spaces: bool = False) -> Worker:
         factories = {i: self._factories[i] for i in ids}
@@ -103,26 +100,32 @@ class WorkerPool(EnvPool):
 
     def _ask(self, worker: Worker, kind: str, argument: Any) -> None:
         if not worker.jobs:
-            worker.waited = self._patrolled - time.monotonic()  # the next patrol adds this much back
+            worker.waited = self._last_checked - time.monotonic()  # the next check adds this much back
         worker.send(kind, argument)
 
     def _answering(self) -> list[Worker]:
         """Wait briefly for workers that have answered or died, and deal with any that is overdue."""
         timeout = self.step_timeout
-        answering = self._listener.wait(None if timeout is None else _PATROL_MS)
+        answering = self._listener.wait(None if timeout is None else _POLL_MS)
         if timeout is not None:
             now = time.monotonic()
-            elapsed, self._patrolled = now - self._patrolled, now
+            elapsed, self._last_checked = now - self._last_checked, now
             for worker in list(self._workers):
                 if worker.jobs and worker not in answering and worker.jobs[0][0] not in _UNTIMED:
                     kind, ids = worker.jobs[0]
                     # After a long gap the whole job may have been suspended, which is no env's fault.
-                    worker.waited = min(worker.waited + elapsed, max(worker.waited, 0) + 2e-3 * _PATROL_MS)
+                    worker.waited = min(worker.waited + elapsed, max(worker.waited, 0) + 2e-3 * _POLL_MS)
                     if worker.waited > timeout * len(ids):
                         worker.end(0)
                         message = f"{name_envs(ids)} got stuck in {kind}: no answer within step_timeout"
                         self._fail(worker, EnvError(f"{message} ({timeout:g} s an env)"))
         return answering
+
+    def _hear_answers(self) -> None:
+        self._in_mid_message = True
+        for worker in self._answering():
+            self._hear(worker)
+        self._in_mid_message = False
 
     def _hear(self, worker: Worker) -> None:
         try:
@@ -150,7 +153,7 @@ class WorkerPool(EnvPool):
         if not isinstance(error, EnvError) or self.restarts >= self.max_restarts:
             self._failed = True
             self._watch()
-            self._torn = False
+            self._in_mid_message = False
             if isinstance(error, EnvError) and self.restarts:
                 raise EnvError(f"after {self.restarts} restarts, which is max_restarts: {error}")
             raise error
@@ -185,9 +188,9 @@ class WorkerPool(EnvPool):
         return new
 
     def _settle(self) -> None:
-        torn, self._torn = self._torn, True
+        was_interrupted, self._in_mid_message = self._in_mid_message, True
         for worker in list(self._workers):
-            while worker.jobs and not (torn or worker.ended):
+            while worker.jobs and not (was_interrupted or worker.ended):
                 kind, ids = worker.jobs[0]
                 unlimited = self.step_timeout is None or kind in _UNTIMED
                 if not worker.connection.poll(None if unlimited else (self.step_timeout or 0) * len(ids)):
@@ -200,7 +203,7 @@ class WorkerPool(EnvPool):
                 self._replace(worker)
         self._watch()
         self.stepping, self.resetting = set(), set()
-        self._torn = self._attaching = self._failed = False
+        self._in_mid_message = self._attaching = self._failed = False
 
     def _make_board(self, info: Mapping[str, Column]) -> Board:
         file = SharedFile()
@@ -218,9 +221,10 @@ class WorkerPool(EnvPool):
     def _reset(self, origins: Mapping[int, Origin]) -> None:
         self._ask_each("reset", origins)
 
-    def _perform(self, requests: Mapping[int, Sequence[Request]]) -> dict[int, list[Outcome]]:
+    def _perform(self, requests: Requests) -> Outcomes:
         pack("call", requests)  # refuses what cannot be sent, while nothing has happened yet
-        if self._torn or self._failed or self._attaching or any(worker.ended for worker in self._workers):
+        is_unsettled = self._in_mid_message or self._failed or self._attaching
+        if is_unsettled or any(worker.ended for worker in self._workers):
             self.owner = None
             self._settle()
         # After an error or an interrupt nobody may carry on, since a step may have been lost.
@@ -234,18 +238,15 @@ class WorkerPool(EnvPool):
         return self._outcomes
 
     def _ask_each(self, kind: str, arguments: Mapping[int, Any]) -> None:
-        self._torn = True
+        self._in_mid_message = True
         for worker in self._workers:
             if own := {i: arguments[i] for i in worker.ids if i in arguments}:
                 self._ask(worker, kind, own)
-        self._torn = False
+        self._in_mid_message = False
 
     def _finish_jobs(self) -> None:
-        self._torn = True
         while any(worker.jobs for worker in self._workers):
-            for worker in self._answering():
-                self._hear(worker)
-        self._torn = False
+            self._hear_answers()
 
     def _close(self) -> None:
         self._shut_down()
