@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tianshou_like.collect.stepper import Stepper, check_actor, quotas
+from tianshou_like.collect.stepper import Stepper, check_actor, quotas, take
 from tianshou_like.core.acting import Actor, Column
 from tianshou_like.core.errors import DivergenceError, UsageError, check_count
 from tianshou_like.core.hdf5 import State
@@ -125,7 +125,9 @@ class Collector:
         count = check_count("n_episode", n_episode) if n_step is None else check_count("n_step", n_step)
         envs, before = self.envs, self.env_steps
         if envs.owner is not self._token:
-            self._begin(self._fresh_seed() if self._used else None, envs.unplayed_options)
+            # The run's first seed would repeat its episodes, and so would what an evaluation left.
+            seed = derive_seed(envs.root_seed, "afresh", self.env_steps) if self._used else None
+            self._begin(seed, envs.unplayed_options)
             self._wait()
         # Only a call that runs to its end takes the envs back. After any other, the next starts afresh.
         envs.owner = None
@@ -240,7 +242,9 @@ class Collector:
                 self._stepper.act(ids, self._rng, random)
                 self._wait()
             # Steps beyond the count stay on the board for the next call.
-            remaining -= self._store(envs.stepped[:remaining])
+            if ids := envs.stepped[:remaining]:  # none, if the envs were only being reset
+                self._store(ids)
+                remaining -= len(ids)
 
     def _collect_episodes(self, n_episode: int, random: bool) -> None:
         envs, dropped = self.envs, False
@@ -282,13 +286,14 @@ class Collector:
         if self.envs.started:
             self._note_started()
 
-    def _store(self, ids: list[int]) -> int:
-        """Add the steps of `ids` to the buffer, and return their number."""
-        if not ids:  # their worker was restarted, or they were only being reset
-            return 0
+    def _store(self, ids: list[int]) -> None:
+        """Add the steps of `ids` to the buffer, and move their envs on."""
         env_steps, n_episode = self.env_steps, self.n_episode
         try:
-            self.buffer.add(self._rows if len(ids) == self.envs.num_envs else self._rows[np.array(ids)])
+            if len(ids) == len(self.envs.ids):
+                self.buffer.add(self._rows)
+            else:
+                self.buffer.add(Batch(**take(vars(self._rows), np.array(ids, np.intp))))
             self.env_steps += len(ids)
             ended = self._stepper.advance(ids)
             if ended is not None:
@@ -302,7 +307,6 @@ class Collector:
             elif isinstance(error, DivergenceError):
                 self.envs.check(ids)  # says the same in terms of the env's episode
             raise
-        return len(ids)
 
     def _begin(self, seed: int | None, options: dict[str, Any] | None) -> None:
         self.envs.owner = None
@@ -310,10 +314,6 @@ class Collector:
         self._columns = None
         self._cut_all()
         self.envs.begin_reset(seed, info=self._info(), options=options)
-
-    def _fresh_seed(self) -> int:
-        """Not the run's first seed, nor the generators that an evaluation left, which repeat episodes."""
-        return derive_seed(self.envs.root_seed, "afresh", self.env_steps)
 
     def _cut_all(self) -> None:
         self.buffer.cut()

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from operator import itemgetter
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,8 @@ from gymnasium.spaces import Box
 
 from tianshou_like.core.acting import Actor, Column
 from tianshou_like.core.errors import DivergenceError, UsageError
-from tianshou_like.core.hdf5 import State
-from tianshou_like.core.spaces import Array, tree_map
+from tianshou_like.core.state import State
+from tianshou_like.core.tree import Array, Tree, tree_map
 from tianshou_like.envs.board import is_finite, put
 from tianshou_like.envs.episodes import ENV
 from tianshou_like.envs.masks import MASK, allows_an_action, mask_sizes, random_actions
@@ -83,12 +83,12 @@ class Stepper:
             self._act_randomly(ids, mask, rng)
         else:
             # The policy gets copies, which it may keep or change.
-            state = _take(self.state, rows) if self.state else None
-            act, state, extras = self.policy.act(_take(board.now.tree, rows), state=state, mask=mask, rng=rng)
+            state = take(self.state, rows) if self.state else None
+            act, state, extras = self.policy.act(take(board.now.tree, rows), state=state, mask=mask, rng=rng)
             put(board.act, rows, act, "the policy's action")
             if self.state:
                 self._put_all(self._next_state, rows, state or {}, "state_columns")
-            if self.extras or extras:
+            if extras or self.extras:
                 self._put_all(self.extras, rows, extras or {}, "extra_columns")
             if mask is not None and self._audits_left:
                 self._audit(ids)
@@ -113,7 +113,7 @@ class Stepper:
     def get_held(self) -> State:
         """What the policy gave with the actions of the steps that lie on the board."""
         rows = np.array(self.envs.stepped, np.intp)
-        return {"extras": _take(self.extras, rows), "state": _take(self._next_state, rows)}
+        return {"extras": take(self.extras, rows), "state": take(self._next_state, rows)}
 
     def set_held(self, held: State) -> None:
         """Take back a result of `get_held`, once the same steps lie on the board."""
@@ -132,7 +132,7 @@ class Stepper:
             array[ids] = 0
 
     def _mask(self, ids: list[int], rows: Array | None) -> Array:
-        mask = _take(self.envs.board.now.mask, rows)
+        mask = take(self.envs.board.now.mask, rows)
         possible = allows_an_action(mask, self.envs.action_space).tolist()
         if not all(possible):
             i = ids[possible.index(False)]
@@ -165,7 +165,7 @@ class Stepper:
         if self.state:
             # The policy still watches, so that its memory is right if it takes over in mid-episode.
             rows = np.array(ids, np.intp)
-            obs, state = _take(self.envs.board.now.tree, rows), _take(self.state, rows)
+            obs, state = take(self.envs.board.now.tree, rows), take(self.state, rows)
             state = self.policy.act(obs, state=state, mask=mask, rng=None).state
             self._put_all(self._next_state, rows, state or {}, "state_columns")
 
@@ -188,7 +188,8 @@ class Stepper:
             put(array, rows, values[key], f"the policy's {key}")
 
 
-def _take(tree: Any, rows: Array | None) -> Any:
+def take(tree: Tree, rows: Array | None) -> Tree:
+    """A copy of these rows of each array in `tree`, or of all rows for None."""
     if type(tree) is np.ndarray:
         return tree.copy() if rows is None else tree.take(rows, 0)
-    return tree_map(np.ndarray.copy if rows is None else itemgetter(rows), tree)
+    return tree_map(np.ndarray.copy if rows is None else methodcaller("take", rows, 0), tree)

@@ -15,7 +15,7 @@ from tianshou_like.core.errors import EnvError, UsageError, require, unknown
 from tianshou_like.core.tree import Array, Tree, tree_leaves, tree_map
 from tianshou_like.envs.changes import MissingAttribute, Outcome, Outcomes, Request, Requests
 from tianshou_like.envs.episodes import Origin
-from tianshou_like.envs.faults import RETURNS, blame, layers, wrong_result
+from tianshou_like.envs.faults import blame, check_result, layers
 from tianshou_like.envs.local import Claims
 from tianshou_like.envs.masks import MASK, MASK_METHOD
 from tianshou_like.envs.pool import NO_LIMIT, EnvPool, env_seed
@@ -37,14 +37,8 @@ class VectorAdapter(EnvPool):
                 f"the vector env answers for batch_size={batch_size} of its {env.num_envs} envs at a time; "
                 "leave batch_size out, or use workers with an AsyncCollector"
             )
-        self._claims = Claims()
         members = self._core.envs if isinstance(self._core, SyncVectorEnv) else []
-        try:
-            for held in (self._core, *(member.unwrapped for member in members)):
-                self._claims.add(held)
-        except UsageError:
-            self._claims.release()
-            raise
+        self._claims = Claims(self._core, *(member.unwrapped for member in members))
         self._mask_method = self._find_mask_method()
         self._stopping: set[int] = set()  # the envs whose running episode is the last that is needed
         self._unneeded: set[int] = set()
@@ -172,12 +166,10 @@ class VectorAdapter(EnvPool):
     def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         try:
             with self._undisturbed():
-                result = getattr(self._env, method)(*args, **kwargs)
+                result = check_result(method, getattr(self._env, method)(*args, **kwargs))
                 masks = None if self._mask_method is None else self._mask_method()
         except Exception as error:
             raise blame("the vector env", method, error, self._env) from None
-        if not (isinstance(result, tuple | list) and len(result) == len(RETURNS[method])):
-            raise blame("the vector env", method, wrong_result(method, result))
         if not isinstance(result[-1], Mapping):
             raise UsageError("a vector env must return info as one dict; remove the DictInfoToList wrapper")
         return result if masks is None else (*result[:-1], {MASK: masks, **result[-1]})
@@ -216,8 +208,7 @@ class EnvpoolAdapter(EnvPool):
             raise UsageError("an envpool pool must have one player and come from envpool.make_gymnasium")
         super().__init__(**settings)
         self._set_spaces(env.observation_space, env.action_space)
-        self._claims = Claims()
-        self._claims.add(env)
+        self._claims = Claims(env)
         self._env = env
         self._rebuild: Callable[..., Any] | None = None
         self._batch_size = env.config["batch_size"] or self.num_envs

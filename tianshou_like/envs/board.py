@@ -90,8 +90,8 @@ class Frame:
     def copy_from(self, source: "Frame", rows: Rows) -> None:
         """Take these rows of `source`, with their masks."""
         for array, other in zip(self.arrays, source.arrays):
-            array[rows] = other[rows]
-        self.mask[rows] = source.mask[rows]
+            array[rows] = other.take(rows, 0)
+        self.mask[rows] = source.mask.take(rows, 0)
 
     def non_finite(self, rows: Rows) -> str | None:
         """The name of a leaf that holds a NaN or an infinity in these rows, if any does."""
@@ -119,7 +119,7 @@ class Board:
         action_space: The space of one env.
         num_envs: The number of rows.
         info: The keys of `info` to keep.
-        memory: Given a size in bytes, returns the zeroed memory to lay the arrays out in.
+        memory: Where the arrays lie, or a function from a size in bytes to zeroed memory.
     """
 
     def __init__(
@@ -128,29 +128,31 @@ class Board:
         action_space: Space[Any],
         num_envs: int,
         info: Mapping[str, Column],
-        memory: Callable[[int], Any] = bytearray,
+        memory: Any = bytearray,
     ) -> None:
         self.layout = (observation_space, action_space, num_envs, dict(info))
         self._n_action = sum(mask_sizes(action_space))
         self._mask_in_obs = isinstance(observation_space, Dict) and MASK in observation_space.spaces
         self._tallied_keys = [key.removeprefix(TALLIED) for key in info if key.startswith(TALLIED)]
-        self._memory, self._used = None, 0
+        self._memory: Any = None
+        self._used = self._frame_size = 0
         self._lay_out()  # a dry run, to learn the size
-        self._memory, self._used = memory(self._used), 0
+        self._memory, self._used = memory(self._used) if callable(memory) else memory, 0
         self._lay_out()
         self.tallied = dict(zip(self._tallied_keys, self.tallied_values.T))
         # Views that every step needs, made once. One number is reached faster through a memoryview.
         self.outcome: tuple[Any, Any, Any] = self.rew.data, self.terminated.data, self.truncated.data
         self.is_last_episode: Any = self.last_episode.data
         self.act_bytes = [row.data for row in self.act.reshape(num_envs, -1).view(np.uint8)]
-        self.moves = list(zip(self.now.arrays, self.next.arrays))
-        self.moves_with_mask = [*self.moves, (self.now.mask, self.next.mask)]
+        size, memory_view = self._frame_size, memoryview(self._memory)
+        self.now_bytes, self.next_bytes = memory_view[:size], memory_view[size : 2 * size]
 
     def _lay_out(self) -> None:
         observation_space, action_space, _, info = self.layout
         self.now, self.next, self.first = (
             Frame(observation_space, self._n_action, self._allocate) for _ in range(3)
         )
+        self._frame_size = self._used // 3
         self.act = self._allocate(action_space.shape or (), np.dtype(action_space.dtype))
         self.rew = self._allocate((), np.float64)
         self.tallied_values = self._allocate((len(self._tallied_keys),), np.float64)

@@ -40,16 +40,10 @@ class Request(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """What came of a `Request`.
+    """What came of a `Request`."""
 
-    Args:
-        value: What a call returned. For a "set", whether the attribute existed before.
-        changed: Whether the env may have changed.
-        error: What to raise, if it failed.
-    """
-
-    value: Any = None
-    changed: bool = False
+    value: Any = None  # what a call returned; for a "set", whether the attribute existed before
+    changed: bool = False  # whether the env may have changed
     error: Exception | None = None
 
 

@@ -83,12 +83,7 @@ class Seen:
 
 
 class Player:
-    """Takes random legal actions in an env.
-
-    Args:
-        env: The env.
-        deadline: The `time.monotonic()` after which `play` takes no further step.
-    """
+    """Takes random legal actions in `env`. `play` stops once `time.monotonic()` passes `deadline`."""
 
     def __init__(self, env: gym.Env[Any, Any], deadline: float) -> None:
         self.env, self._deadline = env, deadline

@@ -28,16 +28,10 @@ seed), and the number of resets since the one that was given a seed."""
 
 
 class Origin(NamedTuple):
-    """How to reset one env.
+    """How to reset one env."""
 
-    Args:
-        seed: The env's seed, or None to carry on with its generator.
-        start: With a seed, a later episode to go on to.
-        options: The `options` of the env's `reset`.
-    """
-
-    seed: int | None = None
-    start: Start = (None, 0)
+    seed: int | None = None  # None carries on with the env's generator
+    start: Start = (None, 0)  # with a seed, a later episode to go on to
     options: dict[str, Any] | None = None
 
 
@@ -64,11 +58,18 @@ class Totals:
         self.running[:, ENV] = np.arange(len(board.rew))
         self._ended = np.empty_like(self.running)
         self._step = board.rew, board.terminated, board.truncated, board.tallied_values
+        # Calling the kernel takes three times as long as adding one env's step through memoryviews.
+        self._single: Any = (self.running[0].data, *board.outcome) if self.running.size == _TALLIES else None
 
     def add(self, rows: Array) -> Array | None:
         """Add the step of these envs. Returns the rows of the episodes that it ends, or None."""
-        rew, terminated, truncated, values = self._step
-        n_ended = _add_steps(rows, rew, terminated, truncated, values, self.running, self._ended)
+        if self._single and len(rows):
+            running, rew, terminated, truncated = self._single
+            if not (terminated[0] or truncated[0]):
+                running[RETURN] += rew[0]
+                running[LENGTH] += 1
+                return None
+        n_ended = _add_steps(rows, *self._step, self.running, self._ended)
         return self._ended[:n_ended].copy() if n_ended else None
 
     def summary(self, episodes: Array, key: str, kind: str) -> Array:

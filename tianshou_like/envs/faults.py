@@ -54,12 +54,14 @@ def blame(who: str, phase: str, error: Exception, env: Any = None) -> Exception:
     return EnvError(f"{who} raised {type(error).__name__} in {phase}: {error}\n\n{trace}")
 
 
-def wrong_result(method: str, result: Any) -> UsageError:
-    """The error for a "reset" or "step" that returned something other than its `RETURNS`."""
+def check_result(method: str, result: Any) -> Any:
+    """`result`, if it holds as many values as a "reset" or "step" must return."""
+    if isinstance(result, tuple | list) and len(result) == len(RETURNS[method]):
+        return result
     wanted = f"{method} must return ({', '.join(RETURNS[method])})"
     if method == "step" and isinstance(result, tuple | list) and len(result) == 4:
-        return UsageError(f"{wanted}, but it returned 4 values, as in the old Gym API; {_OLD_GYM}")
-    return UsageError(f"{wanted}, got {' '.join(repr(result).split()):.80}")
+        raise UsageError(f"{wanted}, but it returned 4 values, as in the old Gym API; {_OLD_GYM}")
+    raise UsageError(f"{wanted}, got {' '.join(repr(result).split()):.80}")
 
 
 def reset_signature_advice(env: Any, error: Exception) -> str | None:

@@ -67,10 +67,8 @@ def _loaded() -> list[str]:
 def seed_process(seed: int) -> None:
     """Seed every process-wide generator."""
     # Seeded alike, NumPy's and torch's would give the same bits.
-    random.seed(derive_seed(seed, "random"))
-    np.random.seed(derive_seed(seed, "numpy") % 2**32)  # noqa: NPY002
-    if "torch" in _loaded():
-        _Torch().seed(derive_seed(seed, "torch"))
+    for name in _loaded():
+        _STREAMS[name]().seed(derive_seed(seed, name))
 
 
 @contextmanager
@@ -80,8 +78,7 @@ def seeded_process(seed: int) -> Iterator[None]:
     before = {name: stream.get() for name, stream in streams.items()}
     with _spare_normal_kept():
         try:
-            for name, stream in streams.items():
-                stream.seed(derive_seed(seed, name))
+            seed_process(seed)
             yield
         finally:
             for name, stream in streams.items():
@@ -100,29 +97,20 @@ def _spare_normal_kept() -> Iterator[None]:
 
 
 class GeneratorUse:
-    """Which generators a group's envs draw from in one method, as found in its first calls.
+    """Which generators a group's envs draw from in one method, as found in its first `n_call` calls.
 
-    Exchanging streams takes longer than a fast env's step, so only envs that need it go on paying for it.
-
-    Args:
-        n_call: How many calls to watch.
+    Exchanging streams takes longer than a fast env's step, so only envs that draw go on paying for it.
     """
 
     def __init__(self, n_call: int) -> None:
         self.left = n_call
         self.used: set[str] = set()
-        self.only_numpy = False  # whether the watch is over, and found nothing else
+        self.only_numpy = False  # whether those calls are over, and drew from nothing else
         self.active = n_call > 0  # whether calls have to go through `IsolatedEnv`
 
 
 class IsolatedEnv:
-    """Resets and steps an env on streams of its own, which are seeded anew for each episode.
-
-    Args:
-        env: The env.
-        resets: What is known of its group's resets.
-        steps: What is known of its group's steps.
-    """
+    """Resets and steps `env` on private streams of the generators, seeded anew for each episode."""
 
     def __init__(self, env: gym.Env[Any, Any], resets: GeneratorUse, steps: GeneratorUse) -> None:
         self._env, self._resets, self._steps = env, resets, steps
@@ -158,22 +146,22 @@ class IsolatedEnv:
             hashlib.blake2b(f"{self._seed} {self.n_reset} {name}".encode(), digest_size=7).digest()
         )
 
-    def _run(self, watch: GeneratorUse, call: Callable[[], Any]) -> Any:
-        if not watch.left:
-            return self._on_own_streams(watch.used, call)
+    def _run(self, use: GeneratorUse, call: Callable[[], Any]) -> Any:
+        if not use.left:
+            return self._on_own_streams(use.used, call)
 
         def watched() -> Any:
             before = {name: self._streams[name].position() for name in names}
             result = call()
-            watch.used.update(name for name in names if self._streams[name].position() != before[name])
+            use.used.update(name for name in names if self._streams[name].position() != before[name])
             return result
 
         names = _loaded()
         with _spare_normal_kept():
             result = self._on_own_streams(names, watched)
-        watch.left -= 1
-        watch.active = bool(watch.left or watch.used)
-        watch.only_numpy = not watch.left and watch.used == {"numpy"}
+        use.left -= 1
+        use.active = bool(use.left or use.used)
+        use.only_numpy = not use.left and use.used == {"numpy"}
         return result
 
     def _on_own_streams(self, names: Collection[str], call: Callable[[], Any]) -> Any:

@@ -19,7 +19,7 @@ from tianshou_like.core.seeding import derive_seed
 from tianshou_like.envs.board import Board
 from tianshou_like.envs.changes import Outcomes, Requests, perform
 from tianshou_like.envs.episodes import Origin, Start
-from tianshou_like.envs.faults import blame, check_built, layers, wrong_result
+from tianshou_like.envs.faults import blame, check_built, check_result, layers
 from tianshou_like.envs.generators import GeneratorUse, IsolatedEnv, seed_process, seeded_process
 from tianshou_like.envs.masks import with_mask_in_info
 from tianshou_like.envs.pool import EnvPool
@@ -125,8 +125,8 @@ class EnvGroup:
 
     def isolate_generators(self, wanted: bool) -> None:
         """Whether envs that draw from the process-wide generators get streams of their own."""
-        for watch in (self._resets, self._steps):
-            watch.active = wanted and bool(watch.left or watch.used)
+        for use in (self._resets, self._steps):
+            use.active = wanted and bool(use.left or use.used)
 
     def attach(self, board: Board) -> None:
         """Write on `board` from now on."""
@@ -155,10 +155,7 @@ class EnvGroup:
                 n_reset = isolated.n_reset + 1
                 if isinstance(generator := env.np_random, np.random.Generator):
                     rng = generator.bit_generator.state
-            result = isolated.reset(seed, n_reset, options)
-            if not (isinstance(result, tuple) and len(result) == 2):
-                raise wrong_result("reset", result)
-            self.board.write_reset(i, *result)
+            self.board.write_reset(i, *check_result("reset", isolated.reset(seed, n_reset, options)))
         except Exception as error:
             raise blame(f"env {i}", "reset", error, env) from None
         if self.board.masked[i]:
@@ -177,10 +174,9 @@ class EnvGroup:
         for i in ids:
             try:
                 result = envs[i].step(actions[i])
-                try:
-                    obs, rew, terminated, truncated, info = result
-                except (TypeError, ValueError):
-                    raise wrong_result("step", result) from None
+                if type(result) is not tuple or len(result) != 5:
+                    check_result("step", result)
+                obs, rew, terminated, truncated, info = result
                 if (
                     type(obs) is np.ndarray
                     and obs.shape == shape
@@ -239,18 +235,22 @@ def _quiet_mujoco() -> Iterator[None]:
 
 
 class Claims:
-    """The envs of one pool."""
+    """The envs that one pool holds, so that no other open pool of this process steps them too."""
 
-    def __init__(self) -> None:
+    def __init__(self, *envs: object) -> None:
         self._envs: list[object] = []
+        for env in envs:
+            self.add(env)
 
     def add(self, env: object) -> None:
-        """Take `env`, unless a pool that is still open has it."""
+        """Take `env`. If an open pool has it already, give up every env and raise."""
         if _HOLDERS.get(id(env)) is self:
+            self.release()
             raise UsageError("the factory returned the same env again; it must build a new one each call")
         if id(env) in _HOLDERS:
             gc.collect()  # the other pool may have been dropped
         if id(env) in _HOLDERS:
+            self.release()
             raise UsageError(
                 f"another open pool holds the same env, a {type(env).__name__}, and each would disturb the "
                 "other's episodes; build a new env for each pool, or close the other first"

@@ -370,19 +370,15 @@ class EnvPool(ABC):
         Returns the `totals` of the episodes that ended, a row for each, or None if none did.
         """
         board = self.board
-        moves = board.moves_with_mask if self.masked else board.moves
-        held: list[int] = []
         if len(ids) == len(self.ids):
             rows = self._all_rows
-            for now, following in moves:
-                now[...] = following
+            board.now_bytes[:] = board.next_bytes
+            self.stepped = []
         else:
             rows = np.array(ids, np.intp)
-            for now, following in moves:
-                now[rows] = following.take(rows, 0)
-            if len(ids) < len(self.stepped):
-                held = list(filterfalse(set(ids).__contains__, self.stepped))
-        self.stepped = held
+            board.now.copy_from(board.next, rows)
+            is_all = len(ids) == len(self.stepped)
+            self.stepped = [] if is_all else list(filterfalse(set(ids).__contains__, self.stepped))
         if self.replay:
             for i in ids:
                 episode = self.episodes[i]

@@ -15,6 +15,7 @@ from tianshou_like.envs.episodes import MAX_REPLAY_STEPS, RETURN, Origin
 from tianshou_like.envs.pool import EnvPool
 from tianshou_like.envs.team_pool import TeamPool
 
+_Timelines = dict[int, deque[tuple[int, Request]]]
 _OFF = "replay is off (it is on for registered ids, and for factories with replay=True)"
 
 
@@ -60,49 +61,40 @@ def _snapshot(pool: EnvPool, started: list[int], held: Collection[int]) -> State
 def restore(pool: EnvPool, state: State, changes: Sequence[State], info: Mapping[str, Column]) -> str | None:
     """Bring `pool` to where `snapshot` saw it. Returns what prevented it, or None.
 
-    Args:
-        pool: The pool.
-        state: A result of `snapshot`.
-        changes: A result of `get_changes`. They are made even if the episodes cannot be restored.
-        info: The info keys to put on the board.
+    `changes`, from `get_changes`, are made even if the episodes cannot be restored. `info` has the keys to
+    put on the board.
     """
     if isinstance(pool, TeamPool):
         obstacle = restore(pool.teams, state, changes, pool.team_info(info))
         pool.carry_on(held=[] if obstacle else list(state["held_rows"]))
         return obstacle
-    pending = _PendingChanges(pool, changes)
+    pending = {i: deque(timeline) for i, timeline in pool.missing_changes(changes).items()}
     obstacle = _replay(pool, state, pending, info)
-    pending.make(until=math.inf)
+    _make_changes(pool, pending, until=math.inf)
     return obstacle
 
 
-class _PendingChanges:
-    """The changes that the envs are yet to receive, each at the step at which it was first made."""
-
-    def __init__(self, pool: EnvPool, changes: Sequence[State]) -> None:
-        self._pool = pool
-        self._timelines = {i: deque(timeline) for i, timeline in pool.missing_changes(changes).items()}
-
-    def make(self, *, until: float) -> None:
-        due: dict[int, list[Request]] = {i: [] for i in self._timelines}
-        for i, timeline in self._timelines.items():
-            while timeline and timeline[0][0] <= until:
-                due[i].append(timeline.popleft()[1])
-        self._pool.repeat(due)
+def _make_changes(pool: EnvPool, pending: _Timelines, *, until: float) -> None:
+    """Make the pending changes that were first made up to this step of the episode."""
+    due: dict[int, list[Request]] = {i: [] for i in pending}
+    for i, timeline in pending.items():
+        while timeline and timeline[0][0] <= until:
+            due[i].append(timeline.popleft()[1])
+    pool.repeat(due)
 
 
-def _replay(pool: EnvPool, state: State, pending: _PendingChanges, info: Mapping[str, Column]) -> str | None:
+def _replay(pool: EnvPool, state: State, pending: _Timelines, info: Mapping[str, Column]) -> str | None:
     if "obstacle" in state or not pool.replay:
         return state.get("obstacle", _OFF)
     episodes = state["episodes"]
     try:
-        pending.make(until=BEFORE_RESET)
+        _make_changes(pool, pending, until=BEFORE_RESET)
         pool.begin_reset(info=info, origins=[_origin(episode) for episode in episodes])
         pool.wait()
         pool.started.clear()
         actions = [_actions(episode) for episode in episodes]
         for t in range(max(map(len, actions))):
-            pending.make(until=t)
+            _make_changes(pool, pending, until=t)
             ids = [i for i in pool.ids if t < len(actions[i])]
             for i in ids:
                 pool.board.act[i] = actions[i][t]

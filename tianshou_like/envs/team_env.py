@@ -33,12 +33,7 @@ class TeamSpace(Dict):
     """What a team observes after a round, with a row for each possible agent.
 
     "agents" holds their observations, and "present" says who acts next. "rew", "terminated" and "truncated"
-    mean something only for those who have just acted.
-
-    Args:
-        agents: The env's `possible_agents`.
-        observation_space: The space of one agent.
-        action_space: The space of one agent.
+    mean something only for those who have just acted. It is built from the spaces of one agent.
     """
 
     def __init__(

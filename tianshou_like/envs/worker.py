@@ -238,7 +238,8 @@ def _serve(connection: Connection, group: EnvGroup) -> None:
     while True:
         kind, argument = pickle.loads(connection.recv_bytes())
         if kind == "attach":
-            _attach(connection, group, argument)
+            if (memory := receive_memory(connection)) is not None:
+                group.attach(Board(*argument, memory=memory))
         elif kind in ("call", "repeat"):
             connection.send_bytes(_perform(group, argument, keep_values=kind == "call"))
         else:
@@ -248,13 +249,6 @@ def _serve(connection: Connection, group: EnvGroup) -> None:
             except (EnvError, UsageError) as error:
                 result = error
             connection.send_bytes(pickle.dumps(result))
-
-
-def _attach(connection: Connection, group: EnvGroup, layout: Any) -> None:
-    memory = receive_memory(connection)
-    if memory is not None:
-        observation_space, action_space, num_envs, info = layout
-        group.attach(Board(observation_space, action_space, num_envs, info, lambda _: memory))
 
 
 def _reset(group: EnvGroup, origins: Mapping[int, Origin]) -> dict[int, Start]:

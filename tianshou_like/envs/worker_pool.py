@@ -84,11 +84,8 @@ class WorkerPool(EnvPool):
         factories = {i: self._factories[i] for i in ids}
         return Worker(factories, str(self.start_method), self.root_seed, report_spaces)
 
-    def _watch(self) -> None:
-        self._listener = Listener(self._workers)
-
     def _gather_spaces(self) -> dict[int, Spaces]:
-        self._watch()
+        self._listener = Listener(self._workers)
         spaces: dict[int, Spaces] = {}
         while len(spaces) < len(self._factories):
             for worker in self._listener.wait(None):
@@ -152,7 +149,7 @@ class WorkerPool(EnvPool):
         """Raise `error`, or replace `worker` and start new episodes in its envs."""
         if not isinstance(error, EnvError) or self.restarts >= self.max_restarts:
             self._failed = True
-            self._watch()
+            self._listener = Listener(self._workers)
             self._in_mid_message = False
             if isinstance(error, EnvError) and self.restarts:
                 raise EnvError(f"after {self.restarts} restarts, which is max_restarts: {error}")
@@ -175,7 +172,7 @@ class WorkerPool(EnvPool):
         old.end(1.0)
         new = self._start(old.ids)
         self._workers[self._workers.index(old)] = new
-        self._watch()
+        self._listener = Listener(self._workers)
         new.attach(*self._shared)
         if self.seeds:
             self._unseeded.update(new.ids)
@@ -201,7 +198,7 @@ class WorkerPool(EnvPool):
                         warn_of_failures(result)
             if worker.jobs or worker.ended or self._attaching:
                 self._replace(worker)
-        self._watch()
+        self._listener = Listener(self._workers)
         self.stepping, self.resetting = set(), set()
         self._in_mid_message = self._attaching = self._failed = False
 
