@@ -10,8 +10,8 @@ from gymnasium.spaces import Box
 
 from tianshou_like.core.acting import Actor, Column
 from tianshou_like.core.errors import DivergenceError, UsageError
-from tianshou_like.core.state import State
-from tianshou_like.core.tree import Array, Tree, tree_map
+from tianshou_like.core.hdf5 import State
+from tianshou_like.core.spaces import Array, Tree, tree_map
 from tianshou_like.envs.board import is_finite, put
 from tianshou_like.envs.episodes import ENV
 from tianshou_like.envs.masks import MASK, allows_an_action, mask_sizes, random_actions

@@ -12,7 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from tianshou_like.core import interrupts
 from tianshou_like.core.errors import EnvError, UsageError, require, unknown
-from tianshou_like.core.tree import Array, Tree, tree_leaves, tree_map
+from tianshou_like.core.spaces import Array, Tree, tree_leaves, tree_map
 from tianshou_like.envs.changes import MissingAttribute, Outcome, Outcomes, Request, Requests
 from tianshou_like.envs.episodes import Origin
 from tianshou_like.envs.faults import blame, check_result, layers

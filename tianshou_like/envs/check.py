@@ -17,8 +17,7 @@ from gymnasium.spaces import Box, Discrete
 from gymnasium.utils import env_checker
 
 from tianshou_like.core.errors import UsageError, check_count, check_number
-from tianshou_like.core.spaces import Leaf
-from tianshou_like.core.tree import Array
+from tianshou_like.core.spaces import Array, Leaf
 from tianshou_like.envs.board import check_spaces
 from tianshou_like.envs.check_play import Fault, Finding, Player, Seen, action_mask, legal_action
 from tianshou_like.envs.faults import check_built, layers

@@ -13,8 +13,7 @@ from gymnasium.spaces import Discrete
 
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.seeding import generator
-from tianshou_like.core.spaces import Leaf, leaves
-from tianshou_like.core.tree import Array
+from tianshou_like.core.spaces import Array, Leaf, leaves
 from tianshou_like.envs.board import put
 from tianshou_like.envs.faults import RETURNS, reset_signature_advice
 from tianshou_like.envs.masks import MASK, allows_an_action, flat_mask, mask_sizes, random_actions

@@ -6,10 +6,8 @@ from typing import Any
 import numpy as np
 
 from tianshou_like.core.acting import Column
-from tianshou_like.core.hdf5 import State
 from tianshou_like.core.settings import settings_of
-from tianshou_like.core.spaces import leaves
-from tianshou_like.core.tree import Array
+from tianshou_like.core.spaces import Array, leaves
 from tianshou_like.envs.board import TALLIED, Board, Frame
 from tianshou_like.envs.changes import Outcomes, Requests
 from tianshou_like.envs.pool import EnvPool
