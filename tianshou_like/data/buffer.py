@@ -419,8 +419,3 @@ class CachedReplayBuffer:
 def storage_of(buffer: CachedReplayBuffer) -> Storage | None:
     """The arrays of `buffer`, for this package's other modules. A Storage trusts its arguments."""
     return buffer._storage
-
-
-def sampler_of(buffer: CachedReplayBuffer) -> Sampler | None:
-    """The sampler that `buffer` uses."""
-    return buffer.sampler
