@@ -15,7 +15,7 @@ from benchmark.publishing.lengths import with_longer_runs
 from benchmark.publishing.pictures import small_png
 from benchmark.publishing.results import read_result
 from tianshou_like import Policy, Schedule, TrainingDefaults, UsageError
-from tianshou_like.learning.settings import declared
+from tianshou_like.learning.settings import declared, is_network
 from tianshou_like.policy import ALGORITHMS
 from tianshou_like.studies import figures
 from tianshou_like.studies.curves import Cell
@@ -34,9 +34,7 @@ def page_path(name):
 
 def current_overview():
     """The text of algorithms.md, with the settings that every policy has."""
-    shared = declared(Policy)
-    in_order = dict.fromkeys(("hidden_sizes", "activation", "norm")) | shared
-    return filled(_read(OVERVIEW), "settings", settings_table(in_order))
+    return filled(_read(OVERVIEW), "settings", settings_table(declared(Policy)))
 
 
 def current_page(name):
@@ -64,7 +62,7 @@ def settings_section(name):
     changed = {
         key: declared(cls)[key] for key in shared if _row(key, declared(cls)[key]) != _row(key, shared[key])
     }
-    networks_last = sorted((own | changed).items(), key=lambda item: item[1].is_network)
+    networks_last = sorted((own | changed).items(), key=lambda item: is_network(item[1]))
     usual = vars(TrainingDefaults())
     trainer = [f"`{key}={value}`" for key, value in vars(cls.defaults).items() if value != usual[key]]
     sentences = [

@@ -169,7 +169,7 @@ def test_fused_raises_where_it_cannot_serve_and_the_policy_can_still_be_saved(tm
     with pytest.raises(tl.UsageError, match=r"backend='fused' cannot serve.*test_edits.py.*item\(\)"):
         learn(policy)
     assert_same_weights(policy, make("dqn"))
-    policy.double().save(tmp_path / "p.h5")
+    policy.to(torch.float64).save(tmp_path / "p.h5")
     assert_same_weights(tl.load_policy(tmp_path / "p.h5", cls=Branching), make("dqn"))
     with pytest.raises(tl.UsageError, match="it has a CNN"):
         make("dqn", PICTURE, backend="fused")
@@ -215,10 +215,12 @@ def test_a_pruned_convolution_keeps_its_zeros():
     zeroed.q_net.towers[0].conv1.weight.data *= conv.weight_mask
     obs = batch_for(policy).obs
     np.testing.assert_allclose(policy.predict_q(obs), zeroed.predict_q(obs), atol=1e-6)
-    learn(policy)
-    target = policy.q_net_target.towers[0].conv1.weight
-    assert target.equal(conv.weight_orig * conv.weight_mask)
-    assert not target.equal(zeroed.q_net.towers[0].conv1.weight)
+    with pytest.raises(tl.UsageError, match=r"conv1.weight of shape .* edit both alike"):
+        learn(policy)
+    prune.identity(policy.q_net_target.towers[0].conv1, "weight")
+    target = learn(policy).q_net_target.towers[0].conv1
+    assert (target.weight_orig * target.weight_mask).equal(conv.weight_orig * conv.weight_mask)
+    assert not (target.weight_orig * target.weight_mask).equal(zeroed.q_net.towers[0].conv1.weight)
 
 
 def test_another_first_convolution_sees_the_same_pixels_in_acting():
@@ -285,7 +287,7 @@ def test_the_example_algorithm_runs_fused_and_refuses_a_batch_size_by_name():
         lambda: tl.gae(np.ones(9), np.ones(9), np.ones(9), np.zeros(9), np.zeros(2), gamma=1, lam=1),
         lambda: BoxActions(OBS).to_env(np.ones((2, 9), np.float32)),
         lambda: Choices(Discrete(3)).from_env(np.array([3])),
-        lambda: make("ppo").obs_moments.normalize(np.ones((2, 9), np.float32)),
+        lambda: setattr(make("ppo").obs_moments, "mean", np.ones(9)),
         lambda: make("dqn").act(np.ones((2, 5)), mask=np.ones((1, 4))),
         lambda: make("sac").act(np.ones((2, 9))),
         lambda: make("sac").update(tl.Batch(**vars(batch_for(make("sac"))) | {"act": np.ones((40, 2))})),

@@ -11,7 +11,7 @@ import tianshou_like as tl
 from examples.new_algorithm import Reinforce
 from examples.tqc import TQC
 from tests.experiments.test_export import check
-from tests.policy.helpers import CLASSES, assert_same_weights, batch_for, learn, make, weights
+from tests.policy.helpers import CLASSES, assert_same_weights, batch_for, inputs, learn, make, weights
 
 KINDS = [*((name, {}) for name in CLASSES), (TQC, {"n_quantiles": 5})]
 RECURRENT = [("ppo", {"recurrent": "lstm"}), ("a2c", {"recurrent": "gru"})]
@@ -88,13 +88,13 @@ def test_normalize_obs(name, settings, tmp_path):
     policy.lr = 0
     policy.update(batch)
     scores = (batch.obs - batch.obs.mean(0)) / batch.obs.std(0)
-    np.testing.assert_allclose(policy.features(batch.obs), scores, atol=1e-3)
+    np.testing.assert_allclose(inputs(policy, batch.obs), scores, atol=1e-3)
 
     plain = make(name, policy.observation_space, normalize_obs=False, **settings)
     np.testing.assert_allclose(policy.predict_batch(batch.obs), plain.predict_batch(scores), atol=1e-2)
     policy.save(tmp_path / "p.h5")
     loaded = tl.load_policy(tmp_path / "p.h5", cls=type(policy))
-    assert (loaded.features(batch.obs) == policy.features(batch.obs)).all()
+    assert (inputs(loaded, batch.obs) == inputs(policy, batch.obs)).all()
     check(loaded, tmp_path)
 
 

@@ -26,7 +26,7 @@ def test_q_values_are_those_of_the_envs_actions():
     assert (dqn.predict_value(obs) == q.max(1)).all()
 
     sac = learn(make("sac", normalize_obs=True))
-    inputs = torch.tensor(sac.features(obs)), torch.ones(40, 3)
+    inputs = sac.inputs(sac.features(obs)), torch.ones(40, 3)
     wanted = torch.minimum(sac.critic1(*inputs), sac.critic2(*inputs))[:, 0].detach()
     np.testing.assert_allclose(sac.predict_q(obs, np.tile(BOX.high, (40, 1))), wanted, atol=1e-6)
     np.testing.assert_allclose(sac.predict_value(obs), sac.predict_q(obs, sac.predict_batch(obs)))
@@ -103,20 +103,32 @@ def test_collecting_advances_the_clock():
     assert policy.update(collector.buffer.sample(8)).metrics["epsilon"] == pytest.approx(0.7)
 
 
-@pytest.mark.parametrize(
-    "count",
-    [
-        "policy.env_steps += collector.collect(n_step=10).n_step",
-        "collector.collect(n_step=10); policy.env_steps += 10",
-        "collector.collect(n_step=10); policy.env_steps = policy.env_steps + np.int64(10)",
-        "collector.collect(n_step=10); policy.env_steps = collector.env_steps",
-    ],
-)
-def test_a_loop_that_counts_for_itself_counts_each_step_once(count):
+def test_the_clock_is_set_and_never_assigned_so_that_no_loop_counts_a_step_twice():
     policy, collector = collecting()
-    for wanted in (10, 20, 30):
-        exec(count, {"policy": policy, "collector": collector, "np": np})
-        assert policy.env_steps == wanted
+    collector.collect(n_step=100)
+    with pytest.raises(tl.UsageError, match=r"policy.set_clock"):
+        policy.env_steps += 10
+    assert (type(policy.env_steps), policy.env_steps) == (int, 100)
+    policy.set_clock(7)
+    collector.collect(n_step=10)
+    assert policy.env_steps == 17
+
+
+def test_assigned_statistics_take_effect_in_acting_and_are_saved(tmp_path):
+    policy, plain = (make("ppo", orthogonal_init=False, normalize_obs=on) for on in (True, False))
+    obs = batch_for(plain).obs
+    for _ in range(3):
+        policy.predict_batch(obs)
+    policy.obs_moments.mean, policy.obs_moments.var = np.arange(5), np.full(5, 4)
+    wanted = plain.predict_batch((obs - np.arange(5)) / 2)
+    policy.save(tmp_path / "p.h5")
+    for one in (policy, tl.load_policy(tmp_path / "p.h5")):
+        np.testing.assert_allclose(one.predict_batch(obs), wanted, atol=1e-5)
+    with pytest.raises(ValueError, match="read-only"):
+        policy.obs_moments.mean[0] = 3
+    with pytest.raises(AttributeError):
+        policy.obs_moments.std = np.ones(5)
+    assert policy.backend == "fused"
 
 
 class OneWay(gym.Env):

@@ -2,7 +2,10 @@
 
 import inspect
 import pickle
+import re
 import sys
+from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -67,6 +70,76 @@ def test_what_cannot_take_effect_is_refused_by_name(name, value, message):
     assert policy.settings == make("dqn").settings
 
 
+class Regularized(tl.SACPolicy):
+    gamma = 0.5
+
+    def __init__(self, observation_space, action_space, **settings):
+        super().__init__(observation_space, action_space, **settings)
+        self.weight_decay, self.actor_every = 0.1, 4
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_what_a_subclass_assigns_takes_effect_and_is_saved(backend, path):
+    policy = learn(make(Regularized, backend=backend), range(5))
+    given = learn(make("sac", weight_decay=0.1, actor_every=4, gamma=0.5, backend=backend), range(5))
+    assert_same_weights(policy, given)
+    assert policy.optimizers["actor"].steps == 1
+    policy.actor_every = 2
+    policy.save(path)
+    assert tl.load_policy(path, cls=Regularized).settings == policy.settings | {"backend": "auto"}
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("n_critics", 5, "n_critics cannot be changed"),
+        ("hidden_sizes", (3,), "hidden_sizes cannot be changed"),
+        ("encoder", nn.Identity, "encoder cannot be changed"),
+        ("norm", nn.LayerNorm(3), "norm is a setting"),
+        ("optimizer", None, "unknown optimizer"),
+    ],
+)
+def test_what_a_subclass_assigns_in_vain_is_refused(name, value, message):
+    class Late(tl.SACPolicy):
+        def __init__(self, *spaces, **settings):
+            super().__init__(*spaces, **settings)
+            setattr(self, name, value)
+
+    with pytest.raises(tl.UsageError, match=message):
+        make(Late)
+
+
+def test_a_subclass_may_declare_its_own_network_as_the_default(path):
+    class Linear(tl.DQNPolicy):
+        q_net = tl.setting(linear)
+
+    policy = learn(make(Linear))
+    policy.save(path)
+    assert type(policy.q_net) is type(tl.load_policy(path, cls=Linear).q_net) is nn.Linear
+
+
+def test_policies_that_update_by_turns_draw_as_each_does_alone():
+    def dropping(in_size, out_size):
+        return tl.MLP(in_size, (8,), out_size, dropout=0.5, seed=0)
+
+    alone = learn(make("dqn", q_net=dropping), range(4))
+    first, second = make("dqn", q_net=dropping), make("dqn", q_net=dropping, seed=4)
+    before = torch.get_rng_state()
+    for seed in range(4):
+        learn(second, [seed])
+        learn(first, [seed])
+    assert_same_weights(first, alone)
+    assert torch.get_rng_state().equal(before)
+
+
+def test_the_algorithms_are_shallow_and_no_two_classes_share_a_name():
+    for cls in (tl.SACPolicy, tl.PPOPolicy, tl.DQNPolicy):
+        assert cls.__mro__.index(nn.Module) <= 4
+    sources = (path.read_text() for path in Path(tl.__file__).parent.rglob("*.py"))
+    names = Counter(name for source in sources for name in re.findall(r"^class (\w+)", source, re.MULTILINE))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
 def test_a_pickled_policy_keeps_its_settings():
     policy = learn(make("sac", normalize_obs=True, betas=(0.5, 0.6)))
     twin = pickle.loads(pickle.dumps(policy))
@@ -87,14 +160,14 @@ def test_an_option_assigned_to_one_optimiser_is_saved(path):
 class Scaled(tl.DQNPolicy):
     """Has a keyword that it does not declare, and changes those that it passes on."""
 
-    def __init__(self, observation_space, action_space, *, scale=1.0, squash=np.tanh, **settings):
+    def __init__(self, observation_space, action_space, *, scale=1.0, squash=torch.tanh, **settings):
         settings.setdefault("double", True)
         settings["hidden_sizes"] = [2 * width for width in settings.get("hidden_sizes", [4])]
         super().__init__(observation_space, action_space, dueling=True, **settings)
         self.scale, self.squash = scale, squash
 
-    def features(self, obs):
-        return self.squash(self.scale * super().features(obs))
+    def inputs(self, features):
+        return self.squash(self.scale * super().inputs(features))
 
 
 def test_train_leaves_a_default_to_the_subclass():
@@ -116,15 +189,13 @@ class OwnParts(tl.DQNPolicy):
     def __init__(self, observation_space, action_space, *, seed=None, **settings):
         super().__init__(observation_space, action_space, seed=seed, backend="torch", **settings)
         self.q_net, self.q_net_target = nn.Linear(5, 4), nn.Linear(5, 4).requires_grad_(False)
-        self.optimizer = None
-        self.optimizer = self.optimizers["Q"]
 
 
 def test_what_a_subclass_builds_or_draws_itself_is_not_asked_for(path):
     policy = learn(OwnParts(OBS, Discrete(4)))
     policy.save(path)
     loaded = tl.load_policy(path, cls=OwnParts)
-    assert (loaded.seed, loaded.optimizer) == (policy.seed, loaded.optimizers["Q"])
+    assert loaded.seed == policy.seed
     assert_same_weights(learn(loaded), learn(policy))
 
     policy = make("dqn")
@@ -173,12 +244,16 @@ def test_load_policy_takes_other_settings(path):
         tl.load_policy(path, gama=0.9)
 
 
+def sine(x):
+    return x.sin()
+
+
 def linear(in_size, out_size):
     return nn.Linear(in_size, out_size)
 
 
 def test_load_policy_asks_for_all_code_at_once(path):
-    code = {"activation": nn.Softplus, "q_net": f"{__name__}:linear", "squash": np.sin}
+    code = {"activation": nn.Softplus, "q_net": f"{__name__}:linear", "squash": sine}
     policy = learn(make(Scaled, **code))
     policy.save(path)
     with pytest.raises(tl.UsageError, match=r"\(path, cls=..., activation=..., q_net=..., squash=...\)"):
@@ -200,10 +275,6 @@ def test_load_policy_imports_nothing_that_a_file_names(name, path, monkeypatch):
 
 class Bonus:
     bonus: float | tl.Schedule = tl.setting(0.5, "Added to each reward.", at_least=0, search=[0.1, 1.0])
-
-    def __init__(self, observation_space, action_space, **settings):
-        super().__init__(observation_space, action_space, **settings)
-        self._encoder = self.betas = "the subclass's own"
 
     def update(self, batch):
         return super().update(tl.Batch(**vars(batch) | {"rew": batch.rew + self.now(self.bonus)}))
@@ -228,12 +299,6 @@ def test_a_users_settings_serve_as_the_built_in_ones_do(path, capsys):
     policy.update(batch)
     plain.update(tl.Batch(**vars(batch) | {"rew": batch.rew + 2}))
     assert_same_weights(policy, plain)
-    policy.betas = "still its own"
-    assert (policy.betas, policy.settings["betas"], policy.settings["encoder"]) == (
-        "still its own",
-        None,
-        None,
-    )
 
     flags = ["--bonus", "3", "--total-steps", "8", "--hidden-sizes", "4", "--eval-episodes", "1"]
     assert not main(["train", f"{__name__}:Optimist", "CartPole-v1", "--run-dir", str(path.parent), *flags])

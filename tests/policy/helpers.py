@@ -47,7 +47,7 @@ def narrow(cls, sizes):
 
 
 def main_net(policy):
-    return policy.q_net if hasattr(policy, "q_net") else policy.actor
+    return policy.q_net if getattr(policy, "q_net", None) is not None else policy.actor
 
 
 def learn(policy, seeds=(0, 1)):
@@ -98,6 +98,11 @@ def batch_for(policy, n=40, seed=0, *, masked=False, weighted=False):
         **extras,
         **(action.extras or {}),
     )
+
+
+def inputs(policy, obs):
+    """What the networks get for a Box of observations, as an array."""
+    return policy.inputs(policy.features(obs)).numpy()
 
 
 def weights(policy):

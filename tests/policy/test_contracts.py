@@ -37,7 +37,7 @@ from tianshou_like.core.spaces import space_from_json
 from tianshou_like.experiments.presets import has_preset
 from tianshou_like.experiments.runs import rehearse
 from tianshou_like.experiments.settings import defaults
-from tianshou_like.learning.settings import declared
+from tianshou_like.learning.settings import declared, is_network
 from tianshou_like.policy import ALGORITHMS
 from tianshou_like.studies.search_space import corners, make_space
 
@@ -203,7 +203,7 @@ def test_every_setting_is_shown_and_takes_its_own_value(name):
         assert shown[setting].default == declared(cls)[setting].default
         assert declared(cls)[setting].meaning
         assert f"{setting}: " in cls.__doc__
-        if not declared(cls)[setting].is_network:
+        if not is_network(declared(cls)[setting]):
             setattr(policy, setting, value)
     assert_same_weights(learn(policy), learn(make(name)))
 

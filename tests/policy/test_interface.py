@@ -48,10 +48,12 @@ def test_features_of_a_nested_observation():
     }
     policy = make("ppo", space)
     policy.update(batch_for(policy))  # normalisation leaves one-hots, bits and pixels alone
-    np.testing.assert_allclose(policy.features(obs), [[1, 0, 0, 1, 0.2, 0, 1, 0, 1, 1, 0]], rtol=1e-6)
     inputs = policy.inputs(policy.features(obs))
     assert inputs["a"].tolist() == [[1, 0, 0]]
     np.testing.assert_allclose(inputs["b"][0], [[[1, 0.2]]], rtol=1e-6)
+    assert (inputs["b"][1].tolist(), inputs["c"].tolist()) == ([[0, 1]], [[0, 1, 1, 0]])
+    with pytest.raises(tl.UsageError, match=r"policy.inputs\(features\)"):
+        np.asarray(policy.features(obs))
     with pytest.raises(tl.UsageError, match=r"obs\['a'\] holds 2, outside Discrete"):
         policy.features(obs | {"a": np.array([2])})
 
@@ -101,6 +103,13 @@ def test_an_unfit_action_space_is_refused(name, space, message):
         ("td3", {"critic1": Noisy(8, 1)}, "critic1 and critic2"),
         ("ppo", {"optimizer": "rms_prop"}, "did you mean 'rmsprop'"),
         ("ppo", {"actor": nn.Linear(5, 2)}, r"actor must return a tensor of shape \(rows, 3\)"),
+        ("dqn", {"obs": Discrete(10**12)}, "GB of memory"),
+        ("ppo", {"obs": Discrete(10**12)}, "GB of memory"),
+        ("ppo", {"recurrent": "gru", "recurrent_size": 10**7}, "recurrent_size=10,000,000 needs"),
+        ("rainbow", {"n_atoms": 10**9}, "GB of memory"),
+        ("tqc", {"n_quantiles": 10**9}, "GB of memory"),
+        ("td7", {"embedding_size": 10**9}, "GB of memory"),
+        ("sac", {"n_critics": 10**7}, "n_critics must be .* at most 1000"),
         ("dqn", {"double": "false"}, "True or False"),
         ("dqn", {"epsilon": tl.Schedule(2, 0, 10)}, "start of epsilon"),
     ],

@@ -92,7 +92,8 @@ def pair(name, settings):
 
 
 def assert_same_actions(fused, torch):
-    fused.env_steps = torch.env_steps = 5000
+    fused.set_clock(5000)
+    torch.set_clock(5000)
     obs = observations(torch.observation_space, 150, np.random.default_rng(0))
     for seed in (None, 1):
         got, wanted = (p.act(obs, rng=seed and np.random.default_rng(seed)).act for p in (fused, torch))
@@ -134,7 +135,8 @@ def test_actions_gradients_and_weights_after_several_updates(name, options):
     if "optimizer" not in options:
         assert_same_actions(fused, torch)
 
-    fused.env_steps = torch.env_steps = 0
+    fused.set_clock(0)
+    torch.set_clock(0)
     batch = batch_for(torch, MINIBATCH if torch.on_policy else rows, **kinds)
     if torch.on_policy and "target_kl" not in options:  # ratios away from 1, to meet both sides of the clip
         batch.log_prob = batch.log_prob + np.linspace(-0.5, 0.5, MINIBATCH, dtype=np.float32)
@@ -144,7 +146,8 @@ def test_actions_gradients_and_weights_after_several_updates(name, options):
         assert_same_first_gradients(fused, torch)
 
     for step in range(1, 5 if torch.on_policy else 4):
-        fused.env_steps = torch.env_steps = step
+        fused.set_clock(step)
+        torch.set_clock(step)
         assert_same_update(fused, torch, batch_for(torch, rows, seed=step, **kinds), repeat=2)
         if has_first_moments and step + 1 == getattr(torch, "actor_every", 1):  # TD3's actor waits
             assert_same_first_gradients(fused, torch)

@@ -59,7 +59,7 @@ def test_sequences_of_unequal_length_give_the_outputs_and_gradients_of_each_alon
     state = rng.normal(size=(rows, core.state_size)).astype(np.float32)
     slopes = torch.tensor(rng.normal(size=(rows, 7)), dtype=torch.float32)
 
-    together, _ = core(x, np.isin(range(rows), starts), state)
+    together, _ = core(x, torch.tensor(np.isin(range(rows), starts)), torch.tensor(state))
     alone = torch.cat([step_by_step(core, x[a:b], state[a]) for a, b in zip(starts, [*starts[1:], rows])])
     torch.testing.assert_close(together, alone, atol=2e-6, rtol=0)
     got, wanted = (

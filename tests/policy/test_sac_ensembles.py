@@ -92,30 +92,5 @@ def test_the_draws_follow_the_policys_own_state_on_both_backends(settings, tmp_p
 def test_settings_that_cannot_be_met_are_refused():
     with pytest.raises(tl.UsageError, match="n_target_critics must be at most n_critics, 2; got 3"):
         make("sac", n_target_critics=3)
-    with pytest.raises(tl.UsageError, match="critic_dropout is for the default critics"):
+    with pytest.raises(tl.UsageError, match="critic_dropout would do nothing"):
         make("sac", critic_dropout=0.1, critic1=tl.MLP(8, (), 1), critic2=tl.MLP(8, (), 1))
-
-
-class OwnMeanings(tl.SACPolicy):
-    """Uses the names of these settings for purposes of its own."""
-
-    actor_every = "week"
-
-    def __init__(self, observation_space, action_space, *, n_critics=10, critic_dropout=0.5, **settings):
-        self.n_critics = n_critics
-        super().__init__(observation_space, action_space, **settings)
-        self.critic_norm = nn.Identity()
-        self.n_target_critics = [critic_dropout]
-
-    def actor_q(self):
-        return self.actor_every
-
-
-def test_a_subclass_keeps_its_own_use_of_the_names(tmp_path):
-    policy = make(OwnMeanings, n_critics=7, critic_dropout=0.25)
-    policy.actor_every = "day"
-    assert_same_weights(learn(policy), learn(make("sac")), atol=0)
-    assert (policy.n_critics, policy.n_target_critics, policy.actor_q()) == (7, [0.25], "day")
-    policy.save(tmp_path / "policy.h5")
-    loaded = tl.load_policy(tmp_path / "policy.h5", cls=OwnMeanings)
-    assert (loaded.n_critics, loaded.n_target_critics) == (7, [0.25])

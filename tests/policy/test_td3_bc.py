@@ -66,7 +66,8 @@ def test_a_critic_that_says_zero_leaves_plain_cloning():
 @backends
 def test_the_critics_weight_follows_its_schedule(backend):
     policy = acting_half([0.0], 3.0, q_weight=tl.Schedule(0, 10, 100), backend=backend)
-    for policy.env_steps in (0, 40):
+    for env_steps in (0, 40):
+        policy.set_clock(env_steps)
         loss = policy.update(steps([[0.5, 0]])).metrics["actor_loss"]
         assert loss == pytest.approx(-policy.env_steps / 10, abs=1e-6)
 

@@ -88,9 +88,8 @@ def test_a_target_without_quantiles_is_refused():
     with pytest.raises(tl.UsageError, match="n_dropped must be less than n_quantiles, 2"):
         make("tqc", n_quantiles=2)
     policy = make("tqc", n_quantiles=3)
-    policy.n_dropped = 4
     with pytest.raises(tl.UsageError, match="n_dropped must be less than n_quantiles, 3"):
-        learn(policy)
+        policy.n_dropped = 4
 
 
 class Critic(nn.Module):
@@ -118,7 +117,7 @@ def test_a_file_that_claims_larger_critics_than_it_holds_is_refused(name, tmp_pa
     saved = files.describe(make("tqc"))
     saved["settings"][name] = 1000
     files.write(saved, tmp_path / "policy.h5")
-    with pytest.raises(tl.FileFormatError, match=r"claim [\d,]+ critics"):
+    with pytest.raises(tl.FileFormatError, match=r"claim \d+ layers with [\d,]+ weights"):
         tl.load_policy(tmp_path / "policy.h5")
 
 

@@ -8,7 +8,7 @@ import torch
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
 import tianshou_like as tl
-from tests.policy.helpers import BACKENDS, batch_for, make, weights
+from tests.policy.helpers import BACKENDS, batch_for, inputs, make, weights
 from tests.toy_envs import Counter
 
 LINE = Box(0, np.inf, (1,), np.float32)
@@ -144,7 +144,8 @@ def test_dqn_targets_move_hard_or_soft(backend):
 @backends
 def test_epsilon_follows_its_schedule_over_legal_actions(backend):
     policy = dqn_with([0.0, 1.0, 2.0], backend, epsilon=tl.Schedule(1, 0, 100))
-    policy.env_steps, obs, rng = 40, np.ones((30_000, 1), np.float32), np.random.default_rng(0)
+    policy.set_clock(40)
+    obs, rng = np.ones((30_000, 1), np.float32), np.random.default_rng(0)
     assert np.bincount(policy.act(obs, rng=rng).act) / 30_000 == pytest.approx([0.2, 0.2, 0.6], abs=0.01)
     act = policy.act(obs, mask=np.tile([True, True, False], (30_000, 1)), rng=rng).act
     assert np.bincount(act) / 30_000 == pytest.approx([0.3, 0.7], abs=0.01)
@@ -315,8 +316,8 @@ def test_observation_statistics_are_those_of_all_rollouts():
         seen.append(batch.obs.astype(np.float64))
     seen = np.concatenate(seen)
     wanted = (seen - seen.mean(0)) / seen.std(0)
-    np.testing.assert_allclose(policy.features(seen), wanted, atol=1e-4)
-    assert (policy.features(seen + 1e6) == 10).all()
+    np.testing.assert_allclose(inputs(policy, seen), wanted, atol=1e-4)
+    assert (inputs(policy, seen + 1e6) == 10).all()
 
 
 def test_default_networks_start_as_described():

@@ -203,7 +203,10 @@ def _checked_model(graph: Graph, policy: Policy, *, any_batch: bool) -> bytes:
 def _trace(graph: Graph, any_batch: bool) -> bytes:
     import onnx
 
-    example = tuple(map(torch.from_numpy, _zeros(graph.inputs, 2 if any_batch else 1).values()))
+    feed = _zeros(graph.inputs, 2 if any_batch else 1)
+    for leaf in filter(is_discrete, graph.leaves):
+        feed[input_name(leaf)] += leaf.space.start
+    example = tuple(map(torch.from_numpy, feed.values()))
     ports, file = graph.inputs | graph.outputs, io.BytesIO()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they warn of what may go wrong, and the check finds what did

@@ -40,6 +40,9 @@ class Features:
     def __getitem__(self, rows: slice | Array) -> "Features":
         return Features([array[rows] for array in self.arrays])
 
+    def __array__(self, *args: Any, **options: Any) -> Array:
+        raise UsageError("features are not yet encoded; policy.inputs(features) gives the networks' tensors")
+
 
 class ObservationCodec:
     """Turns observations into rows of `size` numbers, and leaves any `images` for a CNN.

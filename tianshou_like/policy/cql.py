@@ -73,7 +73,7 @@ class CQLPolicy(Policy):
         10,
         "Box only: the actions that it draws for a state, from each of three sources.",
         at_least=1,
-        at_most=1000,
+        at_most=10_000,
     )
     actor: nn.Module = setting(
         None,

@@ -54,6 +54,11 @@ class TD3BCPolicy(DeterministicPolicy):
         super().__init__(observation_space, action_space, **settings)
         self.add_critics({name: self.given_networks[name] for name in ("critic1", "critic2")})
 
+    def target_value(self, obs: Tree, noise: Tensor) -> Tensor:
+        """The smaller target Q of the target actor's action, smoothed by standard normal `noise`."""
+        smoothing = (self.target_noise * noise).clamp(-self.target_noise_clip, self.target_noise_clip)
+        return super().target_value(obs, smoothing)
+
     def actor_loss(self, q: Tensor, cloning_error: Tensor, weight: Tensor) -> Tensor:
         """mean(`weight` (`cloning_error` - lambda `q`)), where lambda makes it blind to the scale of Q."""
         scale = q.detach().abs().mean().clamp(min=1e-8)
@@ -63,8 +68,7 @@ class TD3BCPolicy(DeterministicPolicy):
         """One gradient step on `batch` for the critics, and on every `actor_every`-th call for the actor."""
         replay = to_replay(self, batch, self.actions.from_env(batch.act))
         lr, critic_lr = learning_rates(self)
-        noise = self.target_noise * gaussian_noise(self.rng, replay.act.shape)
-        noise = noise.clip(-self.target_noise_clip, self.target_noise_clip)
+        noise = gaussian_noise(self.rng, replay.act.shape)
         metrics, td_errors = self.learn_critics(replay, noise, critic_lr)
         if self.optimizers["critic"].steps % self.actor_every == 0:
             metrics |= self.learn_actor(replay.obs, replay.act, replay.weight, lr, self.tau)
