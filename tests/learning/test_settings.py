@@ -163,8 +163,8 @@ class Scaled(tl.DQNPolicy):
     def __init__(self, observation_space, action_space, *, scale=1.0, squash=torch.tanh, **settings):
         settings.setdefault("double", True)
         settings["hidden_sizes"] = [2 * width for width in settings.get("hidden_sizes", [4])]
-        super().__init__(observation_space, action_space, dueling=True, **settings)
         self.scale, self.squash = scale, squash
+        super().__init__(observation_space, action_space, dueling=True, **settings)
 
     def inputs(self, features):
         return self.squash(self.scale * super().inputs(features))

@@ -153,7 +153,9 @@ def setting(default: Any, meaning: str | None = None, **options: Any) -> Any:
             a setting that does not change what is learned. `withdrawn=True` removes an inherited setting
             that the class has no use for, so that it is refused and not ignored.
     """
-    given = {"default": default, **options} | ({} if meaning is None else {"meaning": meaning})
+    given: dict[str, Any] = {"default": default, **options}
+    if meaning is not None:
+        given["meaning"] = meaning
     for option in options.keys() - set(_OPTIONS):
         raise unknown("option of a setting", option, _OPTIONS)
     return Setting(**given, options=given)

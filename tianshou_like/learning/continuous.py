@@ -28,12 +28,7 @@ from tianshou_like.nets.modules import acting, frozen_copy
 
 
 class ContinuousPolicy(Policy):
-    """The base of off-policy actor-critic algorithms on a bounded Box. A subclass calls `add_critics`.
-
-    Args:
-        observation_space: That of one env.
-        action_space: That of one env.
-    """
+    """The base of off-policy actor-critic algorithms on a bounded Box. A subclass calls `add_critics`."""
 
     hidden_sizes: Sequence[int] = CommonSettings.hidden_sizes.changed(default=(256, 256))
     critic_lr: float | Schedule | None = CommonSettings.critic_lr
@@ -79,10 +74,6 @@ class DeterministicPolicy(ContinuousPolicy):
     """The base of DDPG and its relatives: a deterministic actor with a target, which explores by added noise.
 
     It builds the actor and acts. A subclass calls `add_critics`, and does all the learning.
-
-    Args:
-        observation_space: That of one env.
-        action_space: That of one env.
     """
 
     actor: nn.Module = CommonSettings.actor
@@ -125,10 +116,6 @@ class SoftPolicy(ContinuousPolicy):
 
     It acts, and leaves all learning to a subclass, which builds `actor` with two outputs for each number in
     an action, and calls `add_critics` and `add_temperature`.
-
-    Args:
-        observation_space: That of one env.
-        action_space: That of one env.
     """
 
     actor: nn.Module = setting(
@@ -136,7 +123,8 @@ class SoftPolicy(ContinuousPolicy):
     )
     alpha: float | str = CommonSettings.alpha
     initial_alpha: float = setting(1.0, "Where a learned temperature starts.", above=0, fixed=True)
-    target_entropy: Tensor = setting(None, "The entropy that it aims at; None for minus the action's size.")
+    target_entropy: float = setting(None, "The entropy that it aims at; None for minus the action's size.")
+    log_alpha: nn.Parameter
 
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
@@ -175,7 +163,7 @@ class SoftPolicy(ContinuousPolicy):
         """Actions in [-1, 1] for `obs` and standard normal `noise`, and their log-probabilities."""
         return squashed_gaussian(*mean_and_log_std(self.actor(obs)), noise)
 
-    def alpha_loss(self, entropy: float) -> Tensor:
+    def alpha_loss(self, entropy: Tensor) -> Tensor:
         """Lowers alpha while the entropy is above its target."""
         return temperature_loss(self.log_alpha, entropy, self.target_entropy)
 

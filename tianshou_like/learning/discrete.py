@@ -32,10 +32,6 @@ class QLearningPolicy(Policy):
     """The base of DQN and its relatives, which act epsilon-greedily on `q_values`.
 
     A subclass calls `add_q_net`, and does all the learning.
-
-    Args:
-        observation_space: That of one env.
-        action_space: That of one env.
     """
 
     q_net: nn.Module = setting(None, "A module from observations to one value an action; None for an MLP.")

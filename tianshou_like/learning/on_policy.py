@@ -113,12 +113,7 @@ class Body(nn.Module):
 
 
 class OnPolicy(Policy):
-    """The base of on-policy actor-critic algorithms, whose `update` goes over a `Rollout`.
-
-    Args:
-        observation_space: That of one env.
-        action_space: That of one env.
-    """
+    """The base of on-policy actor-critic algorithms, whose `update` goes over a `Rollout`."""
 
     actor: nn.Module = setting(
         None,

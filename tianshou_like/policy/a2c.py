@@ -5,28 +5,15 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
+from tianshou_like import learning
 from tianshou_like.core.errors import check_count
 from tianshou_like.data import Batch
-from tianshou_like.learning import (
-    Minibatch,
-    OnPolicy,
-    Rollout,
-    TrainingDefaults,
-    Update,
-    compiled,
-    setting,
-    standardized,
-)
+from tianshou_like.learning import Minibatch, OnPolicy, Rollout, TrainingDefaults, Update, compiled, setting
 from tianshou_like.nets import training_mode
 
 
 class A2CPolicy(OnPolicy):
-    """One policy-gradient step on each short rollout.
-
-    Args:
-        observation_space: That of one env.
-        action_space: That of one env.
-    """
+    """One policy-gradient step on each short rollout."""
 
     lr = setting(7e-4)
     optimizer = setting("rmsprop")
@@ -66,7 +53,7 @@ class A2CPolicy(OnPolicy):
             for_actor, for_critic = steps.through(self.body)
             log_prob, entropy = self.log_prob_and_entropy(for_actor, steps.sample, steps.mask)
             value = self.critic(for_critic).reshape(-1)
-        advantage = standardized(steps.advantage) if self.normalize_advantages else steps.advantage
+        advantage = learning.standardized(steps.advantage) if self.normalize_advantages else steps.advantage
 
         # The policy gradient, the value error and the entropy bonus (section 4).
         policy_loss = self.policy_loss(log_prob, steps.old_log_prob, advantage)

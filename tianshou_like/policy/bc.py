@@ -8,6 +8,7 @@ from gymnasium import Space
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from tianshou_like import learning
 from tianshou_like.core.acting import Action
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.schedule import Schedule
@@ -20,26 +21,14 @@ from tianshou_like.learning import (
     Policy,
     TrainingDefaults,
     Update,
-    action_codec,
-    choice_distribution,
     compiled,
-    gaussian_noise,
-    legal_actions,
-    network_inputs,
-    refuse_unused,
     setting,
-    taken_mask,
 )
 from tianshou_like.nets import acting, categorical, training_mode
 
 
 class BCPolicy(Policy):
-    """Imitates a dataset's actions, whatever their rewards: a Box by regression, choices by classification.
-
-    Args:
-        observation_space: That of one env.
-        action_space: That of one env.
-    """
+    """Imitates a dataset's actions, ignoring rewards: a Box by regression, and choices by classification."""
 
     actor: nn.Module = setting(
         None,
@@ -61,10 +50,10 @@ class BCPolicy(Policy):
 
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
-        refuse_unused(self, ["gamma", "reward_clip"], "BC ignores rewards (IQL and CQL use them)")
-        self.actions = action_codec(action_space)
+        learning.refuse_unused(self, ["gamma", "reward_clip"], "BC ignores rewards (IQL and CQL use them)")
+        self.actions = learning.action_codec(action_space)
         if isinstance(self.actions, Choices):
-            refuse_unused(self, ["noise_std"], "BC explores discrete actions by sampling them")
+            learning.refuse_unused(self, ["noise_std"], "BC explores discrete actions by sampling them")
         self.actor = self.network("actor", self.given_networks["actor"], self.actions.n_output)
         self.add_optimizer("actor", "actor")
 
@@ -81,10 +70,10 @@ class BCPolicy(Policy):
         mask = self.actions.check_mask(mask, len(features))
         shape, noise = (len(features), self.actions.n_output), None
         if rng is not None and isinstance(self.actions, BoxActions):
-            noise = self.now(self.noise_std) * gaussian_noise(rng, shape)
+            noise = self.now(self.noise_std) * learning.gaussian_noise(rng, shape)
         elif rng is not None:  # the largest logit after Gumbel noise is a sample of the softmax
             noise = rng.gumbel(size=shape).astype(np.float32)
-        return Action(self.actions.cast(self._choose(network_inputs(self, features), mask, noise)))
+        return Action(self.actions.cast(self._choose(learning.network_inputs(self, features), mask, noise)))
 
     @compiled(numpy=True, per_row=True)
     def _choose(self, obs: Tree, mask: Tensor | None, noise: Tensor | None) -> Tensor:
@@ -113,8 +102,8 @@ class BCPolicy(Policy):
             raise UsageError(f"each field needs one row a step, with one number a row in weight; got {batch}")
         if not len(act):
             raise UsageError("cannot update on an empty batch")
-        mask = taken_mask(self.actions, batch, act) if isinstance(self.actions, Choices) else None
-        obs = network_inputs(self, features)
+        mask = learning.taken_mask(self.actions, batch, act) if isinstance(self.actions, Choices) else None
+        obs = learning.network_inputs(self, features)
         return Update({"loss": self.learn(obs, act, mask, weight, self.now(self.lr))})
 
     @compiled(numpy=True)
@@ -130,4 +119,6 @@ class BCPolicy(Policy):
         if isinstance(self.actions, BoxActions):
             raise UsageError("BCPolicy learns no distribution over a Box of actions; IQL and CQL do")
         logits = self.infer("actor", self.features(obs))
-        return choice_distribution(self.actions, logits, legal_actions(self.actions, obs, mask))
+        return learning.choice_distribution(
+            self.actions, logits, learning.legal_actions(self.actions, obs, mask)
+        )

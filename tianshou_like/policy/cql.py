@@ -11,6 +11,7 @@ from gymnasium.spaces import Box, Discrete
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from tianshou_like import learning
 from tianshou_like.core.acting import Action
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.schedule import Schedule
@@ -25,29 +26,8 @@ from tianshou_like.learning import (
     Replay,
     TrainingDefaults,
     Update,
-    action_codec,
-    add_temperature,
-    best_legal,
-    box_distribution,
     compiled,
-    epsilon_greedy,
-    gaussian_noise,
-    greedy_actions,
-    huber_td_loss,
-    learning_rates,
-    legal_actions,
-    lowest_q,
-    move_target,
-    network_inputs,
-    q_of_actions,
-    q_of_many,
-    refuse_unused,
     setting,
-    squared_td_loss,
-    taken_mask,
-    temperature,
-    temperature_loss,
-    to_replay,
 )
 from tianshou_like.nets import acting, frozen_copy, mean_and_log_std, squashed_gaussian, training_mode
 
@@ -56,12 +36,7 @@ DISCRETE_ONLY = ("q_net", "epsilon")
 
 
 class CQLPolicy(Policy):
-    """Q-learning that pushes down the values of actions that the dataset does not take.
-
-    Args:
-        observation_space: That of one env.
-        action_space: That of one env.
-    """
+    """Q-learning that pushes down the values of actions that the dataset does not take."""
 
     conservative_weight: float | Schedule = setting(
         None,
@@ -102,6 +77,7 @@ class CQLPolicy(Policy):
     hidden_sizes = CommonSettings.hidden_sizes.changed(default=(256, 256))
     normalize_obs = setting(True)
 
+    log_alpha: nn.Parameter
     edits_itself = False
     defaults = TrainingDefaults(update_per_step=1.0, batch_size=256, start_steps=1000)
     trainer_search: ClassVar[Mapping[str, Any]] = {"batch_size": [64, 128, 256]}
@@ -113,10 +89,12 @@ class CQLPolicy(Policy):
             raise UsageError(
                 f"CQL needs a bounded Box or a Discrete action space, not {action_space}; use BC"
             )
-        refuse_unused(self, DISCRETE_ONLY if is_box else BOX_ONLY, f"the action space is {action_space}")
+        learning.refuse_unused(
+            self, DISCRETE_ONLY if is_box else BOX_ONLY, f"the action space is {action_space}"
+        )
         if self.conservative_weight is None:
             self.conservative_weight = 5.0 if is_box else 1.0
-        self.actions = action_codec(action_space)
+        self.actions = learning.action_codec(action_space)
         size = self.actions.size
         if isinstance(self.actions, Choices):
             self.q_net = self.network("q_net", self.given_networks["q_net"], self.actions.n_output)
@@ -130,7 +108,7 @@ class CQLPolicy(Policy):
             self.critics = Critics(
                 self, {name: self.given_networks[name] for name in ("critic1", "critic2")}, size
             )
-            add_temperature(self, 1.0)
+            learning.add_temperature(self, 1.0)
 
     def act(
         self,
@@ -143,13 +121,13 @@ class CQLPolicy(Policy):
         """The squashed mean, or the best legal action; with `rng`, a sample, or an epsilon-greedy one."""
         features = self.features(obs)
         mask = self.actions.check_mask(mask, len(features))
-        inputs = network_inputs(self, features)
+        inputs = learning.network_inputs(self, features)
         if isinstance(self.actions, BoxActions):
-            noise = gaussian_noise(rng, (len(features), self.actions.size))
+            noise = learning.gaussian_noise(rng, (len(features), self.actions.size))
             return Action(self.actions.cast(self._sample(inputs, noise)))
         index = self._best(inputs, mask)
         if rng is not None:
-            epsilon_greedy(index, self.actions.n_output, mask, self.now(self.epsilon), rng)
+            learning.epsilon_greedy(index, self.actions.n_output, mask, self.now(self.epsilon), rng)
         return Action(self.actions.to_env(index))
 
     def greedy(self, obs: Tree) -> Tensor:
@@ -160,14 +138,16 @@ class CQLPolicy(Policy):
 
     def update(self, batch: Batch) -> Update:
         """One gradient step on `batch` for Q, and on a Box also for the actor and the temperature."""
-        replay = to_replay(self, batch, self.actions.from_env(batch.act))
-        lr, critic_lr = learning_rates(self)
+        replay = learning.to_replay(self, batch, self.actions.from_env(batch.act))
+        lr, critic_lr = learning.learning_rates(self)
         if isinstance(self.actions, Choices):
-            mask = taken_mask(self.actions, batch, replay.act)
+            mask = learning.taken_mask(self.actions, batch, replay.act)
             mask_next = self.actions.check_mask(vars(batch).get("mask_next"), len(replay.act))
             return Update(*self.learn_discrete(replay, mask, mask_next, lr, self.tau))
         # The first of each state's draws serves the actor's loss or the target, and the rest the penalty.
-        noise, noise_next = gaussian_noise(self.rng, (2, 1 + self.n_action_samples, *replay.act.shape))
+        noise, noise_next = learning.gaussian_noise(
+            self.rng, (2, 1 + self.n_action_samples, *replay.act.shape)
+        )
         uniform = 2 * self.rng.random(noise[1:].shape, np.float32) - 1
         return Update(*self.learn_box(replay, noise, noise_next, uniform, lr, critic_lr, self.tau))
 
@@ -180,7 +160,7 @@ class CQLPolicy(Policy):
     @compiled(numpy=True, per_row=True)
     def _best(self, obs: Tree, mask: Tensor | None) -> Tensor:
         with acting(self.q_net):
-            return best_legal(self.q_net(obs), mask)[:, 0]
+            return learning.best_legal(self.q_net(obs), mask)[:, 0]
 
     @compiled(numpy=True)
     def learn_discrete(
@@ -188,17 +168,17 @@ class CQLPolicy(Policy):
     ) -> Any:
         """The metrics and TD errors of one update on Discrete actions."""
         with torch.no_grad():
-            next_act = best_legal(self.q_net(replay.obs_next), mask_next)
+            next_act = learning.best_legal(self.q_net(replay.obs_next), mask_next)
             next_value = self.q_net_target(replay.obs_next).gather(1, next_act)[:, 0]
             td_target = replay.rew + replay.discount * next_value
         with training_mode(self.q_net):
             q_all = self.q_net(replay.obs)
         q = q_all.gather(1, replay.act)[:, 0]
         q_legal = q_all if mask is None else torch.where(mask, q_all, -math.inf)
-        td_loss = huber_td_loss(q, td_target, replay.weight, 1.0)
+        td_loss = learning.huber_td_loss(q, td_target, replay.weight, 1.0)
         penalty = self.conservative_loss(q_legal, q, replay.weight)
         self.optimizers["Q"].minimize(td_loss + self.now(self.conservative_weight) * penalty, lr)
-        move_target(self.q_net_target, self.q_net, tau)
+        learning.move_target(self.q_net_target, self.q_net, tau)
         return {"td_loss": td_loss, "conservative_loss": penalty, "q": q.mean()}, (q - td_target).abs()
 
     # A Box of actions
@@ -239,14 +219,16 @@ class CQLPolicy(Policy):
 
         # The critics score all of them at s, and each draw counts by the inverse of its density.
         with training_mode(*critics.networks()):
-            values = torch.stack([q_of_many(critic, replay.obs, actions) for critic in critics.networks()])
+            values = torch.stack(
+                [learning.q_of_many(critic, replay.obs, actions) for critic in critics.networks()]
+            )
         q = values[:, 0]
-        td_loss = squared_td_loss(q, td_target, replay.weight)
+        td_loss = learning.squared_td_loss(q, td_target, replay.weight)
         penalty = self.conservative_loss(values[:, 1:] - log_density, q, replay.weight)
         self.optimizers["critic"].minimize(td_loss + self.now(self.conservative_weight) * penalty, critic_lr)
 
         # The actor and the temperature learn as in SAC.
-        alpha = temperature(self.log_alpha, self.alpha)
+        alpha = learning.temperature(self.log_alpha, self.alpha)
         with training_mode(self.actor):
             act, log_prob = self.sample_actions(replay.obs, noise[:1])
         with critics.judging(self.actor):
@@ -254,7 +236,7 @@ class CQLPolicy(Policy):
         self.optimizers["actor"].minimize(actor_loss, lr)
         entropy = -log_prob.mean()
         if self.alpha == "auto":
-            alpha_loss = temperature_loss(self.log_alpha, entropy, self.target_entropy)
+            alpha_loss = learning.temperature_loss(self.log_alpha, entropy, self.target_entropy)
             self.optimizers["temperature"].minimize(alpha_loss, lr)
 
         critics.move_targets(tau)
@@ -266,13 +248,15 @@ class CQLPolicy(Policy):
     def predict_q(self, obs: Tree, act: Array | None = None) -> Array:
         """Q(s, a), by the lower critic on a Box; for Discrete actions without `act`, every action's."""
         if isinstance(self.actions, BoxActions):
-            return lowest_q(self, self.actions, self.critics, obs, act)
-        return q_of_actions(self.actions, torch.from_numpy(self.infer("q_net", self.features(obs))), act)
+            return learning.lowest_q(self, self.actions, self.critics, obs, act)
+        return learning.q_of_actions(
+            self.actions, torch.from_numpy(self.infer("q_net", self.features(obs))), act
+        )
 
     def predict_value(self, obs: Tree) -> Array:
         """`predict_q` of the greedy action, among those that an observation's `action_mask` allows."""
-        mask = legal_actions(self.actions, obs, None) if isinstance(self.actions, Choices) else None
-        return self.predict_q(obs, greedy_actions(self, obs, mask))
+        mask = learning.legal_actions(self.actions, obs, None) if isinstance(self.actions, Choices) else None
+        return self.predict_q(obs, learning.greedy_actions(self, obs, mask))
 
     def predict_distribution(self, obs: Tree, *, mask: Array | None = None) -> Distribution:
         """The squashed Gaussian over the env's Box of actions, for a batch of raw observations."""
@@ -280,4 +264,4 @@ class CQLPolicy(Policy):
             raise UsageError("CQLPolicy learns no distribution over Discrete actions; see predict_q")
         mean, log_std = mean_and_log_std(torch.from_numpy(self.infer("actor", self.features(obs))))
         self.actions.check_mask(mask, len(mean))
-        return box_distribution(self.actions, mean, log_std, squashed=True)
+        return learning.box_distribution(self.actions, mean, log_std, squashed=True)

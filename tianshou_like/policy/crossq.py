@@ -8,31 +8,16 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from tianshou_like import learning
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.spaces import Tree, tree_map
 from tianshou_like.data import Batch
-from tianshou_like.learning import (
-    CommonSettings,
-    Replay,
-    SoftPolicy,
-    Update,
-    add_temperature,
-    compiled,
-    gaussian_noise,
-    learning_rates,
-    setting,
-    to_replay,
-)
+from tianshou_like.learning import CommonSettings, Replay, SoftPolicy, Update, compiled, setting
 from tianshou_like.nets import BatchRenorm, training_mode
 
 
 class CrossQPolicy(SoftPolicy):
-    """SAC without target networks: its critics normalise a batch's steps and their successors together.
-
-    Args:
-        observation_space: That of one env.
-        action_space: That of one env.
-    """
+    """SAC without target networks: its critics normalise a batch's steps and their successors together."""
 
     critic1: nn.Module = CommonSettings.critic
     critic2: nn.Module = CommonSettings.twin
@@ -71,7 +56,7 @@ class CrossQPolicy(SoftPolicy):
         twins = {name: self.given_networks[name] for name in ("critic1", "critic2")}
         sizes = self.hidden_sizes if self.critic_hidden_sizes is None else self.critic_hidden_sizes
         self.add_critics(twins, targets=False, hidden_sizes=sizes, input_norm=renorm)
-        add_temperature(self, self.initial_alpha)
+        learning.add_temperature(self, self.initial_alpha)
 
     def q_values(self, obs: Tree, act: Tensor, *, target: bool = False) -> Tensor:
         """Q(s, a) of each critic, of shape (critics, rows)."""
@@ -85,11 +70,13 @@ class CrossQPolicy(SoftPolicy):
 
     def update(self, batch: Batch) -> Update:
         """One gradient step on `batch` for the critics, and on every `actor_every`-th call for the rest."""
-        replay = to_replay(self, batch, self.actions.from_env(batch.act))
-        lr, critic_lr = learning_rates(self)
-        metrics, td_errors = self.learn_critics(replay, gaussian_noise(self.rng, replay.act.shape), critic_lr)
+        replay = learning.to_replay(self, batch, self.actions.from_env(batch.act))
+        lr, critic_lr = learning.learning_rates(self)
+        metrics, td_errors = self.learn_critics(
+            replay, learning.gaussian_noise(self.rng, replay.act.shape), critic_lr
+        )
         if self.optimizers["critic"].steps % self.actor_every == 0:
-            metrics |= self.learn_actor(replay.obs, gaussian_noise(self.rng, replay.act.shape), lr)
+            metrics |= self.learn_actor(replay.obs, learning.gaussian_noise(self.rng, replay.act.shape), lr)
         return Update(metrics, td_errors)
 
     @compiled(numpy=True)

@@ -6,29 +6,15 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from tianshou_like import learning
 from tianshou_like.core.spaces import Tree
 from tianshou_like.data import Batch
-from tianshou_like.learning import (
-    CommonSettings,
-    DeterministicPolicy,
-    Replay,
-    Update,
-    compiled,
-    learning_rates,
-    move_target,
-    setting,
-    to_replay,
-)
+from tianshou_like.learning import CommonSettings, DeterministicPolicy, Replay, Update, compiled, setting
 from tianshou_like.nets import training_mode
 
 
 class DDPGPolicy(DeterministicPolicy):
-    """One critic learns the value of a deterministic actor, which climbs that critic's gradient.
-
-    Args:
-        observation_space: That of one env.
-        action_space: That of one env.
-    """
+    """One critic learns the value of a deterministic actor, which climbs that critic's gradient."""
 
     critic: nn.Module = CommonSettings.critic
     lr = setting(1e-3)
@@ -45,8 +31,8 @@ class DDPGPolicy(DeterministicPolicy):
 
     def update(self, batch: Batch) -> Update:
         """One gradient step on `batch` for the critic, and one for the actor."""
-        replay = to_replay(self, batch, self.actions.from_env(batch.act))
-        return Update(*self.learn(replay, *learning_rates(self), self.tau))
+        replay = learning.to_replay(self, batch, self.actions.from_env(batch.act))
+        return Update(*self.learn(replay, *learning.learning_rates(self), self.tau))
 
     @compiled(numpy=True)
     def learn(self, replay: Replay, lr: float, critic_lr: float, tau: float) -> Any:
@@ -67,7 +53,7 @@ class DDPGPolicy(DeterministicPolicy):
             actor_loss = self.actor_loss(replay.obs)
         self.optimizers["actor"].minimize(actor_loss, lr)
 
-        move_target(self.actor_target, self.actor, tau)
+        learning.move_target(self.actor_target, self.actor, tau)
         critics.move_targets(tau)
         metrics = {"critic_loss": critic_loss, "q": q.mean(), "actor_loss": actor_loss}
         return metrics, (q - td_target).abs().mean(0)

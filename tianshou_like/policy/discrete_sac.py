@@ -10,6 +10,7 @@ from gymnasium import Space
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from tianshou_like import learning
 from tianshou_like.core.acting import Action
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.spaces import Array, Tree
@@ -21,32 +22,14 @@ from tianshou_like.learning import (
     Replay,
     TrainingDefaults,
     Update,
-    add_temperature,
-    best_legal,
-    choice_distribution,
     compiled,
-    discrete_choices,
-    greedy_actions,
-    learning_rates,
-    legal_actions,
-    network_inputs,
-    q_of_actions,
     setting,
-    squared_td_loss,
-    temperature,
-    temperature_loss,
-    to_replay,
 )
 from tianshou_like.nets import acting, log_softmaxes, training_mode
 
 
 class DiscreteSACPolicy(Policy):
-    """A softmax actor over a Discrete space that maximises reward plus entropy, judged by twin critics.
-
-    Args:
-        observation_space: That of one env.
-        action_space: That of one env.
-    """
+    """A softmax actor over a Discrete space that maximises reward plus entropy, judged by twin critics."""
 
     actor: nn.Module = setting(None, "A module from observations to one logit an action; None for an MLP.")
     critic1: nn.Module = setting(None, "A module from observations to one value an action; None for an MLP.")
@@ -67,24 +50,25 @@ class DiscreteSACPolicy(Policy):
     target_every: int = setting(1, "The updates between the targets' moves.", at_least=1)
     hidden_sizes = CommonSettings.hidden_sizes
 
+    log_alpha: nn.Parameter
     edits_itself = False
     defaults = TrainingDefaults(step_per_collect=4, update_per_step=0.25, batch_size=64, start_steps=1000)
     trainer_search: ClassVar[Mapping[str, Any]] = {"batch_size": [64, 128, 256]}
 
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
-        self.choices = discrete_choices(self)
+        self.choices = learning.discrete_choices(self)
         self.n_action = self.choices.n_output
         self.actor = self.network("actor", self.given_networks["actor"], self.n_action, trains_encoder=False)
         self.add_optimizer("actor", "actor")
         twins = {name: self.given_networks[name] for name in ("critic1", "critic2")}
         self.critics = Critics(self, twins, 0, out_size=self.n_action)
-        add_temperature(self, self.initial_alpha)
+        learning.add_temperature(self, self.initial_alpha)
 
     @property
     def temperature(self) -> Tensor:
         """The present value of alpha."""
-        return temperature(self.log_alpha, self.alpha)
+        return learning.temperature(self.log_alpha, self.alpha)
 
     def act(
         self,
@@ -98,7 +82,7 @@ class DiscreteSACPolicy(Policy):
         features = self.features(obs)
         mask = self.choices.check_mask(mask, len(features))
         gumbel = None if rng is None else rng.gumbel(size=(len(features), self.n_action)).astype(np.float32)
-        index = self._best(network_inputs(self, features), mask, gumbel)
+        index = self._best(learning.network_inputs(self, features), mask, gumbel)
         return Action(self.choices.to_env(index))
 
     @compiled(numpy=True, per_row=True)
@@ -106,7 +90,7 @@ class DiscreteSACPolicy(Policy):
         with acting(self.actor):
             logits = self.greedy(obs)
         # The highest sum of a logit and Gumbel noise is a sample of the softmax.
-        return best_legal(logits if gumbel is None else logits + gumbel, mask)[:, 0]
+        return learning.best_legal(logits if gumbel is None else logits + gumbel, mask)[:, 0]
 
     def greedy(self, obs: Tree) -> Tensor:
         """The actor's logits."""
@@ -126,10 +110,10 @@ class DiscreteSACPolicy(Policy):
 
     def update(self, batch: Batch) -> Update:
         """One gradient step on `batch` each for the critics, the actor and the temperature."""
-        replay = to_replay(self, batch, self.choices.from_env(batch.act).reshape(-1))
+        replay = learning.to_replay(self, batch, self.choices.from_env(batch.act).reshape(-1))
         mask = self.choices.check_mask(vars(batch).get("mask"), len(replay.rew))
         mask_next = self.choices.check_mask(vars(batch).get("mask_next"), len(replay.rew))
-        metrics, td_errors = self.learn(replay, mask, mask_next, *learning_rates(self))
+        metrics, td_errors = self.learn(replay, mask, mask_next, *learning.learning_rates(self))
         if self.optimizers["critic"].steps % self.target_every == 0:
             self._move_targets(self.tau)
         return Update(metrics, td_errors)
@@ -146,7 +130,7 @@ class DiscreteSACPolicy(Policy):
             td_target = replay.rew + replay.discount * next_value
         with training_mode(*self.critics.networks()):
             q = self.q_values(replay.obs).gather(2, replay.act[:, None].expand(2, -1, 1))[..., 0]
-        critic_loss = squared_td_loss(q, td_target, replay.weight)
+        critic_loss = learning.squared_td_loss(q, td_target, replay.weight)
         self.optimizers["critic"].minimize(critic_loss, critic_lr)
 
         # The actor climbs the soft value under the critics as they now are.
@@ -161,7 +145,7 @@ class DiscreteSACPolicy(Policy):
         entropy = entropies.mean()
         if self.alpha == "auto":
             most = math.log(self.n_action) if mask is None else mask.float().sum(1).clamp_min(1).log().mean()
-            alpha_loss = temperature_loss(self.log_alpha, entropy, self.target_entropy_ratio * most)
+            alpha_loss = learning.temperature_loss(self.log_alpha, entropy, self.target_entropy_ratio * most)
             self.optimizers["temperature"].minimize(alpha_loss, lr)
 
         metrics = {"critic_loss": critic_loss, "q": q.mean(), "actor_loss": actor_loss, "entropy": entropy}
@@ -174,13 +158,19 @@ class DiscreteSACPolicy(Policy):
     def predict_q(self, obs: Tree, act: Array | None = None) -> Array:
         """The lower critic's Q(s, a) for raw observations and the env's actions, or for every action."""
         with acting(self):
-            return q_of_actions(self.choices, self.q_values(self.inputs(self.features(obs))).amin(0), act)
+            return learning.q_of_actions(
+                self.choices, self.q_values(self.inputs(self.features(obs))).amin(0), act
+            )
 
     def predict_value(self, obs: Tree) -> Array:
         """`predict_q` of the greedy action, among those that an observation's `action_mask` allows."""
-        return self.predict_q(obs, greedy_actions(self, obs, legal_actions(self.choices, obs, None)))
+        return self.predict_q(
+            obs, learning.greedy_actions(self, obs, learning.legal_actions(self.choices, obs, None))
+        )
 
     def predict_distribution(self, obs: Tree, *, mask: Array | None = None) -> Distribution:
         """The softmax over the env's legal actions, for a batch of raw observations."""
         logits = self.infer("actor", self.features(obs))
-        return choice_distribution(self.choices, logits, legal_actions(self.choices, obs, mask))
+        return learning.choice_distribution(
+            self.choices, logits, learning.legal_actions(self.choices, obs, mask)
+        )

@@ -6,28 +6,15 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from tianshou_like import learning
 from tianshou_like.core.spaces import Tree
 from tianshou_like.data import Batch
-from tianshou_like.learning import (
-    QLearningPolicy,
-    Replay,
-    Update,
-    best_legal,
-    compiled,
-    huber_td_loss,
-    setting,
-    to_replay,
-)
+from tianshou_like.learning import QLearningPolicy, Replay, Update, compiled, setting
 from tianshou_like.nets import training_mode
 
 
 class DQNPolicy(QLearningPolicy):
-    """Learns Q(s, a) for a Discrete action space and acts epsilon-greedily.
-
-    Args:
-        observation_space: That of one env.
-        action_space: That of one env.
-    """
+    """Learns Q(s, a) for a Discrete action space and acts epsilon-greedily."""
 
     q_net: nn.Module = setting(
         None, "A module from observations to one value an action, and with `dueling` then the state's value."
@@ -52,15 +39,15 @@ class DQNPolicy(QLearningPolicy):
         """y = r + discount * Q_target(s', a') for each row of `replay`, with the best a' in `mask_next`."""
         next_q = self.q_values(self.q_net_target, replay.obs_next)
         chooser = self.q_values(self.q_net, replay.obs_next) if self.double else next_q
-        return replay.rew + replay.discount * next_q.gather(1, best_legal(chooser, mask_next))[:, 0]
+        return replay.rew + replay.discount * next_q.gather(1, learning.best_legal(chooser, mask_next))[:, 0]
 
     def loss(self, q: Tensor, target: Tensor, weight: Tensor) -> Tensor:
         """The mean over rows of the importance `weight` times the Huber loss of `q` less `target`."""
-        return huber_td_loss(q, target, weight, self.huber_delta)
+        return learning.huber_td_loss(q, target, weight, self.huber_delta)
 
     def update(self, batch: Batch) -> Update:
         """One gradient step on `batch`, a sample of the buffer."""
-        replay = to_replay(self, batch, self.choices.from_env(batch.act).reshape(-1))
+        replay = learning.to_replay(self, batch, self.choices.from_env(batch.act).reshape(-1))
         mask_next = self.choices.check_mask(vars(batch).get("mask_next"), len(replay.rew))
         loss, mean_q, td_errors = self.learn(replay, mask_next, self.now(self.lr))
         self.move_target_if_due()

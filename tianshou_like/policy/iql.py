@@ -8,35 +8,19 @@ from gymnasium import Space
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
+from tianshou_like import learning
 from tianshou_like.core.acting import Action
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.spaces import Array, Tree
 from tianshou_like.data import Batch
-from tianshou_like.learning import (
-    CommonSettings,
-    ContinuousPolicy,
-    Replay,
-    Update,
-    box_distribution,
-    compiled,
-    gaussian_noise,
-    learning_rates,
-    network_inputs,
-    setting,
-    to_replay,
-)
+from tianshou_like.learning import CommonSettings, ContinuousPolicy, Replay, Update, compiled, setting
 from tianshou_like.nets import acting, gaussian, training_mode
 
 LOG_STD_RANGE = (-5.0, 2.0)
 
 
 class IQLPolicy(ContinuousPolicy):
-    """Learns the value of the dataset's better actions, and clones each action by its advantage.
-
-    Args:
-        observation_space: That of one env.
-        action_space: That of one env.
-    """
+    """Learns the value of the dataset's better actions, and clones each action by its advantage."""
 
     expectile: float = setting(
         0.7,
@@ -83,8 +67,8 @@ class IQLPolicy(ContinuousPolicy):
         """The mean; with `rng`, a sample, clipped to the bounds."""
         features = self.features(obs)
         self.actions.check_mask(mask, len(features))
-        noise = gaussian_noise(rng, (len(features), self.actions.size))
-        return Action(self.actions.cast(self._sample(network_inputs(self, features), noise)))
+        noise = learning.gaussian_noise(rng, (len(features), self.actions.size))
+        return Action(self.actions.cast(self._sample(learning.network_inputs(self, features), noise)))
 
     @compiled(numpy=True, per_row=True)
     def _sample(self, obs: Tree, noise: Tensor) -> Tensor:
@@ -107,8 +91,8 @@ class IQLPolicy(ContinuousPolicy):
 
     def update(self, batch: Batch) -> Update:
         """One gradient step on `batch` each for the value, the critics and the actor."""
-        replay = to_replay(self, batch, self.actions.from_env(batch.act))
-        return Update(*self.learn(replay, *learning_rates(self), self.tau))
+        replay = learning.to_replay(self, batch, self.actions.from_env(batch.act))
+        return Update(*self.learn(replay, *learning.learning_rates(self), self.tau))
 
     @compiled(numpy=True)
     def learn(self, replay: Replay, lr: float, critic_lr: float, tau: float) -> Any:
@@ -150,4 +134,4 @@ class IQLPolicy(ContinuousPolicy):
         mean = torch.from_numpy(self.infer("actor", self.features(obs))).tanh()
         self.actions.check_mask(mask, len(mean))
         log_std = self.log_std.detach().clamp(*LOG_STD_RANGE).to(mean)
-        return box_distribution(self.actions, mean, log_std, squashed=False)
+        return learning.box_distribution(self.actions, mean, log_std, squashed=False)

@@ -7,30 +7,16 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from tianshou_like import learning
 from tianshou_like.core.errors import check_count
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.data import Batch
-from tianshou_like.learning import (
-    Minibatch,
-    OnPolicy,
-    Rollout,
-    TrainingDefaults,
-    Update,
-    clipped_value_loss,
-    compiled,
-    setting,
-    standardized,
-)
+from tianshou_like.learning import Minibatch, OnPolicy, Rollout, TrainingDefaults, Update, compiled, setting
 from tianshou_like.nets import training_mode
 
 
 class PPOPolicy(OnPolicy):
-    """Several passes over each rollout, with a clipped objective that keeps the actor near its old self.
-
-    Args:
-        observation_space: That of one env.
-        action_space: That of one env.
-    """
+    """Several passes over each rollout, with a clipped objective that keeps the actor near its old self."""
 
     clip_range: float | Schedule = setting(
         0.2,
@@ -69,7 +55,7 @@ class PPOPolicy(OnPolicy):
         """The mean squared error; with `value_clip`, of the worse of the value and its clipped self."""
         if self.value_clip is None:
             return super().value_loss(value, old_value, target)
-        return clipped_value_loss(value, old_value, target, self.value_clip)
+        return learning.clipped_value_loss(value, old_value, target, self.value_clip)
 
     def update(self, batch: Batch, *, batch_size: int = 64, repeat: int = 10) -> Update:
         """Learn from one rollout.
@@ -102,7 +88,7 @@ class PPOPolicy(OnPolicy):
             for_actor, for_critic = steps.through(self.body)
             log_prob, entropy = self.log_prob_and_entropy(for_actor, steps.sample, steps.mask)
             value = self.critic(for_critic).reshape(-1)
-        advantage = standardized(steps.advantage) if self.normalize_advantages else steps.advantage
+        advantage = learning.standardized(steps.advantage) if self.normalize_advantages else steps.advantage
 
         # The clipped surrogate, the value error and the entropy bonus (equation 9).
         policy_loss = self.policy_loss(log_prob, steps.old_log_prob, advantage)

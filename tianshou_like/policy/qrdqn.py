@@ -6,29 +6,15 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from tianshou_like import learning
 from tianshou_like.core.spaces import Tree
 from tianshou_like.data import Batch
-from tianshou_like.learning import (
-    QLearningPolicy,
-    Replay,
-    Update,
-    at_actions,
-    best_legal,
-    compiled,
-    quantile_huber_loss,
-    setting,
-    to_replay,
-)
+from tianshou_like.learning import QLearningPolicy, Replay, Update, compiled, setting
 from tianshou_like.nets import training_mode
 
 
 class QRDQNPolicy(QLearningPolicy):
-    """Learns quantiles of the return of each Discrete action, and acts epsilon-greedily on their mean.
-
-    Args:
-        observation_space: That of one env.
-        action_space: That of one env.
-    """
+    """Learns quantiles of the return of each Discrete action, and acts epsilon-greedily on their mean."""
 
     q_net: nn.Module = setting(
         None, "A module from observations to `n_quantiles` numbers for each action in turn; None for an MLP."
@@ -60,16 +46,16 @@ class QRDQNPolicy(QLearningPolicy):
         """y_j = r + discount * theta_target_j(s', a'), with the best a' in `mask_next`; a row of j a step."""
         next_quantiles = self.quantiles(self.q_net_target, replay.obs_next)
         chooser = self.q_values(self.q_net, replay.obs_next) if self.double else next_quantiles.mean(2)
-        next_return = at_actions(next_quantiles, best_legal(chooser, mask_next))
+        next_return = learning.at_actions(next_quantiles, learning.best_legal(chooser, mask_next))
         return replay.rew[:, None] + replay.discount[:, None] * next_return
 
     def loss(self, quantiles: Tensor, td_target: Tensor, weight: Tensor) -> Tensor:
         """The quantile Huber loss, summed over the `quantiles` and averaged over the targets and rows."""
-        return self.n_quantiles * quantile_huber_loss(quantiles, td_target, weight)
+        return self.n_quantiles * learning.quantile_huber_loss(quantiles, td_target, weight)
 
     def update(self, batch: Batch) -> Update:
         """One gradient step on `batch`, a sample of the buffer."""
-        replay = to_replay(self, batch, self.choices.from_env(batch.act).reshape(-1))
+        replay = learning.to_replay(self, batch, self.choices.from_env(batch.act).reshape(-1))
         mask_next = self.choices.check_mask(vars(batch).get("mask_next"), len(replay.rew))
         loss, mean_q, td_errors = self.learn(replay, mask_next, self.now(self.lr))
         self.move_target_if_due()
@@ -81,7 +67,7 @@ class QRDQNPolicy(QLearningPolicy):
         with torch.no_grad():
             td_target = self.target(replay, mask_next)
         with training_mode(self.q_net):
-            quantiles = at_actions(self.quantiles(self.q_net, replay.obs), replay.act)
+            quantiles = learning.at_actions(self.quantiles(self.q_net, replay.obs), replay.act)
         loss = self.loss(quantiles, td_target, replay.weight)
         self.optimizers["Q"].minimize(loss, lr)
         q = quantiles.mean(1)

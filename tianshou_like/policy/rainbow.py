@@ -7,22 +7,12 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from tianshou_like import learning
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.spaces import Tree
 from tianshou_like.data import Batch
-from tianshou_like.learning import (
-    QLearningPolicy,
-    Replay,
-    Update,
-    at_actions,
-    best_legal,
-    compiled,
-    gaussian_noise,
-    project_onto_support,
-    setting,
-    to_replay,
-)
+from tianshou_like.learning import QLearningPolicy, Replay, Update, compiled, setting
 from tianshou_like.nets import make_noisy, noise_size, perturbed, training_mode
 
 _SIGMA = 0.5
@@ -33,10 +23,6 @@ class RainbowPolicy(QLearningPolicy):
     """Learns the distribution of each Discrete action's return on fixed atoms, and explores by weight noise.
 
     With `double`, `dueling`, `noisy` and the buffer's `prioritized` off, and `n_step=1`, it is C51.
-
-    Args:
-        observation_space: That of one env.
-        action_space: That of one env.
     """
 
     q_net: nn.Module = setting(
@@ -106,14 +92,14 @@ class RainbowPolicy(QLearningPolicy):
         else:
             chooser = (next_probs * self.support).sum(2)
         returns = replay.rew[:, None] + replay.discount[:, None] * self.support
-        probs = at_actions(next_probs, best_legal(chooser, mask_next))
-        return project_onto_support(returns, probs, self.v_min, self.v_max)
+        probs = learning.at_actions(next_probs, learning.best_legal(chooser, mask_next))
+        return learning.project_onto_support(returns, probs, self.v_min, self.v_max)
 
     def update(self, batch: Batch) -> Update:
         """One gradient step on `batch`. Each row's priority is its cross-entropy, before its weight."""
-        replay = to_replay(self, batch, self.choices.from_env(batch.act).reshape(-1))
+        replay = learning.to_replay(self, batch, self.choices.from_env(batch.act).reshape(-1))
         mask_next = self.choices.check_mask(vars(batch).get("mask_next"), len(replay.rew))
-        noise = gaussian_noise(self.rng, (3, self.noise_size)) if self.noisy else None
+        noise = learning.gaussian_noise(self.rng, (3, self.noise_size)) if self.noisy else None
         metrics, priorities = self.learn(replay, mask_next, noise, self.now(self.lr))
         self.move_target_if_due()
         return Update(metrics | {"epsilon": self.now(self.epsilon)}, priorities)
@@ -126,7 +112,7 @@ class RainbowPolicy(QLearningPolicy):
         with torch.no_grad(), perturbed(self.q_net, for_choice), perturbed(self.q_net_target, for_target):
             target_probs = self.target(replay, mask_next)
         with training_mode(self.q_net), perturbed(self.q_net, for_estimate):
-            log_probs = at_actions(self.logits(self.q_net, replay.obs), replay.act).log_softmax(1)
+            log_probs = learning.at_actions(self.logits(self.q_net, replay.obs), replay.act).log_softmax(1)
         cross_entropy = -(target_probs * log_probs).sum(1)
         loss = (replay.weight * cross_entropy).mean()
         self.optimizers["Q"].minimize(loss, lr)

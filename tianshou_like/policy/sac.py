@@ -16,12 +16,7 @@ from tianshou_like.nets import NORMS, dropout_on, seeded, training_mode
 
 
 class SACPolicy(SoftPolicy):
-    """A tanh-squashed Gaussian actor that maximises reward plus entropy, judged by twin critics.
-
-    Args:
-        observation_space: That of one env.
-        action_space: That of one env.
-    """
+    """A tanh-squashed Gaussian actor that maximises reward plus entropy, judged by twin critics."""
 
     critic1: nn.Module = CommonSettings.critic
     critic2: nn.Module = CommonSettings.further_critics

@@ -7,29 +7,15 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from tianshou_like import learning
 from tianshou_like.core.spaces import Tree
 from tianshou_like.data import Batch
-from tianshou_like.learning import (
-    CommonSettings,
-    DeterministicPolicy,
-    Replay,
-    Update,
-    compiled,
-    learning_rates,
-    move_target,
-    setting,
-    to_replay,
-)
+from tianshou_like.learning import CommonSettings, DeterministicPolicy, Replay, Update, compiled, setting
 from tianshou_like.nets import training_mode
 
 
 class TD3Policy(DeterministicPolicy):
-    """A deterministic actor with three guards against overestimation: twin critics, smoothing and delay.
-
-    Args:
-        observation_space: That of one env.
-        action_space: That of one env.
-    """
+    """A deterministic actor with three guards against overestimation: twin critics, smoothing and delay."""
 
     critic1: nn.Module = CommonSettings.critic
     critic2: nn.Module = CommonSettings.twin
@@ -52,10 +38,10 @@ class TD3Policy(DeterministicPolicy):
 
     def update(self, batch: Batch) -> Update:
         """One gradient step on `batch` for the critics, and on every `actor_every`-th call for the actor."""
-        replay = to_replay(self, batch, self.actions.from_env(batch.act))
+        replay = learning.to_replay(self, batch, self.actions.from_env(batch.act))
         noise = self.target_noise * self.rng.standard_normal(replay.act.shape, np.float32)
         noise = noise.clip(-self.target_noise_clip, self.target_noise_clip)
-        lr, critic_lr = learning_rates(self)
+        lr, critic_lr = learning.learning_rates(self)
         metrics, td_errors = self.learn_critics(replay, noise, critic_lr)
         if self.optimizers["critic"].steps % self.actor_every == 0:
             metrics["actor_loss"] = self.learn_actor(replay.obs, lr, self.tau)
@@ -79,6 +65,6 @@ class TD3Policy(DeterministicPolicy):
         with training_mode(self.actor), self.critics.judging(self.actor):
             actor_loss = self.actor_loss(obs)
         self.optimizers["actor"].minimize(actor_loss, lr)
-        move_target(self.actor_target, self.actor, tau)
+        learning.move_target(self.actor_target, self.actor, tau)
         self.critics.move_targets(tau)
         return actor_loss

@@ -6,31 +6,16 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from tianshou_like import learning
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.spaces import Tree
 from tianshou_like.data import Batch
-from tianshou_like.learning import (
-    CommonSettings,
-    DeterministicPolicy,
-    Replay,
-    Update,
-    compiled,
-    gaussian_noise,
-    learning_rates,
-    move_target,
-    setting,
-    to_replay,
-)
+from tianshou_like.learning import CommonSettings, DeterministicPolicy, Replay, Update, compiled, setting
 from tianshou_like.nets import training_mode
 
 
 class TD3BCPolicy(DeterministicPolicy):
-    """A deterministic actor that climbs a critic while it stays near the dataset's actions.
-
-    Args:
-        observation_space: That of one env.
-        action_space: That of one env.
-    """
+    """A deterministic actor that climbs a critic while it stays near the dataset's actions."""
 
     q_weight: float | Schedule = setting(
         2.5,
@@ -66,9 +51,9 @@ class TD3BCPolicy(DeterministicPolicy):
 
     def update(self, batch: Batch) -> Update:
         """One gradient step on `batch` for the critics, and on every `actor_every`-th call for the actor."""
-        replay = to_replay(self, batch, self.actions.from_env(batch.act))
-        lr, critic_lr = learning_rates(self)
-        noise = gaussian_noise(self.rng, replay.act.shape)
+        replay = learning.to_replay(self, batch, self.actions.from_env(batch.act))
+        lr, critic_lr = learning.learning_rates(self)
+        noise = learning.gaussian_noise(self.rng, replay.act.shape)
         metrics, td_errors = self.learn_critics(replay, noise, critic_lr)
         if self.optimizers["critic"].steps % self.actor_every == 0:
             metrics |= self.learn_actor(replay.obs, replay.act, replay.weight, lr, self.tau)
@@ -95,6 +80,6 @@ class TD3BCPolicy(DeterministicPolicy):
         cloning_error = (act - data_act).square().mean(1)
         actor_loss = self.actor_loss(q, cloning_error, weight)
         self.optimizers["actor"].minimize(actor_loss, lr)
-        move_target(self.actor_target, self.actor, tau)
+        learning.move_target(self.actor_target, self.actor, tau)
         self.critics.move_targets(tau)
         return {"actor_loss": actor_loss, "cloning_error": cloning_error.mean()}

@@ -9,6 +9,7 @@ from gymnasium import Space
 from torch import Tensor
 from torch.nn import functional
 
+from tianshou_like import learning
 from tianshou_like.core.acting import Action
 from tianshou_like.core.hdf5 import State
 from tianshou_like.core.schedule import Schedule
@@ -22,26 +23,14 @@ from tianshou_like.learning import (
     ReplayHooks,
     TrainingDefaults,
     Update,
-    build_mlp,
     compiled,
-    gaussian_noise,
-    huber_td_loss,
-    learning_rates,
-    move_target,
-    network_inputs,
     setting,
-    to_replay,
 )
 from tianshou_like.nets import ACTIVATIONS, Embeddings, WithEmbeddings, acting, frozen_copy, training_mode
 
 
 class TD7Policy(ContinuousPolicy, ReplayHooks):
-    """TD3 on embeddings that predict the next state. Its greedy action is that of its best checkpoint.
-
-    Args:
-        observation_space: That of one env.
-        action_space: That of one env.
-    """
+    """TD3 on embeddings that predict the next state. Its greedy action is that of its best checkpoint."""
 
     activation = setting("elu", "That of the embeddings and the critics, as for `MLP`.")
     actor_activation: str = setting(
@@ -81,14 +70,14 @@ class TD7Policy(ContinuousPolicy, ReplayHooks):
         width, n_action = self.embedding_size, self.actions.size
         self.embeddings = Embeddings(
             self.network("state embedding", None, width, trains_encoder=False),
-            build_mlp(self, "state-action embedding", width + n_action, width),
+            learning.build_mlp(self, "state-action embedding", width + n_action, width),
         )
         self.add_optimizer("embeddings", "embeddings")
         self.fixed_embeddings = frozen_copy(self.embeddings)
         self.target_embeddings = frozen_copy(self.embeddings)
         self.actor = WithEmbeddings(
             self.network("actor stem", None, width, hidden_sizes=(), trains_encoder=False),
-            build_mlp(self, "actor", 2 * width, n_action, activation=self.actor_activation),
+            learning.build_mlp(self, "actor", 2 * width, n_action, activation=self.actor_activation),
         )
         self.add_optimizer("actor", "actor")
         self.actor_target = frozen_copy(self.actor)
@@ -105,7 +94,7 @@ class TD7Policy(ContinuousPolicy, ReplayHooks):
     def _new_critic(self, name: str) -> WithEmbeddings:
         width = self.embedding_size
         stem = self.network(f"{name} stem", None, width, hidden_sizes=(), extra_inputs=self.actions.size)
-        return WithEmbeddings(stem, build_mlp(self, name, 3 * width, 1))
+        return WithEmbeddings(stem, learning.build_mlp(self, name, 3 * width, 1))
 
     def act(
         self,
@@ -120,8 +109,10 @@ class TD7Policy(ContinuousPolicy, ReplayHooks):
         self.actions.check_mask(mask, len(features))
         noise = None
         if rng is not None:
-            noise = self.now(self.noise_std) * gaussian_noise(rng, (len(features), self.actions.size))
-        return Action(self.actions.cast(self._choose(network_inputs(self, features), noise)))
+            noise = self.now(self.noise_std) * learning.gaussian_noise(
+                rng, (len(features), self.actions.size)
+            )
+        return Action(self.actions.cast(self._choose(learning.network_inputs(self, features), noise)))
 
     @compiled(numpy=True, per_row=True)
     def _choose(self, obs: Tree, noise: Tensor | None) -> Tensor:
@@ -141,16 +132,16 @@ class TD7Policy(ContinuousPolicy, ReplayHooks):
 
     def critic_loss(self, q: Tensor, target: Tensor, weight: Tensor) -> Tensor:
         """The sum over critics of the mean Huber loss."""
-        return len(q) * huber_td_loss(q, target.expand_as(q), weight, 1.0)
+        return len(q) * learning.huber_td_loss(q, target.expand_as(q), weight, 1.0)
 
     def update(self, batch: Batch) -> Update:
         """One gradient step for the embeddings and the critics. The actor and the targets move when due."""
-        replay = to_replay(self, batch, self.actions.from_env(batch.act))
-        noise = self.target_noise * gaussian_noise(self.rng, replay.act.shape)
+        replay = learning.to_replay(self, batch, self.actions.from_env(batch.act))
+        noise = self.target_noise * learning.gaussian_noise(self.rng, replay.act.shape)
         noise = noise.clip(-self.target_noise_clip, self.target_noise_clip)
         count = self._updates() + 1
         with_actor = bool(count % self.actor_every == 0)
-        metrics, priorities = self.learn(replay, noise, *learning_rates(self), with_actor)
+        metrics, priorities = self.learn(replay, noise, *learning.learning_rates(self), with_actor)
         if count % self.target_every == 0:
             self._move_targets()
         self.judge.reopen()
@@ -204,16 +195,16 @@ class TD7Policy(ContinuousPolicy, ReplayHooks):
         return self.optimizers["critic"].steps
 
     def _move_targets(self) -> None:
-        move_target(self.actor_target, self.actor, self.tau)
+        learning.move_target(self.actor_target, self.actor, self.tau)
         self.critics.move_targets(self.tau)
-        move_target(self.target_embeddings, self.fixed_embeddings, self.tau)
-        move_target(self.fixed_embeddings, self.embeddings, self.tau)
+        learning.move_target(self.target_embeddings, self.fixed_embeddings, self.tau)
+        learning.move_target(self.fixed_embeddings, self.embeddings, self.tau)
         self.value_range.copy_(self.seen_range)
 
     @compiled
     def _take_checkpoint(self) -> None:
-        move_target(self.checkpoint_actor, self.actor, 1.0)
-        move_target(self.checkpoint_embeddings, self.fixed_embeddings, 1.0)
+        learning.move_target(self.checkpoint_actor, self.actor, 1.0)
+        learning.move_target(self.checkpoint_embeddings, self.fixed_embeddings, 1.0)
 
     def on_episodes(self, returns: Array, lengths: Array) -> None:
         """Take a checkpoint if the policy's worst episode is the best such so far."""

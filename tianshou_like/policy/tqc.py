@@ -7,33 +7,16 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from tianshou_like import learning
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.spaces import Tree
 from tianshou_like.data import Batch
-from tianshou_like.learning import (
-    CommonSettings,
-    Replay,
-    SoftPolicy,
-    Update,
-    add_temperature,
-    compiled,
-    critic_ensemble,
-    gaussian_noise,
-    learning_rates,
-    quantile_huber_loss,
-    setting,
-    to_replay,
-)
+from tianshou_like.learning import CommonSettings, Replay, SoftPolicy, Update, compiled, setting
 from tianshou_like.nets import training_mode
 
 
 class TQCPolicy(SoftPolicy):
-    """SAC whose critics learn quantiles of the return. Its target pools them, and drops the highest.
-
-    Args:
-        observation_space: That of one env.
-        action_space: That of one env.
-    """
+    """SAC whose critics learn quantiles of the return. Its target pools them, and drops the highest."""
 
     n_critics: int = CommonSettings.n_critics
     n_quantiles: int = setting(25, "The quantiles that each critic learns.", at_least=1, fixed=True)
@@ -62,11 +45,11 @@ class TQCPolicy(SoftPolicy):
         self.add_optimizer("actor", "actor")
         sizes = self.hidden_sizes if self.critic_hidden_sizes is None else self.critic_hidden_sizes
         self.add_critics(
-            critic_ensemble(self.n_critics, self.given_networks),
+            learning.critic_ensemble(self.n_critics, self.given_networks),
             out_size=self.n_quantiles,
             hidden_sizes=sizes,
         )
-        add_temperature(self, self.initial_alpha)
+        learning.add_temperature(self, self.initial_alpha)
 
     def _apply_setting(self, name: str, value: Any) -> None:
         if name == "n_dropped" and value >= self.n_quantiles:
@@ -89,7 +72,7 @@ class TQCPolicy(SoftPolicy):
 
     def critic_loss(self, q: Tensor, target: Tensor, weight: Tensor) -> Tensor:
         """The quantile Huber loss, averaged over rows, critics, quantiles and the target's samples."""
-        return quantile_huber_loss(q, target, weight)
+        return learning.quantile_huber_loss(q, target, weight)
 
     def actor_loss(self, obs: Tree, act: Tensor, log_prob: Tensor) -> Tensor:
         """mean(alpha `log_prob`) less the mean of all quantiles, of which none is dropped here."""
@@ -97,9 +80,9 @@ class TQCPolicy(SoftPolicy):
 
     def update(self, batch: Batch) -> Update:
         """One gradient step on `batch` each for the critics, the actor and the temperature."""
-        replay = to_replay(self, batch, self.actions.from_env(batch.act))
-        noise_next, noise = gaussian_noise(self.rng, (2, *replay.act.shape))
-        return Update(*self.learn(replay, noise_next, noise, *learning_rates(self), self.tau))
+        replay = learning.to_replay(self, batch, self.actions.from_env(batch.act))
+        noise_next, noise = learning.gaussian_noise(self.rng, (2, *replay.act.shape))
+        return Update(*self.learn(replay, noise_next, noise, *learning.learning_rates(self), self.tau))
 
     @compiled(numpy=True)
     def learn(

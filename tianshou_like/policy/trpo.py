@@ -10,6 +10,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
+from tianshou_like import learning
 from tianshou_like.core.errors import DivergenceError, UsageError, check_count
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.data import Batch
@@ -22,20 +23,13 @@ from tianshou_like.learning import (
     TrainingDefaults,
     Update,
     compiled,
-    conjugate_gradient,
     setting,
-    standardized,
 )
 from tianshou_like.nets import categorical_kl, gaussian_kl, training_mode
 
 
 class TRPOPolicy(OnPolicy):
-    """One natural-gradient step on each rollout, as long as a bound on the actor's KL divergence allows.
-
-    Args:
-        observation_space: That of one env.
-        action_space: That of one env.
-    """
+    """One natural-gradient step on each rollout, as long as a bound on the actor's KL divergence allows."""
 
     max_kl: float | Schedule = setting(
         0.01,
@@ -106,7 +100,7 @@ class TRPOPolicy(OnPolicy):
                 "scale down the rewards or observations"
             )
         fisher_times = partial(self._fisher_times, some_steps, self.cg_damping)
-        direction, curvature = conjugate_gradient(fisher_times, -gradient, self.cg_steps)
+        direction, curvature = learning.conjugate_gradient(fisher_times, -gradient, self.cg_steps)
         longest = math.sqrt(2 * max_kl / curvature) if curvature > 0 else 0.0
         for tries in range(self.line_search_steps):
             share = self.line_search_decay**tries
@@ -158,7 +152,7 @@ class TRPOPolicy(OnPolicy):
 
     def _actor_loss(self, obs: Any, steps: Minibatch, entropy_weight: float) -> tuple[Tensor, Any]:
         log_prob, entropy = self.log_prob_and_entropy(obs, steps.sample, steps.mask)
-        advantage = standardized(steps.advantage) if self.normalize_advantages else steps.advantage
+        advantage = learning.standardized(steps.advantage) if self.normalize_advantages else steps.advantage
         policy_loss = self.policy_loss(log_prob, steps.old_log_prob, advantage)
         return policy_loss - entropy_weight * entropy, {"policy_loss": policy_loss, "entropy": entropy}
 
