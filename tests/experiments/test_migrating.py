@@ -59,7 +59,7 @@ def test_a_translated_config_runs_with_sb3s_settings(algorithm, env):
     options = {"total_steps": 4, "eval_every": None, "progress": False, "callbacks": [trainers.append]}
     tl.train(algorithm, env, preset=call.get("preset"), **options, **names["like_sb3"][algorithm])
     trainer = trainers[0]
-    used = trainer.policy.settings | vars(trainer.plan)
+    used = trainer.policy.settings | trainer.stored_settings()
     used |= {"buffer_size": trainer.collector.buffer.size, "num_envs": trainer.collector.envs.num_envs}
     wanted = SB3[algorithm] | {"gamma": 0.99, "num_envs": 1}
     assert {name: used[name] for name in wanted} == wanted

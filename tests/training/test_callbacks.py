@@ -67,7 +67,7 @@ def test_a_function_or_an_object_that_is_no_callback_has_no_hooks():
     calls, logger = [], Notebook()
     look = [Own(), lambda trainer: calls.append(len(logger.calls))]
     compose(TEN, Spy, callbacks=look, loggers=[logger], log_every=2).run(2)
-    assert calls == [1, 1, 2, 2]  # a row is logged before the callbacks of its step
+    assert calls == [1, 1, 2, 1]  # a row waits for what the callbacks of its step record
 
 
 @pytest.mark.parametrize(("step_per_collect", "means"), [(1, [2.5, 6.5]), (4, [4, 8])])

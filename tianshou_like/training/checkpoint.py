@@ -24,7 +24,6 @@ from tianshou_like.training.logs import ENV_STEPS, Averages, CsvLog, Unit
 from tianshou_like.training.results import EvalRecord
 from tianshou_like.training.rundir import Record, RunDir
 from tianshou_like.training.sources import update_ratio
-from tianshou_like.training.trackers import EventFile, tagged
 
 if TYPE_CHECKING:
     from tianshou_like.training.trainer import Trainer
@@ -52,7 +51,7 @@ class TrainerState:
     elapsed: float = 0.0  # the wall time of all attempts, as of the last checkpoint
     evaluations: list[EvalRecord] = field(default_factory=list)
     averages: Averages = field(default_factory=Averages)  # of the metrics and returns since the last row
-    recorded: Averages | None = None  # likewise of `Trainer.record`, once that has been called
+    recorded: Averages = field(default_factory=Averages)  # likewise of `Trainer.record`
     metrics: dict[str, float] = field(default_factory=dict)  # of the latest update; not saved
 
     @property
@@ -99,7 +98,7 @@ class TrainerState:
             "elapsed": self.elapsed,
             "evaluations": [dataclasses.asdict(record) for record in self.evaluations],
             "averages": self.averages.totals,
-            "recorded": None if self.recorded is None else self.recorded.totals,
+            "recorded": self.recorded.totals,
         }
 
     @classmethod
@@ -121,19 +120,18 @@ class TrainerState:
             elapsed=float(saved["elapsed"]),
             evaluations=[EvalRecord(**record) for record in saved["evaluations"]],
             averages=Averages(saved["averages"]),
-            recorded=None if saved["recorded"] is None else Averages(saved["recorded"]),
+            recorded=Averages(saved["recorded"]),
         )
 
 
 class RunWriter:
     """Writes one trainer's run directory, and resumes from it. It is used while the directory is locked.
 
-    `resume`, `may_change` and `tensorboard` are the keywords of `Trainer`.
+    `resume` and `may_change` are the keywords of `Trainer`.
     """
 
-    def __init__(self, path: PathLike, resume: bool, may_change: Collection[str], tensorboard: bool) -> None:
+    def __init__(self, path: PathLike, resume: bool, may_change: Collection[str]) -> None:
         self.dir = RunDir(path)
-        self._events = EventFile(self.dir.path) if tensorboard else None
         self._resume = resume
         self._may_change = may_change
         self._record: Record = {}
@@ -157,16 +155,14 @@ class RunWriter:
 
     def start(self, state: TrainerState, total: int) -> None:
         """Bring the files in step with `state`. What was written after it, before a kill, is undone."""
-        self._logs = {
+        self.logs = {
             "train": CsvLog(self.dir.progress, state.unit.progress_columns, keep_until=state.logged_step),
             "eval": CsvLog(self.dir.evaluations, state.unit.eval_columns, keep_until=state.evaluated_step),
         }
         self._record[state.unit.budget] = total
         self.dir.write_settings(self._record)
-        for log in self._logs.values():
+        for log in self.logs.values():
             log.start()
-        if self._events:
-            self._events.rewrite(self._logs["train"], self._logs["eval"])
         if self._best:
             files.write(self._best, self.dir.best)
         else:
@@ -180,15 +176,6 @@ class RunWriter:
         if "masked" not in self._record:
             self._record["masked"] = True
             self.dir.write_settings(self._record)
-
-    def log(self, kind: str, clock: int, row: Mapping[str, float], *, amend: bool = False) -> None:
-        """Add a row to the log of "train" or of "eval", or with `amend` add values to its last row."""
-        if amend:
-            self._logs[kind].amend(row)
-        else:
-            self._logs[kind].append(row)
-        if self._events:
-            self._events.log(clock, tagged(kind, row))
 
     def save_best(self, policy: Policy) -> None:
         """Keep `policy` as the best so far."""
@@ -210,7 +197,7 @@ class RunWriter:
             "best": self._best,
             **trainer.source.get_state(),
         }
-        for log in self._logs.values():
+        for log in self.logs.values():
             log.sync()  # so that no power cut leaves a checkpoint that is ahead of the logs
         with hdf5.create_file(self.dir.checkpoint, "checkpoint", CHECKPOINT_VERSION) as file:
             write_state(file, saved)

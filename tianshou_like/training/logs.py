@@ -198,14 +198,15 @@ class CsvLog:
 
     def __init__(self, path: Path, columns: Sequence[str], *, keep_until: int) -> None:
         self._path = path
-        self.key = columns[0]
+        self._key = columns[0]
+        self._last_clock: float = keep_until
         try:
             rows = read_log(path, synced_until=keep_until) if path.exists() and path.stat().st_size else []
         except FileFormatError as error:
             raise FileFormatError(f"{error}; mend or delete {path.name} to go on") from error
-        if rows and self.key not in rows[0]:
-            raise FileFormatError(f"{path} has no column {self.key}; mend or delete {path.name} to go on")
-        self._kept = [row for row in rows if row[self.key] <= keep_until]
+        if rows and self._key not in rows[0]:
+            raise FileFormatError(f"{path} has no column {self._key}; mend or delete {path.name} to go on")
+        self._kept = [row for row in rows if row[self._key] <= keep_until]
         self._columns = list(dict.fromkeys([*columns, *(self._kept[0] if self._kept else ())]))
 
     def start(self) -> None:
@@ -213,28 +214,21 @@ class CsvLog:
         self._rewrite(self._kept)
         self._kept = []
 
-    def append(self, row: Mapping[str, float]) -> None:
-        """Add a row. A column that it lacks stays empty."""
-        if row.keys() - self._columns:
-            self._rewrite([*self.rows(), dict(row)])
-            return
-        with naming(self._path), self._path.open("ab") as file:
-            file.write(self._format([row]).encode())
-
-    def amend(self, row: Mapping[str, float]) -> None:
-        """Add the values in `row` to the last row, if that is for the same point of the clock."""
-        rows = self.rows()
-        last = rows.pop() if rows and rows[-1][self.key] == row[self.key] else {}
-        self._rewrite([*rows, {**last, **row}])
+    def add(self, row: Mapping[str, float]) -> None:
+        """Add a row, or more values to the last row. A column that the row lacks stays empty."""
+        if row[self._key] == self._last_clock or row.keys() - self._columns:
+            rows = read_log(self._path)
+            last = rows.pop() if rows and rows[-1][self._key] == row[self._key] else {}
+            self._rewrite([*rows, {**last, **row}])
+        else:
+            with naming(self._path), self._path.open("ab") as file:
+                file.write(self._format([row]).encode())
+        self._last_clock = row[self._key]
 
     def sync(self) -> None:
         """Make sure that the rows so far are on the disk."""
         with naming(self._path), self._path.open("a") as file:
             os.fsync(file.fileno())
-
-    def rows(self) -> list[Row]:
-        """The rows so far."""
-        return read_log(self._path)
 
     def _rewrite(self, rows: list[Row]) -> None:
         self._columns = list(dict.fromkeys([*self._columns, *(rows[-1] if rows else ())]))

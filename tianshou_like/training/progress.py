@@ -18,7 +18,7 @@ from tianshou_like.training.checkpoint import RunWriter, TrainerState
 from tianshou_like.training.logs import ENV_STEPS
 from tianshou_like.training.results import EvalRecord
 from tianshou_like.training.rundir import describe_run, flat_settings
-from tianshou_like.training.trackers import tagged
+from tianshou_like.training.trackers import EventFile, tagged
 
 if TYPE_CHECKING:
     from tianshou_like.training.trainer import Trainer
@@ -61,7 +61,10 @@ class Reporter:
         self._state = state = trainer.run_state
         self._policy = trainer.policy
         self._writer = writer
-        self._loggers = trainer.loggers
+        self._loggers = [
+            *([EventFile(writer.dir)] if writer and trainer.tensorboard else []),
+            *trainer.loggers,
+        ]
         label = {} if state.unit is ENV_STEPS else {"clock": state.unit.column}
         for logger in self._loggers:
             settings = flat_settings(describe_run(trainer)) | {state.unit.budget: total} | label
@@ -84,20 +87,20 @@ class Reporter:
             self._is_fused = False
             ProgressBar.write(f"the backend is now {describe_backend(self._policy)}", file=sys.stderr)
 
-    def log_evaluation(self, record: EvalRecord, recorded: Mapping[str, float]) -> None:
+    def log_evaluation(self, record: EvalRecord) -> None:
         """Write the row of an evaluation, with the values that callbacks recorded for it."""
         self._bar.show("eval", record.return_mean)
         row = {"return_mean": record.return_mean, "return_std": record.return_std}
         row |= {f"info/{name}": mean for name, mean in record.info.items()}
-        self._write("eval", row | dict(recorded))
+        self._write("eval", row | self._state.recorded.take())
 
     def log_progress(self) -> None:
         """Write the row for where the run stands. If there is one, only add what has been recorded since."""
         state = self._state
-        recorded = state.recorded.take() if state.recorded else {}
+        recorded = state.recorded.take()
         if state.logged_step == state.clock:
             if recorded:
-                self._write("train", recorded, amend=True)
+                self._write("train", recorded)
             return
         now = self.wall_time()
         speed = (state.clock - state.logged_step) / (now - state.logged_time)
@@ -112,11 +115,11 @@ class Reporter:
         row |= {"wall_time": round(now, 3), state.unit.speed_column: round(speed, 1)}
         self._write("train", row | recorded)
 
-    def _write(self, kind: str, row: Mapping[str, float], *, amend: bool = False) -> None:
+    def _write(self, kind: str, row: Mapping[str, float]) -> None:
         clock = self._state.clock
         row = {self._state.unit.column: clock, **row}
         if self._writer:
-            self._writer.log(kind, clock, row, amend=amend)
+            self._writer.logs[kind].add(row)
         for logger in self._loggers:
             logger.log(clock, tagged(kind, row))
 

@@ -13,7 +13,8 @@ import numpy as np
 
 from tianshou_like.core.errors import require
 from tianshou_like.core.files import blaming, naming, write_text
-from tianshou_like.training.logs import ENV_STEPS, UPDATES, CsvLog, read_text
+from tianshou_like.training.logs import ENV_STEPS, UPDATES, read_log, read_text, unit_of_record
+from tianshou_like.training.rundir import RunDir
 
 EVENT_FILES = "events.out.tfevents.*.tianshou_like"
 
@@ -62,28 +63,23 @@ def tagged(kind: str, row: Mapping[str, Any]) -> dict[str, float]:
     return {f"{kind}/{name}": float(value) for name, value in numbers.items() if name != "env_step"}
 
 
-class EventFile:
-    """The CSV logs as TensorBoard reads them.
+class EventFile(Logger):
+    """The CSV logs of the run in `folder` as TensorBoard reads them.
 
     Each start of a run writes the file anew from those logs, so after any crash it holds exactly their rows.
-
-    Args:
-        folder: The run directory.
     """
 
-    def __init__(self, folder: Path) -> None:
-        require("tensorboard", "tensorboard")
+    def __init__(self, folder: RunDir) -> None:
         self._folder = folder
+        # Under a later name than any before, which a running TensorBoard reads from its start.
+        self._path = folder.path / EVENT_FILES.replace("*", str(time.time_ns()))
 
-    def rewrite(self, progress: CsvLog, evaluations: CsvLog) -> None:
-        """Empty the folder's event files, and begin one that holds the rows of these logs."""
-        for path in self._folder.glob(EVENT_FILES):
+    def start(self, env_step: int) -> None:
+        for path in self._folder.path.glob(EVENT_FILES):
             path.write_bytes(b"")  # a running TensorBoard would wait for ever on a file that has gone
-        # Under a later name, which a running TensorBoard reads from its start.
-        self._path = self._folder / EVENT_FILES.replace("*", str(time.time_ns()))
-        with blaming(self._folder):
-            rows = progress.rows()
-            clock = progress.key
+        with blaming(self._folder.path):
+            rows = read_log(self._folder.progress)
+            clock = unit_of_record(self._folder.read_settings()).column
             timed = [row for row in rows if isinstance(row["wall_time"], int | float)]
             steps, times = ([0.0, *(row[key] for row in timed)] for key in (clock, "wall_time"))
             origin = time.time() - times[-1]
@@ -92,13 +88,12 @@ class EventFile:
                 {"wall_time": origin, "file_version": "brain.Event:2"},
                 {"wall_time": origin, "session_log": {"status": "START"}},
             ]
-            for kind, table in (("train", rows), ("eval", evaluations.rows())):
+            for kind, table in (("train", rows), ("eval", read_log(self._folder.evaluations))):
                 moments = origin + np.interp([row[clock] for row in table], steps, times)
                 events += [_event(row[clock], tagged(kind, row), t) for row, t in zip(table, moments)]
         self._append(events)
 
     def log(self, env_step: int, values: Mapping[str, float]) -> None:
-        """Add a row, as `Logger.log` does."""
         self._append([_event(env_step, values, time.time())])
 
     def _append(self, events: list[dict[str, Any]]) -> None:

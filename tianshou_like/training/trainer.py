@@ -1,6 +1,5 @@
 """The one training loop. Its clock counts env steps, or on a dataset updates."""
 
-import types
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
@@ -11,7 +10,7 @@ import torch
 from threadpoolctl import ThreadpoolController
 
 from tianshou_like.collect import Collector, evaluate
-from tianshou_like.core.errors import UsageError, check_count, check_flag
+from tianshou_like.core.errors import UsageError, check_count, check_flag, require
 from tianshou_like.core.files import PathLike
 from tianshou_like.core.interrupts import deferred_signals
 from tianshou_like.core.schedule import Schedule
@@ -157,8 +156,10 @@ class Trainer:
         init_settings(self, settings)
         if check_flag("resume", resume) and run_dir is None:
             raise UsageError("resume=True needs the run_dir to resume from")
-        if self.tensorboard and run_dir is None:
-            raise UsageError("tensorboard=True needs a run_dir to write to")
+        if self.tensorboard:
+            if run_dir is None:
+                raise UsageError("tensorboard=True needs a run_dir to write to")
+            require("tensorboard", "tensorboard")
         is_offline = isinstance(collector, CachedReplayBuffer)
         vars(self)["dataset"] = collector if is_offline else None
         vars(self)["collector"] = None if is_offline else collector
@@ -167,13 +168,12 @@ class Trainer:
         self._given = self.stored_settings()
         self._writer = None
         if run_dir is not None:
-            self._writer = RunWriter(run_dir, resume, may_change, self.tensorboard)
+            self._writer = RunWriter(run_dir, resume, may_change)
         self._change({})
         check_may_change(may_change, policy, STORED_SETTINGS)
         self.composed_from: dict[str, Any] | None = None
         eval_seed = policy.seed if test_envs is None or test_envs.seed is None else test_envs.seed
         self.run_state = TrainerState(self.source.unit, eval_seed)
-        self._recorded_for_evaluation: Averages | None = None
         self._signals: list[int] | None = None  # those received in this turn; None between turns
 
     @property
@@ -195,11 +195,6 @@ class Trainer:
     def evaluations(self) -> list[EvalRecord]:
         """Every evaluation so far."""
         return self.run_state.evaluations
-
-    @property
-    def plan(self) -> Any:
-        """The settings that a run stores."""
-        return types.SimpleNamespace(**self.stored_settings())
 
     def run(self, total_steps: int | None = None, *, total_updates: int | None = None) -> TrainResult:
         """Train until the budget is reached, counting earlier calls and what a resumed run had done.
@@ -293,13 +288,7 @@ class Trainer:
             name: The column's name.
             value: One number, which may be an array or a tensor.
         """
-        state = self.run_state
-        number = check_recorded(name, value, state)
-        if self._recorded_for_evaluation is not None:
-            self._recorded_for_evaluation.add({name: number})
-            return
-        state.recorded = state.recorded or Averages()
-        state.recorded.add({name: number})
+        self.run_state.recorded.add({name: check_recorded(name, value, self.run_state)})
 
     def stored_settings(self) -> dict[str, Any]:
         """The value of each setting that settings.json holds, as resolved."""
@@ -423,9 +412,6 @@ class Trainer:
             self._writer.note_masks()
         if is_due(self.eval_every):
             self._evaluate()
-        is_log_due = is_due(self.log_every)
-        if is_log_due and self.run_state.recorded is None:  # or else it waits for what callbacks record
-            self._reporter.log_progress()
         if now >= self._next_due:
             self._reporter.show_progress()
             bar_every = _BAR_EVERY if self.progress else None
@@ -433,7 +419,7 @@ class Trainer:
             self._next_due: int = min((now // every + 1) * every for every in intervals if every)
         for callback in self.callbacks:
             callback(self)
-        if is_log_due:
+        if is_due(self.log_every):
             self._reporter.log_progress()
         if self._writer and is_due(self.snapshot_every):
             check_weights(self.policy, self.run_state)
@@ -459,13 +445,13 @@ class Trainer:
         self._stopping |= self._is_on_target()
         if self._writer and all(record.return_mean >= other.return_mean for other in state.evaluations):
             self._writer.save_best(self.policy)
-        recorded = self._recorded_for_evaluation = Averages()
+        for_progress, state.recorded = state.recorded, Averages()  # what is recorded here has its own row
         try:
             for callback in hooked(self.callbacks):
                 callback.on_evaluation(self, record)
+            self._reporter.log_evaluation(record)
         finally:
-            self._recorded_for_evaluation = None
-        self._reporter.log_evaluation(record, recorded.take())
+            state.recorded = for_progress
 
     def _checkpoint(self) -> None:
         self.run_state.elapsed = self._reporter.wall_time()
@@ -482,7 +468,6 @@ STORED_SETTINGS = tuple(
     name for name in declared(Trainer) if name not in ("callbacks", "loggers", "progress", "tensorboard")
 )
 """The trainer's settings that settings.json and checkpoints hold as values."""
-PLAN_FIELDS = frozenset(STORED_SETTINGS)
 
 
 def _is_pretrained(policy: Policy) -> bool:
