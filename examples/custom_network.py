@@ -20,8 +20,7 @@ class Residual(nn.Module):
         return self.head(hidden + self.block(hidden))
 
 
-# "fused" vouches that the module depends only on tensors, so that it is compiled too.
-trained = tl.train("dqn", "CartPole-v1", total_steps=5000, q_net=Residual, backend="fused").policy
+trained = tl.train("dqn", "CartPole-v1", total_steps=5000, q_net=Residual).policy
 trained.save("residual.h5")
 
 # A file holds settings and weights, but no code.

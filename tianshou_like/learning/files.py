@@ -1,7 +1,7 @@
 """Policy files: the class's name, the spaces, the settings and the state, as plain data in HDF5."""
 
 import math
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -11,7 +11,7 @@ from torch import nn
 
 from tianshou_like.core import hdf5
 from tianshou_like.core.errors import FileFormatError, UsageError
-from tianshou_like.core.files import PathLike, blaming
+from tianshou_like.core.files import PathLike, blaming, running_user_code
 from tianshou_like.core.hdf5 import State, read_state, write_state
 from tianshou_like.core.imports import is_path
 from tianshou_like.core.settings import CUSTOM, as_data, declared, differences, is_data, is_same, keywords
@@ -118,18 +118,15 @@ def rebuild(saved: State, cls: Any, given: dict[str, Any], device: Any, backend:
     arguments = {name: placing.get(name, value) for name, value in _stored_arguments(saved, cls).items()}
     defaults = {name: as_data(one.default) for name, one in declared(cls).items()}
     changed = {name: kept[name] for name in differences(defaults, kept)}
-    weights = saved["state"]["weights"]
-    limits = (
-        (sum(array.size for array in weights.values()), len(weights))
-        if is_registered(cls) and not given
-        else ()
-    )
+    weights, is_built_in = saved["state"]["weights"], is_registered(cls) and not given
+    limits = (sum(array.size for array in weights.values()), len(weights)) if is_built_in else ()
     untrusted = [*kept.values(), *(value for name, value in arguments.items() if name not in given)]
     spaces = space_from_json(saved["observation_space"]), space_from_json(saved["action_space"])
 
     policy = cls.__new__(cls)
     vars(policy)["_from_file"] = FromFile(changed, untrusted, *limits)
-    policy.__init__(*spaces, **arguments | given)
+    with nullcontext() if is_built_in else running_user_code():
+        policy.__init__(*spaces, **arguments | given)
     policy.to(placing["device"])
     if backend != "auto":
         policy.backend = backend
@@ -168,7 +165,8 @@ def restore(policy: AnyPolicy, saved: State) -> None:
     for name, first in sorted(ties.items() ^ saved.get("ties", ties).items()):
         where = "this policy" if ties.get(name) == first else "the saved policy"
         raise UsageError(f"{name} and {first} are one parameter in {where} only; {_SAME_EDITS}")
-    policy.set_state(saved["state"])
+    with nullcontext() if is_registered(type(policy)) else running_user_code():
+        policy.set_state(saved["state"])
     for name, net in policy.named_children():
         if name in saved.get("networks", {}):
             _check_fingerprint(policy, name, net, saved["networks"][name])
