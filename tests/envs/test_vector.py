@@ -1,5 +1,6 @@
 """Gymnasium vector envs give the same rows as our own pools, in every autoreset mode."""
 
+import cProfile
 from functools import partial
 
 import gymnasium as gym
@@ -101,3 +102,45 @@ def test_a_native_vector_env_keeps_its_episodes_whole():
 def test_an_error_keeps_its_traceback(vector):
     with pytest.raises(EnvError, match=r"(?s)ZeroDivisionError in step.*Traceback"):
         build(vector([lambda: Tagged(on_step=lambda _: 1 / 0)])).collect(n_step=1)
+
+
+def test_totals_of_info_count_only_the_steps_that_gave_the_key(vector):
+    class Telling(Counter):
+        def step(self, action):
+            *result, info = super().step(action)
+            return *result, {**info, "odd": -float(self.t)} if self.t % 2 else info
+
+    envs = vector([partial(Telling, length) for length in (2, 3, 5)])
+    score = evaluate(Fake(envs), envs, 6, log_info=["odd", "odd:sum", "odd:mean", "odd:max"])
+    assert {name: values.tolist() for name, values in score.info.items()} == {
+        "odd": [-1, -1, -3, -3, -5, -5],
+        "odd:sum": [-1, -1, -4, -4, -9, -9],
+        "odd:mean": [-1, -1, -2, -2, -3, -3],
+        "odd:max": [-1] * 6,
+    }
+
+
+def test_final_observations_of_a_tuple_space_stay_with_their_env(vector):
+    """Two envs that end together, with two parts each, would fit the board if they were transposed."""
+
+    def paired(tag):
+        space = gym.spaces.Tuple([gym.spaces.Discrete(99)] * 2)
+        return gym.wrappers.TransformObservation(Counter(2), lambda obs: (tag, 10 + int(obs[0])), space)
+
+    collector = build(vector([partial(paired, 0), partial(paired, 1)]))
+    collector.collect(n_step=8)
+    rows = collector.buffer.transitions()
+    assert (rows.obs_next[0] == rows.env_id).all()
+    assert (rows.obs_next[1] == rows.obs[1] + 1).all()
+    assert (rows.obs_next[1][rows.terminated] == 12).sum() == 4
+
+
+def test_a_native_vector_env_costs_no_python_call_for_each_env():
+    def calls(num_envs):
+        collector = build(make_envs(gym.make_vec("CartPole-v1", num_envs), seed=0))
+        collector.collect(n_step=30 * num_envs)
+        with cProfile.Profile(builtins=False) as profile:
+            assert collector.collect(n_step=10 * num_envs).n_episode > num_envs / 5
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(1024) < 1.5 * calls(128)

@@ -241,10 +241,12 @@ class Collector:
                     ids = self._next_in_turn(ids, room) if room > 0 else []
                 self._stepper.act(ids, self._rng, random)
                 self._wait()
-            # Steps beyond the count stay on the board for the next call.
-            if ids := envs.stepped[:remaining]:  # none, if the envs were only being reset
-                self._store(ids)
+            ids = envs.stepped
+            if len(ids) > remaining:  # the rest stay on the board for the next call
+                ids = ids[:remaining]
+            if ids:  # none, if the envs were only being reset
                 remaining -= len(ids)
+                self._store(ids)
 
     def _collect_episodes(self, n_episode: int, random: bool) -> None:
         envs, dropped = self.envs, False

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box
+from numpy import ndarray
 
 from tianshou_like.core.acting import Actor, Column
 from tianshou_like.core.errors import DivergenceError, UsageError
@@ -190,6 +191,6 @@ class Stepper:
 
 def take(tree: Tree, rows: Array | None) -> Tree:
     """A copy of these rows of each array in `tree`, or of all rows for None."""
-    if type(tree) is np.ndarray:
+    if type(tree) is ndarray:
         return tree.copy() if rows is None else tree.take(rows, 0)
-    return tree_map(np.ndarray.copy if rows is None else methodcaller("take", rows, 0), tree)
+    return tree_map(ndarray.copy if rows is None else methodcaller("take", rows, 0), tree)

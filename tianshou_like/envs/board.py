@@ -8,6 +8,7 @@ import numpy as np
 import numpy.typing as npt
 from gymnasium import Space
 from gymnasium.spaces import Dict, Tuple
+from numpy import ndarray
 
 from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import UsageError
@@ -35,14 +36,16 @@ def check_spaces(observation_space: Space[Any], action_space: Space[Any]) -> Non
 
 def put(array: Array, rows: Rows | None, value: Any, name: str) -> None:
     """Assign these rows, or all for None, refusing what NumPy would silently broadcast, round or wrap."""
-    index: Any = rows
     if rows is None:
-        index, shape = ..., array.shape
+        shape = array.shape
     else:
         shape = array.shape[1:] if isinstance(rows, int) else (len(rows), *array.shape[1:])
-    if type(value) is np.ndarray and value.shape == shape and value.dtype == array.dtype:
-        array[index] = value
-        return
+    if type(value) is not ndarray or value.shape != shape or value.dtype != array.dtype:
+        value = _converted(value, shape, array.dtype, name)
+    array[... if rows is None else rows] = value
+
+
+def _converted(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], name: str) -> Array:
     try:
         given = np.asarray(value)
     except ValueError:  # ragged
@@ -51,13 +54,13 @@ def put(array: Array, rows: Rows | None, value: Any, name: str) -> None:
         raise UsageError(f"{name} must be numbers, got {value!r:.80}")
     if given.shape != shape:
         raise UsageError(f"{name} has shape {given.shape}, expected {shape}")
-    if given.dtype != array.dtype:
-        with np.errstate(invalid="ignore", over="ignore"):
-            cast = given.astype(array.dtype)
-        if array.dtype.kind != "f" and not (cast == given).all():
-            raise UsageError(f"{name} holds {given[cast != given].flat[0]}, which {array.dtype} cannot hold")
-        given = cast
-    array[index] = given
+    if given.dtype == dtype:
+        return given
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = given.astype(dtype)
+    if dtype.kind != "f" and not (cast == given).all():
+        raise UsageError(f"{name} holds {given[cast != given].flat[0]}, which {dtype} cannot hold")
+    return cast
 
 
 def is_finite(array: Array) -> bool:
@@ -87,11 +90,12 @@ class Frame:
         for leaf, name, array in zip(self.leaves, self.names, self.arrays):
             put(array, rows, leaf.pick(obs), name)
 
-    def copy_from(self, source: "Frame", rows: Rows) -> None:
-        """Take these rows of `source`, with their masks."""
+    def copy_from(self, source: "Frame", rows: Rows, masked: bool | None) -> None:
+        """Take these rows of `source`, with their masks if there are any."""
         for array, other in zip(self.arrays, source.arrays):
             array[rows] = other.take(rows, 0)
-        self.mask[rows] = source.mask.take(rows, 0)
+        if masked:
+            self.mask[rows] = source.mask.take(rows, 0)
 
     def non_finite(self, rows: Rows) -> str | None:
         """The name of a leaf that holds a NaN or an infinity in these rows, if any does."""
@@ -163,7 +167,7 @@ class Board:
     def _allocate(self, row: tuple[int, ...], dtype: npt.DTypeLike) -> Array:
         shape, offset = (self.layout[2], *row), self._used
         self._used += -(-math.prod(shape) * np.dtype(dtype).itemsize // 64) * 64
-        return np.empty(0) if self._memory is None else np.ndarray(shape, dtype, self._memory, offset)
+        return np.empty(0) if self._memory is None else ndarray(shape, dtype, self._memory, offset)
 
     def write_reset(self, rows: Rows, obs: Tree, info: Mapping[str, Any]) -> None:
         """Record what `reset` returned."""
@@ -216,10 +220,10 @@ class Board:
         if not isinstance(rows, int):
             if not self._n_action or np.shape(mask)[1:] != array.shape[1:]:
                 mask = [flat_mask(own, self.layout[1]) for own in mask]
-        elif type(mask) is not np.ndarray or mask.shape != array.shape[1:]:
+        elif type(mask) is not ndarray or mask.shape != array.shape[1:]:
             mask = flat_mask(mask, self.layout[1])
         put(array, rows, mask, MASK)
 
 
 def _scalar(value: Any) -> Any:
-    return value.reshape(()) if isinstance(value, np.ndarray) and value.size == 1 else value
+    return value.reshape(()) if isinstance(value, ndarray) and value.size == 1 else value

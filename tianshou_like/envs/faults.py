@@ -56,10 +56,11 @@ def blame(who: str, phase: str, error: Exception, env: Any = None) -> Exception:
 
 def check_result(method: str, result: Any) -> Any:
     """`result`, if it holds as many values as a "reset" or "step" must return."""
-    if isinstance(result, tuple | list) and len(result) == len(RETURNS[method]):
+    is_sequence = isinstance(result, (tuple, list))
+    if is_sequence and len(result) == len(RETURNS[method]):
         return result
     wanted = f"{method} must return ({', '.join(RETURNS[method])})"
-    if method == "step" and isinstance(result, tuple | list) and len(result) == 4:
+    if method == "step" and is_sequence and len(result) == 4:
         raise UsageError(f"{wanted}, but it returned 4 values, as in the old Gym API; {_OLD_GYM}")
     raise UsageError(f"{wanted}, got {' '.join(repr(result).split()):.80}")
 

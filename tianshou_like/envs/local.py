@@ -12,6 +12,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Discrete
+from numpy import ndarray
 
 from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import UsageError
@@ -28,7 +29,7 @@ from tianshou_like.envs.team_env import TeamSpace
 Factory = Callable[[], gym.Env[Any, Any]]
 Spaces = tuple[gym.Space[Any], gym.Space[Any]]
 
-_FLAGS = {bool, np.bool_}
+_FLAGS = (bool, np.bool_)
 _NUMBERS = (float, int, np.float32)
 _WATCHED_RESETS, _WATCHED_STEPS = 16, 32
 
@@ -133,7 +134,8 @@ class EnvGroup:
         self.board = board
         observation_space, action_space, *_ = board.layout
         out = board.next.arrays[0]
-        self._flat = out, out.shape[1:] if isinstance(observation_space, Box) else None, out.dtype
+        rows = [out[i, ...] for i in range(len(out))]  # a view is quicker to assign to than `out[i]`
+        self._flat = rows, out.shape[1:] if isinstance(observation_space, Box) else None, out.dtype
         self._discrete = isinstance(action_space, Discrete)
         self._uses_info = bool(board.info or board.tallied)
 
@@ -155,7 +157,8 @@ class EnvGroup:
                 n_reset = isolated.n_reset + 1
                 if isinstance(generator := env.np_random, np.random.Generator):
                     rng = generator.bit_generator.state
-            self.board.write_reset(i, *check_result("reset", isolated.reset(seed, n_reset, options)))
+            obs, info = check_result("reset", isolated.reset(seed, n_reset, options))
+            self.board.write_reset(i, obs, info)
         except Exception as error:
             raise blame(f"env {i}", "reset", error, env) from None
         if self.board.masked[i]:
@@ -169,23 +172,24 @@ class EnvGroup:
         envs = self._isolated if self._steps.active else self.envs
         # A copy, since an env may keep its action or clip it in place.
         actions = board.act.tolist() if self._discrete else board.act.copy()
-        out, shape, dtype = self._flat
+        rows, shape, dtype = self._flat
         rews, terminations, truncations = board.outcome
         for i in ids:
             try:
                 result = envs[i].step(actions[i])
-                if type(result) is not tuple or len(result) != 5:
-                    check_result("step", result)
-                obs, rew, terminated, truncated, info = result
+                try:
+                    obs, rew, terminated, truncated, info = result
+                except (TypeError, ValueError):
+                    obs, rew, terminated, truncated, info = check_result("step", result)
                 if (
-                    type(obs) is np.ndarray
+                    type(obs) is ndarray
                     and obs.shape == shape
                     and (obs.dtype is dtype or obs.dtype == dtype)
                     and isinstance(rew, _NUMBERS)
                     and type(terminated) in _FLAGS
                     and type(truncated) in _FLAGS
                 ):  # the usual case, in which write_step would find nothing to convert or refuse
-                    out[i] = obs
+                    rows[i][...] = obs
                     rews[i], terminations[i], truncations[i] = rew, terminated, truncated
                     if self._uses_info:
                         board.write_info(i, obs, info)

@@ -376,7 +376,7 @@ class EnvPool(ABC):
             self.stepped = []
         else:
             rows = np.array(ids, np.intp)
-            board.now.copy_from(board.next, rows)
+            board.now.copy_from(board.next, rows, self.masked)
             is_all = len(ids) == len(self.stepped)
             self.stepped = [] if is_all else list(filterfalse(set(ids).__contains__, self.stepped))
         if self.replay:
@@ -388,10 +388,14 @@ class EnvPool(ABC):
                         episode.actions = None
         ended = self.totals.add(rows)
         if ended is not None:
-            over = set(map(int, ended[:, ENV].tolist()))
-            self.idle.update(filter(board.is_last_episode.__getitem__, over))
-            if with_new_episode := over.difference(self.idle, self.resetting):
-                self._begin_episodes(sorted(with_new_episode))
+            starting = []
+            for i in map(int, ended[:, ENV].tolist()):
+                if board.is_last_episode[i]:
+                    self.idle.add(i)
+                elif i not in self.resetting:
+                    starting.append(i)
+            if starting:
+                self._begin_episodes(starting)
         return ended
 
     def _begin_episodes(self, ids: list[int]) -> None:
@@ -412,7 +416,7 @@ class EnvPool(ABC):
                 f"info[{MASK!r}], unlike an earlier reset; either all give one or none does"
             )
         self.masked = masked
-        board.now.copy_from(board.first, rows)
+        board.now.copy_from(board.first, rows, masked)
         if self.replay or self._options:
             for i in ids:
                 start, options = self._starts.pop(i, (None, 0)), self._options.pop(i, None)

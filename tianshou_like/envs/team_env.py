@@ -188,7 +188,7 @@ class TeamEnv(gym.Env[Any, Any]):
                 "one; either all get one or none does"
             )
         self._masked = masked
-        board.next.copy_from(board.first, k)
+        board.next.copy_from(board.first, k, masked)
         self._present[k] = True
 
     def _record(self, k: int, result: tuple[Mapping[Any, Any], ...], is_out_of_time: bool) -> None:
