@@ -128,6 +128,8 @@ def test_evaluation_and_logging_are_switched_on_later(tmp_path):
     [
         ({"hidden_sizes": (9,), "num_envs": 2}, "hidden_sizes and num_envs cannot change.*init_from"),
         ({"seed": 1}, "seed cannot change"),
+        ({"encoder": "torch.nn:Identity"}, "encoder cannot change"),
+        ({"cache_size": 7}, "cache_size cannot change"),
         ({"preset": "mujoco"}, "preset cannot change"),
         ({"wrappers": ["gymnasium.wrappers:FlattenObservation"]}, "wrappers cannot change"),
         ({"lr": -1}, "lr must be"),

@@ -201,7 +201,9 @@ def test_observations_are_standardised_by_the_whole_dataset_once(data, tmp_path,
     again = train("td3", None, record(PENDULUM, seed=1), normalize_obs=True, init_from=tmp_path).policy
     for policy in (tl.load_policy(tmp_path), again):
         assert policy.obs_moments.count == 120
-        np.testing.assert_allclose(policy.features(obs), (obs - obs.mean(0)) / obs.std(0), atol=1e-5)
+        np.testing.assert_allclose(
+            policy.inputs(policy.features(obs)), (obs - obs.mean(0)) / obs.std(0), atol=1e-5
+        )
 
     tiny = {"hidden_sizes": (8,), "batch_size": 8, "progress": False, "eval_every": None}
     tuned = tl.train("td3", PENDULUM, total_steps=5, lr=0, normalize_obs=True, init_from=tmp_path, **tiny)

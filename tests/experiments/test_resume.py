@@ -26,6 +26,7 @@ from tests.training.helpers import (
     signal_at,
     steps_in,
     train,
+    weights,
 )
 
 KILLED = -signal.SIGKILL
@@ -211,6 +212,31 @@ def test_a_changed_preset_does_not_reach_a_run(whole, run, monkeypatch):
     )
     tl.resume(run, total_steps=400)
     assert_same_run(run, whole)
+
+
+def test_a_changed_default_does_not_reach_a_run_and_the_policy_is_built_once(whole, run):
+    built = []
+
+    def algorithm(default_gamma):
+        class Own(tl.DQNPolicy):
+            gamma: float = tl.setting(default_gamma)
+
+            def __init__(self, observation_space, action_space, **settings):
+                super().__init__(observation_space, action_space, double=False, **settings)
+                self.lr *= 2
+                built.append(self.gamma)
+
+        return Own
+
+    settings = {"preset": "plain", "hidden_sizes": (8,), "start_steps": 20, "progress": False}
+    settings |= {"eval_every": 100, "log_every": 100, "eval_episodes": 1}
+    tl.train(algorithm(0.5), "CartPole-v1", run_dir=whole, total_steps=200, **settings)
+    tl.train(algorithm(0.5), "CartPole-v1", run_dir=run, total_steps=100, **settings)
+    tl.resume(run, algorithm=algorithm(0.9), total_steps=200)
+    assert built == [0.5] * 3
+    assert weights(tl.resume(run, algorithm=algorithm(0.9)).policy) == weights(
+        tl.resume(whole, algorithm=algorithm(0.5)).policy
+    )
 
 
 def edit_settings(run, change):

@@ -93,6 +93,14 @@ def test_runs_with_other_settings_are_never_averaged_together(add, load):
     assert names == [("A", "ppo lr=0.1"), ("A", "ppo lr=0.2"), ("B", "ppo lr=0.1")]
 
 
+def test_only_a_setting_that_affects_learning_splits_a_variant(add, load):
+    add({100: 1}, workers=0, eval_every=10, backend="auto")
+    add({100: 2}, seed=1, workers=2, eval_every=20, backend="torch", sampler=None, wrappers=[])
+    add({100: 9}, seed=2, hindsight=True)  # an older run does not record that it has none
+    finals = {cell.variant: cell.final_returns().tolist() for cell in load()[0]}
+    assert finals == {"ppo hindsight=none": [1, 2], "ppo hindsight=true": [9]}
+
+
 def test_copies_and_damaged_and_empty_runs_are_left_out_with_a_note(add, load):
     add({100: 1})
     add({100: 1})

@@ -16,12 +16,12 @@ from typing import Any
 
 import tianshou_like as tl
 from tianshou_like.core.errors import UsageError
+from tianshou_like.core.settings import declared
 from tianshou_like.experiments.compose import build_policy
 from tianshou_like.experiments.presets import is_auto, resolve, settle_auto
 from tianshou_like.experiments.recipe import stored
 from tianshou_like.experiments.runs import announcing
 from tianshou_like.experiments.settings import policy_class, policy_defaults
-from tianshou_like.learning.settings import declared
 from tianshou_like.studies.config import read_config
 
 _ARGUMENT = re.compile(r"^    (\w+): (.*(?:\n {8}.*)*)", re.MULTILINE)

@@ -4,7 +4,6 @@ import inspect
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from itertools import pairwise
 from typing import Any
 
 from gymnasium.envs.registration import EnvSpec
@@ -14,7 +13,7 @@ from tianshou_like.core.errors import UsageError, check_count
 from tianshou_like.core.hdf5 import check_memory
 from tianshou_like.core.schedule import Schedule, is_schedule_table
 from tianshou_like.core.seeding import derive_seed
-from tianshou_like.core.settings import declared, names_affecting
+from tianshou_like.core.settings import CUSTOM, as_data, declared, differences, names_affecting
 from tianshou_like.data import CachedReplayBuffer
 from tianshou_like.envs import EnvPool, make_envs
 from tianshou_like.envs.team_pool import teams_of
@@ -34,8 +33,8 @@ from tianshou_like.experiments.settings import (
     policy_defaults,
     unit_of,
 )
+from tianshou_like.learning.networks import FromFile
 from tianshou_like.learning.settings import keywords
-from tianshou_like.nets.mlp import check_sizes
 from tianshou_like.policy import Policy
 from tianshou_like.training import Trainer
 from tianshou_like.training.callbacks import as_list
@@ -44,6 +43,7 @@ from tianshou_like.training.settings import check_learns_from
 
 MakePolicy = Callable[[EnvPool | Spaces], Policy]
 
+_BYTES_AN_ENV = 1e4  # at the least
 _OF_WORKERS = sorted(names_affecting(EnvPool, "running"))
 _NEED_AN_ENV = ("env_kwargs", "test_env_kwargs", "max_episode_steps", "wrappers", "eval_num_envs", "log_info")
 
@@ -71,7 +71,6 @@ def compose(
     check_learns_from(cls, on_policy=cls.on_policy is True, has_dataset=unit is UPDATES)
     settings = checked(applicable(settings, unit))
     settings["wrappers"] = as_list(settings["wrappers"])
-    _check_scale(settings)
     options |= {name: settings[name] for name in declared(Trainer) if name in settings}
     with ExitStack() as stack:
         if unit is UPDATES:
@@ -79,6 +78,8 @@ def compose(
             source: Any = view_for(policy, dataset, seed, settings)
             set_sampler(source, policy, env, None, settings, stack)
         else:
+            n_env = check_count("num_envs", settings["num_envs"])
+            check_memory(f"num_envs={n_env:,}", _BYTES_AN_ENV * n_env)
             pool_options = {name: settings[name] for name in POOL_NAMES}
             envs = stack.enter_context(make_envs(env, seed=derive_seed(seed, "train envs"), **pool_options))
             policy = make_policy(envs)
@@ -113,12 +114,25 @@ def _offline_parts(
 def build_policy(
     cls: type[Policy], envs: EnvPool | Spaces, seed: int, settings: Mapping[str, Any], names: Collection[str]
 ) -> Policy:
-    """A policy that is passed only the settings in `names`, so that its constructor decides the others."""
-    options = {name: settings[name] for name in policy_defaults(cls) if name in names}
-    options |= {name: Schedule(**value) for name, value in options.items() if is_schedule_table(value)}
+    """A policy whose constructor is passed only the settings in `names`, so that it may decide the others.
+
+    Where it does not, they have their values in `settings`. So a resumed run keeps the defaults that it began
+    with, also after the class's have changed.
+    """
+    values = {name: settings[name] for name in policy_defaults(cls)}
+    values |= {name: Schedule(**value) for name, value in values.items() if is_schedule_table(value)}
+    options = {name: value for name, value in values.items() if name in names}
+    defaults = {name: as_data(value) for name, value in policy_defaults(cls).items() if name in declared(cls)}
+    moved = differences(defaults, {name: as_data(values[name]) for name in values}, ignore=names)
+    recorded = {name: value for name, (_, value) in moved.items() if value != CUSTOM}
     if "seed" in keywords(cls):
         options["seed"] = seed
-    return cls(envs.observation_space, envs.action_space, **options)
+    policy = cls.__new__(cls)
+    vars(policy)["_from_file"] = FromFile(recorded)
+    policy.__init__(envs.observation_space, envs.action_space, **options)  # type: ignore[misc]
+    for name, (_, value) in differences(policy.settings, recorded).items():  # the constructor assigned it
+        setattr(policy, name, value)
+    return policy
 
 
 def is_one_kind(env: Any) -> bool:
@@ -129,20 +143,6 @@ def is_one_kind(env: Any) -> bool:
 def _is_built(env: Any) -> bool:
     """Whether `env` is a vector env that exists already."""
     return not (is_one_kind(env) or isinstance(env, list | tuple))
-
-
-def _check_scale(settings: Mapping[str, Any]) -> None:
-    """Refuse sizes that no memory holds, which would otherwise end in a freeze or in torch's allocator."""
-    n_env = check_count("num_envs", settings.get("num_envs", 1))
-    check_memory(f"num_envs={n_env:,}", 1e4 * n_env)
-    for name in ("hidden_sizes", "critic_hidden_sizes"):
-        if isinstance(settings.get(name), list | tuple):
-            widths = [1, *check_sizes(name, settings[name]), 1]
-            weights = sum(float(a) * b for a, b in pairwise(widths))
-            check_memory(f"{name}={settings[name]!r:.60}", 16 * weights)  # with a gradient and two moments
-    if settings.get("recurrent"):
-        size = check_count("recurrent_size", settings.get("recurrent_size", 1))
-        check_memory(f"recurrent_size={size:,}", 16 * 6 * float(size) ** 2)
 
 
 def _test_envs(env: Any, seed: int, settings: Mapping[str, Any], stack: ExitStack) -> EnvPool | None:

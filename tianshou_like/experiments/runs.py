@@ -34,14 +34,15 @@ from tianshou_like.experiments.recipe import (
     write_recipe,
 )
 from tianshou_like.experiments.settings import (
-    RUN_SETTINGS,
     algorithm_label,
     check_given,
+    declarations,
     defaults,
     policy_class,
     policy_defaults,
 )
 from tianshou_like.learning.files import CUSTOM
+from tianshou_like.learning.settings import is_network
 from tianshou_like.policy import Policy
 from tianshou_like.training import Logger, Trainer, TrainResult
 from tianshou_like.training.callbacks import as_list
@@ -231,7 +232,8 @@ def resume(
 
     def make_policy(envs: EnvPool | Spaces) -> Policy:
         if policy is None:
-            return _rebuild_policy(cls, envs, recipe, everything, {*given, *changes})
+            chosen = recipe.settings if recipe.chosen is None else recipe.chosen
+            return build_policy(cls, envs, recipe.seed, everything, {*chosen, *given, *changes})
         for name in changes.keys() & policy_defaults(cls):
             setattr(policy, name, changes[name])
         return policy if device in (None, "auto") else policy.to(device)
@@ -286,8 +288,11 @@ def _stretched(recipe: Recipe, given: Mapping[str, Any]) -> dict[str, Schedule]:
 def _changes(cls: type[Policy], recipe: Recipe, given: Mapping[str, Any]) -> dict[str, Any]:
     """The new values among `given`. The others stand for objects, or repeat what the run has."""
     recorded = defaults(cls) | {"preset": recipe.stored.get("preset")} | recipe.stored["settings"]
-    changeable = {name for name, one in RUN_SETTINGS.items() if not one.fixed or one.affects == "running"}
-    changeable |= adjustable(cls) | {"backend"}
+    changeable = {
+        name
+        for name, one in declarations(cls).items()
+        if one.affects == "running" or not (one.fixed or is_network(one))
+    }
     for_one_call = (*_FOR_ONE_CALL, recipe.unit.budget)
     new = {
         name: value for name, value in given.items() if name not in for_one_call and recorded[name] != CUSTOM
@@ -301,18 +306,3 @@ def _changes(cls: type[Policy], recipe: Recipe, given: Mapping[str, Any]) -> dic
             "other settings, start a new run with init_from"
         )
     return {name: value for name, value in new.items() if name in changeable}
-
-
-def _rebuild_policy(
-    cls: type[Policy], envs: EnvPool | Spaces, recipe: Recipe, settings: Mapping[str, Any], given: set[str]
-) -> Policy:
-    """The run's policy, from the keywords that it first had. Only a default that has moved since is added."""
-    names = given | {*(recipe.settings if recipe.chosen is None else recipe.chosen)}
-    policy = build_policy(cls, envs, recipe.seed, settings, names)
-    moved = {
-        name
-        for name, value in policy.settings.items()
-        if name not in names
-        and stored(name, value) != recipe.stored["settings"].get(name, stored(name, value))
-    }
-    return build_policy(cls, envs, recipe.seed, settings, names | moved) if moved else policy

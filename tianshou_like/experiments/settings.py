@@ -12,7 +12,6 @@ from tianshou_like.core.settings import Setting, declared, setting
 from tianshou_like.data import CachedReplayBuffer
 from tianshou_like.data.hindsight import STRATEGIES
 from tianshou_like.envs import EnvPool
-from tianshou_like.learning.settings import declared as policy_declared
 from tianshou_like.learning.settings import keywords
 from tianshou_like.policy import ALGORITHMS, Policy
 from tianshou_like.training import Trainer
@@ -149,7 +148,7 @@ def defaults(cls: type[Policy]) -> dict[str, Any]:
 
 def declarations(*classes: type[Policy]) -> dict[str, Setting]:
     """The declared settings of runs of these algorithms."""
-    return {name: one for cls in classes for name, one in policy_declared(cls).items()} | RUN_SETTINGS
+    return {name: one for cls in classes for name, one in declared(cls).items()} | RUN_SETTINGS
 
 
 def unit_of(settings: Mapping[str, Any]) -> Unit:

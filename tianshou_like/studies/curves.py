@@ -5,7 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,6 @@ from tianshou_like.training.logs import ENV_STEPS, UPDATES, Unit, read_log, read
 _UNNAMED = "unnamed env"
 _MOST_POINTS = 1000  # of a drawn curve, unless a single run has more evaluations
 _LARGEST = 1e100  # a standard deviation squares it
-# A run that does not record one of these ran without it, as for the run's own settings.
-_OPTIONAL = ("callbacks", "encoder", "normalize_obs", "weight_decay", "wrappers")
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +48,25 @@ class Run:
     seconds: np.ndarray | None = None
     finished: bool = True
     unit: Unit = ENV_STEPS
+
+    def decisive_settings(self) -> dict[str, Any]:
+        """The settings that affect what it learns."""
+        incidental, optional = _kinds_of_settings()
+        settings = self.settings | {name: self.settings.get(name) or None for name in optional}
+        return {name: value for name, value in settings.items() if name not in incidental}
+
+
+@cache
+def _kinds_of_settings() -> tuple[set[str], set[str]]:
+    """The settings that do not affect learning, and those that are off unless a run records them."""
+    # These import torch, which a report on runs that differ only in their seeds does without.
+    from tianshou_like.experiments.settings import RunSettings, declarations
+    from tianshou_like.policy import ALGORITHMS
+
+    known = declarations(*ALGORITHMS.values())
+    incidental = {name for name, one in known.items() if one.affects != "learning"}
+    optional = {name for name, one in declared(RunSettings).items() if not one.default}
+    return incidental, optional | {"callbacks", "encoder", "normalize_obs", "weight_decay", "wrappers"}
 
 
 def find_runs(folders: Sequence[Path], *, timed: bool = False) -> tuple[list[Run], list[str]]:
@@ -326,34 +343,17 @@ def _shared_grid(points: Sequence[np.ndarray]) -> np.ndarray:
 
 def _variants(runs: Sequence[Run]) -> list[str]:
     """Each run's name, with any setting in which runs of that name differ on one env."""
-    tables: dict[tuple[str, str], list[dict[str, Any]]] = defaultdict(list)
+    by_name: dict[tuple[str, str], list[Run]] = defaultdict(list)
     for run in runs:
-        tables[run.variant, run.env].append(run.settings | {"seed": None})
+        by_name[run.variant, run.env].append(run)
     differing: dict[str, set[str]] = defaultdict(set)
-    for (variant, _), own in tables.items():
-        if any(table != own[0] for table in own):
-            differing[variant] |= _learning_differences(own)
+    for (variant, _), own in by_name.items():
+        if all(run.settings == own[0].settings for run in own):
+            continue
+        seen: dict[str, Any] = {}
+        for settings in map(Run.decisive_settings, own):
+            differing[variant] |= differences(seen, settings).keys()
+            seen = settings | seen
     return [
         label(run.variant, {name: run.settings.get(name) for name in differing[run.variant]}) for run in runs
     ]
-
-
-def _learning_differences(tables: Sequence[dict[str, Any]]) -> set[str]:
-    """The settings that differ among `tables` and affect what a run learns."""
-    # The declarations need torch, which a report on runs that differ only in their seeds does without.
-    from tianshou_like.experiments.settings import RunSettings, declarations
-    from tianshou_like.policy import ALGORITHMS
-
-    ignore = {
-        name
-        for name, one in declarations(*ALGORITHMS.values()).items()
-        if getattr(one, "affects", "learning") != "learning"
-    } | {"backend", "device"}
-    optional = {*_OPTIONAL, *(name for name, one in declared(RunSettings).items() if not one.default)}
-    names: set[str] = set()
-    seen: dict[str, Any] = {}
-    for table in tables:
-        table = table | {name: table.get(name) or None for name in optional}
-        names |= differences(seen, table, ignore=ignore).keys()
-        seen = table | seen
-    return names

@@ -88,7 +88,7 @@ class Job:
                     raise UsageError(
                         f"{name} must be plain data, with a date or a time in quotes; got {value!r:.80}"
                     ) from None
-        free = {name for name, one in declarations(cls).items() if getattr(one, "affects", "") == "running"}
+        free = {name for name, one in declarations(cls).items() if one.affects == "running"}
         return {name: value for name, value in resolved.items() if name not in free}
 
     def changes_since(self, old: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
