@@ -4,7 +4,7 @@ import dataclasses
 import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -24,9 +24,6 @@ from tianshou_like.training.logs import ENV_STEPS, Averages, CsvLog, Unit
 from tianshou_like.training.results import EvalRecord
 from tianshou_like.training.rundir import Record, RunDir
 from tianshou_like.training.sources import update_ratio
-
-if TYPE_CHECKING:
-    from tianshou_like.training.trainer import Trainer
 
 CHECKPOINT_VERSION = 1
 _COUNTS = ("env_steps", "updates", "owed", "held_steps", "eval_seed", "episodes")
@@ -140,7 +137,7 @@ class RunWriter:
         if not resume:
             self.dir.require_unused()
 
-    def open(self, trainer: "Trainer", record: Record) -> None:
+    def open(self, trainer: Any, record: Record) -> None:
         """Take up the directory for `trainer`, which `record` describes, and restore it if that resumes."""
         if self._record:
             if self._stamp != self._checkpoint_stamp():
@@ -182,7 +179,7 @@ class RunWriter:
         self._best = files.describe(policy)
         files.write(self._best, self.dir.best)
 
-    def checkpoint(self, trainer: "Trainer") -> None:
+    def checkpoint(self, trainer: Any) -> None:
         """Save all that the run consists of in one file, and then the policy in its own."""
         parts = {
             "callbacks": get_states(trainer.callbacks),
@@ -205,7 +202,7 @@ class RunWriter:
         self._stamp = self._checkpoint_stamp()
         files.write(saved["policy"], self.dir.last)
 
-    def _take_over(self, trainer: "Trainer", given: Record) -> Record:
+    def _take_over(self, trainer: Any, given: Record) -> Record:
         """Restore `trainer` from the run in the directory, and return the record that it goes on with."""
         record = self.dir.read_settings()
         rundir.check_same(record["settings"], given["settings"], _free(trainer), apart_from=self._may_change)
@@ -219,7 +216,7 @@ class RunWriter:
             rundir.warn_of_differences(record, given)
             return rundir.revised(record, given, self._may_change, trainer.run_state.clock)
 
-    def _restore(self, trainer: "Trainer", record: Record, given: Record) -> None:
+    def _restore(self, trainer: Any, record: Record, given: Record) -> None:
         policy, free = trainer.policy, _free(trainer)
 
         def assigned(part: str, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -270,7 +267,7 @@ def check_weights(policy: Policy, state: TrainerState) -> None:
         raise DivergenceError(f"the policy's {bad[0]} is not finite at {state.unit.noun} {state.clock:,}")
 
 
-def _free(trainer: "Trainer") -> dict[str, frozenset[str]]:
+def _free(trainer: Any) -> dict[str, frozenset[str]]:
     """The settings of each part that may always differ when a run is resumed."""
     parts = {"policy": trainer.policy, "trainer": trainer}
     return {name: names_affecting(type(part), "running") for name, part in parts.items()}

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,9 +19,6 @@ from tianshou_like.training.logs import ENV_STEPS
 from tianshou_like.training.results import EvalRecord
 from tianshou_like.training.rundir import describe_run, flat_settings
 from tianshou_like.training.trackers import EventFile, tagged
-
-if TYPE_CHECKING:
-    from tianshou_like.training.trainer import Trainer
 
 _COLUMN_NAME = re.compile(r"\w([\w ./:-]*\w)?")  # never a formula in a spreadsheet
 
@@ -55,9 +52,7 @@ class Reporter:
         resources: Takes the loggers and the bar, which are started here, to close them as the run ends.
     """
 
-    def __init__(
-        self, trainer: "Trainer", total: int, writer: RunWriter | None, resources: ExitStack
-    ) -> None:
+    def __init__(self, trainer: Any, total: int, writer: RunWriter | None, resources: ExitStack) -> None:
         self._state = state = trainer.run_state
         self._policy = trainer.policy
         self._writer = writer

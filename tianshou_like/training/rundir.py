@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import filelock
 
@@ -23,9 +23,6 @@ from tianshou_like.core.settings import differences
 from tianshou_like.core.version import __version__
 from tianshou_like.learning.files import BEST, LAST
 from tianshou_like.training.logs import read_text, unit_of_record
-
-if TYPE_CHECKING:
-    from tianshou_like.training.trainer import Trainer
 
 Record: TypeAlias = dict[str, Any]
 """The contents of settings.json."""
@@ -150,7 +147,7 @@ def versions() -> dict[str, str]:
     return found
 
 
-def describe_run(trainer: "Trainer") -> Record:
+def describe_run(trainer: Any) -> Record:
     """The record of a run that begins with `trainer` as it is."""
     policy, described = trainer.policy, trainer.source.describe()
     settings = {

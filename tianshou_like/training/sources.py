@@ -3,7 +3,7 @@
 import functools
 from contextlib import AbstractContextManager, nullcontext
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import h5py
 
@@ -19,9 +19,6 @@ from tianshou_like.learning.subclassing import standardized_by
 from tianshou_like.training.callbacks import hooked
 from tianshou_like.training.logs import ENV_STEPS, UPDATES
 from tianshou_like.training.settings import rollout_options
-
-if TYPE_CHECKING:
-    from tianshou_like.training.trainer import Trainer
 
 
 class EnvSource:
@@ -51,7 +48,7 @@ class EnvSource:
             self._collector.buffer.clear()
         return nullcontext()
 
-    def advance(self, trainer: "Trainer", total: int) -> int:
+    def advance(self, trainer: Any, total: int) -> int:
         """Collect once, not past `total`, and learn from it. Return where the run then stands."""
         policy, state, collector = self._policy, trainer.run_state, self._collector
         is_starting = state.env_steps < trainer.start_steps
@@ -86,7 +83,7 @@ class EnvSource:
         self._collector.buffer.restore_from(hdf5.member(file, "buffer"))
         self._collector.set_state(saved["collector"])
 
-    def _learn_from_rollout(self, trainer: "Trainer") -> None:
+    def _learn_from_rollout(self, trainer: Any) -> None:
         rollout = self._collector.buffer.transitions()
         for callback in hooked(trainer.callbacks):
             callback.on_rollout(trainer, rollout)
@@ -119,7 +116,7 @@ class DatasetSource:
     def in_use(self) -> AbstractContextManager[None]:
         return standardized_by(self._policy, offline.observations(self._dataset))
 
-    def advance(self, trainer: "Trainer", total: int) -> int:
+    def advance(self, trainer: Any, total: int) -> int:
         """Update on one sample. That counts as one update, however many gradient steps it takes."""
         update = _update_on_sample(trainer, self._dataset, self._hooks)
         trainer.run_state.add_update(update.metrics, 1)
@@ -148,7 +145,7 @@ def update_ratio(update_per_step: float | None) -> tuple[int, int]:
     return Fraction(update_per_step or 0).limit_denominator(10**6).as_integer_ratio()
 
 
-def _release_steps(hooks: ReplayHooks, result: CollectResult, trainer: "Trainer") -> int:
+def _release_steps(hooks: ReplayHooks, result: CollectResult, trainer: Any) -> int:
     """The env steps whose updates are due after a collect, for a policy that may hold them back."""
     state = trainer.run_state
     if result.n_episode:
@@ -158,7 +155,7 @@ def _release_steps(hooks: ReplayHooks, result: CollectResult, trainer: "Trainer"
     return n_step - state.held_steps
 
 
-def _update_on_sample(trainer: "Trainer", buffer: CachedReplayBuffer, hooks: ReplayHooks | None) -> Update:
+def _update_on_sample(trainer: Any, buffer: CachedReplayBuffer, hooks: ReplayHooks | None) -> Update:
     policy, is_prioritized = trainer.policy, buffer.prioritized
     batch = buffer.sample(
         trainer.batch_size or 0,
@@ -177,7 +174,7 @@ def _update_on_sample(trainer: "Trainer", buffer: CachedReplayBuffer, hooks: Rep
     return update
 
 
-def _beta(trainer: "Trainer") -> float:
+def _beta(trainer: Any) -> float:
     """A given schedule follows the policy's clock, like any other. The default spans the trainer's budget."""
     if trainer.priority_beta is None:
         return value_at(trainer.run_state.default_beta or 0.0, trainer.run_state.clock)
