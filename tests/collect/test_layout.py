@@ -301,7 +301,7 @@ def test_a_mask_that_allows_nothing_is_refused():
 
 
 def test_masks_must_come_from_every_env():
-    with pytest.raises(UsageError, match=r"env 1 gave no info\['action_mask'\]"):
+    with pytest.raises(UsageError, match=r"env 1 began with no info\['action_mask'\]"):
         make_envs([lambda: Masked(n=2), Counter]).reset()
 
 

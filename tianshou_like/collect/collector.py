@@ -106,7 +106,7 @@ class Collector:
         self._ended: list[Array] = []  # the totals of the episodes that end in this call
         self._logged: tuple[str, ...] = ()
         self._cached_result = CollectResult(0, 0, _NO_RETURNS, _NO_LENGTHS)
-        self._uncounted = 0  # the rows in the buffer less `env_steps`, as the latest call began
+        self._uncounted = 0  # len(buffer) - env_steps when the latest call began
 
     def collect(
         self, n_step: int | None = None, n_episode: int | None = None, random: bool = False
@@ -129,7 +129,7 @@ class Collector:
             seed = derive_seed(envs.root_seed, "afresh", self.env_steps) if self._used else None
             self._begin(seed, envs.unplayed_options)
             self._wait()
-        # Only a call that runs to its end takes the envs back. After any other, the next starts afresh.
+        # Set again only if this call finishes, so that the one after an error starts new episodes.
         envs.owner = None
         if envs.started:  # a worker was restarted during `call` or `set_attr`
             self._note_started()

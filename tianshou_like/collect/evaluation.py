@@ -188,11 +188,8 @@ def _is_function(policy: Any) -> bool:
 class PlayOnly:
     """A policy or a plain function as an `Actor` that has no extras and no clock, which only training needs.
 
-    Args:
-        policy: An `Actor`, or a function from one observation to one action. A function with a parameter
-            named `mask` is also given the action mask.
-        envs: The pool that it will act in.
-        deterministic: Whether to take greedy actions even when it is given a generator.
+    A function is given one observation, and its action mask if it has a parameter named `mask`. With
+    `deterministic`, a policy takes greedy actions even when it is handed a generator.
     """
 
     on_policy = False

@@ -123,7 +123,7 @@ class Stepper:
                 array[self.envs.stepped] = saved[key]
 
     def take_started(self) -> list[int]:
-        """The envs that began an episode out of turn, as after a reset or a worker's restart."""
+        """The envs in `envs.started`, whose policy state is zeroed. It empties that list."""
         started, self.envs.started = self.envs.started, []
         self._forget(started)
         return started

@@ -42,7 +42,7 @@ class VectorAdapter(EnvPool):
         self._mask_method = self._find_mask_method()
         self._stopping: set[int] = set()  # the envs whose running episode is the last that is needed
         self._unneeded: set[int] = set()
-        # The attribute first: vector envs of one class of env can share one metadata dict.
+        # Prefer the attribute, since vector envs of one env class may share their metadata dict.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
         self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
         # Resetting just the finished envs keeps all in step. In next-step mode only these two classes
@@ -83,9 +83,8 @@ class VectorAdapter(EnvPool):
         if same_step and len(ended):
             if "final_obs" not in info:
                 raise UsageError("a vector env in same-step mode must give info['final_obs'] at an ending")
-            self._write(
-                "step", ended, info.get("final_info", info), info["final_obs"], rew, terminated, truncated
-            )
+            final_info = info.get("final_info", info)
+            self._write("step", ended, final_info, info["final_obs"], rew, terminated, truncated)
             rows = rows[~has_ended[rows]]
         self._write("step", rows, info, obs, rew, terminated, truncated)
         if len(ended):
@@ -246,7 +245,10 @@ class EnvpoolAdapter(EnvPool):
     def send(self, ids: list[int]) -> None:
         self._in_mid_call = True
         self.stepping.update(ids)
-        self._submit(ids + self._ended)
+        if to_send := ids + self._ended:
+            rows = np.array(to_send, np.int32)
+            self._env.send(self.board.act.take(rows, 0), rows)
+            self._under_way.update(to_send)
         self._ended = []
         self._receive()
         if self.can_pause and self._ended:
@@ -254,12 +256,6 @@ class EnvpoolAdapter(EnvPool):
             self._write(self.board.write_reset, info["env_id"], None, obs, info)
             self.resetting, self._ended = set(), []
         self._in_mid_call = False
-
-    def _submit(self, ids: list[int]) -> None:
-        if ids:
-            rows = np.array(ids, np.int32)
-            self._env.send(self.board.act.take(rows, 0), rows)
-            self._under_way.update(ids)
 
     def _take_batch(self) -> Any:
         result = self._env.recv()

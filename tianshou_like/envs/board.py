@@ -180,6 +180,17 @@ class Board:
         if masked:
             self._put_mask(self.first.mask, rows, (obs if self._mask_in_obs else info)[MASK])
 
+    def gave_masks(self, ids: list[int], earlier: bool | None, name: Callable[[int], str]) -> bool:
+        """Whether the last resets of `ids` gave masks. All must agree, also with `earlier`."""
+        gave = list(map(self.masked.item, ids))
+        masked = gave[0] if earlier is None else earlier
+        if (not masked) in gave:
+            raise UsageError(
+                f"{name(ids[gave.index(not masked)])} began with {'no' if masked else 'an'} info[{MASK!r}], "
+                "unlike an earlier reset; either all give one or none does"
+            )
+        return masked
+
     def write_step(
         self, rows: Rows, obs: Tree, rew: Any, terminated: Any, truncated: Any, info: Mapping[str, Any]
     ) -> None:

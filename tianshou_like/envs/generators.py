@@ -66,23 +66,21 @@ def _loaded() -> list[str]:
 
 def seed_process(seed: int) -> None:
     """Seed every process-wide generator."""
-    # Seeded alike, NumPy's and torch's would give the same bits.
-    for name in _loaded():
+    for name in _loaded():  # each with a seed of its own, or NumPy and torch would give the same bits
         _STREAMS[name]().seed(derive_seed(seed, name))
 
 
 @contextmanager
 def seeded_process(seed: int) -> Iterator[None]:
     """Seed every process-wide generator for a block, and then put the caller's streams back."""
-    streams = {name: _STREAMS[name]() for name in _loaded()}
-    before = {name: stream.get() for name, stream in streams.items()}
+    before = {name: _STREAMS[name]().get() for name in _loaded()}
     with _spare_normal_kept():
         try:
             seed_process(seed)
             yield
         finally:
-            for name, stream in streams.items():
-                stream.set(before[name])
+            for name, state in before.items():
+                _STREAMS[name]().set(state)
 
 
 @contextmanager
@@ -142,9 +140,8 @@ class IsolatedEnv:
 
     def _episode_seed(self, name: str) -> int:
         """A cheap hash: `derive_seed` takes as long as several steps of a fast env."""
-        return int.from_bytes(
-            hashlib.blake2b(f"{self._seed} {self.n_reset} {name}".encode(), digest_size=7).digest()
-        )
+        key = f"{self._seed} {self.n_reset} {name}".encode()
+        return int.from_bytes(hashlib.blake2b(key, digest_size=7).digest())
 
     def _run(self, use: GeneratorUse, call: Callable[[], Any]) -> Any:
         if not use.left:

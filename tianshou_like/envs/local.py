@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -165,7 +165,7 @@ class EnvGroup:
             self._uses_info = True
         return rng, n_reset
 
-    def step(self, ids: list[int]) -> dict[int, Start]:
+    def step(self, ids: Iterable[int]) -> dict[int, Start]:
         """Step `ids` with their actions on the board. Resets those that end, and returns how they began."""
         board = self.board
         starts = {}

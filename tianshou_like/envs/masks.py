@@ -53,8 +53,9 @@ def flat_mask(mask: Any, space: gym.Space[Any]) -> Array:
 def allows_an_action(mask: Array, space: gym.Space[Any]) -> Array:
     """For each row of `mask`, whether every part of the action has a legal choice."""
     if isinstance(space, Discrete):
-        return mask.any(axis=1)
-    return np.logical_or.reduceat(mask, np.cumsum([0, *mask_sizes(space)[:-1]]), axis=1).all(axis=1)
+        return np.logical_or.reduce(mask, axis=1)
+    parts = np.logical_or.reduceat(mask, np.cumsum([0, *mask_sizes(space)[:-1]]), axis=1)
+    return np.logical_and.reduce(parts, axis=1)
 
 
 def random_actions(

@@ -17,7 +17,7 @@ from tianshou_like.core.hdf5 import State
 from tianshou_like.core.seeding import derive_seed, resolve_seed
 from tianshou_like.core.settings import document_settings, init_settings, setting
 from tianshou_like.core.spaces import Array, Tree, tree_map
-from tianshou_like.envs.board import MASK, Board, check_spaces, is_finite
+from tianshou_like.envs.board import Board, check_spaces, is_finite
 from tianshou_like.envs.changes import (
     History,
     Outcomes,
@@ -69,9 +69,10 @@ class EnvPool(ABC):
         stepping: The envs whose step is under way.
         stepped: The envs whose step lies on the board, oldest first.
         resetting: The envs that do not have the first observation of their episode yet.
-        started: The envs that have got it since the caller last emptied this list, other than by `advance`.
+        started: The envs whose reset has finished since the caller last emptied this list. The usual
+            reset at the end of an episode, which `advance` takes in, is not listed.
         idle: The envs that have no episode, and get none before the next reset.
-        owner: Whoever may carry on from the current observations. Any reset sets it to None.
+        owner: The collector that may continue the running episodes. Any reset sets it to None.
         unplayed_options: The `options` of the last `reset`, until a collector starts episodes with them.
     """
 
@@ -408,15 +409,8 @@ class EnvPool(ABC):
                 f"env {i} returned a NaN or infinite observation ({board.first.non_finite(i)}) from reset, "
                 "at step 0 of its episode"
             )
-        gave_mask = list(map(board.masked.item, ids))
-        masked = gave_mask[0] if self.masked is None else self.masked
-        if (not masked) in gave_mask:
-            raise UsageError(
-                f"the reset of env {ids[gave_mask.index(not masked)]} gave {'no' if masked else 'an'} "
-                f"info[{MASK!r}], unlike an earlier reset; either all give one or none does"
-            )
-        self.masked = masked
-        board.now.copy_from(board.first, rows, masked)
+        self.masked = board.gave_masks(ids, self.masked, self.name)
+        board.now.copy_from(board.first, rows, self.masked)
         if self.replay or self._options:
             for i in ids:
                 start, options = self._starts.pop(i, (None, 0)), self._options.pop(i, None)

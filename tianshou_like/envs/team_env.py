@@ -181,14 +181,8 @@ class TeamEnv(gym.Env[Any, Any]):
             board.write_reset(k, observations[agent], infos.get(agent) or {})
         except UsageError as error:
             raise UsageError(f"agent {agent!r}: {error}") from None
-        masked = bool(board.masked[k])
-        if self._masked not in (None, masked):
-            raise UsageError(
-                f"agent {agent!r} began with {'an' if masked else 'no'} info[{MASK!r}], unlike an earlier "
-                "one; either all get one or none does"
-            )
-        self._masked = masked
-        board.next.copy_from(board.first, k, masked)
+        self._masked = board.gave_masks([k], self._masked, lambda _: f"agent {agent!r}")
+        board.next.copy_from(board.first, k, self._masked)
         self._present[k] = True
 
     def _record(self, k: int, result: tuple[Mapping[Any, Any], ...], is_out_of_time: bool) -> None:

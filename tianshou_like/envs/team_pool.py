@@ -1,4 +1,4 @@
-"""The pool of PettingZoo envs, in which each agent is a stream of its own."""
+"""The pool of PettingZoo envs, which has a row for each agent."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -171,8 +171,7 @@ class _RowBoard(Board):
         self.source = source
         space, _, num_envs, _ = source.layout
         assert isinstance(space, TeamSpace)
-        self._size = len(space.agents)
-        super().__init__(*space.of_one_agent, num_envs * self._size, {})
+        super().__init__(*space.of_one_agent, num_envs * len(space.agents), {})
         self.is_present: Any = self.present.data
 
     def _lay_out(self) -> None:

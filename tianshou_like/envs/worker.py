@@ -44,7 +44,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def pack(kind: str, argument: Any) -> bytes:
-    """A job as a message. Only a step is sure to hold nothing of the user's."""
+    """A job as a message. Any but a step may hold the user's objects, and so needs cloudpickle."""
     if kind == "step":
         return pickle.dumps((kind, argument))
     try:
@@ -59,9 +59,9 @@ def name_envs(ids: list[int]) -> str:
 
 
 class SharedFile:
-    """A file to map as shared memory, which goes with its last user.
+    """A file to map as shared memory, which is deleted when the last process closes it.
 
-    Where a descriptor can be sent to a worker it has no name. Windows deletes it when all have closed it.
+    It has no name where a descriptor can be sent to a worker, that is, everywhere but on Windows.
     """
 
     def __init__(self) -> None:
@@ -239,7 +239,7 @@ def _serve(connection: Connection, group: EnvGroup) -> None:
         kind, argument = pickle.loads(connection.recv_bytes())
         if kind == "attach":
             if (memory := receive_memory(connection)) is not None:
-                group.attach(Board(*argument, memory=memory))
+                group.attach(Board(*argument, memory=memory))  # type: ignore[misc]
         elif kind in ("call", "repeat"):
             connection.send_bytes(_perform(group, argument, keep_values=kind == "call"))
         else:

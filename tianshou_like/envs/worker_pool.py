@@ -44,7 +44,7 @@ class WorkerPool(EnvPool):
         )
         self._in_mid_message = False  # left True by an interrupt, after which a pipe cannot be trusted
         self._attaching = False  # likewise, for the messages that are no job
-        self._failed = False  # whether envs are waited for that raised instead of answering
+        self._failed = False  # whether an env raised, so that its result will never come
         self._outcomes: Outcomes = {}
         self._last_checked = time.monotonic()
         try:
@@ -61,15 +61,8 @@ class WorkerPool(EnvPool):
         return [worker.process.pid for worker in self._workers]
 
     def send(self, ids: list[int]) -> None:
-        self._in_mid_message = True
         self.stepping.update(ids)
-        for worker in self._workers:
-            own = worker.ids
-            if len(ids) < self.num_envs:
-                own = [i for i in ids if own[0] <= i <= own[-1]]
-            if own:
-                self._ask(worker, "step", own)
-        self._in_mid_message = False
+        self._ask_each("step", dict.fromkeys(ids))
 
     def wait(self, everything: bool = True) -> None:
         before = len(self.stepped) + len(self.started)
