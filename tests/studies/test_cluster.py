@@ -1,5 +1,8 @@
 """What a sweep does about lost workers, with a stand-in for Dask's client."""
 
+import json
+import multiprocessing
+import pickle
 from concurrent.futures import Future
 from types import SimpleNamespace
 
@@ -8,6 +11,7 @@ import pytest
 
 from tianshou_like.studies import cluster
 from tianshou_like.studies.jobs import RECORD, Job
+from tianshou_like.studies.launcher import run_on_worker, source_digest
 from tianshou_like.studies.sweep import run_sweep
 
 FINISHED = {RECORD: b'{"settings": {}, "finished": true, "cpu_seconds": 0.0, "wall_seconds": 0.0}'}
@@ -68,3 +72,24 @@ def test_a_device_that_only_the_workers_have_is_no_obstacle_but_a_misspelt_one_i
     with pytest.raises(ValueError, match="cannot use device 'cdua'"):
         sweep(Client(0, 0), device="cdua")
     assert sweep(Client(0, 0), device="cuda:63") == []
+
+
+def _be_a_worker(folder):
+    """Run one job with a stand-in for Dask's worker, and leave its outcome in `folder`."""
+    state = SimpleNamespace(tasks={"key": SimpleNamespace(state="executing")})
+    worker = SimpleNamespace(state=state, status=SimpleNamespace(name="running"), local_directory=folder)
+    worker.get_current_task = lambda: "key"
+    worker.log_event = lambda topic, event: None
+    distributed.get_worker = lambda: worker
+    job = Job("a2c", "CartPole-v1", 0, {"total_steps": 16, "eval_every": None, "workers": 1}, "a2c")
+    outcome = run_on_worker(pickle.dumps(job), {}, digest=source_digest(), keep_checkpoint=False, topic="t")
+    (folder / "outcome").write_bytes(pickle.dumps(outcome))
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="the stand-in is forked")
+def test_a_worker_that_is_a_daemon_as_under_dasks_nanny_runs_a_job_with_env_workers(tmp_path):
+    process = multiprocessing.get_context("fork").Process(target=_be_a_worker, args=(tmp_path,), daemon=True)
+    process.start()
+    process.join()
+    error, files = pickle.loads((tmp_path / "outcome").read_bytes())
+    assert (error, json.loads(files[RECORD])["finished"], "checkpoint.h5" in files) == (None, True, False)
