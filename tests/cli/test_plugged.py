@@ -82,12 +82,12 @@ def test_a_network_a_callback_and_a_logger_are_flags_that_a_resume_remembers(run
     code = f"--q-net {MY}:linear --callbacks {MY}:Backends --loggers '{logger}'"
     sizes = "--total-steps 16 --start-steps 8 --step-per-collect 4 --eval-every 16 --eval-episodes 1"
     started = run(f"train dqn CartPole-v1 {code} {sizes} --device auto --run-dir r").err
-    assert "backend torch (" in started
+    assert "backend fused" in started
     device = json.loads(Path("r/settings.json").read_text())["settings"]["policy"]["device"]
     assert device == ("cuda:0" if torch.cuda.is_available() else "cpu")
     run("resume r --total-steps 32")
     assert Path("seen").read_text().split() == ["16", "32"]
-    assert [float(row["fused"]) for row in rows("r/eval.csv")] == [0, 0]
+    assert [float(row["fused"]) for row in rows("r/eval.csv")] == [1, 1]
     assert tl.load_policy("r", q_net=plugged.linear).q_net.weight.shape == (2, 4)
 
 

@@ -262,7 +262,7 @@ def _build_one(env: Any, settings: Mapping[str, Any]) -> LocalPool:
 
 
 class _Mirror:
-    """Does to an env in this process what `call` and `set_attr` did to a worker's, as in a curriculum.
+    """Repeats on an env in this process what `call` and `set_attr` did to a worker's, as in a curriculum.
 
     Asking the worker itself would take a round trip for each batch, or even for each step in it.
     """

@@ -99,13 +99,14 @@ ONLINE_ONLY = (
 """The settings that say how steps are collected and stored, which a run on a dataset does not have."""
 
 RUN_SETTINGS: dict[str, Setting] = {
+    **declared(RunSettings),
     **{
         name: dataclasses.replace(declared(CachedReplayBuffer)[own], name=name, fixed=True)
         for name, own in BUFFER_NAMES.items()
+        if name not in declared(RunSettings)
     },
     **{name: declared(EnvPool)[name] for name in POOL_NAMES},
     **declared(Trainer),
-    **declared(RunSettings),
 }
 """Every setting of `train` that is not the policy's."""
 

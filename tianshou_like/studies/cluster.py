@@ -31,7 +31,7 @@ _ADDRESS = re.compile(r"((?:tcp|tls)://)?([\w.-]+|\[[0-9a-fA-F:]+\]):(\d{1,5})")
 
 
 def check_address(address: Any) -> str:
-    """`address` with its protocol. Given less, Dask would start a cluster of its own or guess a host."""
+    """`address` with its protocol. Given less, Dask would start its own cluster or guess a host."""
     found = _ADDRESS.fullmatch(address.strip()) if isinstance(address, str) else None
     if found is None or not 0 < int(found[3]) < 2**16:
         raise UsageError(f"the scheduler's address must be such as tcp://127.0.0.1:8786, got {address!r}")

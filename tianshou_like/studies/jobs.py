@@ -137,7 +137,7 @@ def run_job(
 
 
 def check_jobs(jobs: Sequence[Job], folder: Path, remote: bool, tell: object = None) -> None:
-    """Raise the error that any of `jobs` would meet at its start, or that mixing them with old runs would be.
+    """Raise if any of `jobs` could not start, or has other settings than the runs of its variant so far.
 
     Args:
         jobs: The runs.

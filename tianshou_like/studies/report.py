@@ -154,7 +154,7 @@ def as_csv(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 
 def escape_markdown(text: str) -> str:
-    """`text` on one line, without markup. An underscore inside a word is none, and so stays as it is."""
+    """`text` on one line, without markup. An underscore inside a word is no markup, so it stays."""
     text = re.sub(r"[\x00-\x1f\x7f]", " ", text)
     text = re.sub(r"[\\`*\[\]|$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
     return html.escape(text, quote=False)
@@ -240,7 +240,7 @@ def _write(sections: Sequence[_Section], notes: Sequence[str], out: Path, kind: 
     files[_PAGE] = "\n".join([_HEAD, *page, "</html>\n"]).encode(errors="replace")
     files["tables.md"] = ("\n\n".join(markdown) + "\n").encode(errors="replace")
 
-    # What an earlier report wrote and this one does not would pass for part of this one.
+    # Delete the files of an earlier report that this one does not replace.
     for name in {"aggregate.csv", "improvement.csv", f"aggregate.{kind}"} - set(files):
         (out / name).unlink(missing_ok=True)
     for name, data in files.items():

@@ -84,7 +84,7 @@ def open_study(
 def _check_same(
     study: optuna.Study, start: Job, space: Space, trial_minutes: float | None, folder: Path
 ) -> None:
-    """Refuse a study whose trials' scores mean something else than the new ones' would."""
+    """Refuse to add to a study that began with other settings, as the scores could not be compared."""
     start = evaluated(start, {})
     question: dict[str, Any] = {"algorithm": start.algorithm, "env": start.env, "seed": start.seed}
     question["trial_minutes"] = trial_minutes
@@ -207,19 +207,19 @@ class Search:
         # Settings that fail while they are timed will fail in the check too, which says so.
         return evaluated(self._start, {} if isinstance(fitted, Failure) else fitted)
 
-    def _fit(self, keeper: optuna.Study | optuna.Trial, job: Job, log: Path) -> dict[str, Any] | Failure:
+    def _fit(self, owner: optuna.Study | optuna.Trial, job: Job, log: Path) -> dict[str, Any] | Failure:
         """As `fit_to_time`, but only once, so that an interrupted run carries on with the same budget."""
-        if "fitted" not in keeper.user_attrs:
+        if "fitted" not in owner.user_attrs:
             fitted = fit_to_time(job, 60 * self._trial_minutes, log)
             if isinstance(fitted, Failure):
                 return fitted
-            keeper.set_user_attr("fitted", fitted)
-        return dict(keeper.user_attrs["fitted"])
+            owner.set_user_attr("fitted", fitted)
+        return dict(owner.user_attrs["fitted"])
 
     def _report(self, run_dir: Path) -> str | None:
         """Report a trial's new evaluations, and return its outcome if it should be pruned.
 
-        They go one by one, so that its fate does not depend on when we look.
+        They are reported one by one, so that pruning does not depend on when this is called.
         """
         trial = self._running[run_dir]
         for step, mean in read_evaluations(run_dir):
@@ -295,7 +295,7 @@ def check_on_seeds(
 def fit_to_time(job: Job, seconds: float, log: Path) -> dict[str, Any] | Failure:
     """The budget that `job` gets through in `seconds` of training, and its schedules scaled to that length.
 
-    A short run in another process, whose output goes to `log`, gives its pace.
+    A short run in another process, whose output goes to `log`, measures its speed.
     """
     with Child(functools.partial(_time_briefly, job, seconds), log) as child:
         child.wait_while()
