@@ -312,7 +312,7 @@ def test_a_float_is_not_changed_through_another_name():
         others[2] **= gamma
         others[3] %= gamma
         others[4] //= gamma
-        copy = torch.as_tensor(gamma)
+        copy = torch.as_tensor(gamma).clone()
         copy.mul_(2)
         return [total * x for x in (gamma, copy, *others)]
 

@@ -56,7 +56,7 @@ def test_steps_equal_those_of_torch(kind, options, reference, max_grad_norm):
     settings = {"optimizer": kind, "max_grad_norm": max_grad_norm, **options}
     fused, plain = (Learner(backend=backend, **settings) for backend in ("fused", "torch"))
     for step in steps(6):
-        assert float(fused.learn(*step)) == pytest.approx(plain.learn(*step), rel=1e-4)
+        assert float(fused.learn(*step)) == pytest.approx(float(plain.learn(*step)), rel=1e-4)
     assert_same_state(fused, plain)
     if reference:
         net = copy.deepcopy(NET)
@@ -73,7 +73,7 @@ def test_steps_equal_those_of_torch(kind, options, reference, max_grad_norm):
 def test_unless_is_decided_at_each_replay(limits):
     fused, plain = Learner(backend="fused"), Learner(backend="torch")
     for step, limit in zip(steps(4), limits):
-        assert float(fused.learn(*step, limit)) == pytest.approx(plain.learn(*step, limit), rel=1e-4)
+        assert float(fused.learn(*step, limit)) == pytest.approx(float(plain.learn(*step, limit)), rel=1e-4)
     assert fused.optimizers["net"].steps == 2
     assert_same_state(fused, plain)
 

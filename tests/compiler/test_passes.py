@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.compiler.programs import assert_replays, make, with_gradients
-from tianshou_like.compiler import blocking, narrowing, plan
+from tianshou_like.compiler import passes
 from tianshou_like.kernels import encoding
 from tianshou_like.learning import quantile_huber_loss
 
@@ -13,13 +13,13 @@ from tianshou_like.learning import quantile_huber_loss
 @pytest.fixture
 def code(monkeypatch):
     """The instructions of every plan that the test makes."""
-    found = []
+    found, block_chains = [], passes.block_chains
 
     def keeping(*arguments):
-        found.extend(blocked := blocking.block_chains(*arguments))
+        found.extend(blocked := block_chains(*arguments))
         return blocked
 
-    monkeypatch.setattr(plan, "block_chains", keeping)
+    monkeypatch.setattr(passes, "block_chains", keeping)
     return found
 
 
@@ -42,14 +42,14 @@ def calls(spec):
     ],
 )
 def test_a_product_computes_only_the_columns_that_are_read(function, columns, code):
-    assert narrowing.MIN_SAVED <= 70
+    assert passes.MIN_SAVED <= 70
     assert_replays(function, calls("f6x4 f4x80 f80"), rtol=1e-4)
     assert next(x.sizes[2] for x in code if x.opcode == encoding.MATMUL) == columns
 
 
 def test_a_pairwise_loss_runs_in_blocks(code):
     assert_replays(with_gradients(quantile_huber_loss), calls("f2x70x25 f70x46 p70"))
-    assert max(x.inputs[0].size for x in code if x.opcode == encoding.MAP) in blocking.BLOCKS
+    assert max(x.inputs[0].size for x in code if x.opcode == encoding.MAP) in passes.BLOCKS
 
 
 @pytest.mark.parametrize(
@@ -66,6 +66,6 @@ def test_a_pairwise_loss_runs_in_blocks(code):
     ],
 )
 def test_a_block_never_reads_what_another_has_yet_to_write(function, monkeypatch):
-    monkeypatch.setattr(blocking, "LARGE", 100)
-    monkeypatch.setattr(blocking, "BLOCKS", range(3, 20))
+    monkeypatch.setattr(passes, "LARGE", 100)
+    monkeypatch.setattr(passes, "BLOCKS", range(3, 20))
     assert_replays(with_gradients(function), calls("u6x6x5 u5"), atol=1e-5)

@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional as F
 
 from tests.compiler.programs import assert_replays, with_gradients
-from tianshou_like.compiler import blocking
+from tianshou_like.compiler import passes
 
 N_PROGRAM = int(os.environ.get("RANDOM_PROGRAMS", 40))
 N_STEP = 10
@@ -172,8 +172,8 @@ def random_program(seed):
 @pytest.mark.parametrize("seed", range(N_PROGRAM))
 def test_values_and_gradients_equal_torchs(seed, monkeypatch):
     if seed % 2:  # small arrays go in blocks too
-        monkeypatch.setattr(blocking, "LARGE", 4)
-        monkeypatch.setattr(blocking, "BLOCKS", range(2, 18))
+        monkeypatch.setattr(passes, "LARGE", 4)
+        monkeypatch.setattr(passes, "BLOCKS", range(2, 18))
     with warnings.catch_warnings(action="ignore"):  # of variances without degrees of freedom
         function, calls = random_program(seed)
         assert_replays(with_gradients(function), calls, rtol=2e-4, atol=2e-4)

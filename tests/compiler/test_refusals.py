@@ -69,7 +69,7 @@ REFUSED = {
     "numpy takes": lambda x: torch.from_numpy(np.sin(x.numpy())),
     "apply_ takes": lambda x: x.clone().apply_(abs),
     "needed in Python": lambda x: x[x[:, 0].argmax()],
-    "aten.aminmax": lambda x: F.one_hot(x.argmax(1)),
+    "value is needed in Python": lambda x: F.one_hot(x.argmax(1)),
     "tensor reads a list": lambda x: torch.tensor([x.min(), x.max()]),
     "as_tensor reads a list": lambda x: torch.as_tensor([[x.min(), 1.0]]),
     "new_tensor reads a list": lambda x: x.new_tensor(data=(x.min(), x.max())),
@@ -81,11 +81,11 @@ REFUSED = {
     "an integer beyond": lambda x: (x.long() * 2**40 + 1) * (2**20 + 1) % 7,
     "writes over what it reads": subtract_first_column,
     "state of a generator": seeded,
+    "makes at each call": lambda x: x + torch.randn(3, generator=torch.Generator().manual_seed(1)),
 }
 # These show only once the call has ended, so at no one line.
 REFUSED_AS_A_WHOLE = {
     "state of a generator": forked,
-    "something else at each call": lambda x: x + torch.randn(3, generator=torch.Generator().manual_seed(1)),
 }
 
 
@@ -127,7 +127,7 @@ def test_seeding_a_generator_of_the_policy_means_torch():
     policy = Program(lambda x: torch.rand(3, generator=policy.generator.manual_seed(1)))
     policy.generator = torch.Generator()
     assert policy.run(0.5).equal(policy.run(0.5))
-    assert "seeds a generator" in policy.backend_reason
+    assert "sets the state of a generator" in policy.backend_reason
 
 
 def test_a_write_to_one_of_two_overlapping_arguments_is_refused():

@@ -1,7 +1,6 @@
 """No recording goes stale: after each kind of change, a replay still computes what torch does."""
 
 import copy
-import itertools
 import threading
 import time
 import types
@@ -13,8 +12,7 @@ from gymnasium.spaces import Box
 from torch import nn
 
 import tianshou_like as tl
-from tianshou_like.compiler import Deferred
-from tianshou_like.compiler import executor as recordings
+from tianshou_like.compiler import Deferred, executor
 
 SCALE = 1.0
 
@@ -69,7 +67,7 @@ def assign_state(policy):
 
 EDITS = {
     "setting": lambda p: setattr(p, "lr", 0.05),
-    "schedule": lambda p: (setattr(p, "lr", tl.Schedule(0.1, 0, 10)), setattr(p, "env_steps", 3)),
+    "schedule": lambda p: (setattr(p, "lr", tl.Schedule(0.1, 0, 10)), p.set_clock(3)),
     "clipping": lambda p: setattr(p, "max_grad_norm", 0.01),
     "option of the optimiser": lambda p: setattr(p.optimizers["net"], "betas", (0.1, 0.2)),
     "attribute": lambda p: setattr(p, "factor", -3.0),
@@ -134,9 +132,9 @@ def test_an_attribute_of_the_class_is_followed(monkeypatch):
 def recorded(monkeypatch):
     """Counts recordings."""
     made = []
-    real = recordings.Replay
+    real = executor.Program
     monkeypatch.setattr(
-        recordings, "Replay", lambda *args, **options: made.append(1) or real(*args, **options)
+        executor, "Program", lambda *args, **options: made.append(1) or real(*args, **options)
     )
     return made
 
@@ -144,7 +142,8 @@ def recorded(monkeypatch):
 def test_floats_and_schedules_need_no_new_recording_but_shapes_do(recorded):
     fused, plain = (Fit(backend=backend, lr=tl.Schedule(0.1, 0, 10)) for backend in ("auto", "torch"))
     for step, count in enumerate((7, 7, 2, 7, 2, 7)):
-        fused.env_steps = plain.env_steps = step
+        fused.set_clock(step)
+        plain.set_clock(step)
         got, wanted = (policy.learn(rows(step, count), weight=step / 3) for policy in (fused, plain))
         torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-6)
     assert len(recorded) == 2
@@ -154,7 +153,9 @@ def test_a_few_recordings_serve_any_number_of_rows(recorded):
     policy = Fit()
     for count in (*range(17, 70), 255, 256, 257, 1000):
         x = rows(count, count)
-        np.testing.assert_allclose(policy.infer("net", x.numpy()), policy.net(x).detach(), atol=1e-6)
+        np.testing.assert_allclose(
+            policy.infer("net", policy.features(x.numpy())), policy.net(x).detach(), atol=1e-6
+        )
     assert len(recorded) == 5  # of 32, 64, 128 and 256 rows, and of the one that is left of 257
 
 
@@ -181,40 +182,33 @@ def test_recording_again_leaves_no_trace(monkeypatch):
         def learn(self, x):
             return super().learn(nn.functional.dropout(x + torch.randn_like(x)))
 
-    def run(check_every):
-        monkeypatch.setattr(recordings, "_CHECK_EVERY", check_every)
+    def run():
         torch.manual_seed(0)
         policy = Noisy(norm="batch").train()
         losses = [policy.learn(rows(seed)) for seed in range(4)]
         assert policy.backend == "fused"
         return losses, policy.state_dict(), policy.optimizers["net"].moments, torch.get_rng_state()
 
-    torch.testing.assert_close(run(0), run(1e9), rtol=0, atol=0)
+    compared = run()
+    monkeypatch.setattr(executor.Executor, "_compare", lambda *_: None)
+    torch.testing.assert_close(compared, run(), rtol=0, atol=0)
 
 
-def test_a_changed_global_is_found_and_said(monkeypatch):
-    fused, plain = Fit(lr=0), Fit(lr=0, backend="torch")
-    ticks = itertools.count()
-    monkeypatch.setattr(time, "monotonic", lambda: next(ticks) / 1000)  # a call or a recording takes 1 ms
-    fused.learn(rows(0))
-    monkeypatch.setitem(globals(), "SCALE", 5.0)
-    with pytest.warns(RuntimeWarning, match=r"Fit.learn no longer computes what was recorded.*global"):
-        losses = [fused.learn(rows(0)) for _ in range(200)]
-    torch.testing.assert_close(losses[-1], plain.learn(rows(0)))
-    assert losses[100] == losses[0]  # a check at every hundredth call would take 1% of the time
-
-
-def test_an_attribute_that_changes_at_every_call_means_torch_with_a_warning():
+def test_a_removed_hook_gives_the_kernels_back():
     fused, plain = Fit(), Fit(backend="torch")
+    with fused.net.register_forward_hook(lambda module, inputs, out: out * (time.time() > 0)):
+        fused.infer("net", fused.features(rows(0).numpy()))
+        assert "time cannot be watched" in fused.backend_reason
+    assert fused.backend_reason is None
+    assert_same_learning(fused, plain)
 
-    def anneal():
-        for step in range(30):
-            fused.factor = plain.factor = step / 7
-            assert_same_learning(fused, plain, seeds=[step])
 
-    with pytest.warns(RuntimeWarning, match="pass a changing number as a float argument"):
-        anneal()
-    assert "recorded again at nearly every call" in fused.backend_reason
+def test_an_attribute_that_changes_at_every_call_means_torch():
+    fused, plain = Fit(), Fit(backend="torch")
+    for step in range(30):
+        fused.factor = plain.factor = step / 7
+        assert_same_learning(fused, plain, seeds=[step])
+    assert "learn depends on factor, which keeps changing" in fused.backend_reason
 
 
 def counts(self, x):
@@ -264,7 +258,7 @@ def test_noise_from_a_generator_that_the_policy_does_not_hold_is_not_frozen():
 
     policy = Own()
     assert not policy.step(rows(0)).equal(policy.step(rows(0)))
-    assert "something else at each call" in policy.backend_reason
+    assert "OUTSIDE is a random generator" in policy.backend_reason
 
 
 def test_a_mistake_in_the_method_is_raised_as_itself_and_changes_no_backend():
@@ -291,7 +285,10 @@ def test_threads_that_share_a_policy_each_get_their_own_result():
     def serve(seed):
         x = rows(seed, 2).numpy()
         wanted = policy.net(torch.from_numpy(x)).detach().numpy()
-        wrong.extend(seed for _ in range(2000) if not np.allclose(policy.infer("net", x), wanted, atol=1e-6))
+        features = policy.features(x)
+        wrong.extend(
+            seed for _ in range(2000) if not np.allclose(policy.infer("net", features), wanted, atol=1e-6)
+        )
 
     threads = [threading.Thread(target=serve, args=[seed]) for seed in range(3)]
     for thread in threads:

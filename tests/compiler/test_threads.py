@@ -12,7 +12,7 @@ from torch import nn
 import tianshou_like as tl
 from tests.compiler.programs import Program, outcomes, with_gradients
 from tests.compiler.test_random_programs import random_program
-from tianshou_like.compiler import plan, scheduling, threads
+from tianshou_like.compiler import program, scheduling
 from tianshou_like.kernels.machine import PIECE
 from tianshou_like.training.settings import thread_limit
 
@@ -26,7 +26,7 @@ def dealt(monkeypatch):
         found.append(scheduling.deal(*arguments))
         return found[-1]
 
-    monkeypatch.setattr(plan, "deal", deal)
+    monkeypatch.setattr(program, "deal", deal)
     return found
 
 
@@ -128,7 +128,7 @@ def shared_run(eager_to_share, dealt):
 
 
 def test_a_helper_that_never_comes_holds_nobody_up(shared_run, monkeypatch):
-    monkeypatch.setattr(threads, "_helper", lambda *_: threads.SimpleQueue())
+    monkeypatch.setattr(scheduling, "_helper", lambda *_: scheduling.SimpleQueue())
     assert shared_run() == 16**3 + 16**2
 
 

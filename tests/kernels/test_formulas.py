@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from tianshou_like.compiler.code import F32, F64, constant, scratch
 from tianshou_like.compiler.emitter import Emitter
-from tianshou_like.compiler.plan import Plan
+from tianshou_like.compiler.program import Plan
 from tianshou_like.kernels.formulas import CODES
 
 aten = torch.ops.aten

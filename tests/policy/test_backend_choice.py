@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import time
 
 import numpy as np
 import pytest
@@ -28,6 +29,18 @@ algorithms = pytest.mark.parametrize("name", CLASSES)
 def test_auto_is_fused_for_the_default_networks(name):
     assert make(name).backend == "fused"
     assert make(name, activation=nn.Tanh).backend == "fused"
+
+
+def test_a_custom_module_is_fused_unless_it_reads_what_cannot_be_watched():
+    class Timed(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * (time.time() > 0)
+
+    plain, timed = make("ppo", actor=nn.Linear(5, 3)), make("ppo", actor=Timed(5, 3))
+    for policy in (plain, timed):
+        policy.update(batch_for(policy))
+    assert plain.backend == "fused"
+    assert "(time.time() > 0)): time cannot be watched" in timed.backend_reason
 
 
 def test_an_overridden_loss_is_used():
@@ -85,9 +98,9 @@ def test_views_are_bound_again_after_torch_detaches_them(name, detach):
     assert policy.backend == "fused"
     assert_same_weights(policy, untouched)
     with torch.no_grad():
-        wanted = main_net(policy)(torch.tensor(batch.obs)).numpy()
+        wanted = main_net(policy)(policy.inputs(policy.features(batch.obs))).numpy()
     np.testing.assert_allclose(
-        policy.infer("q_net" if name == "dqn" else "actor", batch.obs), wanted, atol=1e-5
+        policy.infer("q_net" if name == "dqn" else "actor", policy.features(batch.obs)), wanted, atol=1e-5
     )
 
 

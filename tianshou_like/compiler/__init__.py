@@ -1,8 +1,8 @@
 """Records a torch method once, and replays it on the kernels. It knows no algorithm.
 
-`trace` and `recorder` see each ATen operation of one call. `decompositions`, `lowering` and `emitter` turn
-those into instructions, `plan` tidies them and gives them memory, and `replay` runs them. `recordings` keeps
-them for the decorator in `method`, and `watch` notices when one has gone stale.
+`executor` decides how each call of a `method` runs. `recorder` writes a call's ATen operations on a `tape`,
+while `reads` finds the Python state that it depends on, which a `watch` checks before each replay. For the
+CPU, `lowering` turns the tape into instructions, `passes` tidies them, and `program` runs them.
 """
 
 from tianshou_like.compiler.arguments import Deferred

@@ -1,18 +1,32 @@
 """The arguments and results of a compiled method: arrays and floats, in tuples, lists and dicts."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy import ndarray
 from torch import Tensor
 
-from tianshou_like.core.recording import Unsupported
+from tianshou_like.core.errors import UsageError
 
 _FLOATS = (float, np.floating)
 _SELECTORS = (int, str, np.integer, np.bool_, enum.Enum)
 _SEQUENCES = (tuple, list)
+_COMMON_SELECTORS = frozenset((int, bool, str, type(None)))
+
+_OPERATORS = {
+    *("add", "sub", "mul", "div", "pow", "remainder", "neg", "abs", "eq", "ne", "lt", "le", "gt", "ge"),
+    *("__rsub__", "__rdiv__", "__rpow__", "__rmod__", "__floordiv__", "__rfloordiv__", "__eq__"),
+}
+_READERS = {"item", "tolist", "__float__", "__int__", "__bool__", "__format__", "__repr__"}
+
+
+class Unsupported(Exception):
+    """A method takes, returns or does something that a replay could not repeat. The text says what."""
+
+    line: tuple[str, int] | None = None  # the file and the line that does it
 
 
 class Deferred(NamedTuple):
@@ -41,14 +55,14 @@ def flatten(items: Any, leaves: list[Any], key: list[Any]) -> None:
         if kind is ndarray:
             leaves.append(item)
             key += item.shape, item.dtype
-        elif item is None:
-            key.append(None)
-        elif isinstance(item, _FLOATS):
-            leaves.append(item)
-            key.append(float)
+        elif kind in _COMMON_SELECTORS:
+            key += kind, item
         elif isinstance(item, _SEQUENCES):
             key += kind, len(item)
             flatten(item, leaves, key)
+        elif isinstance(item, _FLOATS):
+            leaves.append(item)
+            key.append(float)
         elif isinstance(item, _SELECTORS):
             key += kind, item
         elif isinstance(item, dict):
@@ -85,3 +99,55 @@ def replace_leaves(node: Any, leaves: Any) -> Any:
     """`node` with `leaves` in place of its arrays and floats."""
     remaining = iter(leaves)
     return convert(node, (ndarray, Tensor, *_FLOATS), lambda _: next(remaining))
+
+
+def tensors_in(node: Any) -> list[Tensor]:
+    """The tensors within `node`."""
+    if isinstance(node, (*_SEQUENCES, dict)):
+        return [x for item in (node.values() if isinstance(node, dict) else node) for x in tensors_in(item)]
+    return [node] if isinstance(node, Tensor) else []
+
+
+class Float(Tensor):
+    """A 0-d tensor that stands for a Python float, and behaves as one does.
+
+    Among themselves they are float64 and never change. One that meets a tensor takes its dtype and device.
+    """
+
+    def __iadd__(self, other: Any) -> Any:
+        return NotImplemented  # so that Python computes `a += b` as `a = a + b`
+
+    __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = __ipow__ = __iadd__
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return with_floats(function, args, kwargs or {}, lambda f, args, kwargs: f(*args, **kwargs))
+
+
+def as_float(value: float | Tensor) -> Tensor:
+    """A number as a `Float`. A float64 tensor becomes one itself."""
+    tensor = value if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float64, device="cpu")
+    tensor.__class__ = Float
+    return tensor
+
+
+def with_floats(function: Any, args: Sequence[Any], kwargs: dict[str, Any], call: Callable[..., Any]) -> Any:
+    """`call(function, args, kwargs)` for a function of torch's Python API, with any `Float` made to fit."""
+    tensors = tensors_in((args, kwargs))
+    others = [tensor for tensor in tensors if type(tensor) is not Float]
+    if len(others) == len(tensors):
+        return call(function, args, kwargs)
+    with torch._C.DisableTorchFunctionSubclass():
+        name = function.__name__
+        if name in _READERS:
+            return call(function, args, kwargs)
+        if name.endswith("_") and not name.endswith("__") and args and type(args[0]) is Float:
+            raise UsageError(f"{name} would change a float of a compiled method in place; clone it first")
+        if not others and name in _OPERATORS and function is not getattr(torch, name, None):
+            result = function(*args, **kwargs)
+            return as_float(result) if isinstance(result, Tensor) and result.is_floating_point() else result
+        is_wide = kwargs.get("dtype") == torch.float64 or any(x.dtype == torch.float64 for x in others)
+        dtype, device = torch.float64 if is_wide else torch.float32, others[0].device if others else None
+        fitted = convert((args, kwargs), Float, lambda x: x.to(device, dtype, non_blocking=True, copy=True))
+        return call(function, *fitted)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from tianshou_like.compiler.arguments import Unsupported
 from tianshou_like.compiler.code import (
     F32,
     F64,
@@ -15,7 +16,6 @@ from tianshou_like.compiler.code import (
     merge_axes,
     scratch,
 )
-from tianshou_like.core.recording import Unsupported
 from tianshou_like.kernels import encoding as e
 from tianshou_like.kernels.formulas import CODES, FORMULAS
 from tianshou_like.kernels.lines import EXACT

@@ -10,6 +10,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tianshou_like.compiler.arguments import tensors_in
+
+without_functions = torch._C.DisableTorchFunction
+"""A context in which no `FunctionHook` and no `__torch_function__` runs."""
+
 _DEFINED_BY_OTHERS = torch._C.DispatchKey.CompositeImplicitAutograd
 _VIEWS_IN_ALL_BUT_NAME = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 
@@ -35,13 +40,7 @@ class Operation:
     @property
     def tensors(self) -> list[Tensor]:
         """The tensors among the arguments, also those in lists."""
-        lists = (x if isinstance(x, list | tuple) else [x] for x in self.arguments)
-        return [x for items in lists for x in items if isinstance(x, Tensor)]
-
-    @property
-    def is_composite(self) -> bool:
-        """Whether torch defines it by other operations. Such a one shows only where autograd is off."""
-        return _is_composite(self.op)
+        return tensors_in(self.arguments)
 
     @property
     def is_view(self) -> bool:
@@ -56,40 +55,54 @@ class Operation:
         return _has_out(self.op)
 
     @property
+    def written(self) -> list[Tensor]:
+        """The tensors that it writes to."""
+        return [x for place in _written_places(self.op) for x in tensors_in(self.arguments[place])]
+
+    @property
+    def draws(self) -> bool:
+        """Whether it draws random numbers."""
+        return torch.Tag.nondeterministic_seeded in self.op.tags
+
+    @property
     def generator(self) -> torch.Generator:
         """What it draws from, if it draws."""
-        return self.kwargs.get("generator") or torch.default_generator
+        return next((x for x in self.arguments if isinstance(x, torch.Generator)), torch.default_generator)
 
     def run(self) -> Any:
         """Its result."""
         return self.op(*self.args, **self.kwargs)
 
-    def run_in_parts(self) -> Any:
-        """The result of a composite operation, through the operations that define it."""
-        return self.op._op_dk(_DEFINED_BY_OTHERS, *self.args, **self.kwargs)
-
     def try_out(self) -> Any:
-        """Its result, but without its writes to tensors, and with its generator put back."""
+        """Its result, but without its writes to tensors."""
         args = list(self.args)
-        written = (3, 4) if self.name == "native_batch_norm" else (0,) if self.in_place else ()
-        for place in written:
+        for place in _written_places(self.op):
             args[place] = None if args[place] is None else args[place].clone()
-        state = self.generator.get_state()
-        try:
-            return self.op(*args, **self.kwargs)
-        finally:
-            self.generator.set_state(state)
+        return self.op(*args, **self.kwargs)
 
 
 @cache
 def _is_composite(op: Any) -> bool:
+    """Whether torch defines it by other operations."""
     has_kernel = op.has_kernel_for_dispatch_key
     return has_kernel(_DEFINED_BY_OTHERS) and not has_kernel(torch._C.DispatchKey.CPU)
 
 
 @cache
+def _written_places(op: Any) -> list[int]:
+    if op is torch.ops.aten.native_batch_norm.default:  # its schema does not say so of the running statistics
+        return [3, 4]
+    return [place for place, x in enumerate(op._schema.arguments) if x.alias_info and x.alias_info.is_write]
+
+
+@cache
 def _has_out(op: Any) -> bool:
     return any(argument.is_out for argument in op._schema.arguments)
+
+
+def torch_modes() -> tuple[bool, ...]:
+    """The switches of this thread that change which operations a call makes."""
+    return torch._C._is_any_autocast_enabled(), torch.is_inference_mode_enabled(), torch.is_anomaly_enabled()
 
 
 def identity(generator: torch.Generator) -> int:
@@ -109,8 +122,11 @@ class OperationHook(TorchDispatchMode):
         return False  # or else the first call imports Dynamo, which takes seconds
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunction():
-            return self._handle(Operation(op, args, kwargs or {}))
+        with without_functions():
+            if not _is_composite(op):
+                return self._handle(Operation(op, args, kwargs or {}))
+            with self:  # such a one shows only where autograd is off
+                return op._op_dk(_DEFINED_BY_OTHERS, *args, **(kwargs or {}))
 
 
 class FunctionHook(TorchFunctionMode):

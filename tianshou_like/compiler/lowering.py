@@ -1,237 +1,269 @@
-"""The ATen operations that are instructions, by name.
+"""Turns a tape into instructions for the CPU's kernels.
 
-A rule gets the emitter, the views of the operation's results, and its arguments with views for tensors.
+The tape is played in torch, which gives each result's shape and layout, but without its writes to state.
 """
 
-import inspect
-import math
-from collections.abc import Callable, Sequence
+import functools
+import weakref
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from tianshou_like.compiler.code import F32, F64, Instruction, View, constant, scratch
+from tianshou_like.compiler.arguments import Unsupported, tensors_in
+from tianshou_like.compiler.code import F32, F64, Buffer, Instruction, View, constant, scratch
+from tianshou_like.compiler.decompositions import DECOMPOSED, decompose
 from tianshou_like.compiler.emitter import Emitter, flat
-from tianshou_like.core.recording import Unsupported
-from tianshou_like.kernels import encoding as e
-from tianshou_like.kernels.formulas import FORMULAS, SCALAR_FORMULAS
+from tianshou_like.compiler.hooks import Operation, OperationHook
+from tianshou_like.compiler.recorder import Generators, as_tensors
+from tianshou_like.compiler.rules import COMPARISONS, ELEMENTWISE, RULES, elementwise
+from tianshou_like.compiler.tape import Entry, Tape
+from tianshou_like.kernels import encoding, optim
+from tianshou_like.kernels.lines import EXACT_BELOW
+from tianshou_like.nets.step import Step, divergence, take_step
 
-COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "logical_and", "logical_or")
-ELEMENTWISE = {
-    name: name
-    for name in (
-        *("neg", "abs", "sign", "floor", "ceil", "trunc", "round", "sqrt", "exp", "expm1", "log", "log1p"),
-        *("erf", "sin", "cos", "add", "sub", "mul", "div", "pow", "fmod", "remainder", "lerp", "where"),
-        *("maximum", "minimum", *COMPARISONS, "relu"),
-        *("threshold_backward", "tanh", "tanh_backward", "sigmoid", "sigmoid_backward", "softplus"),
-        *("gelu", "gelu_backward", "silu", "silu_backward", "mish", "mish_backward"),
-    )
-} | {"sgn": "sign", "clamp_min": "maximum", "clamp_max": "minimum"}
-"""The formula of each operation whose leading arguments are that formula's inputs."""
-_ARITY = {name: len(inspect.signature(f).parameters) for name, f in (FORMULAS | SCALAR_FORMULAS).items()}
-
-Rule = Callable[..., None]
-RULES: dict[str, Rule] = {}
+_FROM_NUMBERS_ALONE = {"arange", "linspace", "eye"}
+_COVERED = {*DECOMPOSED, *RULES, *ELEMENTWISE, *_FROM_NUMBERS_ALONE}
+_DTYPES = {getattr(torch, dtype.name): dtype for dtype in encoding.DTYPES} | {torch.bool: np.dtype("uint8")}
+_DRAWS = {"rand", "randn", "randint", "randperm", "normal"}
+_DRAWS_LIKE = {"rand_like", "randn_like", "randint_like"}
+_DRAWS_INTO = {"normal", "uniform", "bernoulli", "exponential", "random", "cauchy", "geometric", "log_normal"}
 
 
-def elementwise(emit: Emitter, name: str, out: View, arguments: list[Any], dtype: np.dtype[Any]) -> None:
-    """The rule for all of ELEMENTWISE. `dtype` is the one that torch converts the inputs to."""
-    formula = "logical_or" if name == "add" and out.buffer.is_bool else ELEMENTWISE[name]
-    inputs = [
-        x if isinstance(x, View) else constant(np.array(x).astype(dtype), F32 if dtype == F32 else F64)
-        for x in arguments[: _ARITY[formula]]
-    ]
-    emit.map(formula, out, *inputs, wide=dtype != F32)
+class Lowering:
+    """The instructions of a tape, and the places of its arguments, live numbers and results.
+
+    Args:
+        tape: The tape.
+        leaves: Arrays and floats that it could be played on.
+    """
+
+    def __init__(self, tape: Tape, leaves: list[Any]) -> None:
+        self.emit = Emitter()
+        self.draws: list[Callable[[], object]] = []  # torch makes them, so both backends get the same numbers
+        self._storages = _Storages()
+        self._operations = OperationHook(self._operation)
+        arguments = as_tensors(leaves)
+        numbers = as_tensors([compute() for compute in tape.numbers.values()])
+        self.arguments = list(map(self._storages.new, arguments))
+        self.numbers = list(map(self._storages.new, numbers))
+        generators = Generators()
+        for generator in (x for x in tape.state.values() if isinstance(x, torch.Generator)):
+            generators.note(generator)
+        try:
+            result = tape.play(arguments, numbers, self._perform)
+        finally:
+            generators.rewind()
+        self.results = list(map(self._result, tensors_in(result)))
+
+    def _result(self, tensor: Tensor) -> tuple[View, np.dtype[Any]]:
+        view = self._storages.view(tensor)
+        if view.buffer.address is not None:
+            view, source = scratch(view.shape, view.buffer.dtype), view
+            self.emit.map("copy", view, source)
+        return view, np.dtype(str(tensor.dtype).removeprefix("torch."))
+
+    def _perform(self, entry: Entry, args: Any, kwargs: dict[str, Any]) -> Any:
+        try:
+            if entry.function is take_step:
+                return self._step(*args)
+            with self._operations:
+                return entry.function(*args, **kwargs)
+        except Unsupported as failure:
+            failure.line = entry.line
+            raise
+
+    def _step(self, step: Step) -> Tensor:
+        moved = [*step.weights, *step.first_moments, *step.second_moments]
+        if not all(tensor.dtype == torch.float32 and tensor.is_contiguous() for tensor in moved):
+            raise Unsupported(f"a parameter of the {step.name} optimiser is not contiguous float32")
+        norm = torch.zeros((), dtype=torch.float32)
+        outputs = [self._storages.new(norm), *self._storages.views([step.counter, *moved])]
+        given = self._storages.views([step.loss, step.lr, step.unless, *step.grads])
+        inputs = [self.emit.contiguous(x) if isinstance(x, View) else constant(x) for x in given]
+        inputs.insert(3, constant(step.options, F64))
+        outputs, inputs = list(map(flat, outputs)), list(map(flat, inputs))
+        kind, error = optim.KINDS[step.kind], functools.partial(divergence, step.name)
+        self.emit.code.append(Instruction(encoding.STEP, outputs, inputs, kind, (len(step.grads),), error))
+        return norm
+
+    def _operation(self, operation: Operation) -> Any:
+        """Run an ATen operation and lower it. Torch code here is lowered only within `_operations`."""
+        if operation.name == "lift_fresh":
+            self._fill(self._storages.new(operation.args[0]), operation.args[0])
+            return operation.args[0]
+        if operation.is_view:
+            return operation.run()
+        self._vet(operation)
+        return self._draw(operation) if _is_plain_draw(operation) else self._compute(operation)
+
+    def _vet(self, operation: Operation) -> None:
+        if operation.has_out or not (operation.name in _COVERED or _is_plain_draw(operation)):
+            raise Unsupported(f"the operation {operation.op}")
+        given = {view.buffer for view in self.arguments}
+        _refuse_large_integers([x for x in operation.tensors if self._storages.view(x).buffer in given])
+        if operation.in_place:
+            target, *sources = operation.tensors
+            if any(self._storages.overlap(target, source) for source in sources):
+                raise Unsupported(f"{operation.op} writes over what it reads, which torch leaves undefined")
+
+    def _fill(self, out: View, values: Tensor) -> None:
+        _refuse_large_integers([values])
+        self.emit.map("copy", out, constant(values.numpy(), out.buffer.dtype))
+
+    def _draw(self, operation: Operation) -> Tensor:
+        again = operation
+        if operation.tensors:  # which numbers go where depends on its layout
+            model, *others = operation.args
+            stand_in = torch.empty_strided(model.shape, model.stride(), dtype=model.dtype)
+            again = replace(operation, args=[stand_in, *others])
+        drawn = again.run()
+        _refuse_large_integers([drawn])
+        self.draws.append(again.run if again.in_place else lambda: drawn.copy_(again.run()))
+        with self._operations:
+            return operation.args[0].copy_(drawn) if operation.in_place else drawn.clone()
+
+    def _compute(self, operation: Operation) -> Any:
+        """Torch's own result comes first, for its errors, and for the layout that a replay must give it."""
+        expected = operation.try_out()
+        results = list(expected) if isinstance(expected, tuple) else [expected]
+        if "empty" not in operation.name:
+            _refuse_large_integers(results)
+        if all(x is not None and not x.numel() for x in results):
+            self._place(operation, results)
+        elif (found := self._decompose(operation, expected)) is not NotImplemented:
+            return found
+        else:
+            self._lower(operation, self._place(operation, results), expected)
+        if not operation.in_place:
+            return expected
+        target = operation.args[0]
+        return target if self._storages.outlives_call(target) else target.copy_(expected)
+
+    def _place(self, operation: Operation, results: list[Any]) -> list[Any]:
+        if operation.in_place:
+            return [self._storages.view(operation.args[0])]
+        return [None if x is None else self._storages.new(x) for x in results]
+
+    def _decompose(self, operation: Operation, expected: Any) -> Any:
+        with self._operations:
+            found = decompose(operation.name, operation.arguments, expected)
+            if found is NotImplemented:
+                return found
+            if operation.in_place:
+                return operation.args[0].copy_(found)
+            if isinstance(expected, tuple):
+                return tuple(self._conform(operation, *pair) for pair in zip(found, expected))
+            return self._conform(operation, found, expected)
+
+    def _conform(self, operation: Operation, found: Tensor, expected: Tensor | None) -> Tensor | None:
+        """`found` as torch would return it: in new memory, with the dtype and strides of `expected`."""
+        if expected is None:
+            return None
+        if not expected.numel():
+            return torch.empty_like(expected)
+        if found.shape != expected.shape:
+            raise Unsupported(f"the operation {operation.op} with these arguments")
+        view = self._storages.view(found)
+        is_new = all(self._storages.view(x).buffer is not view.buffer for x in operation.tensors)
+        if is_new and found.dtype == expected.dtype and _strides(found) == _strides(expected):
+            return found.as_strided(expected.shape, expected.stride())
+        return torch.empty_strided(expected.shape, expected.stride(), dtype=expected.dtype).copy_(found)
+
+    def _lower(self, operation: Operation, outs: list[Any], expected: Any) -> None:
+        name, arguments = operation.name, self._storages.views(operation.arguments)
+        _refuse_large_integers(arguments)
+        if name in ELEMENTWISE:
+            dtype = torch.result_type(*operation.args[:2]) if name in COMPARISONS else expected.dtype
+            elementwise(self.emit, name, outs[0], arguments, _scratch_dtype(dtype))
+        elif name in RULES:
+            RULES[name](self.emit, outs if isinstance(expected, tuple) else outs[0], *arguments)
+        elif name in _FROM_NUMBERS_ALONE and not operation.tensors:
+            self._fill(outs[0], expected)
+        else:
+            raise Unsupported(f"the operation {operation.op} with these arguments")
 
 
-def _lowers(*names: str, **options: Any) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names, lambda *args: rule(*args, **options)))
-        return rule
+class _Storages:
+    """One buffer for each storage, so that tensors that share memory in torch share it in a replay."""
 
-    return register
+    def __init__(self) -> None:
+        self._buffers: weakref.WeakKeyDictionary[Any, Buffer] = weakref.WeakKeyDictionary()
 
+    def new(self, tensor: Tensor) -> View:
+        """Give the memory of `tensor`, which the call made or was given, a place in scratch memory."""
+        storage = tensor.untyped_storage()
+        size = storage.nbytes() // tensor.itemsize
+        self._buffers[storage] = Buffer(
+            size, _scratch_dtype(tensor.dtype), is_bool=tensor.dtype == torch.bool
+        )
+        return self.view(tensor)
 
-@_lowers("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
-def _nothing(emit: Emitter, out: View, *_: Any) -> None:
-    pass
+    def view(self, tensor: Tensor) -> View:
+        """Where `tensor` is. One that the call did not make is used where it lies."""
+        if not tensor.is_cpu or tensor.layout != torch.strided:
+            raise Unsupported(f"a tensor on {tensor.device} with the layout {tensor.layout}")
+        storage, is_bool = tensor.untyped_storage(), tensor.dtype == torch.bool
+        dtype = _stored_dtype(tensor.dtype)
+        if storage not in self._buffers:
+            size = storage.nbytes() // tensor.itemsize
+            self._buffers[storage] = Buffer(size, dtype, storage.data_ptr(), storage, is_bool)
+        buffer = self._buffers[storage]
+        if buffer.is_bool != is_bool or not (is_bool or buffer.dtype == dtype):
+            raise Unsupported("a view of a tensor's memory as another dtype")
+        return View(buffer, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
 
+    def views(self, argument: Any) -> Any:
+        """`argument` with views in place of its tensors."""
+        if isinstance(argument, list | tuple):
+            return [self.views(item) for item in argument]
+        return self.view(argument) if isinstance(argument, Tensor) else argument
 
-@_lowers("zero", "zeros", "zeros_like", "new_zeros", value=0)
-@_lowers("ones", "ones_like", "new_ones", value=1)
-def _fill_with(emit: Emitter, out: View, *_: Any, value: float) -> None:
-    emit.map("copy", out, value)
+    def outlives_call(self, tensor: Tensor) -> bool:
+        """Whether `tensor` was there before the call, and is no argument."""
+        return self.view(tensor).buffer.address is not None
 
-
-@_lowers("clone", "_to_copy", "scalar_tensor", place=0)
-@_lowers("copy", "fill", "full", "full_like", place=1)
-@_lowers("new_full", place=2)
-def _copy(emit: Emitter, out: View, *arguments: Any, place: int) -> None:
-    emit.map("copy", out, arguments[place])
-
-
-@_lowers("elu")
-def _elu(emit: Emitter, out: View, x: View, alpha: float, *_: Any) -> None:
-    emit.map("elu", out, x, alpha)
-
-
-@_lowers("elu_backward")
-def _elu_backward(emit: Emitter, out: View, grad: View, alpha: float, *others: Any) -> None:
-    emit.map("elu_backward", out, grad, others[-1], alpha)
-
-
-@_lowers("leaky_relu")
-def _leaky_relu(emit: Emitter, out: View, x: View, slope: float) -> None:
-    emit.map("leaky_relu_backward", out, x, x, slope)
-
-
-@_lowers("leaky_relu_backward")
-def _leaky_relu_backward(emit: Emitter, out: View, grad: View, x: View, slope: float, _: bool) -> None:
-    emit.map("leaky_relu_backward", out, grad, x, slope)
-
-
-@_lowers("addcmul")
-def _addcmul(emit: Emitter, out: View, c: View, a: View, b: View, _: float) -> None:
-    emit.map("multiply_add", out, a, b, c)
+    def overlap(self, a: Tensor, b: Tensor) -> bool:
+        """Whether two tensors have an element in common, other than by being the same."""
+        first, second = self.view(a), self.view(b)
+        if first.buffer is not second.buffer or _layout(first) == _layout(second):
+            return False
+        return np.shares_memory(a.numpy(force=True), b.numpy(force=True))
 
 
-@_lowers("mm", "addmm")
-def _mm(emit: Emitter, out: View, *arguments: Any) -> None:
-    bias, a, b = (None, *arguments) if len(arguments) == 2 else arguments[:3]
-    emit.matmul(out, a, b, bias)
+def _layout(view: View) -> tuple[Any, ...]:
+    return view.offset, [(n, stride) for n, stride in zip(view.shape, view.strides) if n != 1]
 
 
-@_lowers("bmm")
-def _bmm(emit: Emitter, out: View, a: View, b: View) -> None:
-    for index in range(out.shape[0]):
-        emit.matmul(out.at(index), a.at(index), b.at(index))
+def _scratch_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    """How scratch memory stores the values of a tensor."""
+    return F32 if dtype == torch.bool else _stored_dtype(dtype)
 
 
-@_lowers("sum", opcode=e.SUM)
-@_lowers("amax", opcode=e.BEST, sign=1)
-@_lowers("amin", opcode=e.BEST, sign=-1)
-def _reduce(emit: Emitter, out: View, x: View, axes: Any = None, *_: Any, opcode: int, sign: int = 0) -> None:
-    rank = len(x.shape)
-    chosen = sorted(axis % rank for axis in axes) if rank and isinstance(axes, list) and axes else range(rank)
-    emit.reduce(opcode, out, _terms(emit, x, out), chosen, sign)
-    _saturate(emit, out)
+def _stored_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    if dtype not in _DTYPES:
+        raise Unsupported(f"a tensor of {dtype}")
+    return _DTYPES[dtype]
 
 
-def _terms(emit: Emitter, x: View, out: View) -> View:
-    """`x` as it is summed into `out`: for whole numbers or bools, each term is converted first."""
-    if x.buffer.is_bool or (out.buffer.dtype.kind == "f" and not out.buffer.is_bool):
-        return x
-    terms = scratch(x.shape, out.buffer.dtype)
-    terms.buffer.is_bool = out.buffer.is_bool
-    emit.map("copy", terms, x)
-    return terms
+def _is_plain_draw(operation: Operation) -> bool:
+    """Whether it is a draw that depends on no tensor's values."""
+    if operation.name in _DRAWS_LIKE or (operation.in_place and operation.name in _DRAWS_INTO):
+        return len(operation.tensors) == 1
+    return operation.name in _DRAWS and not operation.tensors
 
 
-def _saturate(emit: Emitter, total: View) -> None:
-    """A sum of bools, as a bool, is at most 1."""
-    if total.buffer.is_bool:
-        emit.map("ne", total, total, 0)
+def _strides(tensor: Tensor) -> list[int]:
+    """Its offset, and the strides that matter."""
+    return [int(tensor.storage_offset()), *(step for n, step in zip(tensor.shape, tensor.stride()) if n > 1)]
 
 
-@_lowers("argmax", sign=1)
-@_lowers("argmin", sign=-1)
-def _arg_best(emit: Emitter, out: View, x: View, axis: int, _: bool, *, sign: int) -> None:
-    emit.reduce(e.ARG_BEST, out, x.with_last(axis), [max(len(x.shape) - 1, 0)], sign)
-
-
-@_lowers("cumsum")
-def _cumsum(emit: Emitter, out: View, x: View, axis: int, _: Any) -> None:
-    emit.lines(e.CUMSUM, out.with_last(axis), _terms(emit, x, out).with_last(axis))
-    _saturate(emit, out)
-
-
-@_lowers("sort")
-def _sort(emit: Emitter, outs: Sequence[View], x: View, *options: Any) -> None:
-    axis, descending = options[-2:]
-    values, indices, x = (view.with_last(axis) for view in (*outs, x))
-    work = scratch([3 * x.shape[-1]], F64).expand((*x.shape[:-1], 3 * x.shape[-1]))
-    emit.lines(e.ARGSORT, indices, work, x, n_output=2, variant=-1 if descending else 1)
-    emit.lines(e.GATHER, values, x, indices)
-
-
-@_lowers("gather")
-def _gather(emit: Emitter, out: View, x: View, axis: int, index: View, _: bool) -> None:
-    index = index.with_last(axis)
-    emit.lines(e.GATHER, out.with_last(axis), _beside(x, axis, index), index, error=_out_of_range)
-
-
-@_lowers("scatter", adds=False)
-@_lowers("scatter_add", adds=True)
-def _scatter(
-    emit: Emitter, out: View, x: View, axis: int, index: View, values: Any, *reduce: str, adds: bool
-) -> None:
-    if reduce:
-        raise Unsupported("scatter with reduce=")
-    if out != x:
-        emit.map("copy", out, x)
-    if not isinstance(values, View):
-        values = constant(bool(values) if out.buffer.is_bool else values, F64).expand(index.shape)
-    index = index.with_last(axis)
-    views = (_beside(out, axis, index), _beside(values, axis, index), index)
-    emit.lines(e.SCATTER, *views, variant=adds, error=_out_of_range)
-    _saturate(emit, out)
-
-
-def _beside(view: View, axis: int, index: View) -> View:
-    """The lines of `view` along `axis` that `index` has a line for."""
-    view = view.with_last(axis)
-    return replace(view, shape=(*index.shape[:-1], view.shape[-1]))
-
-
-def _out_of_range(_: float) -> Exception:
-    return IndexError("an index in a compiled method is out of range")
-
-
-@_lowers("cat")
-def _cat(emit: Emitter, out: View, parts: Sequence[View], axis: int) -> None:
-    offset = out.offset
-    for part in parts:
-        if part.size:
-            emit.map("copy", replace(out, offset=offset, shape=part.shape), part)
-            offset += part.shape[axis] * out.strides[axis]
-
-
-@_lowers("flip")
-def _flip(emit: Emitter, out: View, x: View, axes: Sequence[int]) -> None:
-    flipped = {axis % len(x.shape) for axis in axes} if x.shape else set()
-    offset = x.offset + sum((x.shape[axis] - 1) * x.strides[axis] for axis in flipped)
-    strides = tuple(-stride if axis in flipped else stride for axis, stride in enumerate(x.strides))
-    emit.map("copy", out, replace(x, offset=offset, strides=strides))
-
-
-@_lowers("_assert_async")
-def _require(emit: Emitter, _: None, condition: View, message: str = "an assertion failed") -> None:
-    emit.lines(e.REQUIRE, condition.with_last(0), n_output=0, error=lambda _: ValueError(message))
-
-
-@_lowers("native_layer_norm")
-def _layer_norm(
-    emit: Emitter, outs: Sequence[View], x: View, shape: Sequence[int], weight: Any, bias: Any, eps: float
-) -> None:
-    n_row, width = _rows_and_width(x, shape)
-    given = (x, weight or constant([1] * width), bias or constant([0] * width), constant([eps]))
-    inputs = [flat(emit.contiguous(view)) for view in given]
-    emit.code.append(Instruction(e.LAYER_NORM, list(map(flat, outs)), inputs, sizes=(n_row, width)))
-
-
-@_lowers("native_layer_norm_backward")
-def _layer_norm_backward(
-    emit: Emitter, outs: Sequence[View | None], grad: View, x: View, shape: Sequence[int], *others: Any
-) -> None:
-    mean, scale, weight = others[:3]
-    n_row, width = _rows_and_width(x, shape)
-    outputs = [flat(out or scratch([size])) for out, size in zip(outs, (x.size, width, width))]
-    inputs = [flat(emit.contiguous(view)) for view in (grad, x, mean, scale, weight or constant([1] * width))]
-    emit.code.append(Instruction(e.LAYER_NORM_BACKWARD, outputs, inputs, any(outs[1:]), (n_row, width)))
-
-
-def _rows_and_width(x: View, shape: Sequence[int]) -> tuple[int, int]:
-    if x.buffer.dtype != F32:
-        raise Unsupported("a layer norm that is not in float32")
-    return math.prod(x.shape[: -len(shape)]), math.prod(shape)
+def _refuse_large_integers(values: list[Any]) -> None:
+    for value in values:
+        if isinstance(value, Tensor) and value.dtype == torch.int64 and value.numel():
+            value = max(-int(value.min()), int(value.max()))
+        if isinstance(value, int) and abs(value) >= EXACT_BELOW:
+            raise Unsupported("an integer beyond 2**53, which the kernels would round")

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tianshou_like.compiler.arguments import convert, evaluate_deferred
+from tianshou_like.compiler.arguments import Float, as_float, convert, evaluate_deferred
 from tianshou_like.core.errors import UsageError
-from tianshou_like.core.recording import RECORDING
+from tianshou_like.nets.step import RECORDING, checking_divergence
 
 _INSIDE = ContextVar("inside a compiled method", default=False)
 
@@ -37,9 +37,17 @@ class Method:
             _INSIDE.reset(token)
 
     def in_torch(self, owner: Any, args: Any, kwargs: Any) -> Any:
-        """Call it with tensors for arrays, and return what a replay would."""
-        args = [convert(argument, np.ndarray, owner.tensor) for argument in args]
-        result = self.run(owner, args, kwargs and convert(kwargs, np.ndarray, owner.tensor))
+        """Call it with tensors for arrays and floats, and return what a replay would."""
+
+        def as_tensor(leaf: Any) -> Tensor:
+            return owner.tensor(leaf) if isinstance(leaf, np.ndarray) else as_float(float(leaf))
+
+        args, kwargs = convert((args, kwargs), (np.ndarray, float, np.floating), as_tensor)
+        if _INSIDE.get():
+            result = self.run(owner, args, kwargs)
+        else:
+            with checking_divergence():
+                result = convert(self.run(owner, args, kwargs), Float, lambda x: x.as_subclass(Tensor))
         return convert(result, Tensor, _to_numpy) if self.numpy else result
 
 
@@ -47,8 +55,8 @@ def compiled(function: Any = None, *, numpy: bool = False, per_row: bool = False
     """Record a method of a policy once, and from then on replay it on the kernels.
 
     Arguments are tensors or NumPy arrays, which the method receives as tensors, and plain values; also in
-    tuples, lists and dicts. A float may differ at each call, and is a 0-d tensor while the method is being
-    recorded. Ints, bools, strings, None and shapes select a recording. The method returns tensors, which
+    tuples, lists and dicts. A float may differ at each call, and arrives as a 0-d tensor on every
+    backend. Ints, bools, strings, None and shapes select a recording. The method returns tensors, which
     the caller may keep. What cannot be replayed runs in torch, and `policy.backend_reason` says why.
 
     Args:
@@ -81,8 +89,10 @@ def compiled(function: Any = None, *, numpy: bool = False, per_row: bool = False
 
 def live_number(compute: Callable[[], float]) -> Any:
     """What `compute` returns. In a compiled method it is a 0-d tensor, computed afresh at each call."""
+    if not _INSIDE.get():
+        return compute()
     recording = RECORDING.get()
-    return recording.number(compute) if recording else compute()
+    return recording.number(compute) if recording else as_float(Context().run(compute))
 
 
 def compiled_methods(cls: type) -> dict[Method, type]:

@@ -1,51 +1,63 @@
-"""Watches one call of torch code, and notes its instructions.
-
-The call really runs, but for its writes to tensors that outlive it. The generators are put back afterwards.
-"""
+"""Records one call of a method on a tape. The call really runs, and all of its effects are then undone."""
 
 import contextvars
-import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from tianshou_like.compiler.code import F64, Buffer, Instruction, View, constant
-from tianshou_like.compiler.decompositions import DECOMPOSED, decompose
-from tianshou_like.compiler.draws import Generators, first_draw, is_plain_draw
-from tianshou_like.compiler.emitter import Emitter, flat
-from tianshou_like.compiler.floats import Floats
-from tianshou_like.compiler.hooks import FunctionHook, Operation, OperationHook, identity
-from tianshou_like.compiler.lowering import COMPARISONS, ELEMENTWISE, RULES, elementwise
-from tianshou_like.compiler.memory import Memory, scratch_dtype
-from tianshou_like.core.recording import RECORDING, Unsupported
-from tianshou_like.kernels import encoding, optim
-from tianshou_like.kernels.lines import EXACT_BELOW
-from tianshou_like.nets.optim import Optimizer, divergence
+from tianshou_like.compiler.arguments import Unsupported, as_float, convert, flatten, tensors_in, with_floats
+from tianshou_like.compiler.hooks import FunctionHook, Operation, OperationHook, identity, without_functions
+from tianshou_like.compiler.reads import Reads
+from tianshou_like.compiler.rewrites import rewrite
+from tianshou_like.compiler.tape import Entry, Name, Tape
+from tianshou_like.nets.step import RECORDING, Step, take_step
 
-_FROM_NUMBERS_ALONE = {"arange", "linspace", "eye"}
-_COVERED = {*DECOMPOSED, *RULES, *ELEMENTWISE, *_FROM_NUMBERS_ALONE}
+ONE_AT_A_TIME = threading.RLock()
+"""Held while recording, which changes classes, modules and generators for a moment."""
 _INTO_PYTHON = {"_local_scalar_dense", "equal", "allclose"}
 
 
-class Recorder:
-    """What one call did: its instructions, the draws and numbers that they need, and what else it touched."""
+def record(owner: nn.Module, call: Callable[..., Any], leaves: list[Any], reads: Reads | None) -> Tape:
+    """The tape of one call.
 
-    def __init__(self) -> None:
-        self.emit = Emitter()
-        self.draws: list[Callable[[], object]] = []
-        self.drawn: dict[Buffer, str] = {}  # where each draw lands, and what is drawn
-        self.numbers: list[tuple[View, Callable[[], float]]] = []
-        self.optimizers: list[Optimizer] = []
-        self.borrowed: list[Buffer] = []  # NumPy's memory, of arrays that may have been made in the call
-        self.lifted_arrays = False  # whether it took in an array or a generator, which may be new as well
-        self._memory = Memory()
-        self._arguments: set[Buffer] = set()
-        self._floats = Floats()
+    Args:
+        owner: The module whose method it is.
+        call: Calls the method with a tensor for each of `leaves`.
+        leaves: The arrays and floats in its arguments.
+        reads: Notes what it reads in Python. Without that, its effects in Python are not undone.
+    """
+    recorder = Recorder(owner, reads)
+    arguments = list(map(recorder.argument, as_tensors(leaves), leaves))
+    with recorder.active():
+        result = call(arguments)
+    return recorder.finish(result)
+
+
+def as_tensors(leaves: list[Any]) -> list[Tensor]:
+    """A copy of each array, and a float64 for each float."""
+    return [torch.from_numpy(x.copy() if isinstance(x, np.ndarray) else np.array(float(x))) for x in leaves]
+
+
+class Recorder:
+    """Gives each tensor of a call a name, and writes each ATen operation on the tape."""
+
+    def __init__(self, owner: nn.Module, reads: Reads | None) -> None:
+        self._tape = Tape()
+        self._reads = reads
+        self._names: dict[int, Name] = {}  # by the tensor's id
+        self._named: list[Tensor] = []  # kept, so that no id is used again
+        self._made: dict[Any, Name] = {}  # a tensor in each storage that the call made or was given
+        named = (*owner.named_parameters(), *owner.named_buffers())
+        self._state_names = {_place(tensor): Name(name) for name, tensor in named}
+        self._state_storages: set[Any] = set()
+        self._borrowed: set[Any] = set()  # the storages of NumPy arrays
+        self._overwritten: list[tuple[Tensor, Tensor]] = []  # state that was written, and its values before
         self._generators = Generators()
-        self._operations = OperationHook(self._operation)
         self._failure: Unsupported | None = None
         self._is_muted = False
 
@@ -53,207 +65,192 @@ class Recorder:
     def active(self) -> Iterator[None]:
         """Record the torch code in the block."""
         token = RECORDING.set(self)
+        tracing = self._reads.tracing(self._generators.note) if self._reads else nullcontext()
         try:
-            with FunctionHook(self._function), self._operations:
+            with FunctionHook(self._function), OperationHook(self._operation), tracing:
                 yield
             self._generators.check()
         finally:
             RECORDING.reset(token)
             self._generators.rewind()
-        if self._failure:  # the code has caught it
+            for tensor, before in reversed(self._overwritten):
+                tensor.data.copy_(before)
+        if self._failure:  # the method has caught it
             raise self._failure
 
-    def new(self, argument: Tensor, *, is_float: bool) -> View:
-        """Give an argument of the call a place in scratch memory."""
-        view = self._memory.new(argument)
-        self._arguments.add(view.buffer)
-        if is_float:
-            self._floats.add(argument)
-        return view
-
-    def view(self, tensor: Tensor) -> View:
-        """Where a replay finds `tensor`."""
-        return self._memory.view(tensor)
+    def argument(self, tensor: Tensor, leaf: Any) -> Tensor:
+        """`tensor` as the method receives it for the array or float `leaf`."""
+        self._tape.arguments.append(self._new_name(tensor))
+        return tensor if isinstance(leaf, np.ndarray) else as_float(tensor)
 
     def number(self, compute: Callable[[], float]) -> Tensor:
         """A 0-d tensor that holds what `compute` returns, afresh at each replay."""
-        with self._handling(muted=True):
-            # In an empty context nothing is being recorded, so what `compute` reads is not watched.
+        with self._muted():
             tensor = torch.tensor(contextvars.Context().run(compute), dtype=torch.float64)
-            self._floats.add(tensor)
-            self.numbers.append((self._memory.new(tensor), compute))
-        return tensor
+            self._tape.numbers[self._new_name(tensor)] = compute
+            return as_float(tensor)
 
-    def step(self, optimizer: Optimizer, grads: dict[str, Tensor], loss: Any, lr: Any, unless: Any) -> Tensor:
-        """Record an optimiser's step, and return the gradient's norm as a 0-d tensor."""
-        with self._handling(muted=True):
-            self.optimizers.append(optimizer)
-            moved: list[Tensor] = [optimizer.parameters[name] for name in grads]
-            moved += [optimizer.moments[name][which] for which in (0, 1) for name in grads]
-            if not all(tensor.dtype == torch.float32 and tensor.is_contiguous() for tensor in moved):
-                raise Unsupported(f"a parameter of the {optimizer.name} optimiser is not contiguous float32")
-            norm = torch.zeros((), dtype=torch.float32)
-            self._floats.add(norm)
-            steps = torch.frombuffer(optimizer._steps, dtype=torch.int64)
-            outputs = [self._memory.new(norm), self.view(steps), *map(self.view, moved)]
-            options = (optimizer.eps, optimizer.max_grad_norm, *optimizer.betas, optimizer.weight_decay)
-            given = self._memory.views([loss, lr, unless, *grads.values()])
-            inputs = [self.emit.contiguous(x) if isinstance(x, View) else constant(x) for x in given]
-            inputs.insert(3, constant(options, F64))
-            outputs, inputs = list(map(flat, outputs)), list(map(flat, inputs))
-            kind, error = optim.KINDS[optimizer.kind], functools.partial(divergence, optimizer.name)
-            self.emit.code.append(Instruction(encoding.STEP, outputs, inputs, kind, (len(grads),), error))
-        return norm
+    def step(self, step: Step, names: list[str]) -> Tensor:
+        """Record a step of the parameters `names`, without taking it. The result stands for the norm."""
+        with self._muted():
+            labels = [f"{which} moment of {name}" for which in ("first", "second") for name in names]
+            for label, tensor in zip(
+                ["steps", *labels], [step.counter, *step.first_moments, *step.second_moments]
+            ):
+                self._state_names[_place(tensor)] = Name(f"{step.name}: {label}")
+            return self._append(take_step, (step,), {}, lambda: torch.zeros((), dtype=torch.float32))
+
+    def finish(self, result: Any) -> Tape:
+        """The tape, once the method has returned `result`."""
+        tape = self._tape
+        with without_functions():
+            tape.result = convert(result, Tensor, self._name)
+            if not any(entry.function is take_step for entry in tape.entries):
+                tape.differentiable = {self._name(x) for x in tensors_in(result) if x.requires_grad}
+        others: list[Any] = []
+        flatten([tape.result], others, [])
+        if any(isinstance(other, np.ndarray) for other in others):
+            raise Unsupported("it returns a NumPy array")
+        return tape
 
     @contextmanager
-    def _handling(self, *, muted: bool) -> Iterator[None]:
-        """Remember a refusal in the block. If `muted`, its torch code runs unrecorded."""
-        before, self._is_muted = self._is_muted, muted
+    def _muted(self) -> Iterator[None]:
+        """The block is the recorder's own work, and no part of the method."""
+        self._is_muted = True
         try:
-            yield
+            with self._reads.paused() if self._reads else nullcontext(), without_functions():
+                yield
         except Unsupported as failure:
-            self._failure = failure
-            raise
+            raise self._remember(failure) from None
         finally:
-            self._is_muted = before
+            self._is_muted = False
+
+    def _remember(self, failure: Unsupported) -> Unsupported:
+        failure.line = failure.line or (self._reads and self._reads.line())
+        self._failure = failure
+        return failure
 
     def _function(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if self._is_muted:
-            return function(*args, **kwargs)
-        with self._handling(muted=False):
-            return self._floats.call(function, args, kwargs)
+        try:
+            return with_floats(function, args, kwargs, rewrite)
+        except Unsupported as failure:
+            raise self._remember(failure) from None
 
     def _operation(self, operation: Operation) -> Any:
-        """Run an ATen operation and note what it does. Torch code here is recorded only where it says so."""
         if self._is_muted:
             return operation.run()
-        with self._handling(muted=False):
-            if operation.is_composite:
-                with self._operations:
-                    return operation.run_in_parts()
+        with self._muted():
             if operation.name == "lift_fresh":
                 return self._lift(operation.args[0])
-            if operation.is_view:
-                return self._take_view(operation)
-            self._vet(operation)
-            if is_plain_draw(operation):
-                return self._draw(operation)
-            return self._compute(operation)
+            if operation.name == "_efficientzerotensor":  # autograd would compute with it on the meta device
+                operation = Operation(torch.ops.aten.zeros.default, operation.args, operation.kwargs)
+            if operation.name in _INTO_PYTHON:
+                raise Unsupported("a tensor's value is needed in Python")
+            for tensor in operation.written:
+                self._prepare_write(operation, tensor)
+            kwargs = {key: value for key, value in operation.kwargs.items() if key != "device"}
+            with self._drawing(operation.generator) if operation.draws else nullcontext():
+                return self._append(operation.op, operation.args, kwargs, operation.run)
 
-    def _vet(self, operation: Operation) -> None:
-        if operation.name in _INTO_PYTHON:
-            raise Unsupported("a tensor's value is needed in Python")
-        if operation.has_out or not (operation.name in _COVERED or is_plain_draw(operation)):
-            raise Unsupported(f"the operation {operation.op}")
-        _refuse_large_integers([x for x in operation.tensors if self.view(x).buffer in self._arguments])
-        if operation.in_place:
-            target, *sources = operation.tensors
-            if self.view(target).buffer in self.borrowed:
-                raise Unsupported("a write into a NumPy array")
-            if any(self._memory.overlap(target, source) for source in sources):
-                raise Unsupported(f"{operation.op} writes over what it reads, which torch leaves undefined")
-
-    def _take_view(self, operation: Operation) -> Any:
-        if operation.in_place:
-            buffer = self.view(operation.args[0]).buffer
-            if operation.name.startswith(("resize", "set")) or buffer.address or buffer in self._arguments:
-                raise Unsupported(f"{operation.op} changes a tensor's shape or memory in place")
-        return operation.run()
+    def _append(self, function: Any, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
+        args, kwargs = convert((args, kwargs), (Tensor, torch.Generator), self._name)
+        found = run()
+        results = list(map(self._new_name, tensors_in(found)))
+        self._tape.entries.append(Entry(function, args, kwargs, results, self._reads and self._reads.line()))
+        return found
 
     def _lift(self, tensor: Tensor) -> Tensor:
         """A tensor from `torch.tensor`, which each replay starts afresh, or one over a NumPy array."""
         if tensor.untyped_storage().resizable():
-            self.lifted_arrays |= tensor.numel() > 1
-            self._fill(self._memory.new(tensor), tensor)
-        else:
-            self.borrowed.append(self.view(tensor).buffer)
+            return self._append(torch.tensor, (tensor.tolist(),), {"dtype": tensor.dtype}, lambda: tensor)
+        self._borrowed.add(tensor.untyped_storage())
         return tensor
 
-    def _fill(self, out: View, values: Tensor) -> None:
-        _refuse_large_integers([values])
-        self.emit.map("copy", out, constant(values.numpy(), out.buffer.dtype))
+    def _prepare_write(self, operation: Operation, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        if storage in self._borrowed:
+            raise Unsupported("a write into a NumPy array")
+        is_state = storage not in self._made
+        if operation.is_view:
+            is_given = is_state or self._made[storage] in self._tape.arguments
+            if is_given or operation.name.startswith(("resize", "set")):
+                raise Unsupported(f"{operation.op} changes a tensor's shape or memory in place")
+        elif is_state:
+            self._overwritten.append((tensor, tensor.clone()))
 
-    def _draw(self, operation: Operation) -> Tensor:
-        with self._generators.drawing(operation.generator):
-            drawn, draw_again = first_draw(operation)
-        _refuse_large_integers([drawn])
-        source = self.view(drawn)
-        self.draws.append(draw_again)
-        numbers = [x for x in operation.arguments if not isinstance(x, Tensor | torch.Generator)]
-        self.drawn[source.buffer] = f"{operation.op} {numbers} {identity(operation.generator)}"
-        self.lifted_arrays |= operation.generator is not torch.default_generator
-        with self._operations:
-            return operation.args[0].copy_(drawn) if operation.in_place else drawn.clone()
+    @contextmanager
+    def _drawing(self, generator: torch.Generator) -> Iterator[None]:
+        if self._reads and generator not in self._generators:
+            raise Unsupported("it draws from a generator that it makes at each call")
+        self._tape.draws = True
+        self._generators.check()
+        self._generators.note(generator)
+        yield
+        self._generators.note(generator)
 
-    def _compute(self, operation: Operation) -> Any:
-        """Torch's own result comes first, for its errors, and for the layout that a replay must give it."""
-        expected = operation.try_out()
-        results = list(expected) if isinstance(expected, tuple) else [expected]
-        if "empty" not in operation.name:
-            _refuse_large_integers(results)
-        if all(x is not None and not x.numel() for x in results):
-            self._place(operation, results)
-        elif (found := self._decompose(operation, expected)) is not NotImplemented:
-            return found
-        else:
-            self._lower(operation, self._place(operation, results), expected)
-        if not operation.in_place:
-            return expected
-        target = operation.args[0]
-        return target if self._memory.outlives_call(target) else target.copy_(expected)
+    def _new_name(self, tensor: Tensor) -> Name:
+        """A name for an argument, or for the result of an operation."""
+        if not tensor.is_cpu or tensor.layout != torch.strided:
+            raise Unsupported(f"a tensor on {tensor.device} with the layout {tensor.layout}")
+        name = self._names[id(tensor)] = Name(len(self._named))
+        self._named.append(tensor)
+        if (storage := tensor.untyped_storage()) not in self._state_storages:
+            self._made.setdefault(storage, name)
+        return name
 
-    def _place(self, operation: Operation, results: list[Any]) -> list[Any]:
-        if operation.in_place:
-            return [self.view(operation.args[0])]
-        return [None if x is None else self._memory.new(x) for x in results]
+    def _name(self, value: Tensor | torch.Generator) -> Name:
+        if isinstance(value, torch.Generator):
+            return self._state_name(identity(value), value)
+        if id(value) in self._names:
+            return self._names[id(value)]
+        storage = value.untyped_storage()
+        if storage in self._made:  # a view that no operation made, such as `.data`
+            layout = (self._made[storage], list(value.shape), value.stride(), value.storage_offset())
+            self._append(torch.ops.aten.as_strided.default, layout, {}, lambda: value)
+            return self._names[id(value)]
+        if not storage.resizable() and any(_lies_in(storage, made) for made in self._made):
+            raise Unsupported("a tensor's memory is passed around torch")
+        self._state_storages.add(storage)
+        self._named.append(value)
+        return self._names.setdefault(id(value), self._state_name(_place(value), value))
 
-    def _decompose(self, operation: Operation, expected: Any) -> Any:
-        with self._operations:
-            found = decompose(operation.name, operation.arguments, expected)
-            if found is NotImplemented:
-                return found
-            if operation.in_place:
-                return operation.args[0].copy_(found)
-            if isinstance(expected, tuple):
-                return tuple(self._conform(operation, *pair) for pair in zip(found, expected))
-            return self._conform(operation, found, expected)
-
-    def _conform(self, operation: Operation, found: Tensor, expected: Tensor | None) -> Tensor | None:
-        """`found` as torch would return it: in new memory, with the dtype and strides of `expected`."""
-        if expected is None:
-            return None
-        if not expected.numel():
-            return torch.empty_like(expected)
-        if found.shape != expected.shape:
-            raise Unsupported(f"the operation {operation.op} with these arguments")
-        view = self.view(found)
-        is_new = all(self.view(x).buffer is not view.buffer for x in operation.tensors)
-        if is_new and found.dtype == expected.dtype and _strides(found) == _strides(expected):
-            return found.as_strided(expected.shape, expected.stride())
-        return torch.empty_strided(expected.shape, expected.stride(), dtype=expected.dtype).copy_(found)
-
-    def _lower(self, operation: Operation, outs: list[Any], expected: Any) -> None:
-        name, arguments = operation.name, self._memory.views(operation.arguments)
-        _refuse_large_integers(arguments)
-        if name in ELEMENTWISE:
-            dtype = torch.result_type(*operation.args[:2]) if name in COMPARISONS else expected.dtype
-            elementwise(self.emit, name, outs[0], arguments, scratch_dtype(dtype))
-        elif name in RULES:
-            RULES[name](self.emit, outs if isinstance(expected, tuple) else outs[0], *arguments)
-        elif name in _FROM_NUMBERS_ALONE and not operation.tensors:
-            self._fill(outs[0], expected)
-        else:
-            raise Unsupported(f"the operation {operation.op} with these arguments")
+    def _state_name(self, place: Any, value: Any) -> Name:
+        name = self._state_names.setdefault(place, Name(f"state {len(self._tape.state)}"))
+        self._tape.state.setdefault(name, value)
+        return name
 
 
-def _strides(tensor: Tensor) -> list[int]:
-    """Its offset, and the strides that matter."""
-    return [int(tensor.storage_offset()), *(step for n, step in zip(tensor.shape, tensor.stride()) if n > 1)]
+class Generators:
+    """Torch's generators during a call. It puts them back, and notices code that seeds or rewinds one."""
+
+    def __init__(self) -> None:
+        self._first: dict[int, tuple[torch.Generator, Tensor]] = {}
+        self._latest: dict[int, tuple[torch.Generator, Tensor]] = {}
+        self.note(torch.default_generator)
+
+    def __contains__(self, generator: torch.Generator) -> bool:
+        return identity(generator) in self._first
+
+    def note(self, generator: torch.Generator) -> None:
+        """Note where `generator` stands."""
+        self._latest[identity(generator)] = generator, generator.get_state()
+        self._first = self._latest | self._first
+
+    def check(self) -> None:
+        """Refuse the recording if a generator has changed since it was last noted."""
+        if not all(generator.get_state().equal(state) for generator, state in self._latest.values()):
+            raise Unsupported("it sets the state of a generator, which a replay would not")
+
+    def rewind(self) -> None:
+        """Put each back to where it was first noted."""
+        for generator, state in self._first.values():
+            generator.set_state(state)
 
 
-def _refuse_large_integers(values: list[Any]) -> None:
-    for value in values:
-        if isinstance(value, Tensor) and value.dtype == torch.int64 and value.numel():
-            value = max(-int(value.min()), int(value.max()))
-        if isinstance(value, int) and abs(value) >= EXACT_BELOW:
-            raise Unsupported("an integer beyond 2**53, which the kernels would round")
+def _place(tensor: Tensor) -> tuple[Any, ...]:
+    """Equal for a parameter and its `.data`."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _lies_in(storage: Any, other: Any) -> bool:
+    return 0 <= storage.data_ptr() - other.data_ptr() < other.nbytes()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tianshou_like.core.recording import Unsupported
+from tianshou_like.compiler.arguments import Unsupported
 
 _USE_MINIMIZE = "use Optimizer.minimize, as .grad is Python state"
 _INTO_PYTHON = ("item", "tolist", "numpy", "__array__", "__float__", "__int__", "__index__", "__dlpack__")

@@ -1,145 +1,118 @@
-"""Notices a change in the Python objects that a recording read."""
+"""The places in Python that a recording depends on, and the check of them before each replay."""
 
 import gc
 import operator
-import random
-from collections import deque
-from collections.abc import Iterable
-from types import FunctionType, MethodType, ModuleType
-from typing import Any
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from itertools import repeat
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-_DEPTH = 3  # how far plain objects and containers are followed; modules are followed to their leaves
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
-_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
-_requires_grad = operator.attrgetter("requires_grad")
+MISSING = object()
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in HOOKS]
+_BOUNDARY = [MISSING]  # between two containers, so that an item cannot move unnoticed from one to the next
 
 
-def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
-    """Where torch keeps the hooks that run when `module` is called."""
-    return [getattr(module, name) for name in _HOOKS] + _GLOBAL_HOOKS
+class _Place(NamedTuple):
+    read: Callable[[Any, Any, Any], Any]  # such as `getattr` or `dict.get`
+    holder: Any
+    key: Any
+    first: Any
 
 
-class Reach:
-    """All that some attributes of a module hold, by kind.
+class Places:
+    """Attributes, containers, tensors and arrays, each with what it held when it was added."""
 
-    Args:
-        owner: The module.
-        names: Its attributes.
-        others: Further objects.
-        structure_only: Follow only modules and parameters.
-    """
+    def __init__(self) -> None:
+        self.places: dict[Any, _Place] = {}
+        self.containers: list[tuple[Any, Any]] = []
+        self.tensors: list[tuple[Tensor, bool]] = []
+        self.arrays: list[tuple[np.ndarray, np.ndarray]] = []
 
-    def __init__(
-        self,
-        owner: nn.Module,
-        names: Iterable[str],
-        others: Iterable[Any] = (),
-        *,
-        structure_only: bool = False,
-    ) -> None:
-        self.modules: list[nn.Module] = []
-        self.tensors: list[Tensor] = []
-        self.arrays: list[np.ndarray] = []
-        self.generators: list[Any] = []
-        self.containers: list[Any] = [owner._modules, owner._parameters] if structure_only else []
-        self._structure_only = structure_only
-        self._seen = {id(owner)}
-        stored = {**owner._modules, **owner._parameters, **owner._buffers, **vars(owner)}
-        for value in (*(stored.get(name, getattr(type(owner), name, None)) for name in names), *others):
-            self._follow(value, _DEPTH)
+    def add(self, read: Callable[[Any, Any, Any], Any], holder: Any, key: Any) -> Any:
+        """Add the place that `read(holder, key, default)` reads, and return what it holds."""
+        value = read(holder, key, MISSING)
+        self.places.setdefault((read, id(holder), key), _Place(read, holder, key, value))
+        return value
 
-    def _follow(self, value: Any, depth: int) -> None:
-        if id(value) in self._seen or isinstance(
-            value, type | FunctionType | MethodType | ModuleType | Watch
-        ):
-            return
-        self._seen.add(id(value))
-        if isinstance(value, Tensor):
-            self.tensors.append(value)
-        elif isinstance(value, nn.Module):
-            self._follow_module(value)
-        elif isinstance(value, np.random.Generator | np.random.RandomState | random.Random | torch.Generator):
-            self.generators.append(value)
-        elif isinstance(value, np.ndarray):
-            self.arrays.append(value)
-        elif depth and isinstance(value, dict | list | deque | set | tuple):
-            if not isinstance(value, tuple):
-                self.containers.append(value)
-            for item in value.values() if isinstance(value, dict) else value:
-                self._follow(item, depth - 1)
-        elif depth and isinstance(getattr(value, "__dict__", None), dict):
-            self._follow(vars(value), depth)
+    def add_container(self, container: Any) -> None:
+        """Add which items a dict, list, set or deque has."""
+        self.containers.append((container, _contents(container)))
 
-    def _follow_module(self, module: nn.Module) -> None:
-        self.modules.append(module)
-        self.containers += [module._modules, module._parameters]
-        held: list[Any] = [*module._modules.values(), *module._parameters.values()]
-        if not self._structure_only:
-            self.containers += [module._buffers, vars(module)]
-            held += module._buffers.values()
-            held += [value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE]
-        for value in held:
-            self._follow(value, _DEPTH)
+    def add_tensor(self, tensor: Tensor) -> None:
+        """Add which memory a tensor has, and whether it takes gradients. A replay reads its values afresh."""
+        self.tensors.append((tensor, tensor.requires_grad))
+
+    def modes(self) -> list[tuple[dict[str, Any], bool]]:
+        """The attributes of each module that has been switched between train and eval, and its new mode."""
+        return [
+            (x.holder, x.holder[x.key]) for x in self.changed() if (x.read, x.key) == (dict.get, "training")
+        ]
+
+    def undo(self) -> Iterator[str]:
+        """Put back all that has changed, and name each such thing."""
+        for tensor, requires_grad in self.tensors:
+            if tensor.requires_grad != requires_grad:
+                tensor.requires_grad_(requires_grad)
+                yield "requires_grad"
+        for array, values in self.arrays:
+            if array.tobytes() != values.tobytes():
+                array[...] = values
+                yield "an array"
+        for place in self.changed():
+            _put_back(place)
+            yield str(place.key)
+        for container, before in self.containers:
+            if not _are_identical(_contents(container), before):
+                _refill(container, before)
+                yield f"a {type(container).__name__}"
+
+    def changed(self) -> list[_Place]:
+        """The places that hold something else by now."""
+        return [x for x in self.places.values() if x.read(x.holder, x.key, MISSING) is not x.first]
+
+
+def structure_of(module: nn.Module) -> Places:
+    """Which layers, parameters and hooks `module` has."""
+    places = Places()
+    for part in module.modules():
+        places.add(dict.get, vars(part), "_modules")
+        for table in ("_modules", "_parameters", *HOOKS):
+            places.add_container(getattr(part, table))
+    for parameter in module.parameters():
+        places.add_tensor(parameter)
+    return places
 
 
 class Watch:
-    """Tells whether some attributes of a module, and all that they hold, are as they were.
+    """Tells whether `places` still hold what they hold now. It runs before each replay, so it loops in C."""
 
-    It is asked before every replay, so each of its loops stays in C.
-
-    Args:
-        owner: The module.
-        names: Its attributes.
-        others: Further objects.
-        structure_only: Watch which modules, parameters, hooks and attributes there are, but no other values.
-        gradients: Also watch which tensors take gradients.
-    """
-
-    def __init__(
-        self,
-        owner: nn.Module,
-        names: Iterable[str],
-        others: Iterable[Any] = (),
-        *,
-        structure_only: bool = False,
-        gradients: bool = True,
-    ) -> None:
-        self._names = list(names)
-        reach = Reach(owner, self._names, others, structure_only=structure_only)
-        tables = (owner._modules, owner._parameters, owner._buffers)
-        self._tables: list[Any] = [
-            next((table for table in tables if name in table), vars(owner)) for name in self._names
-        ]
-        self._class = type(owner)
-        self._from_class = operator.attrgetter(
-            "__name__", *(n for n in self._names if hasattr(self._class, n))
-        )
-        self._tensors = reach.tensors
-        self._hooks = [
-            *_GLOBAL_HOOKS,
-            *(getattr(module, name) for module in reach.modules for name in _HOOKS),
-        ]
-        self._containers = [*reach.containers, *filter(None, self._hooks)]
+    def __init__(self, places: Places) -> None:
+        self._places = places
+        columns: dict[Any, tuple[list[Any], list[Any]]] = defaultdict(lambda: ([], []))
+        for place in places.places.values():
+            columns[place.read][0].append(place.holder)
+            columns[place.read][1].append(place.key)
+        self._columns = [(read, holders, keys, repeat(MISSING)) for read, (holders, keys) in columns.items()]
+        containers = [container for container, _ in places.containers]
+        self._empty = [container for container in containers if not container]
+        self._filled = [part for container in containers if container for part in (container, _BOUNDARY)]
+        self._tensors = [tensor for tensor, _ in places.tensors]
 
         # Each is a function and what it is mapped over. Those with nothing to do are left out.
         probes: list[tuple[Any, list[Any]]] = [
-            (Tensor.data_ptr, reach.tensors),
-            (_requires_grad, reach.tensors if gradients else []),
-            (np.ndarray.tobytes, reach.arrays),
-            (len, [vars(module) for module in (owner, *reach.modules)] if structure_only else []),
+            (Tensor.data_ptr, self._tensors),
+            (operator.attrgetter("requires_grad"), self._tensors),
+            (np.ndarray.tobytes, [array for array, _ in places.arrays]),
+            (tuple, [table for table in self._filled if isinstance(table, dict)]),
         ]
         self._probes = [(probe, items, list(map(probe, items))) for probe, items in probes if items]
         self._values = self._read_values()
-        # For a tensor of one element, == takes a new one of equal value for the same.
-        self._singles = [
-            (i, x) for i, x in enumerate(self._values) if isinstance(x, Tensor) and x.numel() < 2
-        ]
+        self._ambiguous = [(i, value) for i, value in enumerate(self._values) if _may_equal_another(value)]
         self._hook_counts = self._count_hooks()
         self._next_hook = RemovableHandle.next_id
 
@@ -147,12 +120,12 @@ class Watch:
         """Whether all is as it was."""
         try:
             values = self._read_values()
-            if values != self._values:
+            if values != self._values or any(self._empty):
                 return False
-        except (RuntimeError, ValueError, AttributeError):  # as == raises for a new tensor or array
+        except Exception:  # as == raises for a new tensor or array
             return False
-        for index, tensor in self._singles:
-            if values[index] is not tensor:
+        for index, before in self._ambiguous:
+            if values[index] is not before and not (type(values[index]) is type(before) in (int, float)):
                 return False
         for probe, items, expected in self._probes:
             if list(map(probe, items)) != expected:
@@ -163,11 +136,51 @@ class Watch:
             self._next_hook = RemovableHandle.next_id
         return True
 
+    def change(self) -> str:
+        """Names something that has changed."""
+        return next((str(place.key) for place in self._places.changed()), "a container, an array or a tensor")
+
     def _read_values(self) -> list[Any]:
-        values = gc.get_referents(*self._containers)  # what all of them hold, in a single call
-        values += map(dict.get, self._tables, self._names)
-        values.append(self._from_class(self._class))
+        values = gc.get_referents(*self._filled)  # what all of them hold, in a single call
+        for column in self._columns:
+            values += map(*column)
         return values
 
     def _count_hooks(self) -> list[int]:
-        return [len(table or ()) for table in (*self._hooks, *(x._backward_hooks for x in self._tensors))]
+        return [len(tensor._backward_hooks or ()) for tensor in self._tensors]
+
+
+def _may_equal_another(value: Any) -> bool:
+    """Whether == could take another object for it, such as an equal list whose edits are not watched."""
+    if isinstance(value, Tensor):
+        return value.numel() < 2
+    return type(value).__eq__ is not object.__eq__ and not isinstance(value, str | bool | None)
+
+
+def _contents(container: Any) -> list[Any]:
+    """The items of a container. Those of a dict are its keys and values in turn."""
+    if isinstance(container, dict):
+        return [part for item in container.items() for part in item]
+    return sorted(container, key=id) if isinstance(container, set) else list(container)
+
+
+def _are_identical(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+def _refill(container: Any, contents: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, list | deque):
+        container.extend(contents)
+    else:
+        container.update(
+            dict(zip(contents[::2], contents[1::2])) if isinstance(container, dict) else contents
+        )
+
+
+def _put_back(place: _Place) -> None:
+    is_item = place.read is dict.get
+    if place.first is MISSING:
+        (operator.delitem if is_item else delattr)(place.holder, place.key)
+    else:
+        (operator.setitem if is_item else setattr)(place.holder, place.key, place.first)

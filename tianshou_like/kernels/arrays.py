@@ -7,24 +7,6 @@ from tianshou_like.core.spaces import Array
 
 
 @kernel
-def standardize(x: Array, table: Array, out: Array) -> None:
-    """out = clip((x - mean) * scale, -limit, limit), where `table` holds those three for each column."""
-    for i in range(len(x)):
-        for j in range(x.shape[1]):
-            value, limit = (x[i, j] - table[0, j]) * table[1, j], table[2, j]
-            out[i, j] = limit if value > limit else -limit if value < -limit else value
-
-
-@kernel
-def rescale(unit: Array, table: Array, out: Array) -> None:
-    """out = clip(centre + radius * unit, low, high), where `table` holds those four for each column."""
-    for i in range(len(unit)):
-        for j in range(unit.shape[1]):
-            value, low, high = table[0, j] + table[1, j] * unit[i, j], table[2, j], table[3, j]
-            out[i, j] = high if value > high else low if value < low else value
-
-
-@kernel
 def count_from_zero(values: Array, starts: Array, counts: Array) -> int:
     """Subtract each column's start in place. Returns the flat index of a value out of range, or -1."""
     for i in range(len(values)):

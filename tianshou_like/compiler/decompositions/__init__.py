@@ -1,7 +1,7 @@
 """The ATen operations that are written in terms of simpler ones, by name.
 
 Each function gets all of the operation's arguments in order. One that returns NotImplemented leaves the
-operation to `lowering`. The recorder gives each result the dtype and the strides that torch's own has.
+operation to `rules`. `lowering` gives each result the dtype and the strides that torch's own has.
 """
 
 import inspect

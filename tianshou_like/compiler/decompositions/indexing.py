@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tianshou_like.core.recording import Unsupported
+from tianshou_like.compiler.arguments import Unsupported
 
 
 def _backward_of(view: Any) -> Callable[..., Tensor]:

@@ -136,7 +136,6 @@ POINTWISE: dict[str, Callable[..., Any]] = {
     "logit_backward": _logit_backward,
     "xlogy": lambda a, b: torch.where((a == 0) & (b == b), 0, a * _tensor(b, a).log()),
     "logaddexp": lambda a, b: torch.stack(torch.broadcast_tensors(a, b)).logsumexp(0),
-    "_efficientzerotensor": lambda shape, dtype, *_: torch.zeros(shape, dtype=dtype),
     "clamp": _clamp,
     "hardtanh": _clamp,
     "nan_to_num": _nan_to_num,
