@@ -10,17 +10,16 @@ from gymnasium.spaces import Box, Discrete
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from tianshou_like.compiler import compiled
 from tianshou_like.core.acting import Action
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.settings import setting
 from tianshou_like.core.spaces import Array, Tree
-from tianshou_like.learning.actions import MAX_WIDTH, BoxActions, box_distribution
+from tianshou_like.learning.actions import MAX_WIDTH, box_distribution
 from tianshou_like.learning.critics import Critics, temperature
-from tianshou_like.learning.exploration import gaussian_noise, noise_columns, noisy_action
+from tianshou_like.learning.exploration import noise_columns, noisy_action
 from tianshou_like.learning.losses import squared_td_loss, temperature_loss
-from tianshou_like.learning.policy import Policy, network_inputs
+from tianshou_like.learning.policy import Policy
 from tianshou_like.learning.settings import CommonSettings, TrainingDefaults
 from tianshou_like.learning.subclassing import greedy_actions
 from tianshou_like.nets.distributions import mean_and_log_std, squashed_gaussian
@@ -40,13 +39,12 @@ class ContinuousPolicy(Policy):
 
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
-        if not (isinstance(action_space, Box) and BoxActions(action_space).is_bounded):
+        if not (isinstance(action_space, Box) and self.actions.is_bounded):
             advice = "use DQN, PPO or A2C" if isinstance(action_space, Discrete) else "use PPO or A2C"
             if isinstance(action_space, Box):
                 advice = f"give it bounds less than {MAX_WIDTH:g} apart, or {advice}"
             name = type(self).__name__.removesuffix("Policy")
             raise UsageError(f"{name} needs a bounded Box action space, not {action_space}; {advice}")
-        self.actions = BoxActions(action_space)
 
     def add_critics(self, critics: int | dict[str, Any], **options: Any) -> Critics:
         """Build the critics that `q_values` asks. The arguments are those of `Critics`."""
@@ -63,7 +61,7 @@ class ContinuousPolicy(Policy):
 
     def predict_q(self, obs: Tree, act: Array | None = None) -> Array:
         """The lowest critic's Q(s, a) for raw observations and the env's actions. Quantiles are averaged."""
-        return lowest_q(self, self.actions, self.q_values, obs, act)
+        return lowest_q(self, self.q_values, obs, act)
 
     def predict_value(self, obs: Tree) -> Array:
         """`predict_q` of the greedy action."""
@@ -136,24 +134,9 @@ class SoftPolicy(ContinuousPolicy):
         """The present value of alpha."""
         return temperature(self.log_alpha, self.alpha)
 
-    def act(
-        self,
-        obs: Tree,
-        *,
-        state: dict[str, Array] | None = None,
-        mask: Array | None = None,
-        rng: np.random.Generator | None = None,
-    ) -> Action:
-        """The squashed mean; with `rng`, a sample."""
-        features = self.features(obs)
-        self.actions.check_mask(mask, len(features))
-        noise = gaussian_noise(rng, (len(features), self.actions.size))
-        return Action(self.actions.cast(self._sample(network_inputs(self, features), noise)))
-
-    @compiled(numpy=True, per_row=True)
-    def _sample(self, obs: Tree, noise: Tensor) -> Tensor:
-        with acting(self.actor):
-            return self.actions.decode(self.sample_actions(obs, noise)[0])
+    def explore(self, obs: Tree, noise: Tensor) -> Tensor:
+        """A sample of the squashed Gaussian."""
+        return self.sample_actions(obs, noise)[0]
 
     def greedy(self, obs: Tree) -> Tensor:
         """The squashed mean."""
@@ -186,13 +169,11 @@ def learning_rates(policy: Any) -> tuple[float, float]:
     return policy.now(policy.lr), policy.now(policy.lr if policy.critic_lr is None else policy.critic_lr)
 
 
-def lowest_q(
-    policy: Policy, actions: BoxActions, q_values: Callable[..., Tensor], obs: Tree, act: Array | None
-) -> Array:
+def lowest_q(policy: Policy, q_values: Callable[..., Tensor], obs: Tree, act: Array | None) -> Array:
     """`predict_q` on a Box, where `q_values` gives each critic's values or quantiles."""
     if act is None:
         raise UsageError("predict_q needs act, as a Box has no list of actions")
-    features = policy.features(obs)
+    actions, features = policy.actions, policy.features(obs)
     if np.size(act) != len(features) * actions.size or np.shape(act)[:1] != (len(features),):
         raise UsageError(
             f"act needs one action for each of {len(features)} rows, got the shape {np.shape(act)}"

@@ -19,7 +19,6 @@ from tianshou_like.core.settings import setting
 from tianshou_like.core.spaces import Array, Tree, tree_leaves
 from tianshou_like.learning.actions import (
     BoxActions,
-    action_codec,
     box_distribution,
     choice_distribution,
     legal_actions,
@@ -173,7 +172,6 @@ class OnPolicy(Policy):
         super().__init__(observation_space, action_space, **settings)
         self._apply_setting("seq_len", self.seq_len)
         self.return_moments = ReturnMoments()
-        self.actions = action_codec(action_space)
         self.extra_columns = {"sample": Column((self.actions.size,)), "log_prob": Column()}
         if isinstance(self.actions, BoxActions):
             self.log_std = nn.Parameter(torch.full((self.actions.size,), self.initial_log_std))
@@ -257,7 +255,7 @@ class OnPolicy(Policy):
     @compiled(numpy=True, per_row=True)
     def _choose(self, obs: Tree, memory: Memory | None, mask: Tensor | None, noise: Tensor | None) -> Any:
         """The actions, the next state, and with `noise` to sample by, the extras that learning needs."""
-        with acting(self), acting(self.actor):
+        with acting(self):
             for_actor, for_critic, state = (obs, obs, None) if self.body is None else self.body(obs, memory)
             out = self.actor(for_actor).reshape(-1, self.actions.n_output)
             if noise is None:

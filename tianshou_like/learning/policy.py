@@ -1,5 +1,6 @@
 """The class that every algorithm subclasses."""
 
+import functools
 import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -29,6 +30,7 @@ from tianshou_like.core.settings import (
 from tianshou_like.core.spaces import Array, Tree
 from tianshou_like.data import Batch
 from tianshou_like.learning import files
+from tianshou_like.learning.actions import BoxActions, action_codec
 from tianshou_like.learning.agent import Agent
 from tianshou_like.learning.networks import FromFile, NetworkBuilder, attach, check_optimized, parameters_of
 from tianshou_like.learning.observations import MAX_FRAMES, Features, FrameStack, ObservationCodec
@@ -72,8 +74,8 @@ class Update(NamedTuple):
 class Policy(nn.Module):
     """An algorithm: `act` turns observations into actions, and `update` learns from a batch.
 
-    A subclass declares its settings, builds its networks and optimisers in `__init__`, and implements those
-    two methods. With `greedy` as well, it can be exported.
+    A subclass declares its settings, builds its networks and optimisers in `__init__`, and implements
+    `update`. To act, it implements `greedy`, `draw_noise` and `explore`, or else `act` itself.
 
     Args:
         observation_space: The observation space of one env.
@@ -244,21 +246,44 @@ class Policy(nn.Module):
             mask: Which actions are legal, with a column for each value of each choice; or None.
             rng: The generator to explore with; None for the greedy action.
         """
-        raise NotImplementedError(f"{type(self).__name__} must implement act")
+        features = self.features(obs)
+        mask = self.actions.check_mask(mask, len(features))
+        noise = None if rng is None else self.draw_noise(rng, len(features))
+        return Action(self.actions.cast(self._decide(network_inputs(self, features), mask, noise)))
+
+    @compiled(numpy=True, per_row=True)
+    def _decide(self, obs: Tree, mask: Tensor | None, noise: Tensor | None) -> Tensor:
+        with acting(self):
+            return self.actions.decode(self.greedy(obs) if noise is None else self.explore(obs, noise), mask)
 
     def update(self, batch: Batch) -> Update:
         """Learn from `batch`: the latest rollout if `on_policy`, and otherwise a sample of the buffer."""
         raise NotImplementedError(f"{type(self).__name__} must implement update")
 
     def greedy(self, obs: Tree) -> Tensor:
-        """What `act` does without `rng`, in torch alone, for ONNX. Define it wherever you define `act`.
+        """What `act` does without `rng`, in torch alone. ONNX export needs it beside any `act` of your own.
 
         It takes the networks' inputs. For a Box it returns the action in [-1, 1], and otherwise a score for
         each value of each choice, of which the highest legal one is taken.
         """
         raise NotImplementedError(f"{type(self).__name__} must implement greedy")
 
+    def draw_noise(self, rng: np.random.Generator, rows: int) -> Array:
+        """Rows of float32 noise for `explore`: standard normal for a Box, and otherwise Gumbel."""
+        shape = (rows, self.actions.n_output)
+        is_box = isinstance(self.actions, BoxActions)
+        return rng.standard_normal(shape, np.float32) if is_box else rng.gumbel(size=shape).astype(np.float32)
+
+    def explore(self, obs: Tree, noise: Tensor) -> Tensor:
+        """As `greedy`, but while exploring. Gumbel noise on logits gives a sample of their softmax."""
+        return self.greedy(obs) + noise
+
     # Building
+
+    @functools.cached_property
+    def actions(self) -> Any:
+        """The `BoxActions` or `Choices` that convert between the networks' actions and the env's."""
+        return action_codec(self.action_space)
 
     def network(
         self,

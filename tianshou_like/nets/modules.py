@@ -103,7 +103,7 @@ def make_orthogonal(weight: torch.Tensor, gain: float = 1.0) -> None:
 
 def acting(module: nn.Module) -> torch.no_grad:
     """A context without gradients. It also undoes a `train()` that the user called on the policy."""
-    if module.training:
+    if module.training or any(child.training for child in module.children()):
         module.eval()
     return torch.no_grad()
 

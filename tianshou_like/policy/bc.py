@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from tianshou_like import learning
-from tianshou_like.core.acting import Action
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.spaces import Array, Tree
@@ -24,7 +23,7 @@ from tianshou_like.learning import (
     compiled,
     setting,
 )
-from tianshou_like.nets import acting, categorical, training_mode
+from tianshou_like.nets import categorical, training_mode
 
 
 class BCPolicy(Policy):
@@ -51,35 +50,15 @@ class BCPolicy(Policy):
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
         learning.refuse_unused(self, ["gamma", "reward_clip"], "BC ignores rewards (IQL and CQL use them)")
-        self.actions = learning.action_codec(action_space)
         if isinstance(self.actions, Choices):
             learning.refuse_unused(self, ["noise_std"], "BC explores discrete actions by sampling them")
         self.actor = self.network("actor", self.given_networks["actor"], self.actions.n_output)
         self.add_optimizer("actor", "actor")
 
-    def act(
-        self,
-        obs: Tree,
-        *,
-        state: dict[str, Array] | None = None,
-        mask: Array | None = None,
-        rng: np.random.Generator | None = None,
-    ) -> Action:
-        """The actor's action, or its likeliest legal one; with `rng`, plus noise, or a sample."""
-        features = self.features(obs)
-        mask = self.actions.check_mask(mask, len(features))
-        shape, noise = (len(features), self.actions.n_output), None
-        if rng is not None and isinstance(self.actions, BoxActions):
-            noise = self.now(self.noise_std) * learning.gaussian_noise(rng, shape)
-        elif rng is not None:  # the largest logit after Gumbel noise is a sample of the softmax
-            noise = rng.gumbel(size=shape).astype(np.float32)
-        return Action(self.actions.cast(self._choose(learning.network_inputs(self, features), mask, noise)))
-
-    @compiled(numpy=True, per_row=True)
-    def _choose(self, obs: Tree, mask: Tensor | None, noise: Tensor | None) -> Tensor:
-        with acting(self.actor):
-            out = self.greedy(obs)
-        return self.actions.decode(out if noise is None else out + noise, mask)
+    def explore(self, obs: Tree, noise: Tensor) -> Tensor:
+        """The action plus noise for a Box, and otherwise a sample of the softmax."""
+        scale = self.now(self.noise_std) if isinstance(self.actions, BoxActions) else 1.0
+        return self.greedy(obs) + scale * noise
 
     def greedy(self, obs: Tree) -> Tensor:
         """The action for a Box, through tanh if that is bounded; and otherwise the logits."""

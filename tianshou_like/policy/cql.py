@@ -29,7 +29,7 @@ from tianshou_like.learning import (
     compiled,
     setting,
 )
-from tianshou_like.nets import acting, frozen_copy, mean_and_log_std, squashed_gaussian, training_mode
+from tianshou_like.nets import frozen_copy, mean_and_log_std, squashed_gaussian, training_mode
 
 BOX_ONLY = ("actor", "critic1", "critic2", "critic_lr", "n_action_samples", "alpha", "target_entropy")
 DISCRETE_ONLY = ("q_net", "epsilon")
@@ -84,7 +84,7 @@ class CQLPolicy(Policy):
 
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
-        is_box = isinstance(action_space, Box) and BoxActions(action_space).is_bounded
+        is_box = isinstance(action_space, Box) and self.actions.is_bounded
         if not (is_box or isinstance(action_space, Discrete)):
             raise UsageError(
                 f"CQL needs a bounded Box or a Discrete action space, not {action_space}; use BC"
@@ -94,7 +94,6 @@ class CQLPolicy(Policy):
         )
         if self.conservative_weight is None:
             self.conservative_weight = 5.0 if is_box else 1.0
-        self.actions = learning.action_codec(action_space)
         size = self.actions.size
         if isinstance(self.actions, Choices):
             self.q_net = self.network("q_net", self.given_networks["q_net"], self.actions.n_output)
@@ -119,16 +118,16 @@ class CQLPolicy(Policy):
         rng: np.random.Generator | None = None,
     ) -> Action:
         """The squashed mean, or the best legal action; with `rng`, a sample, or an epsilon-greedy one."""
-        features = self.features(obs)
-        mask = self.actions.check_mask(mask, len(features))
-        inputs = learning.network_inputs(self, features)
         if isinstance(self.actions, BoxActions):
-            noise = learning.gaussian_noise(rng, (len(features), self.actions.size))
-            return Action(self.actions.cast(self._sample(inputs, noise)))
-        index = self._best(inputs, mask)
+            return super().act(obs, mask=mask, rng=rng)
+        index = super().act(obs, mask=mask).act - self.actions.starts
         if rng is not None:
             learning.epsilon_greedy(index, self.actions.n_output, mask, self.now(self.epsilon), rng)
         return Action(self.actions.to_env(index))
+
+    def explore(self, obs: Tree, noise: Tensor) -> Tensor:
+        """For a Box, a sample of the squashed Gaussian."""
+        return self.sample_actions(obs, noise[None])[0][0]
 
     def greedy(self, obs: Tree) -> Tensor:
         """The squashed mean for a Box, and otherwise Q(s, .)."""
@@ -157,11 +156,6 @@ class CQLPolicy(Policy):
 
     # Discrete actions
 
-    @compiled(numpy=True, per_row=True)
-    def _best(self, obs: Tree, mask: Tensor | None) -> Tensor:
-        with acting(self.q_net):
-            return learning.best_legal(self.q_net(obs), mask)[:, 0]
-
     @compiled(numpy=True)
     def learn_discrete(
         self, replay: Replay, mask: Tensor | None, mask_next: Tensor | None, lr: float, tau: float
@@ -188,11 +182,6 @@ class CQLPolicy(Policy):
         mean, log_std = mean_and_log_std(self.actor(obs).repeat(len(noise), 1))
         act, log_prob = squashed_gaussian(mean, log_std, noise.flatten(0, 1))
         return act.reshape(noise.shape), log_prob.reshape(len(noise), -1)
-
-    @compiled(numpy=True, per_row=True)
-    def _sample(self, obs: Tree, noise: Tensor) -> Tensor:
-        with acting(self.actor):
-            return self.actions.decode(self.sample_actions(obs, noise[None])[0][0])
 
     @compiled(numpy=True)
     def learn_box(
@@ -248,7 +237,7 @@ class CQLPolicy(Policy):
     def predict_q(self, obs: Tree, act: Array | None = None) -> Array:
         """Q(s, a), by the lower critic on a Box; for Discrete actions without `act`, every action's."""
         if isinstance(self.actions, BoxActions):
-            return learning.lowest_q(self, self.actions, self.critics, obs, act)
+            return learning.lowest_q(self, self.critics, obs, act)
         return learning.q_of_actions(
             self.actions, torch.from_numpy(self.infer("q_net", self.features(obs))), act
         )

@@ -4,14 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from tianshou_like import learning
-from tianshou_like.core.acting import Action
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.spaces import Array, Tree
 from tianshou_like.data import Batch
@@ -69,28 +67,6 @@ class DiscreteSACPolicy(Policy):
     def temperature(self) -> Tensor:
         """The present value of alpha."""
         return learning.temperature(self.log_alpha, self.alpha)
-
-    def act(
-        self,
-        obs: Tree,
-        *,
-        state: dict[str, Array] | None = None,
-        mask: Array | None = None,
-        rng: np.random.Generator | None = None,
-    ) -> Action:
-        """The likeliest legal action; with `rng`, a sample."""
-        features = self.features(obs)
-        mask = self.choices.check_mask(mask, len(features))
-        gumbel = None if rng is None else rng.gumbel(size=(len(features), self.n_action)).astype(np.float32)
-        index = self._best(learning.network_inputs(self, features), mask, gumbel)
-        return Action(self.choices.to_env(index))
-
-    @compiled(numpy=True, per_row=True)
-    def _best(self, obs: Tree, mask: Tensor | None, gumbel: Tensor | None) -> Tensor:
-        with acting(self.actor):
-            logits = self.greedy(obs)
-        # The highest sum of a logit and Gumbel noise is a sample of the softmax.
-        return learning.best_legal(logits if gumbel is None else logits + gumbel, mask)[:, 0]
 
     def greedy(self, obs: Tree) -> Tensor:
         """The actor's logits."""

@@ -2,19 +2,17 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from tianshou_like import learning
-from tianshou_like.core.acting import Action
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.spaces import Array, Tree
 from tianshou_like.data import Batch
 from tianshou_like.learning import CommonSettings, ContinuousPolicy, Replay, Update, compiled, setting
-from tianshou_like.nets import acting, gaussian, training_mode
+from tianshou_like.nets import gaussian, training_mode
 
 LOG_STD_RANGE = (-5.0, 2.0)
 
@@ -56,24 +54,9 @@ class IQLPolicy(ContinuousPolicy):
         self.add_optimizer("value", "value_net")
         self.add_critics({name: self.given_networks[name] for name in ("critic1", "critic2")})
 
-    def act(
-        self,
-        obs: Tree,
-        *,
-        state: dict[str, Array] | None = None,
-        mask: Array | None = None,
-        rng: np.random.Generator | None = None,
-    ) -> Action:
-        """The mean; with `rng`, a sample, clipped to the bounds."""
-        features = self.features(obs)
-        self.actions.check_mask(mask, len(features))
-        noise = learning.gaussian_noise(rng, (len(features), self.actions.size))
-        return Action(self.actions.cast(self._sample(learning.network_inputs(self, features), noise)))
-
-    @compiled(numpy=True, per_row=True)
-    def _sample(self, obs: Tree, noise: Tensor) -> Tensor:
-        with acting(self.actor):
-            return self.actions.decode(self.greedy(obs) + self.log_std.clamp(*LOG_STD_RANGE).exp() * noise)
+    def explore(self, obs: Tree, noise: Tensor) -> Tensor:
+        """A sample of the Gaussian, which acting clips to the bounds."""
+        return self.greedy(obs) + self.log_std.clamp(*LOG_STD_RANGE).exp() * noise
 
     def greedy(self, obs: Tree) -> Tensor:
         """The Gaussian's mean. Only this is squashed, so an action on a bound has a finite likelihood."""

@@ -3,14 +3,12 @@
 import math
 from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import Space
 from torch import Tensor
 from torch.nn import functional
 
 from tianshou_like import learning
-from tianshou_like.core.acting import Action
 from tianshou_like.core.hdf5 import State
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.spaces import Array, Tree
@@ -26,7 +24,7 @@ from tianshou_like.learning import (
     compiled,
     setting,
 )
-from tianshou_like.nets import ACTIVATIONS, Embeddings, WithEmbeddings, acting, frozen_copy, training_mode
+from tianshou_like.nets import ACTIVATIONS, Embeddings, WithEmbeddings, frozen_copy, training_mode
 
 
 class TD7Policy(ContinuousPolicy, ReplayHooks):
@@ -96,30 +94,9 @@ class TD7Policy(ContinuousPolicy, ReplayHooks):
         stem = self.network(f"{name} stem", None, width, hidden_sizes=(), extra_inputs=self.actions.size)
         return WithEmbeddings(stem, learning.build_mlp(self, name, 3 * width, 1))
 
-    def act(
-        self,
-        obs: Tree,
-        *,
-        state: dict[str, Array] | None = None,
-        mask: Array | None = None,
-        rng: np.random.Generator | None = None,
-    ) -> Action:
-        """The checkpoint's action; with `rng`, the present actor's plus noise."""
-        features = self.features(obs)
-        self.actions.check_mask(mask, len(features))
-        noise = None
-        if rng is not None:
-            noise = self.now(self.noise_std) * learning.gaussian_noise(
-                rng, (len(features), self.actions.size)
-            )
-        return Action(self.actions.cast(self._choose(learning.network_inputs(self, features), noise)))
-
-    @compiled(numpy=True, per_row=True)
-    def _choose(self, obs: Tree, noise: Tensor | None) -> Tensor:
-        with acting(self):
-            if noise is None:
-                return self.actions.decode(self.greedy(obs))
-            return self.actions.decode(self.actor(obs, self.fixed_embeddings.state(obs)).tanh() + noise)
+    def explore(self, obs: Tree, noise: Tensor) -> Tensor:
+        """The present actor's action, and not the checkpoint's, plus noise."""
+        return self.actor(obs, self.fixed_embeddings.state(obs)).tanh() + self.now(self.noise_std) * noise
 
     def greedy(self, obs: Tree) -> Tensor:
         """The checkpoint's action."""
