@@ -17,6 +17,7 @@ from tianshou_like.core.spaces import Array
 from tianshou_like.data import Batch, CachedReplayBuffer
 from tianshou_like.envs.board import LIFE_LOST
 from tianshou_like.envs.episodes import ENV, LENGTH, RETURN, board_columns, check_log_info
+from tianshou_like.envs.local import LocalPool
 from tianshou_like.envs.pool import EnvPool
 from tianshou_like.envs.snapshot import restore, snapshot
 from tianshou_like.envs.team_pool import TeamPool, teams_of
@@ -98,6 +99,7 @@ class Collector:
         sends_ahead = bool(envs.workers) and not (self._waits_for_all or policy.on_policy)
         self._sends_only_the_count = envs.can_step_subset and not sends_ahead
         self._rng = generator(seed, "collector")
+        self._advance = self._stepper.advance if self._stepper.state else envs.advance  # spares a call
         self._cursor = 0
         self._used = False
         self._token = object()  # stands for this collector where a reference would keep it alive
@@ -233,6 +235,13 @@ class Collector:
 
     def _collect_steps(self, remaining: int, random: bool) -> None:
         envs = self.envs
+        if (
+            type(envs) is LocalPool
+        ):  # its envs are always ready and answer at once, so whole rounds are simple
+            n_round, remaining = divmod(remaining, len(envs.ids))
+            for _ in range(n_round):
+                self._stepper.act(envs.ids, self._rng, random)
+                self._store(envs.ids)
         while remaining:
             if not envs.stepped:
                 ids = envs.ready()
@@ -241,10 +250,8 @@ class Collector:
                     ids = self._next_in_turn(ids, room) if room > 0 else []
                 self._stepper.act(ids, self._rng, random)
                 self._wait()
-            ids = envs.stepped
-            if len(ids) > remaining:  # the rest stay on the board for the next call
-                ids = ids[:remaining]
-            if ids:  # none, if the envs were only being reset
+            # Steps beyond the count stay on the board for the next call.
+            if ids := envs.stepped[:remaining]:  # none, if the envs were only being reset
                 remaining -= len(ids)
                 self._store(ids)
 
@@ -292,12 +299,12 @@ class Collector:
         """Add the steps of `ids` to the buffer, and move their envs on."""
         env_steps, n_episode = self.env_steps, self.n_episode
         try:
-            if len(ids) == len(self.envs.ids):
+            if ids is self.envs.ids or len(ids) == self.envs.num_envs:
                 self.buffer.add(self._rows)
             else:
                 self.buffer.add(Batch(**take(vars(self._rows), np.array(ids, np.intp))))
             self.env_steps += len(ids)
-            ended = self._stepper.advance(ids)
+            ended = self._advance(ids)
             if ended is not None:
                 self._ended.append(ended)
                 self.n_episode += len(ended)

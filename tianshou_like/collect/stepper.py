@@ -77,7 +77,7 @@ class Stepper:
             envs.send(ids)
             return
         board = envs.board
-        rows = None if len(ids) == len(envs.ids) else np.array(ids, np.intp)
+        rows = None if ids is envs.ids or len(ids) == envs.num_envs else np.array(ids, np.intp)
         mask = self._mask(ids, rows) if envs.masked else None
         if random:
             assert rng is not None

@@ -371,7 +371,7 @@ class EnvPool(ABC):
         Returns the `totals` of the episodes that ended, a row for each, or None if none did.
         """
         board = self.board
-        if len(ids) == len(self.ids):
+        if ids is self.ids or len(ids) == self.num_envs:
             rows = self._all_rows
             board.now_bytes[:] = board.next_bytes
             self.stepped = []

@@ -1,4 +1,4 @@
-"""An ordinary slip gets an error of ours, which names it."""
+"""A common mistake in an env gets an error that names it."""
 
 import gymnasium as gym
 import pytest
@@ -54,7 +54,7 @@ class OldWrapper(gym.Wrapper):
         (Counter, {"max_episode_steps": -2}, "max_episode_steps must be"),
     ],
 )
-def test_a_slip_in_an_env_is_named(env, options, message):
+def test_a_mistake_in_an_env_is_named(env, options, message):
     with pytest.raises(UsageError, match=message) as caught, make_envs(env, **options) as envs:
         build(envs).collect(n_step=1)
     assert "\n" not in str(caught.value)
@@ -66,7 +66,7 @@ def test_a_slip_in_an_env_is_named(env, options, message):
         (OldStep, {"max_episode_steps": 9}, "got 4.*step must return"),
         (OldStep, {"max_episode_steps": 9, "workers": 1}, "got 4.*step must return"),
         (SyncVectorEnv([OldStep]), {}, "got 4.*step must return"),
-        (Counter, {"wrappers": [OldWrapper]}, "test_slips.py.*expected 4.*step must return"),
+        (Counter, {"wrappers": [OldWrapper]}, "test_faults.py.*expected 4.*step must return"),
         (OldReset, {"wrappers": [gym.wrappers.FlattenObservation]}, r"must return \(observation, info\)"),
     ],
 )
