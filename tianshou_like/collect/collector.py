@@ -99,7 +99,6 @@ class Collector:
         sends_ahead = bool(envs.workers) and not (self._waits_for_all or policy.on_policy)
         self._sends_only_the_count = envs.can_step_subset and not sends_ahead
         self._rng = generator(seed, "collector")
-        self._advance = self._stepper.advance if self._stepper.state else envs.advance  # spares a call
         self._cursor = 0
         self._used = False
         self._token = object()  # stands for this collector where a reference would keep it alive
@@ -304,7 +303,7 @@ class Collector:
             else:
                 self.buffer.add(Batch(**take(vars(self._rows), np.array(ids, np.intp))))
             self.env_steps += len(ids)
-            ended = self._advance(ids)
+            ended = self._stepper.advance(ids)
             if ended is not None:
                 self._ended.append(ended)
                 self.n_episode += len(ended)
