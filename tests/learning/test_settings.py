@@ -234,6 +234,16 @@ def test_load_refuses_settings_under_which_the_weights_act_otherwise(cls, other,
     assert make(cls, lr=0.5).load(path).lr == 0.5
 
 
+def test_a_file_that_is_older_than_a_setting_gets_its_former_value(path):
+    class Newer(tl.DQNPolicy):
+        sharp: bool = tl.setting(True, "Came later.", formerly=False, must_match=True)
+
+    make("dqn").save(path)
+    assert tl.load_policy(path, cls=Newer).sharp is False
+    with pytest.raises(tl.UsageError, match="has sharp=False"):
+        make(Newer).load(path)
+
+
 def test_load_policy_takes_other_settings(path):
     policy = learn(make("ppo", gamma=0.5))
     policy.save(path)

@@ -58,6 +58,7 @@ class Setting:
     must_match: bool = False
     affects: Affects = "learning"
     withdrawn: bool = False
+    formerly: Any = ...
 
     name: str = ""
     kinds: tuple[Any, ...] = ()  # the members of its annotation
@@ -151,7 +152,8 @@ def setting(default: Any, meaning: str | None = None, **options: Any) -> Any:
             with `advice` on what to do instead. `must_match=True` says that it changes how given weights
             act, so that `load` refuses a file with another value. `affects` is "measuring" or "running" for
             a setting that does not change what is learned. `withdrawn=True` removes an inherited setting
-            that the class has no use for, so that it is refused and not ignored.
+            that the class has no use for, so that it is refused and not ignored. `formerly` is the value
+            under which files and runs that are older than the setting act as they did.
     """
     given: dict[str, Any] = {"default": default, **options}
     if meaning is not None:
@@ -189,6 +191,13 @@ def names_affecting(cls: type, *affects: Affects) -> frozenset[str]:
 def adjustable(cls: type) -> frozenset[str]:
     """The settings of `cls` that may be assigned a new value."""
     return frozenset(name for name, one in declared(cls).items() if not one.fixed)
+
+
+def with_former_values(cls: type, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The `stored` settings of a `cls`, and the `formerly` of each that is newer than they are."""
+    return {name: one.formerly for name, one in declared(cls).items() if one.formerly is not ...} | dict(
+        stored
+    )
 
 
 def differences(

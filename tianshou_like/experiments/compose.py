@@ -33,6 +33,7 @@ from tianshou_like.experiments.settings import (
     policy_defaults,
     unit_of,
 )
+from tianshou_like.learning.files import construct
 from tianshou_like.learning.networks import FromFile
 from tianshou_like.learning.settings import keywords
 from tianshou_like.policy import Policy
@@ -127,12 +128,7 @@ def build_policy(
     recorded = {name: value for name, (_, value) in moved.items() if value != CUSTOM}
     if "seed" in keywords(cls):
         options["seed"] = seed
-    policy = cls.__new__(cls)
-    vars(policy)["_from_file"] = FromFile(recorded)
-    policy.__init__(envs.observation_space, envs.action_space, **options)  # type: ignore[misc]
-    for name, (_, value) in differences(policy.settings, recorded).items():  # the constructor assigned it
-        setattr(policy, name, value)
-    return policy
+    return construct(cls, (envs.observation_space, envs.action_space), options, FromFile(recorded))
 
 
 def is_one_kind(env: Any) -> bool:

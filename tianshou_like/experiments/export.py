@@ -13,11 +13,11 @@ import torch
 from gymnasium.spaces import Dict
 from torch import Tensor, nn
 
-import tianshou_like
 from tianshou_like.collect.stepper import random_actions
 from tianshou_like.core.errors import UsageError, check_flag, require
 from tianshou_like.core.files import PathLike, replacing
 from tianshou_like.core.spaces import Array, Leaf, assemble, leaves, space_to_json
+from tianshou_like.core.version import __version__
 from tianshou_like.envs.board import MASK
 from tianshou_like.learning import Policy
 from tianshou_like.learning.actions import BoxActions, Choices, action_codec
@@ -230,7 +230,7 @@ def _trace(graph: Graph, any_batch: bool) -> bytes:
             declared.append(
                 onnx.helper.make_tensor_value_info(name, kind, ["batch" if any_batch else 1, *shape])
             )
-    model.producer_name, model.producer_version = "tianshou_like", tianshou_like.__version__
+    model.producer_name, model.producer_version = "tianshou_like", __version__
     names = ("observation_space", "action_space")
     onnx.helper.set_model_props(
         model, {n: json.dumps(space_to_json(getattr(graph.policy, n))) for n in names}

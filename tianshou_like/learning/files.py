@@ -1,6 +1,8 @@
 """Policy files: the class's name, the spaces, the settings and the state, as plain data in HDF5."""
 
+import dataclasses
 import math
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -14,7 +16,16 @@ from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.core.files import PathLike, blaming, running_user_code
 from tianshou_like.core.hdf5 import State, read_state, write_state
 from tianshou_like.core.imports import is_path
-from tianshou_like.core.settings import CUSTOM, as_data, declared, differences, is_data, is_same, keywords
+from tianshou_like.core.settings import (
+    CUSTOM,
+    as_data,
+    declared,
+    differences,
+    is_data,
+    is_same,
+    keywords,
+    with_former_values,
+)
 from tianshou_like.core.spaces import assemble, space_from_json, space_to_json
 from tianshou_like.learning.networks import FromFile
 from tianshou_like.learning.settings import check_device
@@ -103,10 +114,9 @@ def read(path: PathLike) -> State:
 def rebuild(saved: State, cls: Any, given: dict[str, Any], device: Any, backend: str) -> AnyPolicy:
     """The policy in a result of `describe`, of the class `cls`. The settings `given` override the saved ones.
 
-    It repeats the constructor's call, with the saved settings in place of the class's defaults, and then any
-    later assignments. Nothing that the file names is imported.
+    Nothing that the file names is imported.
     """
-    settings = saved["settings"]
+    settings = saved["settings"] if cls is None else with_former_values(cls, saved["settings"])
     code = saved.get("code", [name for name, value in settings.items() if value == CUSTOM])
     missing = sorted(name for name in code if name not in given)
     if cls is None or missing:
@@ -116,24 +126,35 @@ def rebuild(saved: State, cls: Any, given: dict[str, Any], device: Any, backend:
         name: value for name, value in settings.items() if name not in given | placing and value != CUSTOM
     }
     arguments = {name: placing.get(name, value) for name, value in _stored_arguments(saved, cls).items()}
-    defaults = {name: as_data(one.default) for name, one in declared(cls).items()}
-    changed = {name: kept[name] for name in differences(defaults, kept)}
     weights, is_built_in = saved["state"]["weights"], is_registered(cls) and not given
     limits = (sum(array.size for array in weights.values()), len(weights)) if is_built_in else ()
     untrusted = [*kept.values(), *(value for name, value in arguments.items() if name not in given)]
     spaces = space_from_json(saved["observation_space"]), space_from_json(saved["action_space"])
-
-    policy = cls.__new__(cls)
-    vars(policy)["_from_file"] = FromFile(changed, untrusted, *limits)
+    from_file = FromFile(kept, untrusted, *limits)
     with nullcontext() if is_built_in else running_user_code():
-        policy.__init__(*spaces, **arguments | given)
+        # The first release saved no assignments.
+        policy = construct(cls, spaces, arguments | given, from_file, assign="keywords" in saved)
     policy.to(placing["device"])
     if backend != "auto":
         policy.backend = backend
-    if "keywords" in saved:  # the first release saved no assignments
-        for name, (_, value) in differences(policy.settings, kept).items():
-            setattr(policy, name, value)
     restore(policy, saved)
+    return policy
+
+
+def construct(
+    cls: Any, spaces: Sequence[Any], arguments: Mapping[str, Any], from_file: FromFile, *, assign: bool = True
+) -> AnyPolicy:
+    """Repeat a constructor's call, with stored settings in place of the class's defaults.
+
+    With `assign`, any stored value that the constructor then changed is assigned again.
+    """
+    defaults = {name: as_data(one.default) for name, one in declared(cls).items()}
+    changed = {name: value for name, (_, value) in differences(defaults, from_file.settings).items()}
+    policy = cls.__new__(cls)
+    vars(policy)["_from_file"] = dataclasses.replace(from_file, settings=changed)
+    policy.__init__(*spaces, **arguments)
+    for name, (_, value) in differences(policy.settings, from_file.settings).items() if assign else ():
+        setattr(policy, name, value)
     return policy
 
 
@@ -208,7 +229,7 @@ def _asking_for_code(class_name: str | None, missing: list[str]) -> UsageError:
 
 def _check_settings(policy: AnyPolicy, saved: dict[str, Any], *, own_keywords: bool) -> None:
     """Refuse a setting under which the same weights may act otherwise, as any undeclared keyword may."""
-    known = declared(type(policy))
+    known, saved = declared(type(policy)), with_former_values(type(policy), saved)
     for name, (was, value) in differences(saved, policy.settings, ignore=policy._builder.custom).items():
         matters = known[name].must_match if name in known else own_keywords
         if matters and CUSTOM not in (was, value):
