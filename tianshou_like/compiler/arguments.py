@@ -57,6 +57,9 @@ def flatten(items: Any, leaves: list[Any], key: list[Any]) -> None:
             key += item.shape, item.dtype
         elif kind in _COMMON_SELECTORS:
             key += kind, item
+        elif kind is Deferred:
+            key += kind, item[0], len(item[1])
+            flatten(item[1], leaves, key)
         elif isinstance(item, _SEQUENCES):
             key += kind, len(item)
             flatten(item, leaves, key)
@@ -89,7 +92,7 @@ def convert(node: Any, kinds: Any, function: Callable[[Any], Any]) -> Any:
         return function(node)
     if isinstance(node, _SEQUENCES):
         items = [convert(item, kinds, function) for item in node]
-        return getattr(node, "_make", type(node))(items)
+        return tuple(items) if type(node) is tuple else getattr(node, "_make", type(node))(items)
     if isinstance(node, dict):
         return {name: convert(item, kinds, function) for name, item in node.items()}
     return node
@@ -114,10 +117,10 @@ class Float(Tensor):
     Among themselves they are float64 and never change. One that meets a tensor takes its dtype and device.
     """
 
-    def __iadd__(self, other: Any) -> Any:
+    def __iadd__(self, other: Any) -> Any:  # type: ignore[misc]
         return NotImplemented  # so that Python computes `a += b` as `a = a + b`
 
-    __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = __ipow__ = __iadd__
+    __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = __ipow__ = __iadd__  # type: ignore[assignment]
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -181,7 +181,10 @@ class Executor:
         reason = _explain(method, failure)
         if isinstance(failure, Unsupported):
             self._allow_torch(reason)
-        result = method.in_torch(owner, *arguments)  # a mistake of the method's own is raised here
+        try:
+            result = method.in_torch(owner, *arguments)
+        except Exception as mistake:  # the method's own, so the failed recording is of no interest
+            raise mistake from mistake.__cause__
         self._allow_torch(reason)
         self._refusals[key] = reason
         return result

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -31,7 +32,7 @@ class Method:
         token = _INSIDE.set(True)
         try:
             with torch.set_grad_enabled(torch.is_grad_enabled() and not self.per_row):
-                args, kwargs = evaluate_deferred(owner, (args, kwargs))
+                args, kwargs = evaluate_deferred(owner, args), kwargs and evaluate_deferred(owner, kwargs)
                 return self.function(owner, *args, **kwargs)
         finally:
             _INSIDE.reset(token)
@@ -42,13 +43,13 @@ class Method:
         def as_tensor(leaf: Any) -> Tensor:
             return owner.tensor(leaf) if isinstance(leaf, np.ndarray) else as_float(float(leaf))
 
-        args, kwargs = convert((args, kwargs), (np.ndarray, float, np.floating), as_tensor)
-        if _INSIDE.get():
+        args, kwargs = (x and convert(x, (np.ndarray, float, np.floating), as_tensor) for x in (args, kwargs))
+        is_nested = _INSIDE.get()
+        with nullcontext() if is_nested or self.per_row else checking_divergence():
             result = self.run(owner, args, kwargs)
-        else:
-            with checking_divergence():
-                result = convert(self.run(owner, args, kwargs), Float, lambda x: x.as_subclass(Tensor))
-        return convert(result, Tensor, _to_numpy) if self.numpy else result
+        if self.numpy:
+            return convert(result, Tensor, _to_numpy)
+        return result if is_nested else convert(result, Float, lambda x: x.as_subclass(Tensor))
 
 
 def compiled(function: Any = None, *, numpy: bool = False, per_row: bool = False) -> Any:

@@ -30,21 +30,11 @@ from tianshou_like.compiler.hooks import without_functions
 from tianshou_like.compiler.watch import GLOBAL_HOOKS, HOOKS, MISSING, Places
 from tianshou_like.nets.step import RECORDING
 
-# What these compute is taken to depend on its arguments alone, but for the two lists below.
+# The code of these packages is trusted to depend only on its arguments, but for the two lists below.
 _TRUSTED = {
     *("torch", "numpy", "abc", "argparse", "bisect", "builtins", "cmath", "collections", "contextlib"),
-    *(
-        "contextvars",
-        "copy",
-        "dataclasses",
-        "enum",
-        "fractions",
-        "functools",
-        "heapq",
-        "inspect",
-        "itertools",
-    ),
-    *("math", "numbers", "operator", "re", "statistics", "string", "types", "typing"),
+    *("contextvars", "copy", "dataclasses", "enum", "fractions", "functools", "heapq", "inspect"),
+    *("itertools", "math", "numbers", "operator", "re", "statistics", "string", "types", "typing"),
 }
 _IMPURE_MODULES = ("numpy.random", "torch.jit", "torch.serialization")
 _IMPURE_NAMES = {
@@ -146,7 +136,7 @@ class Reads:
         if module.startswith(_NOT_THE_METHOD):
             self._is_paused = True
             return self._until_return
-        if _is_library(module):
+        if _is_library(module) or module.startswith("namedtuple_"):  # Python generates their constructors
             return None
         self._frames.append(frame)
         self.ran_user_code |= not module.startswith("tianshou_like.")

@@ -125,8 +125,11 @@ class Recorder:
         finally:
             self._is_muted = False
 
+    def _line(self) -> tuple[str, int] | None:
+        return self._reads.line() if self._reads else None
+
     def _remember(self, failure: Unsupported) -> Unsupported:
-        failure.line = failure.line or (self._reads and self._reads.line())
+        failure.line = failure.line or self._line()
         self._failure = failure
         return failure
 
@@ -156,7 +159,7 @@ class Recorder:
         args, kwargs = convert((args, kwargs), (Tensor, torch.Generator), self._name)
         found = run()
         results = list(map(self._new_name, tensors_in(found)))
-        self._tape.entries.append(Entry(function, args, kwargs, results, self._reads and self._reads.line()))
+        self._tape.entries.append(Entry(function, args, kwargs, results, self._line()))
         return found
 
     def _lift(self, tensor: Tensor) -> Tensor:

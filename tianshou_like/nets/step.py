@@ -24,7 +24,7 @@ class Step(NamedTuple):
     name: str
     kind: str
     options: tuple[float, ...]  # epsilon, the largest norm, two betas, and the weight decay
-    weights: list[Tensor]
+    weights: list[Any]
     grads: Sequence[Tensor]
     first_moments: list[Tensor]
     second_moments: list[Tensor]
@@ -97,7 +97,8 @@ def _rmsprop(step: Step, lr: Any, skipped: Tensor) -> None:
 @contextmanager
 def checking_divergence() -> Iterator[None]:
     """Raise after the block if one of its steps diverged. That step and all later ones move nothing."""
-    token = TAKEN.set(taken := [])
+    taken: list[tuple[str, Tensor, Tensor]] = []
+    token = TAKEN.set(taken)
     try:
         yield
     finally:
