@@ -15,7 +15,8 @@ from typing import Any
 import llvmlite
 import numba
 import numpy as np
-from numba.core import serialize
+from llvmlite import binding
+from numba.core import cgutils, serialize
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 from numba.core.registry import CPUDispatcher
@@ -50,6 +51,26 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 def kernel_without_gil(function: Callable[..., Any]) -> Callable[..., Any]:
     """A kernel that lets other threads run Python meanwhile. It must return None or a number."""
     return _Kernel(function, targetoptions=_OPTIONS | {"nogil": True})
+
+
+def define_symbol(symbol: str, dispatcher: Any, signature: Any) -> None:
+    """Compile a kernel and name it, so that numba need not copy it into each caller and compile it again.
+
+    No kernel that calls that name may run before this has.
+    """
+    dispatcher.compile(signature)
+    compiled = dispatcher.overloads[signature.args]
+    binding.add_symbol(symbol, compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
+
+
+def call_symbol(symbol: str, context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    """Generate the code of an intrinsic that calls `symbol`."""
+    prototype = context.call_conv.get_function_type(signature.return_type, signature.args)
+    function = cgutils.get_or_insert_function(builder.module, prototype, symbol)
+    _, result = context.call_conv.call_function(
+        builder, function, signature.return_type, signature.args, values
+    )
+    return result
 
 
 class _Kernel(CPUDispatcher):

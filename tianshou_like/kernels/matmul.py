@@ -12,9 +12,8 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from tianshou_like.core.jit import kernel
+from tianshou_like.core.jit import call_symbol, define_symbol, kernel
 from tianshou_like.core.spaces import Array
-from tianshou_like.kernels import linking
 from tianshou_like.kernels.simd import (
     LANES,
     SET_BITS,
@@ -50,7 +49,7 @@ def scratch_size(m: int, k: int, flip_a: bool) -> int:
 @functools.cache
 def link() -> None:
     """Make `matmul` callable. No kernel that uses it may run before this has."""
-    linking.define(_SYMBOL, multiply, _SIGNATURE)
+    define_symbol(_SYMBOL, multiply, _SIGNATURE)
 
 
 @intrinsic
@@ -67,7 +66,7 @@ def matmul(
     whole: Any,
 ) -> Any:
     """Call `multiply`."""
-    return _SIGNATURE, functools.partial(linking.call, _SYMBOL)
+    return _SIGNATURE, functools.partial(call_symbol, _SYMBOL)
 
 
 @kernel

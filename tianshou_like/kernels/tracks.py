@@ -16,9 +16,9 @@ from llvmlite import binding
 from numba import types
 from numba.extending import intrinsic
 
-from tianshou_like.core.jit import kernel, kernel_without_gil
+from tianshou_like.core.jit import call_symbol, define_symbol, kernel, kernel_without_gil
 from tianshou_like.core.spaces import Array
-from tianshou_like.kernels import linking, machine
+from tianshou_like.kernels import machine
 from tianshou_like.kernels.encoding import longs
 
 START, END, NEEDS = range(3)  # the columns of `tasks`
@@ -34,7 +34,7 @@ _yield_core = types.ExternalFunction(_YIELD, types.int32())
 @functools.cache
 def link() -> None:
     """Make `lead` and `assist` callable, once `matmul.link` has been called."""
-    linking.define(_RUN, machine.run, _RUN_SIGNATURE)
+    define_symbol(_RUN, machine.run, _RUN_SIGNATURE)
     if sys.platform == "win32":
         function = ctypes.windll.kernel32.SwitchToThread
     else:
@@ -45,7 +45,7 @@ def link() -> None:
 @intrinsic
 def _run(typing: Any, start: Any, end: Any) -> Any:
     """The very code that one thread runs. A second copy might sum in another order."""
-    return _RUN_SIGNATURE, functools.partial(linking.call, _RUN)
+    return _RUN_SIGNATURE, functools.partial(call_symbol, _RUN)
 
 
 @intrinsic
