@@ -157,3 +157,19 @@ def test_a_trainer_composed_by_hand_takes_the_changes_that_it_is_told_of(tmp_pat
     assert record_of(tmp_path)["changes"] == [{"env_step": 8, "from": {"lr": 0.5e-3}, "to": {"lr": 0.25e-3}}]
     with pytest.raises(tl.UsageError, match="hidden_sizes cannot change"):
         script(32, 0.25e-3, may_change=["hidden_sizes"])
+
+
+class Rescaled(tl.DQNPolicy):
+    scale: float = tl.setting(2.0, "Newer than the runs below.", fixed=True, formerly=1.0)
+
+
+def test_a_setting_that_is_newer_than_a_run_has_its_former_value(tmp_path):
+    tl.train(Rescaled, "CartPole-v1", total_steps=4, scale=1.0, eval_every=None, run_dir=tmp_path)
+    record = json.loads((tmp_path / "settings.json").read_text())
+    del record["settings"]["policy"]["scale"], record["train"]["settings"]["scale"]
+    record["train"]["chosen"].remove("scale")
+    (tmp_path / "settings.json").write_text(json.dumps(record))
+    assert tl.resume(tmp_path, total_steps=8).policy.scale == 1
+    assert tl.resume(tmp_path, total_steps=12, scale=1.0).policy.scale == 1
+    with pytest.raises(tl.UsageError, match="scale cannot change"):
+        tl.resume(tmp_path, total_steps=16, scale=2.0)

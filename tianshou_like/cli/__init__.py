@@ -1,6 +1,7 @@
 """The `tianshou-like` command: the table of its verbs. Parsing imports neither torch nor numba."""
 
 import argparse
+import functools
 import os
 import pkgutil
 import sys
@@ -68,13 +69,11 @@ def _argument(name: str, text: str, **options: Any) -> _Argument:
     return name, {"help": text, **options}
 
 
-def _value(flag: str, metavar: str, text: str, **options: Any) -> _Argument:
-    """A flag whose value is read as a number, a list or JSON."""
-    return _argument(flag, text, metavar=metavar, type=parse_value, **options)
-
-
 def _text(flag: str, metavar: str, text: str, **options: Any) -> _Argument:
     return _argument(flag, text, metavar=metavar, **options)
+
+
+_value = functools.partial(_text, type=parse_value)  # a flag that is read as a number, a list or JSON
 
 
 def _switch(flag: str, text: str, **options: Any) -> _Argument:

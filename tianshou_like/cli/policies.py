@@ -11,11 +11,11 @@ from typing import Any
 import tianshou_like as tl
 from tianshou_like.cli.values import parse_names, parse_settings, refuse_existing
 from tianshou_like.core.errors import DivergenceError, EnvError, UsageError, check_count, require
+from tianshou_like.core.settings import CUSTOM
 from tianshou_like.data import describe
 from tianshou_like.experiments.export import export_onnx
 from tianshou_like.experiments.recipe import Recipe, announce_imports, find_recipe, load_run_policy
 from tianshou_like.experiments.settings import algorithm_label
-from tianshou_like.learning.files import CUSTOM
 from tianshou_like.studies.curves import run_directories
 from tianshou_like.studies.text import count
 from tianshou_like.training.rundir import RunDir

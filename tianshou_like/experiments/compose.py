@@ -105,11 +105,8 @@ def _offline_parts(
         return make_policy(spaces_of(dataset)), dataset, None
     # The envs come first, so that workers are not forked from a process that holds the dataset.
     envs = _evaluation_envs(env, seed, settings, stack)
-    return (
-        make_policy(envs),
-        open_dataset(settings["dataset"]),
-        None if settings["eval_every"] is None else envs,
-    )
+    test_envs = None if settings["eval_every"] is None else envs
+    return make_policy(envs), open_dataset(settings["dataset"]), test_envs
 
 
 def build_policy(
@@ -156,10 +153,8 @@ def _test_envs(env: Any, seed: int, settings: Mapping[str, Any], stack: ExitStac
 def _evaluation_envs(env: Any, seed: int, settings: Mapping[str, Any], stack: ExitStack) -> EnvPool:
     source = env if settings["test_env"] is None else settings["test_env"]
     asked = settings["eval_num_envs"]
-    count = min(check_count("eval_episodes", settings["eval_episodes"]), 10) if is_one_kind(source) else 1
-    if settings["eval_every"] is None:  # only their spaces are needed
-        count = 1
-    count = asked or count
+    needs_many = is_one_kind(source) and settings["eval_every"] is not None  # or else only their spaces
+    count = asked or (min(check_count("eval_episodes", settings["eval_episodes"]), 10) if needs_many else 1)
     options = {"env_kwargs": evaluation_kwargs(env, settings), "wrappers": settings["wrappers"]}
     if settings["env_kwargs"] and options["env_kwargs"] is None and _takes_keywords(source):
         warnings.warn(

@@ -129,37 +129,28 @@ def find_recipe(folder: RunDir) -> Recipe | None:
     return read_recipe(folder) if folder.settings.exists() else None
 
 
-def load_run_policy(run: PathLike, *, best: bool = False, **options: Any) -> Policy:
-    """Build a run's policy. Code that the run names is imported, which is said on standard error.
-
-    Args:
-        run: A run directory, or a policy file. A file belongs to a run if the run wrote that name.
-        best: For a directory, take the best policy instead of the last.
-        **options: As for `load_policy`.
-    """
-    path = Path(run).expanduser().absolute()
-    if not path.exists():
-        raise UsageError(f"{run} does not exist; give a run directory or a policy file")
+def load_run_policy(path: Path, *, best: bool = False) -> Policy:
+    """Build the last or the best policy of a run directory, or that of a policy file."""
+    path = path.absolute()
     folder = RunDir(path if path.is_dir() else path.parent)
     if best and not (path.is_dir() and folder.best.exists()):
-        raise UsageError(f"--best needs a run directory with a {folder.best.name}, which {run} is not")
+        raise UsageError(f"--best needs a run directory with a {folder.best.name}, which {path} is not")
     # Until its first checkpoint a run has only a best policy.
     if best or (path.is_dir() and folder.best.exists() and not folder.last.exists()):
         path = folder.best
     is_the_runs = path in (folder.path, folder.last, folder.best, *folder.snapshots().values())
     recipe = find_recipe(folder) if is_the_runs else None
     if recipe is None:
-        return load_policy(path, **options)
+        return load_policy(path)
     needed: dict[str, Any] = {"cls": recipe.algorithm} if _names_code(recipe.algorithm) else {}
     for name, in_file in folder.read_settings()["settings"]["policy"].items():
         value = recipe.settings.get(name, CUSTOM)
         if _names_code(value) or in_file == CUSTOM != value:
             needed[name] = value
-    needed = {name: value for name, value in needed.items() if name not in options}
     announce_imports(needed.values())
     if "cls" in needed:
         needed["cls"] = policy_class(needed["cls"])
-    return load_policy(path, **needed, **options)
+    return load_policy(path, **needed)
 
 
 def stored(name: str, value: Any) -> Any:

@@ -13,7 +13,7 @@ from tianshou_like.core.errors import UsageError, check_count
 from tianshou_like.core.files import PathLike
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.seeding import resolve_seed
-from tianshou_like.core.settings import adjustable, differences
+from tianshou_like.core.settings import CUSTOM, adjustable, differences
 from tianshou_like.envs import EnvPool
 from tianshou_like.experiments.buffers import Spaces
 from tianshou_like.experiments.compose import build_policy, compose, is_one_kind
@@ -37,11 +37,10 @@ from tianshou_like.experiments.settings import (
     algorithm_label,
     check_given,
     declarations,
-    defaults,
+    former_defaults,
     policy_class,
     policy_defaults,
 )
-from tianshou_like.learning.files import CUSTOM
 from tianshou_like.learning.settings import is_network
 from tianshou_like.policy import Policy
 from tianshou_like.training import Logger, Trainer, TrainResult
@@ -203,7 +202,11 @@ def resume(
     given = settings | {name: value for name, value in named.items() if value is not None}
     given["callbacks"] = join_plugins(recipe.settings.get("callbacks"), callbacks)
     given["loggers"] = join_plugins(recipe.settings.get("loggers"), loggers)
-    saved = _still_needed(recipe, folder, env=env, test_env=test_env)
+    already_applied = {"warm_start": None, "init_from": None} if folder.checkpoint.exists() else {}
+    saved = recipe.settings | already_applied
+    for name, given_env in (("env_kwargs", env), ("test_env_kwargs", test_env)):
+        if given_env is not None and saved.get(name) == CUSTOM:
+            saved[name] = None  # the env has them built in
     source = algorithm if policy is None else type(policy)
     recorded = {"algorithm": recipe.algorithm, "env": recipe.env} | saved
     policy_names = {"algorithm", *folder.read_settings()["settings"]["policy"]}
@@ -225,10 +228,7 @@ def resume(
             given.pop(name, None)
     stretched = _stretched(recipe, given)
     changes = _changes(cls, recipe, given | stretched)
-    # Settings added to the library since the run began take their defaults, never a preset's.
-    everything: dict[str, Any] = defaults(cls) | saved | given | stretched
-    if folder.checkpoint.exists():
-        everything |= {"warm_start": None, "init_from": None}
+    everything: dict[str, Any] = former_defaults(cls) | saved | given | stretched | already_applied
 
     def make_policy(envs: EnvPool | Spaces) -> Policy:
         if policy is None:
@@ -244,18 +244,6 @@ def resume(
     with compose(cls, env, recipe.seed, everything, make_policy, **options) as trainer:
         trainer.composed_from = recipe.revised(changes, stretched=stretched)
         return trainer.run(everything[recipe.unit.budget])
-
-
-def _still_needed(recipe: Recipe, folder: RunDir, *, env: Any, test_env: Any) -> dict[str, Any]:
-    """The run's settings, with None for those that the checkpoint or a given env has made needless."""
-    saved = dict(recipe.settings)
-    if folder.checkpoint.exists():
-        saved |= {"warm_start": None, "init_from": None}
-    if env is not None and saved.get("env_kwargs") == CUSTOM:
-        saved["env_kwargs"] = None  # it has them built in
-    if test_env is not None and saved.get("test_env_kwargs") == CUSTOM:
-        saved["test_env_kwargs"] = None
-    return saved
 
 
 def _ask_for_objects(missing: list[str], policy_names: set[str]) -> None:
@@ -287,7 +275,7 @@ def _stretched(recipe: Recipe, given: Mapping[str, Any]) -> dict[str, Schedule]:
 
 def _changes(cls: type[Policy], recipe: Recipe, given: Mapping[str, Any]) -> dict[str, Any]:
     """The new values among `given`. The others stand for objects, or repeat what the run has."""
-    recorded = defaults(cls) | {"preset": recipe.stored.get("preset")} | recipe.stored["settings"]
+    recorded = former_defaults(cls) | {"preset": recipe.stored.get("preset")} | recipe.stored["settings"]
     changeable = {
         name
         for name, one in declarations(cls).items()

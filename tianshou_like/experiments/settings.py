@@ -147,6 +147,12 @@ def defaults(cls: type[Policy]) -> dict[str, Any]:
     return shared | vars(cls.defaults) | {"priority_beta": None, "info_keys": None} | own
 
 
+def former_defaults(cls: type[Policy]) -> dict[str, Any]:
+    """The value of each setting in a run that is older than the setting."""
+    former = {name: one.formerly for name, one in declarations(cls).items() if one.formerly is not ...}
+    return defaults(cls) | former
+
+
 def declarations(*classes: type[Policy]) -> dict[str, Setting]:
     """The declared settings of runs of these algorithms."""
     return {name: one for cls in classes for name, one in declared(cls).items()} | RUN_SETTINGS

@@ -14,7 +14,7 @@ from tianshou_like.core.errors import DivergenceError, FileFormatError, UsageErr
 from tianshou_like.core.files import PathLike, blaming
 from tianshou_like.core.hdf5 import State, read_state, write_state
 from tianshou_like.core.schedule import Schedule
-from tianshou_like.core.settings import CUSTOM, differences, names_affecting
+from tianshou_like.core.settings import CUSTOM, differences, names_affecting, with_former_values
 from tianshou_like.envs import EnvPool
 from tianshou_like.envs.team_pool import teams_of
 from tianshou_like.learning import Policy, files
@@ -205,6 +205,8 @@ class RunWriter:
     def _take_over(self, trainer: Any, given: Record) -> Record:
         """Restore `trainer` from the run in the directory, and return the record that it goes on with."""
         record = self.dir.read_settings()
+        for name, part in (("policy", trainer.policy), ("trainer", trainer)):
+            record["settings"][name] = with_former_values(type(part), record["settings"][name])
         rundir.check_same(record["settings"], given["settings"], _free(trainer), apart_from=self._may_change)
         if self.dir.checkpoint.exists():
             self._restore(trainer, record, given)

@@ -24,22 +24,9 @@ _COLUMN_NAME = re.compile(r"\w([\w ./:-]*\w)?")  # never a formula in a spreadsh
 
 
 class ProgressBar(tqdm):
-    """tqdm over the run's clock, with the latest training and evaluation returns."""
+    """tqdm without its background thread, as a process that forks workers is safer without one."""
 
-    monitor_interval = 0  # no background thread: a process that forks workers is safer without
-
-    def __init__(self, start: int, total: int, *, unit: str, shown: bool) -> None:
-        interval = 0.25 if os.isatty(2) else 10.0  # a log file does not need four lines a second
-        super().__init__(
-            initial=start, total=total, unit=unit, disable=not shown, mininterval=interval, miniters=1
-        )
-        self._returns: dict[str, str] = {}
-
-    def show(self, name: str, value: float) -> None:
-        """Show a return from the next refresh on."""
-        self._returns[name] = f"{value:.1f}"
-        if not self.disable:
-            self.set_postfix(self._returns, refresh=False)
+    monitor_interval = 0
 
 
 class Reporter:
@@ -56,17 +43,22 @@ class Reporter:
         self._state = state = trainer.run_state
         self._policy = trainer.policy
         self._writer = writer
-        self._loggers = [
-            *([EventFile(writer.dir)] if writer and trainer.tensorboard else []),
-            *trainer.loggers,
-        ]
+        self._loggers = ([EventFile(writer.dir)] if writer and trainer.tensorboard else []) + trainer.loggers
         label = {} if state.unit is ENV_STEPS else {"clock": state.unit.column}
         for logger in self._loggers:
             settings = flat_settings(describe_run(trainer)) | {state.unit.budget: total} | label
             logger.set_run(settings, writer.dir.path if writer else None)
             logger.start(state.clock)
             resources.callback(logger.close)
-        self._bar = ProgressBar(state.clock, total, unit=state.unit.short, shown=trainer.progress)
+        self._bar = ProgressBar(
+            initial=state.clock,
+            total=total,
+            unit=state.unit.short,
+            disable=not trainer.progress,
+            mininterval=0.25 if os.isatty(2) else 10.0,  # a log file does not need four lines a second
+            miniters=1,
+        )
+        self._returns: dict[str, str] = {}  # the latest of training and of evaluation, for the bar
         resources.callback(self._bar.close)
         self._is_fused = trainer.policy.backend == "fused"
         self._origin = time.perf_counter() - max(state.elapsed, state.logged_time)
@@ -84,7 +76,6 @@ class Reporter:
 
     def log_evaluation(self, record: EvalRecord) -> None:
         """Write the row of an evaluation, with the values that callbacks recorded for it."""
-        self._bar.show("eval", record.return_mean)
         row = {"return_mean": record.return_mean, "return_std": record.return_std}
         row |= {f"info/{name}": mean for name, mean in record.info.items()}
         self._write("eval", row | self._state.recorded.take())
@@ -102,8 +93,6 @@ class Reporter:
         state.logged_step = state.clock
         state.logged_time = now
         row = state.averages.take()
-        if "return_mean" in row:
-            self._bar.show("return", row["return_mean"])
         row["lr"] = self._policy.now(self._policy.lr)
         if state.unit is ENV_STEPS:
             row |= {"updates": state.updates, "episodes": state.episodes}
@@ -113,6 +102,9 @@ class Reporter:
     def _write(self, kind: str, row: Mapping[str, float]) -> None:
         clock = self._state.clock
         row = {self._state.unit.column: clock, **row}
+        if "return_mean" in row and not self._bar.disable:
+            self._returns["eval" if kind == "eval" else "return"] = f"{row['return_mean']:.1f}"
+            self._bar.set_postfix(self._returns, refresh=False)
         if self._writer:
             self._writer.logs[kind].add(row)
         for logger in self._loggers:

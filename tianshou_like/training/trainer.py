@@ -166,9 +166,7 @@ class Trainer:
         self.policy = policy
         self.test_envs = test_envs
         self._given = self.stored_settings()
-        self._writer = None
-        if run_dir is not None:
-            self._writer = RunWriter(run_dir, resume, may_change)
+        self._writer = None if run_dir is None else RunWriter(run_dir, resume, may_change)
         self._change({})
         check_may_change(may_change, policy, STORED_SETTINGS)
         self.composed_from: dict[str, Any] | None = None
