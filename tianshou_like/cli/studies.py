@@ -24,13 +24,13 @@ def sweep(file: str, *, dry_run: bool = False, **options: Any) -> int:
 
 def _list_runs(file: str, out: str | None, *, remote: bool) -> None:
     from tianshou_like.studies.jobs import is_finished
-    from tianshou_like.studies.sweep import budgets, plan_sweep, validate
+    from tianshou_like.studies.sweep import plan_sweep, validate
 
     jobs, folder = plan_sweep(file, out)
     validate(jobs, folder, remote=remote)
     finished = [is_finished(folder / job.folder) for job in jobs]
-    for job, is_done, steps in zip(jobs, finished, budgets(jobs)):
-        print(f"{'finished' if is_done else 'to do':10}{job}, {steps:,} {job.unit.noun}s")
+    for job, is_done in zip(jobs, finished):
+        print(f"{'finished' if is_done else 'to do':10}{job}, {job.budget():,} {job.unit.noun}s")
     print(f"{count(len(jobs), 'run')}, of which {sum(finished)} finished")
 
 

@@ -62,7 +62,7 @@ class Cluster:
 
     has_room = True  # the scheduler keeps the queue, by which an adaptive cluster grows
 
-    def __init__(self, address: str, *, keep_checkpoints: bool) -> None:
+    def __init__(self, address: str, keep_checkpoints: bool) -> None:
         from distributed import Client
 
         self._address = address
@@ -125,9 +125,9 @@ class Cluster:
         files = {}
         if run.path.exists():
             with run.locked():
-                files = {
-                    name: data for name, data in read_files(run.path).items() if not _is_event_file(name)
-                }
+                files = read_files(run.path)
+            for name in fnmatch.filter(files, EVENT_FILES):
+                del files[name]
         key = f"{self._topic}-{len(self._by_key)}"
         self._by_key[key] = task
         task.submissions += 1
@@ -189,13 +189,9 @@ def store(files: Mapping[str, bytes], run_dir: Path) -> None:
             write_text(
                 run.path / RECORD, files[RECORD].decode().replace('"finished": true', '"finished": false')
             )
-        if any(map(_is_event_file, files)):
+        if fnmatch.filter(files, EVENT_FILES):
             for path in run.path.glob(EVENT_FILES):
                 path.write_bytes(b"")  # the new one repeats its rows
         for name in order:
             with replacing(run.path / name) as temporary:
                 temporary.write_bytes(files[name])
-
-
-def _is_event_file(name: str) -> bool:
-    return fnmatch.fnmatchcase(name, EVENT_FILES)

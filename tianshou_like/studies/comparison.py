@@ -22,10 +22,8 @@ ENOUGH_SEEDS = 5
 """Below this, a percentile bootstrap's intervals are far too narrow, and no verdict is given."""
 
 TOO_FEW = "too few seeds to tell"
-
 _MOST_PAIRED = 8  # variants; beyond that nobody reads every pair
 _DRAWS = 10_000
-_DRAWS_AT_ONCE = 200
 _COUNTS_AT_ONCE = 200_000  # bounds the memory of one call of a statistic
 
 
@@ -97,14 +95,7 @@ def _once_each(scores: Scores) -> Counts:
 def _draws(sizes: tuple[tuple[int, ...], ...]) -> list[Counts]:
     """The draws for samples with these numbers of seeds on each env. Most variants of a report share them."""
     rng = np.random.default_rng(0)  # so that the same runs always give the same report
-    draws = [[np.empty((n_seed, _DRAWS), np.uint8) for n_seed in sample] for sample in sizes]
-    for start in range(0, _DRAWS, _DRAWS_AT_ONCE):
-        for counts in itertools.chain(*draws):
-            picks = rng.integers(len(counts), size=(_DRAWS_AT_ONCE, len(counts)))
-            places = picks * _DRAWS_AT_ONCE + np.arange(_DRAWS_AT_ONCE)[:, None]
-            tally = np.bincount(places.ravel(), minlength=places.size)
-            counts[:, start : start + _DRAWS_AT_ONCE] = tally.reshape(len(counts), _DRAWS_AT_ONCE)
-    return list(draws)
+    return [[rng.multinomial(n, [1 / n] * n, _DRAWS).T.astype(np.uint8) for n in sample] for sample in sizes]
 
 
 @dataclass(frozen=True)

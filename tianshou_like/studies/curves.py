@@ -115,7 +115,12 @@ def _apart_by_unit(runs: list[Run]) -> list[Run]:
 
 def run_directories(folder: Path) -> list[Path]:
     """The directories in or below `folder` that hold a run, or a sweep's attempt at one."""
-    return [path for path in _walk(folder, set()) if _holds_run(path)]
+    return [
+        path
+        for path in _walk(folder, set())
+        if (path / "job.json").is_file()
+        or ((path / "settings.json").is_file() and (path / "eval.csv").is_file())
+    ]
 
 
 def read_run(path: Path) -> Run:
@@ -193,12 +198,6 @@ def _describe(record: dict[str, Any]) -> tuple[str, str, int | None, dict[str, A
     if total >= 2**63:
         raise ValueError(f"{budget} is too large")
     return env, algorithm, seed, settings | {budget: total}
-
-
-def _holds_run(path: Path) -> bool:
-    return (path / "job.json").is_file() or all(
-        (path / name).is_file() for name in ("settings.json", "eval.csv")
-    )
 
 
 def _walk(folder: Path, seen: set[Path]) -> list[Path]:

@@ -207,7 +207,7 @@ class _JobTracker:
         self._path = run_dir / RECORD
         self._record = record | _machine()
         self._tell = tell
-        self._cpu_start = _cpu_time()
+        self._cpu_start = sum(os.times()[:4])  # with that of the env workers that have been closed
         self._wall_start = time.monotonic()
         self._told_at = self._wall_start - _TELL_EVERY
         self._written_at = self._wall_start
@@ -226,7 +226,7 @@ class _JobTracker:
         self._written_at = time.monotonic()
         news = {
             "finished": finished,
-            "cpu_seconds": round(self._record["cpu_seconds"] + _cpu_time() - self._cpu_start, 2),
+            "cpu_seconds": round(self._record["cpu_seconds"] + sum(os.times()[:4]) - self._cpu_start, 2),
             "wall_seconds": round(self._record["wall_seconds"] + self._written_at - self._wall_start, 2),
         }
         write_text(self._path, json.dumps(self._record | news, indent=2) + "\n")
@@ -241,8 +241,3 @@ def _machine() -> dict[str, Any]:
         "cpu": model[1] if model else platform.processor() or platform.machine(),
         "blas": sorted({f"{pool['internal_api']} {pool.get('architecture', '')}".strip() for pool in blas}),
     }
-
-
-def _cpu_time() -> float:
-    """The user and system time of this process, and of the env workers that it has closed."""
-    return sum(os.times()[:4])

@@ -121,7 +121,7 @@ def wait(children: Iterable[Child]) -> None:
 class LocalWorkers:
     """Runs up to `size` jobs at a time on this machine. A job is known by its run directory."""
 
-    def __init__(self, size: int, *, keep_checkpoints: bool) -> None:
+    def __init__(self, size: int, keep_checkpoints: bool) -> None:
         self._size = size
         self._keep_checkpoints = keep_checkpoints
         self._children: dict[Path, Child] = {}

@@ -206,7 +206,12 @@ def report(
     cells, cell_notes = group(runs)
     comparison = compare(cells)
     drawn, figure_notes = _choose_drawn(cells)
-    notes = _on_seeds(cells) + run_notes + cell_notes + comparison.notes + figure_notes
+    notes = run_notes + cell_notes + comparison.notes + figure_notes
+    if few := sum(len(cell.runs) < ENOUGH_SEEDS for cell in cells):
+        notes[:0] = [
+            f"There are {TOO_FEW} variants apart in {few} of the {count(len(cells), 'row')} of returns: "
+            f"with under {ENOUGH_SEEDS}, spreads and intervals are too narrow, and with one there are none."
+        ]
     looks = figures.styles(sorted({cell.variant for cell in drawn}))
     rows = [_row(cell) for cell in cells]
     draw = partial(figures.draw_curves, cells=drawn, looks=looks, x="steps" if x == "steps" else "seconds")
@@ -247,16 +252,6 @@ def _write(sections: Sequence[_Section], notes: Sequence[str], out: Path, kind: 
         with replacing(out / name) as temporary:
             temporary.write_bytes(data)
     return files["tables.md"].decode(), "\n".join(page)
-
-
-def _on_seeds(cells: Sequence[Cell]) -> list[str]:
-    few = [cell for cell in cells if len(cell.runs) < ENOUGH_SEEDS]
-    if not few:
-        return []
-    return [
-        f"There are {TOO_FEW} variants apart in {len(few)} of the {count(len(cells), 'row')} of returns: "
-        f"with under {ENOUGH_SEEDS}, spreads and intervals are too narrow, and with one there are none."
-    ]
 
 
 def _choose_drawn(cells: Sequence[Cell]) -> tuple[list[Cell], list[str]]:
@@ -303,15 +298,8 @@ def _returns(rows: Sequence[Returns], draw: Callable[[Any], object]) -> _Section
     titles = {"env_steps": "Env steps", "updates": "Updates"}
     used = {_clock_of(row) for row in rows}
     clocks = [name for name in titles if name in used]
-    header = [
-        "Env",
-        "Variant",
-        "Seeds",
-        *map(titles.__getitem__, clocks),
-        "Final return",
-        "Peak return",
-        "Wall time",
-    ]
+    header = ["Env", "Variant", "Seeds", *map(titles.__getitem__, clocks)]
+    header += ["Final return", "Peak return", "Wall time"]
     columns = [column.name for column in fields(Returns) if column.name != "updates" or "updates" in used]
     shown = []
     for row in rows:

@@ -9,9 +9,8 @@ from tianshou_like.core.files import PathLike
 from tianshou_like.experiments.settings import policy_class, unit_of
 from tianshou_like.learning.settings import search_space
 from tianshou_like.studies.config import COUNTS, as_plain, as_toml, clean_table, read_toml
-from tianshou_like.studies.text import show
+from tianshou_like.studies.text import check_path, show
 from tianshou_like.training.logs import UPDATES
-from tianshou_like.training.rundir import as_json
 
 if TYPE_CHECKING:
     import optuna
@@ -92,7 +91,7 @@ def make_space(
     if isinstance(changes, Mapping | None):
         source, table = "space", as_plain("space", changes or {})
     else:
-        source, table = str(changes), read_toml(changes)
+        source, table = str(changes), read_toml(check_path("a space that is no dict", changes))
     try:
         table = clean_table(table, (), [algorithm])
         for name in table:
@@ -136,10 +135,7 @@ def corners(space: Space) -> list[dict[str, Any]]:
 
 def _dimension(name: str, entry: Any, whole: bool) -> Choice | Range:
     if isinstance(entry, list | tuple) and entry:
-        try:
-            values = as_json(entry)
-        except TypeError:
-            raise UsageError(f"the values of {name} must be plain data, got {entry!r:.80}") from None
+        values = as_plain(name, entry)
         as_toml({name: values})  # any of them may win, and be written to best.toml
         return Choice(list({show(value): value for value in values}.values()))
     if not (isinstance(entry, dict) and {"low", "high"} <= entry.keys() <= {"low", "high", "log"}):

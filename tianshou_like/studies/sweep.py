@@ -88,7 +88,13 @@ def plan_sweep(config: PathLike | Mapping[str, Any], out: PathLike | None) -> tu
     jobs = read_sweep(config)
     name = "sweep" if isinstance(config, Mapping) else Path(config).stem
     folder = Path("runs", name) if out is None else check_path("out", out)
-    _warn_of_other_runs(jobs, folder)
+    found = {path.parent for path in folder.glob(f"*/*/*/{RECORD}")}
+    if others := found - {folder / job.folder for job in jobs}:
+        warnings.warn(
+            f"{folder} also holds {count(len(others), 'run')} that this sweep does not ask for, such as "
+            f"{min(others)}; a report on the folder includes them",
+            stacklevel=3,
+        )
     return jobs, folder
 
 
@@ -102,25 +108,6 @@ def validate(jobs: Sequence[Job], folder: Path, *, remote: bool = False) -> None
         child.wait_while(lambda: not signals)
     if child.failure is not None:
         raise UsageError(f"nothing was run: {child.failure.reason}")
-
-
-def budgets(jobs: Sequence[Job]) -> list[int]:
-    """The env steps of each job, or offline its updates."""
-    variants = {(job.env_label or job.env, job.variant): job for job in jobs}
-    steps = {key: job.budget() for key, job in variants.items()}
-    return [steps[job.env_label or job.env, job.variant] for job in jobs]
-
-
-def _warn_of_other_runs(jobs: Sequence[Job], folder: Path) -> None:
-    """Say so if `folder` holds runs that are not among `jobs`, as a report on it would show them."""
-    found = {path.parent for path in folder.glob(f"*/*/*/{RECORD}")}
-    others = found - {folder / job.folder for job in jobs}
-    if others:
-        warnings.warn(
-            f"{folder} also holds {count(len(others), 'run')} that this sweep does not ask for, such as "
-            f"{min(others)}; a report on the folder includes them",
-            stacklevel=4,
-        )
 
 
 def run_sweep(
@@ -171,13 +158,9 @@ def run_sweep(
         failures.append((waiting[run_dir], reason))
         display.write(f"failed: {waiting[run_dir]}: {reason}", file=sys.stderr)
 
-    steps = dict(zip(waiting, budgets(list(waiting.values()))))
+    steps = {run_dir: job.budget() for run_dir, job in waiting.items()}
     # Connect before the bar appears, as connecting may print a warning.
-    pool: LocalWorkers | Cluster
-    if address is None:
-        pool = LocalWorkers(size, keep_checkpoints=keep_checkpoints)
-    else:
-        pool = Cluster(address, keep_checkpoints=keep_checkpoints)
+    pool = LocalWorkers(size, keep_checkpoints) if address is None else Cluster(address, keep_checkpoints)
     unit = " or ".join(sorted({job.unit.short for job in waiting.values()}))
     with _Display(steps, unit=unit, shown=progress) as display:
         run_jobs(

@@ -258,9 +258,8 @@ class Search:
 def read_evaluations(run_dir: Path) -> list[tuple[int, float]]:
     """The clock and the mean return of each evaluation so far."""
     path = RunDir(run_dir).evaluations
-    if not path.exists():
-        return []
-    return [(int(step), float(mean)) for step, mean in zip(*read_curve(path, "return_mean"))]
+    points = zip(*read_curve(path, "return_mean")) if path.exists() else ()
+    return [(int(step), float(mean)) for step, mean in points]
 
 
 def final_return(run_dir: Path, budget: int) -> float:

@@ -1,7 +1,6 @@
 """`tune`: search, write the best settings as a config file, and check them on fresh seeds."""
 
 import math
-import os
 import statistics
 import sys
 import time
@@ -113,8 +112,7 @@ def tune(
 
     trials = check_count("trials", trials)
     check_seeds = check_count("check_seeds", check_seeds, 0)
-    if 2 * check_seeds > MOST_RUNS:
-        raise UsageError(f"check_seeds must be at most {MOST_RUNS // 2:,}, got {check_seeds:,}")
+    check_number("check_seeds", check_seeds, high=MOST_RUNS // 2)
     finalists = check_count("finalists", finalists)
     workers = check_workers(workers)
     seconds = math.inf if minutes is None else 60 * check_number("minutes", minutes, 0, above=True)
@@ -126,8 +124,6 @@ def tune(
     progress = check_flag("progress", progress)
     if isinstance(fixed, str) or not all(isinstance(name, str) for name in fixed):
         raise UsageError(f'fixed must be a list of names such as ["gamma"], got {fixed!r}')
-    if not isinstance(space, Mapping | str | os.PathLike | None):
-        raise UsageError(f"space must be a dict or the path of a TOML file, got {space!r:.80}")
 
     given, start = _starting_point(config, settings, algorithm=algorithm, env=env, seed=seed)
     resolved = start.resolved()
