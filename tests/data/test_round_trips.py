@@ -79,14 +79,15 @@ def test_arrays_that_were_not_written_are_refused(path, name, chunked):
         import_dataset(path)
 
 
-def test_minari_arrays_must_be_written_but_flags_need_not_be(path):
+def test_minari_arrays_and_flags_must_be_written(path):
     with h5py.File(write(path, minari_episode(0, [0, 1], observations=None)), "r+") as file:
         file.create_dataset("episode_0/observations", (2, 3), "f4")
     with pytest.raises(FileFormatError, match="never written"):
         import_dataset(path)
     with h5py.File(write(path, d4rl(timeouts=None)), "r+") as file:
         file.create_dataset("timeouts", (7,), bool)
-    assert import_dataset(path).transitions().truncated.tolist() == [False] * 7
+    with pytest.raises(FileFormatError, match=r"timeouts.*never written"):
+        import_dataset(path)
 
 
 def test_keys_that_are_not_needed_need_not_be_readable(path, tmp_path):

@@ -331,16 +331,13 @@ class CachedReplayBuffer:
         Args:
             size: Its `size`; by default this one's.
             num_envs: Its `num_envs`; by default this one's. Stored env ids are taken modulo this.
-            **options: As for the constructor; by default this one's, except for `cache_size`. `columns`
-                are added to those stored, and `frame_stack` cannot change.
+            **options: As for the constructor; by default this one's, except for `cache_size`.
+                `frame_stack` cannot change.
         """
         settings: dict[str, Any] = settings_of(self) | {"cache_size": None} | options
         sampler = settings.pop("sampler")  # a subclass may pass one of its own to the constructor
         settings["size"] = self.size if size is None else size
         settings["num_envs"] = self.num_envs if num_envs is None else num_envs
-        settings["columns"] = self.columns | check_columns(options.get("columns"))
-        if settings["info_keys"] is None:
-            settings["info_keys"] = self.info_keys
         other = type(self)(**settings)
         other.env_spec_json = self.env_spec_json
         other.sampler = sampler

@@ -11,7 +11,7 @@ from tianshou_like.core.errors import DivergenceError, UsageError
 from tianshou_like.core.spaces import Array, leaves
 from tianshou_like.data import ring as r
 from tianshou_like.data.batch import Batch
-from tianshou_like.data.layout import Field, as_numbers, cast
+from tianshou_like.data.layout import Field, as_numbers, cast, shapes_agree
 from tianshou_like.data.storage import Storage
 
 _REWARD = Field(("rew",), (), np.dtype(np.float32))
@@ -83,26 +83,12 @@ def copy_newest(source: Storage, target: Storage) -> None:
     order = episode_end.argsort(kind="stable")
     rows, last = rows[order], last[order]
 
+    layout = target.layout
+    target.change_layout(source.layout)
     for places in target.chunks(np.arange(len(rows))):
-        chunk = rows[places]
-        values = source.layout.flatten(source.gather(chunk, chunk), source.num_envs)
-        stored = {field.path: (field, value) for field, value in zip(source.layout.fields, values)}
-        columns = []
-        for field in target.layout.fields:
-            if field.path in stored:
-                columns.append(_reshaped(*stored[field.path], field.shape))
-            else:
-                columns.append(np.full((len(chunk), *field.shape), field.filler, field.dtype))
-        given = target.layout.nest(columns)
-        given["env_id"] %= target.num_envs
-        target.add({**given, "last": last[places]})
-
-
-def _reshaped(field: Field, values: Array, shape: tuple[int, ...]) -> Array:
-    """`values` with rows of `shape`, if that only adds or drops the axis of a single number."""
-    if field.shape == shape or not shapes_agree(field.shape, shape):
-        return values
-    return values[..., 0] if field.shape else values[..., None]
+        steps = source.gather(rows[places], rows[places])
+        target.add(steps | {"env_id": steps["env_id"] % target.num_envs, "last": last[places]})
+    target.change_layout(layout)
 
 
 def check_contents(storage: Storage, observation_space: Space[Any], action_space: Space[Any]) -> None:
@@ -120,11 +106,6 @@ def check_contents(storage: Storage, observation_space: Space[Any], action_space
                 outside = values[(values < low) | (values > high)]
                 if len(outside):
                     raise UsageError(f"the stored {leaf.name(root)} holds {outside[0]}, outside {leaf.space}")
-
-
-def shapes_agree(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
-    """Whether rows of these shapes hold the same. Other libraries write one number as () or as (1,)."""
-    return first == second or {first, second} == {(), (1,)}
 
 
 def bounds(space: Any) -> tuple[Array, Array]:

@@ -229,6 +229,11 @@ def as_numbers(field: Field, value: Any, locate: Callable[[int], str]) -> Array:
     return array
 
 
+def shapes_agree(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    """Whether rows of these shapes hold the same. Other libraries write one number as () or as (1,)."""
+    return first == second or {first, second} == {(), (1,)}
+
+
 def _stack_axis(field: Field, fields: list[Field], values: Sequence[Array], stack: int) -> tuple[int, ...]:
     """The axis that observations have if they come as whole stacks, as `transitions` returns them."""
     stacked = stack > 1 and values[OBS].shape[1:] == (stack, *fields[OBS].shape)

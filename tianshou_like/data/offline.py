@@ -19,8 +19,8 @@ from tianshou_like.core.spaces import Array, Leaf, Tree, leaves, tree_leaves
 from tianshou_like.data import ring as r
 from tianshou_like.data.batch import Batch
 from tianshou_like.data.buffer import CachedReplayBuffer, storage_of
-from tianshou_like.data.edits import bounds, shapes_agree
-from tianshou_like.data.layout import Layout
+from tianshou_like.data.edits import bounds
+from tianshou_like.data.layout import Layout, shapes_agree
 from tianshou_like.data.samplers import describe_sampler, restore_sampler
 from tianshou_like.data.storage import Storage
 
@@ -29,9 +29,8 @@ _ROUNDING = 1e-4  # how far past a bound a stored value may lie, as a share of t
 
 def view_of(buffer: CachedReplayBuffer, *, seed: int, prioritized: bool, alpha: float) -> CachedReplayBuffer:
     """A buffer that shares the arrays of `buffer`, and has its own spaces, generator and priorities."""
-    source = _steps(buffer)
-    storage = Storage.__new__(Storage)
-    storage.__setstate__(vars(source) | {"ring": source.ring._replace(tree=np.zeros(0))})
+    storage = copy.copy(_steps(buffer))
+    storage.ring = storage.ring._replace(tree=np.zeros(0))
     view = copy.copy(buffer)
     vars(view)["_storage"] = storage
     view.seed = seed

@@ -18,7 +18,7 @@ from tianshou_like.core.spaces import Array, Tree
 from tianshou_like.data import read_kernels
 from tianshou_like.data import ring as r
 from tianshou_like.data.batch import Batch
-from tianshou_like.data.layout import Field, Layout, cast, convert, plan_for
+from tianshou_like.data.layout import Field, Layout, cast, convert, plan_for, shapes_agree
 
 _AT_LAST_STEP = ("obs_next", "terminated", "truncated", "mask_next", "life_lost")
 _CHUNK_BYTES = 2**20
@@ -83,7 +83,7 @@ class Storage:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A copy's arrays lie at other addresses.
-        self.__dict__ = state
+        vars(self).update(state)
         self._adopt(self.layout, self.arrays, self.ring)
 
     def add(self, given: dict[str, Tree], starts: Array | None = None) -> None:
@@ -155,6 +155,10 @@ class Storage:
             if array is None:
                 array = self._allocate(i, field, slots)
                 array[self.rows()] = field.filler
+            elif not shapes_agree(array.shape[1:], field.shape):
+                raise UsageError(
+                    f"{field.name} is stored with the shape {array.shape[1:]}, not {field.shape}"
+                )
             elif array.dtype != field.dtype:
                 rows = np.arange(slots) if i in self.side else self.rows()
                 stored = cast(field, array[rows], lambda row: "a stored step")

@@ -18,7 +18,6 @@ from tianshou_like.core.errors import UsageError, check_count
 from tianshou_like.core.imports import Imported, import_path, is_path
 from tianshou_like.core.seeding import derive_seed
 from tianshou_like.data import CachedReplayBuffer, Hindsight, Sampler, import_dataset, offline
-from tianshou_like.data.datasets import read_dataset
 from tianshou_like.data.hindsight import check_goals
 from tianshou_like.envs import EnvPool, make_envs
 from tianshou_like.envs.changes import Request
@@ -74,21 +73,22 @@ def make_buffer(policy: Policy, envs: EnvPool, seed: int, settings: Mapping[str,
 
 
 def _warm_buffer(source: Any, options: dict[str, Any]) -> CachedReplayBuffer:
-    """A buffer with these options that holds the steps of `source`, and nothing else of it."""
+    """A buffer with these options that holds the steps of `source`, with their extras."""
     data = source if isinstance(source, CachedReplayBuffer) else import_dataset(source)
     if len(data) > options["size"]:
         warnings.warn(
             f"buffer_size={options['size']:,} keeps only the newest of the {len(data):,} steps in warm_start",
             stacklevel=2,
         )
-    buffer = data.resized(**options)
-    buffer.sampler = None
-    return buffer
+    stored = {"columns": data.columns | options["columns"]}
+    if options["info_keys"] is None:
+        stored["info_keys"] = data.info_keys
+    return data.resized(**options | stored, sampler=None)
 
 
 def open_dataset(source: Any) -> CachedReplayBuffer:
     """The buffer that the setting `dataset` stands for."""
-    dataset = source if isinstance(source, CachedReplayBuffer) else read_dataset(source, compact=True)
+    dataset = source if isinstance(source, CachedReplayBuffer) else import_dataset(source, compact=True)
     if not len(dataset):
         raise UsageError("the dataset holds no steps")
     _drop_earlier_sampler(dataset)

@@ -18,7 +18,7 @@ from tianshou_like.data.storage import Storage
 __all__ = ["describe", "export_minari", "import_dataset"]
 
 
-def import_dataset(path: PathLike) -> CachedReplayBuffer:
+def import_dataset(path: PathLike, *, compact: bool = False) -> CachedReplayBuffer:
     """Read a dataset into a buffer of just its size.
 
     A step that is not terminal, and whose next observation the file lacks, is left out with a warning.
@@ -26,12 +26,8 @@ def import_dataset(path: PathLike) -> CachedReplayBuffer:
     Args:
         path: A Tianshou buffer's HDF5 file, a D4RL or d3rlpy 1 file, a Minari dataset's folder or HDF5
             file, or a buffer or checkpoint of this library's.
+        compact: Whether the buffer stores each observation once, if the file does.
     """
-    return read_dataset(path, compact=False)
-
-
-def read_dataset(path: PathLike, *, compact: bool) -> CachedReplayBuffer:
-    """`import_dataset`. With `compact`, the buffer stores each observation once where the file does."""
     path = Path(path).expanduser()
     if path.is_dir():
         path = find_minari_file(path)
@@ -56,7 +52,7 @@ def read_dataset(path: PathLike, *, compact: bool) -> CachedReplayBuffer:
             )
         buffer, left_out = to_buffer(rows, store_obs_next=not compact or "obs_next" in rows, caveat=caveat)
     if doubts or left_out:
-        warnings.warn(f"{path}: {'; '.join(doubts + left_out)}", stacklevel=3)
+        warnings.warn(f"{path}: {'; '.join(doubts + left_out)}", stacklevel=2)
     return buffer
 
 

@@ -99,9 +99,8 @@ def load(datasets: dict[str, Tree], *, unread: Collection[str] = ()) -> dict[str
 
 
 def read_whole(dataset: h5py.Dataset) -> Array:
-    """All of `dataset`. Only flags may be left unwritten, where they are False."""
-    if dataset.dtype != bool:
-        hdf5.check_written(dataset)
+    """All of `dataset`, provided that it was written."""
+    hdf5.check_written(dataset)
     return dataset[()]
 
 
