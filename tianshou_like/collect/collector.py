@@ -133,7 +133,7 @@ class Collector:
         # Set again only if this call finishes, so that the one after an error starts new episodes.
         envs.owner = None
         if envs.started:  # a worker was restarted during `call` or `set_attr`
-            self._note_started()
+            self.buffer.cut(self._stepper.take_started())
         if _WRITERS.get(self.buffer) is not self._token:
             self._cut_all()
         if self.buffer.columns is not self._columns:
@@ -177,8 +177,7 @@ class Collector:
             options: Passed to each env's `reset`.
         """
         self._begin(None, self.envs.unplayed_options if options is None else options)
-        self.envs.wait()
-        self._note_started()
+        self._wait(everything=True)
         self.envs.owner = self._token
 
     def get_state(self) -> State:
@@ -234,9 +233,7 @@ class Collector:
 
     def _collect_steps(self, remaining: int, random: bool) -> None:
         envs = self.envs
-        if (
-            type(envs) is LocalPool
-        ):  # its envs are always ready and answer at once, so whole rounds are simple
+        if type(envs) is LocalPool:  # its envs are always ready, and answer at once
             n_round, remaining = divmod(remaining, len(envs.ids))
             for _ in range(n_round):
                 self._stepper.act(envs.ids, self._rng, random)
@@ -289,10 +286,10 @@ class Collector:
         teams = {i // size for i in chosen}
         return [i for i in ids if i // size in teams]
 
-    def _wait(self) -> None:
-        self.envs.wait(self._waits_for_all)
+    def _wait(self, everything: bool = False) -> None:
+        self.envs.wait(everything or self._waits_for_all)
         if self.envs.started:
-            self._note_started()
+            self.buffer.cut(self._stepper.take_started())
 
     def _store(self, ids: list[int]) -> None:
         """Add the steps of `ids` to the buffer, and move their envs on."""
@@ -326,9 +323,6 @@ class Collector:
     def _cut_all(self) -> None:
         self.buffer.cut()
         _WRITERS[self.buffer] = self._token
-
-    def _note_started(self) -> None:
-        self.buffer.cut(self._stepper.take_started())
 
     def _info(self) -> dict[str, Column]:
         lives = {LIFE_LOST: Column((), "bool")} if LIFE_LOST in self.buffer.columns else {}

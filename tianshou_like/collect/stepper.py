@@ -94,7 +94,12 @@ class Stepper:
             if mask is not None and self._audits_left:
                 self._audit(ids)
             if self._continuous and not is_finite(board.act):
-                self._check_actions(ids)
+                i = int(np.isfinite(board.act).reshape(envs.num_envs, -1).all(axis=1).argmin())
+                board.act[:] = 0  # or a later step of other envs would be blamed for it
+                raise DivergenceError(
+                    f"the policy chose a NaN or infinite action (act) for {envs.name(i)} "
+                    f"at step {envs.length(i) + 1} of its episode"
+                )
         envs.send(ids)
 
     def advance(self, ids: list[int]) -> Array | None:
@@ -169,14 +174,6 @@ class Stepper:
             obs, state = take(self.envs.board.now.tree, rows), take(self.state, rows)
             state = self.policy.act(obs, state=state, mask=mask, rng=None).state
             self._put_all(self._next_state, rows, state or {}, "state_columns")
-
-    def _check_actions(self, ids: list[int]) -> None:
-        for i in ids:
-            if not np.isfinite(self.envs.board.act[i]).all():
-                raise DivergenceError(
-                    f"the policy chose a NaN or infinite action (act) for {self.envs.name(i)} "
-                    f"at step {self.envs.length(i) + 1} of its episode"
-                )
 
     def _put_all(
         self, arrays: dict[str, Array], rows: Array | None, values: Mapping[str, Array], declared: str

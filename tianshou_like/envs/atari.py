@@ -59,13 +59,7 @@ def check_preprocessed_once(env: gym.Env[Any, Any]) -> None:
 
 
 def make_atari(spec: EnvSpec, /, **options: Any) -> gym.Env[Any, Any]:
-    """The game of `spec` as `AtariFrames`.
-
-    Args:
-        spec: One of ale-py's registered games.
-        **options: Keywords of `AtariFrames`, and ale-py's `full_action_space`, `mode`, `difficulty`,
-            `max_num_frames_per_episode` and `render_mode`.
-    """
+    """The game of `spec` as `AtariFrames`. `options` are keywords of that class or of ale-py's env."""
     creator = load_env_creator(str(spec.entry_point))
     known = [*_OWN_OPTIONS, "preprocess", *inspect.signature(creator).parameters]
     for name in options:

@@ -70,13 +70,7 @@ def is_finite(array: Array) -> bool:
 
 
 class Frame:
-    """An observation and an action mask for each env.
-
-    Args:
-        space: The observation space of one env.
-        n_action: The width of a mask.
-        allocate: Makes an array with one row an env, from a row's shape and dtype.
-    """
+    """An observation and an action mask for each env. `allocate` takes a row's shape and dtype."""
 
     def __init__(self, space: Space[Any], n_action: int, allocate: Callable[..., Array]) -> None:
         self.leaves = leaves(space)
@@ -119,9 +113,6 @@ class Board:
             `tallied_values`.
 
     Args:
-        observation_space: The space of one env.
-        action_space: The space of one env.
-        num_envs: The number of rows.
         info: The keys of `info` to keep.
         memory: Where the arrays lie, or a function from a size in bytes to zeroed memory.
     """

@@ -73,11 +73,7 @@ def perform(env: gym.Env[Any, Any], who: str, request: Request) -> Outcome:
 
 
 class History:
-    """The changes that were made to one env, oldest first.
-
-    Args:
-        keeps_calls: Whether calls may be made again. Values that were set always may.
-    """
+    """The changes made to one env, oldest first: values that were set, and with `keeps_calls` also calls."""
 
     def __init__(self, *, keeps_calls: bool) -> None:
         self._keeps_calls = keeps_calls

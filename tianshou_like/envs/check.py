@@ -20,7 +20,7 @@ from tianshou_like.core.errors import UsageError, check_count, check_number
 from tianshou_like.core.spaces import Array, Leaf
 from tianshou_like.envs.board import check_spaces
 from tianshou_like.envs.check_play import Fault, Finding, Player, Seen, action_mask, legal_action
-from tianshou_like.envs.faults import check_built, layers
+from tianshou_like.envs.faults import check_built, time_limit
 from tianshou_like.envs.local import LocalPool
 from tianshou_like.envs.make import make_envs, resolve_wrappers, wrap
 from tianshou_like.envs.masks import with_mask_in_info
@@ -179,7 +179,7 @@ def _check_seeding(player: Player, seed: int) -> Iterator[Finding]:
 
 def _check_endings(player: Player, n_step: int) -> Iterator[Finding]:
     """Whether episodes end, and whether terminated and truncated mean what learners take them to."""
-    if not player.endings and len(player.rewards) >= n_step and _time_limit(player.env) is None:
+    if not player.endings and len(player.rewards) >= n_step and time_limit(player.env) is None:
         yield Finding(
             "never-ends",
             f"No episode ended in {len(player.rewards):,} random steps, and there is no time limit.",
@@ -238,7 +238,7 @@ def _check_rewards(player: Player) -> Iterator[Finding]:
 
 def _notes(player: Player, n_step: int) -> Iterator[str]:
     """What is no mistake, but may explain slow learning or limits what the check could see."""
-    played, ended, limit = len(player.rewards), player.endings, _time_limit(player.env)
+    played, ended, limit = len(player.rewards), player.endings, time_limit(player.env)
     if played < n_step:
         yield f"Time ran out after {played:,} steps; raise max_seconds to see more."
     if len(ended) < _EVIDENCE and (ended or limit or played < n_step):
@@ -352,9 +352,3 @@ def _scale(seen: Seen) -> Iterator[Finding]:
     else:
         return
     yield Finding("observation-scale", problem, advice)
-
-
-def _time_limit(env: gym.Env[Any, Any]) -> int | None:
-    return next(
-        (one._max_episode_steps for one in layers(env) if isinstance(one, gym.wrappers.TimeLimit)), None
-    )

@@ -25,6 +25,12 @@ def layers(env: Any) -> Iterator[Any]:
         yield from layers(env.env)
 
 
+def time_limit(env: Any) -> int | None:
+    """The steps after which a `TimeLimit` in `env` truncates an episode, if there is one."""
+    limits = [one._max_episode_steps for one in layers(env) if isinstance(one, gym.wrappers.TimeLimit)]
+    return min(limits, default=None)
+
+
 def check_built(env: Any) -> gym.Env[Any, Any]:
     """`env`, if it is one that a pool can hold."""
     if not isinstance(env, gym.Env):

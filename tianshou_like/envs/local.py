@@ -93,11 +93,9 @@ def common_spaces(spaces: Mapping[int, Spaces]) -> Spaces:
 
 
 class EnvGroup:
-    """Builds envs, and writes what they return on a board.
+    """Builds envs, by their index in the pool, and writes what they return on a board.
 
-    Args:
-        factories: What builds each env, by its index in the pool.
-        seed: The pool's seed, for the process-wide generators. None leaves those to the caller.
+    `seed` is the pool's, for the process-wide generators. None leaves those to the caller.
     """
 
     def __init__(self, factories: Mapping[int, Factory], seed: int | None) -> None:

@@ -14,7 +14,7 @@ from tianshou_like.core.imports import Imported, import_path, is_path
 from tianshou_like.core.settings import declared, keywords
 from tianshou_like.envs.adapters import EnvpoolAdapter, VectorAdapter, is_envpool
 from tianshou_like.envs.atari import build_game, check_preprocessed_once, is_game
-from tianshou_like.envs.faults import check_built, layers
+from tianshou_like.envs.faults import check_built, time_limit
 from tianshou_like.envs.local import LocalPool
 from tianshou_like.envs.pool import NO_LIMIT, EnvPool
 from tianshou_like.envs.team_env import TeamEnv, TeamSpace, is_pettingzoo
@@ -242,6 +242,6 @@ def _with_limit(env: Any, max_episode_steps: int | None) -> gym.Env[Any, Any]:
         return env
     if max_episode_steps != NO_LIMIT:
         return gym.wrappers.TimeLimit(env, max_episode_steps)
-    if any(isinstance(layer, gym.wrappers.TimeLimit) for layer in layers(env)):
+    if time_limit(env) is not None:
         raise UsageError("max_episode_steps=-1 cannot remove a factory's own TimeLimit; give it to gym.make")
     return env

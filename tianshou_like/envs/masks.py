@@ -64,12 +64,6 @@ def random_actions(
     """Draw `n` actions: uniform where `space` is bounded, normal or exponential along an axis that is not.
 
     `space.sample()` would draw from a generator that no checkpoint holds.
-
-    Args:
-        space: A Box, Discrete, MultiDiscrete or MultiBinary.
-        n: The number of actions.
-        rng: The generator to draw from.
-        mask: Which choices each row may take, in each part of a discrete action in turn.
     """
     shape = (n, *(space.shape or ()))
     if mask is not None:

@@ -60,11 +60,9 @@ class TeamSpace(Dict):
 
 
 class TeamEnv(gym.Env[Any, Any]):
-    """Takes an action for each possible agent, and earns the sum of the rewards. It ends when none is left.
+    """Takes an action for each possible agent of `parallel`, and earns the sum of the rewards.
 
-    Args:
-        parallel: A PettingZoo parallel env.
-        max_rounds: Truncate every agent after this many rounds of an episode; None for no limit.
+    It ends when no agent is left, and truncates them all after `max_rounds`, unless that is None.
     """
 
     def __init__(self, parallel: Any, max_rounds: int | None) -> None:

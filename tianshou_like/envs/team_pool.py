@@ -26,11 +26,7 @@ class TeamPool(EnvPool):
     argument of `advance` count those. Episodes belong to envs: `call`, the `ids` of a reset and the result of
     `advance` count envs. `send` takes whole teams. `advance` may take part of one, which waits for the rest.
 
-    Attributes:
-        agents: The `possible_agents` of each env.
-
-    Args:
-        teams: The pool that steps the envs. It is closed with this one.
+    `teams` is the pool that steps the envs, and is closed with this one.
     """
 
     can_reset_subset = True
@@ -161,11 +157,7 @@ class TeamPool(EnvPool):
 
 
 class _RowBoard(Board):
-    """The memory of the teams' board, seen with a row for each agent.
-
-    Attributes:
-        present: Whether the row's agent acts in the current round.
-    """
+    """The teams' board with a row for each agent. `present` says who acts in the current round."""
 
     def __init__(self, source: Board) -> None:
         self.source = source
