@@ -78,7 +78,6 @@ OPTIONS = {
             "gae_lambda": 0.5,
         },
         "layer-norm": {"norm": "layer", "activation": "elu", "frame_stack": 2},
-        "batch-norm": BATCH_NORM,
         "rmsprop": RMSPROP,
         "lstm": {"recurrent": "lstm", "recurrent_size": 4},
         "gru": {"recurrent": "gru", "recurrent_size": 4, "seq_len": 3, "act": "discrete", "masked": True},

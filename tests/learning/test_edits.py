@@ -66,12 +66,12 @@ def clip_more(policy):
 
 def wrap_minimize(policy):
     optimizer = next(iter(policy.optimizers.values()))
-    optimizer.minimize = lambda loss, lr, **options: tl.Optimizer.minimize(optimizer, loss, 3 * lr, **options)
+    usual = optimizer.minimize
+    optimizer.minimize = lambda loss, lr, **options: usual(loss, 3 * lr, **options)
 
 
-STAY_FUSED = [swap_activation, swap_layer, clip_more]
-MEAN_TORCH = [hook_gradient, hook_output, set_forward, set_inputs, prune_half, wrap_minimize]
-EDITS = [(name, edit) for name in ("dqn", "ppo") for edit in STAY_FUSED + MEAN_TORCH]
+STAY_FUSED = [swap_activation, swap_layer, clip_more, hook_gradient, hook_output, set_forward, set_inputs]
+EDITS = [(name, edit) for name in ("dqn", "ppo") for edit in (*STAY_FUSED, wrap_minimize, prune_half)]
 
 
 @pytest.mark.parametrize(("name", "edit"), [*EDITS, ("ppo", tie), ("sac", tie), ("sac", set_inputs)])
@@ -80,7 +80,7 @@ def test_an_edit_between_updates_takes_effect(name, edit, tmp_path):
     for policy in (auto, plain):
         edit(learn(policy))
         learn(policy, (2, 3))
-    assert auto.backend == ("torch" if edit in MEAN_TORCH else "fused")
+    assert auto.backend == ("torch" if edit is prune_half else "fused")  # pruning assigns at each call
     assert_same_weights(auto, plain, atol=3e-5)
     obs = batch_for(plain).obs
     np.testing.assert_allclose(auto.predict_batch(obs), plain.predict_batch(obs), atol=1e-3)
@@ -128,34 +128,27 @@ class Cautious(tl.SACPolicy):
         return super().critic_loss(q, target, weight) + q.square().mean()
 
 
-class Misplaced(Cautious):
-    __module__ = "tianshou_like.policy.sac"  # where a class lives makes no difference
-
-
 class Mirrored(tl.PPOPolicy):
     def inputs(self, features):
         return -super().inputs(features)
 
 
 @pytest.mark.parametrize(
-    ("cls", "settings", "reason"),
+    ("cls", "settings"),
     [
-        ("sac", {"actor": Sine, "critic1": Sine, "critic2": Sine}, "actor is a custom module"),
-        ("ppo", {"critic": Sine}, "critic is a custom module"),
-        ("dqn", {"q_net": Sine}, "q_net is a custom module"),
-        (Cautious, {}, "critic_loss is overridden"),
-        (Misplaced, {}, "critic_loss is overridden"),
-        (Mirrored, {}, "inputs is overridden"),
+        ("sac", {"actor": Sine, "critic1": Sine, "critic2": Sine}),
+        ("ppo", {"critic": Sine}),
+        ("dqn", {"q_net": Sine}),
+        (Cautious, {}),
+        (Mirrored, {}),
     ],
 )
-def test_code_that_is_passed_in_means_torch_unless_fused_is_asked_for(cls, settings, reason, monkeypatch):
-    auto = learn(make(cls, **settings))
-    assert reason in auto.backend_reason
-    fused = learn(make(cls, backend="fused", **settings))
+def test_a_users_networks_and_methods_are_fused_and_compute_what_torch_does(cls, settings, monkeypatch):
+    fused, plain = (learn(make(cls, backend=backend, **settings)) for backend in ("auto", "torch"))
     assert fused.backend == "fused"
-    assert_same_weights(fused, auto, atol=3e-5)
+    assert_same_weights(fused, plain, atol=3e-5)
 
-    monkeypatch.setattr(tl.Optimizer, "_step", None)  # what torch takes its step with, and a replay does not
+    monkeypatch.setattr(torch, "_fused_adam_", None)  # what torch takes its step with, and a replay does not
     before = weights(fused)
     assert any((array != before[key]).any() for key, array in weights(learn(fused)).items())
 

@@ -78,7 +78,7 @@ def test_the_distribution_is_the_one_that_exploring_draws_from(name, space):
 @pytest.mark.filterwarnings("ignore:this policy remembers")
 def test_a_slip_in_calling_predict_is_named(settings):
     env = gym.make("CartPole-v1")
-    policy = make("dqn", env.observation_space, env.action_space, **settings)
+    policy = make("dqn", env.observation_space, env.action_space, **settings).agent()
     with pytest.raises(tl.UsageError, match=r"\(obs, info\), as env.reset\(\) returns"):
         policy.predict(env.reset(seed=0))
     with pytest.raises(tl.UsageError, match="use predict_batch"):

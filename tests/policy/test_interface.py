@@ -46,8 +46,8 @@ def test_features_of_a_nested_observation():
         "b": (np.array([[[255, 51]]], np.uint8), np.array([[0, 1]])),
         "c": np.array([[5, 0]]),
     }
-    policy = make("ppo", space)
-    policy.update(batch_for(policy))  # normalisation leaves one-hots, bits and pixels alone
+    policy = make("ppo", space, normalize_bytes=False)
+    policy.update(batch_for(policy))  # normalisation leaves one-hots and bits alone
     inputs = policy.inputs(policy.features(obs))
     assert inputs["a"].tolist() == [[1, 0, 0]]
     np.testing.assert_allclose(inputs["b"][0], [[[1, 0.2]]], rtol=1e-6)

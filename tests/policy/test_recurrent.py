@@ -161,7 +161,7 @@ def test_an_agent_carries_the_state_and_a_loaded_one_does_the_same(kind, tmp_pat
             actions = [agent.predict(np.float32([t])) for t in range(5)]
             np.testing.assert_allclose(actions, from_the_start(policy, "actor", 4), atol=1e-5)
             agent.reset()
-    with pytest.warns(UserWarning, match=r"use policy.agent\(\)"):
+    with pytest.raises(tl.UsageError, match=r"policy.agent\(\)"):
         policy.predict(np.float32([0]))
 
 

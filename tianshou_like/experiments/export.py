@@ -20,7 +20,7 @@ from tianshou_like.core.spaces import Array, Leaf, assemble, leaves, space_to_js
 from tianshou_like.core.version import __version__
 from tianshou_like.envs.board import MASK
 from tianshou_like.learning import Policy
-from tianshou_like.learning.actions import BoxActions, Choices, action_codec
+from tianshou_like.learning.actions import BoxActions, Choices
 from tianshou_like.learning.agent import first_state
 from tianshou_like.learning.observations import is_discrete
 from tianshou_like.learning.on_policy import OnPolicy
@@ -28,13 +28,16 @@ from tianshou_like.learning.on_policy import OnPolicy
 OPSET = 17
 
 
-def export_onnx(policy: Policy, path: PathLike, *, mask: bool = False, float32_inputs: bool = False) -> None:
+def export_onnx(
+    policy: Policy, path: PathLike, *, mask: bool | None = None, float32_inputs: bool = False
+) -> None:
     """Write a model that gives the policy's deterministic actions, once onnxruntime has shown that it does.
 
     Args:
         policy: A built-in algorithm, or your own with a `greedy` method. It is not changed.
         path: An .onnx file. It appears whole or not at all, and replaces any that is there.
-        mask: Add an input "mask" for the legal actions. An observation's `action_mask` is used without it.
+        mask: Add an input "mask" for the legal actions; None for wherever the policy learned with masks. An
+            observation's `action_mask` is used without it.
         float32_inputs: Take float64 observations, such as MuJoCo's, as float32. Some runtimes need that.
     """
     if not isinstance(policy, Policy):
@@ -45,6 +48,8 @@ def export_onnx(policy: Policy, path: PathLike, *, mask: bool = False, float32_i
     require("onnxruntime", "onnx")
     own = _copy(policy).to("cpu", torch.float32).eval()
     own.backend = "torch"
+    if mask is None:
+        mask = own.masked and MASK not in getattr(own.observation_space, "spaces", ())
     graph = Graph(
         own, mask=check_flag("mask", mask), float32_inputs=check_flag("float32_inputs", float32_inputs)
     )
@@ -88,9 +93,10 @@ class Graph(nn.Module):
     def __init__(self, policy: Policy, *, mask: bool, float32_inputs: bool) -> None:
         super().__init__()
         _check_greedy(policy)
-        self.actions = action_codec(policy.action_space)
+        self.actions = policy.actions
         self.policy: Any = policy
-        self.leaves = leaves(policy.observation_space)
+        self.space = policy.codec.of_keys(policy.actor_keys and (*policy.actor_keys, MASK)).frame_space
+        self.leaves = leaves(self.space)
         self.inputs = {input_name(leaf): Port(leaf.shape, leaf.dtype) for leaf in self.leaves}
         for name, (shape, dtype) in self.inputs.items():
             if float32_inputs and dtype == np.float64:
@@ -133,7 +139,7 @@ class Graph(nn.Module):
                 )
                 values[i] = torch.cat([earlier, frame], 1)
                 results[f"next_state.{name}"] = values[i][:, 1:]
-        x = self.policy.inputs(values)
+        x = self.policy.inputs(self._with_blanks(values))
         if isinstance(self.policy, OnPolicy) and (body := self.policy.body):
             x = body.encode(x)
             if self.policy.recurrent:
@@ -143,6 +149,19 @@ class Graph(nn.Module):
         act = self.actions.decode(self.policy.greedy(x), mask)
         results["action"] = act.to(_in_torch(dtype)).reshape(-1, *shape)
         return tuple(results[name] for name in self.outputs)
+
+    def _with_blanks(self, values: list[Tensor]) -> list[Tensor]:
+        """`values`, and blanks for the arrays that only the critics see."""
+        codec, rows = self.policy.codec, values[0].shape[0]
+        given = {leaf.path: value for leaf, value in zip(self.leaves, values)}
+        blanks = (
+            torch.from_numpy(array.astype(_working(leaf)))
+            for leaf, array in zip(leaves(codec.space), codec.example(1).arrays)
+        )
+        return [
+            given[leaf.path] if leaf.path in given else blank.expand(rows, *blank.shape[1:])
+            for leaf, blank in zip(leaves(codec.space), blanks)
+        ]
 
 
 def _remember(core: Any, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
@@ -260,7 +279,8 @@ def _disagreement(model: bytes, graph: Graph, policy: Policy, *, rows: int) -> f
             legal = rng.random((rows, graph.actions.bounds[-1])) < 0.5
             legal[:, starts] |= ~np.logical_or.reduceat(legal, starts, 1)
             feed[name] = legal.astype(feed[name].dtype).reshape(feed[name].shape)
-        obs = assemble(policy.observation_space, [feed[input_name(leaf)] for leaf in graph.leaves])
+        obs = assemble(graph.space, [feed[input_name(leaf)] for leaf in graph.leaves])
+        obs = policy.codec.filled(obs, policy.actor_keys, (rows,)) if policy.actor_keys else obs
         expected = policy.act(obs, state=state, mask=legal)
         got = dict(zip(graph.outputs, session.run(list(graph.outputs), feed)))
         ours, theirs = (act.reshape(rows, -1) for act in (got.pop("action"), expected.act))

@@ -41,31 +41,42 @@ class BoxActions:
 
     Args:
         space: The action space.
+        trim: Leave out the dimensions whose bounds are equal, so that `size` counts the others; and shift a
+            dimension with one bound so far that [-1, 1] lies inside it.
     """
 
-    def __init__(self, space: Box) -> None:
+    def __init__(self, space: Box, *, trim: bool = False) -> None:
         low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
         bounded = high / 2 - low / 2 < MAX_WIDTH / 2
         self.is_bounded = bool(bounded.all())
-        start, end = np.where(bounded, low, -1), np.where(bounded, high, 1)
+        shift = np.zeros(low.size).clip(low + 1, high - 1) if trim else 0
+        start, end = np.where(bounded, low, shift - 1), np.where(bounded, high, shift + 1)
         self.centre, self.radius = start / 2 + end / 2, end / 2 - start / 2
-        self.size = self.n_output = low.size
+        is_free = (low < high) | (not (trim and (low < high).any()))
+        self.size = self.n_output = int(is_free.sum())
         self.shape = space.shape
+        self._free = slice(None) if is_free.all() else is_free
         self._dtype = np.dtype(space.dtype)
         self._is_float32 = self._dtype == np.float32
-        self._is_vector = self._is_float32 and space.shape == (self.size,)
+        self._is_vector = self._is_float32 and len(space.shape) == 1
         self._inverse = 1 / np.where(self.radius > 0, self.radius, np.inf)
         table = np.array(
             [self.centre, self.radius, low, high], np.float32 if self._is_float32 else np.float64
         )
         self._table = _Constants(*table)
+        self._columns = None if is_free.all() else _Constants((np.cumsum(is_free) - 1).clip(0))
+
+    def widen(self, unit: Tensor) -> Tensor:
+        """Rows of `size` numbers with a column for every dimension. A locked one repeats its neighbour."""
+        unit = unit.reshape(-1, self.size)
+        return unit if self._columns is None else unit.index_select(1, *self._columns.on(unit.device))
 
     def decode(self, unit: Tensor, mask: Tensor | None = None) -> Tensor:
         """Rows of values in [-1, 1] as rows of actions inside the space."""
         # Other dtypes are scaled in float64, which not every device has.
         unit = unit.float() if self._is_float32 else unit.cpu().double()
         centre, radius, low, high = self._table.on(unit.device)
-        act = (centre + radius * unit.reshape(-1, self.size)).clamp(low, high)
+        act = (centre + radius * self.widen(unit)).clamp(low, high)
         return act if self._dtype.kind == "f" else act.round()
 
     def cast(self, rows: Array) -> Array:
@@ -81,10 +92,10 @@ class BoxActions:
     def from_env(self, act: Array) -> Array:
         """Actions as float32 rows in [-1, 1]."""
         try:
-            rows = np.reshape(act, (len(act), self.size))
+            rows = np.reshape(act, (len(act), len(self.centre)))
         except ValueError:
-            raise UsageError(f"act needs {self.size} numbers a row, got the shape {np.shape(act)}") from None
-        return ((rows - self.centre) * self._inverse).astype(np.float32)
+            raise UsageError(f"act needs the shape {self.shape} in each row, got {np.shape(act)}") from None
+        return ((rows - self.centre) * self._inverse)[:, self._free].astype(np.float32, order="C")
 
     def check_mask(self, mask: Array | None, rows: int) -> None:
         """Refuse any mask."""
@@ -157,16 +168,24 @@ class Choices:
         return mask
 
 
-def action_codec(space: Space[object]) -> BoxActions | Choices:
-    """The one of the two that serves `space`."""
+def action_codec(space: Space[object], *, trim: bool = False) -> BoxActions | Choices:
+    """The one of the two that serves `space`. `trim` is as for `BoxActions`."""
     if isinstance(space, Box):
-        return BoxActions(space)
+        return BoxActions(space, trim=trim)
     if isinstance(space, Discrete | MultiDiscrete | MultiBinary):
         return Choices(space)
     raise UsageError(
         f"no algorithm serves the action space {space}; "
         "wrap the env to take a Box, Discrete, MultiDiscrete or MultiBinary"
     )
+
+
+def needs_trimming(space: Space[object]) -> bool:
+    """Whether `trim` makes a difference to this action space."""
+    if not isinstance(space, Box):
+        return False
+    plain, trimmed = BoxActions(space), BoxActions(space, trim=True)
+    return plain.size != trimmed.size or bool((plain.centre != trimmed.centre).any())
 
 
 def legal_actions(choices: Choices | None, obs: Tree, mask: Array | None) -> Array | None:
@@ -193,7 +212,7 @@ def taken_mask(choices: Choices, batch: Batch, indices: Array) -> Array | None:
 def box_distribution(actions: BoxActions, mean: Tensor, log_std: Tensor, *, squashed: bool) -> Any:
     """A Gaussian where the action range is [-1, 1], perhaps through tanh, as one over the env's actions."""
     centre, radius = (mean.new_tensor(row).reshape(actions.shape) for row in (actions.centre, actions.radius))
-    mean, std = (x.expand_as(mean).reshape(-1, *actions.shape) for x in (mean, log_std.exp()))
+    mean, std = (actions.widen(x.expand_as(mean)).reshape(-1, *actions.shape) for x in (mean, log_std.exp()))
     if not squashed:
         normal = distributions.Normal(centre + radius * mean, radius * std, validate_args=False)
         return distributions.Independent(normal, len(actions.shape))

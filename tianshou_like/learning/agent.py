@@ -9,18 +9,16 @@ from tianshou_like.core.acting import Actor
 from tianshou_like.core.errors import DivergenceError, UsageError
 from tianshou_like.core.spaces import Array, Tree, tree_leaves
 from tianshou_like.learning.actions import Choices, legal_actions
-from tianshou_like.learning.observations import ObservationCodec
 
 
 class Agent:
     """Plays one env with a policy, and carries the policy's state from step to step. See `Policy.agent`."""
 
-    def __init__(self, policy: Actor, codec: ObservationCodec, rng: np.random.Generator) -> None:
+    def __init__(self, policy: Any, rng: np.random.Generator) -> None:
         self._policy = policy
-        self._codec = codec
         self._rng = rng
-        space = policy.action_space
-        self._choices = Choices(space) if isinstance(space, Discrete | MultiDiscrete | MultiBinary) else None
+        is_discrete = isinstance(policy.action_space, Discrete | MultiDiscrete | MultiBinary)
+        self._choices = Choices(policy.action_space) if is_discrete else None
         self.reset()
 
     def reset(self) -> None:
@@ -36,19 +34,33 @@ class Agent:
             mask: Which actions are legal. It defaults to the observation's `action_mask`, if any.
         """
         masks = None if mask is None else np.asarray(mask)[None]
-        return self._predict_rows(self._codec.batch_of_one(obs), deterministic, masks)[0]
+        obs = self._policy.codec.batch_of_one(self._filled(obs, ()))
+        return self.predict_batch(obs, deterministic=deterministic, mask=masks)[0]
 
-    def _predict_rows(self, obs: Tree, deterministic: bool, mask: Array | None) -> Array:
+    def predict_batch(self, obs: Tree, *, deterministic: bool = True, mask: Array | None = None) -> Array:
+        """As `predict`, with a row for each of several envs whose episodes began together."""
+        obs = obs if isinstance(obs, dict | tuple) else np.asarray(obs)
+        rows = len(np.atleast_1d(tree_leaves(obs)[0]))
         arrays, choices = tree_leaves(obs), self._choices
         if not all(np.isfinite(array).all() for array in arrays):
             raise DivergenceError("the observation holds NaN or infinity")
         mask = legal_actions(choices, obs, mask)
+        if mask is None and self._policy.masked:
+            raise UsageError('this policy learned with action masks; pass mask=, such as info["action_mask"]')
         if mask is not None and choices and not np.logical_or.reduceat(mask, choices.bounds[:-1], 1).all():
             raise UsageError("the mask allows no action")
-        state = self._state or first_state(self._policy, len(np.atleast_1d(arrays[0])))
+        state = self._state or first_state(self._policy, rows)
+        obs = self._filled(obs, (rows,))
         action = self._policy.act(obs, state=state, mask=mask, rng=None if deterministic else self._rng)
         self._state = action.state
         return action.act
+
+    def _filled(self, obs: Tree, rows: tuple[int, ...]) -> Tree:
+        """`obs` with blanks for any missing keys that only the critics see."""
+        keys = self._policy.actor_keys
+        if not (keys and isinstance(obs, dict)):
+            return obs
+        return self._policy.codec.filled(obs, (*keys, "action_mask"), rows)
 
 
 def first_state(policy: Actor, rows: int) -> dict[str, Array] | None:

@@ -174,7 +174,7 @@ def lowest_q(policy: Policy, q_values: Callable[..., Tensor], obs: Tree, act: Ar
     if act is None:
         raise UsageError("predict_q needs act, as a Box has no list of actions")
     actions, features = policy.actions, policy.features(obs)
-    if np.size(act) != len(features) * actions.size or np.shape(act)[:1] != (len(features),):
+    if np.size(act) != len(features) * len(actions.centre) or np.shape(act)[:1] != (len(features),):
         raise UsageError(
             f"act needs one action for each of {len(features)} rows, got the shape {np.shape(act)}"
         )

@@ -165,7 +165,7 @@ def load_into(policy: AnyPolicy, path: PathLike, *, weights_only: bool = False) 
     try:
         with blaming(path):
             if weights_only:
-                saved["state"] = before | {"weights": saved["state"]["weights"]}
+                saved["state"] = before | {"weights": _with_new_parts(policy, saved, before["weights"])}
             restore(policy, saved)
             _check_settings(policy, saved["settings"], own_keywords=not weights_only)
     except BaseException:
@@ -183,6 +183,9 @@ def restore(policy: AnyPolicy, saved: State) -> None:
     if saved["class"].rpartition(".")[2] not in [cls.__name__ for cls in type(policy).__mro__]:
         raise UsageError(f"the saved policy is a {saved['class']}, not a {type(policy).__name__}")
     ties = _ties(policy)
+    ties = {
+        name: first for name, first in ties.items() if name.partition(".")[0] in saved.get("networks", ())
+    }
     for name, first in sorted(ties.items() ^ saved.get("ties", ties).items()):
         where = "this policy" if ties.get(name) == first else "the saved policy"
         raise UsageError(f"{name} and {first} are one parameter in {where} only; {_SAME_EDITS}")
@@ -203,6 +206,15 @@ def check_shapes(policy: AnyPolicy, weights: State) -> None:
                 f"the saved policy does not fit this one: {name} is {theirs.get(name, 'absent')} there "
                 f"and {ours.get(name, 'absent')} here"
             )
+
+
+def _with_new_parts(policy: AnyPolicy, saved: State, ours: State) -> State:
+    """The saved weights; and for a subclass of the saved class, its own for the parts that it adds."""
+    theirs = saved["state"]["weights"]
+    if saved["class"].rpartition(".")[2] == type(policy).__name__:
+        return theirs
+    parts = {name.partition(".")[0] for name in theirs}
+    return {name: array for name, array in ours.items() if name.partition(".")[0] not in parts} | theirs
 
 
 def _stored_arguments(saved: State, cls: type) -> dict[str, Any]:

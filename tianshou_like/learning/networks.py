@@ -21,7 +21,7 @@ from tianshou_like.core.seeding import derive_seed
 from tianshou_like.core.settings import check_sizes
 from tianshou_like.learning.observations import ObservationCodec
 from tianshou_like.nets.cnn import CNN, FEATURES
-from tianshou_like.nets.mlp import MLP, Encoded
+from tianshou_like.nets.mlp import MLP, Encoded, OnKeys
 from tianshou_like.nets.modules import is_stock, seeded
 from tianshou_like.nets.optim import Optimizer
 from tianshou_like.nets.recurrent import Recurrent
@@ -74,7 +74,8 @@ class NetworkBuilder:
         self._seed, self._device = settings["seed"], settings["device"]
         self._encoder, self._shares = settings["encoder"], settings["share_encoder"]
         self._layers = {name: settings[name] for name in ("hidden_sizes", "activation", "norm")}
-        self._codec = codec
+        self._keys = {role: settings[f"{role}_keys"] for role in ("actor", "critic")}
+        self._codecs = {role: codec.of_keys(keys) for role, keys in self._keys.items()}
         self._action_space = action_space
         self._example_inputs = example_inputs
         self._from_file = from_file
@@ -96,7 +97,7 @@ class NetworkBuilder:
         self, name: str, custom: Any, out_size: int, extra_inputs: int, trains_encoder: bool, **options: Any
     ) -> nn.Module:
         """As `Policy.network`."""
-        codec, seed = self._codec, self.seed_of(name)
+        codec, seed = self._codecs[_role(name)], self.seed_of(name)
         orthogonal = options.get("orthogonal_gain") is not None
         encoder, width = None, codec.encoded_size
         if self._encoder is not None or self._shares:
@@ -109,7 +110,8 @@ class NetworkBuilder:
         if encoder is not None:
             net = Encoded(encoder, net, trains_encoder=trains_encoder or not self._shares)
         elif custom is None and codec.images:
-            net = self.cnn(derive_seed(seed), orthogonal, head=net)
+            net = self.cnn(name, derive_seed(seed), orthogonal, head=net)
+        net = self.on_keys(name, net)
         if custom is not None:
             got = self._output_shape(net, extra_inputs)
             if got != (2, out_size) and not (out_size == 1 and got == (2,)):
@@ -134,9 +136,9 @@ class NetworkBuilder:
         )
         return MLP(in_size, out_size=out_size, **options)
 
-    def cnn(self, seed: int, orthogonal: bool, *, head: nn.Module | None = None) -> CNN:
-        """The default CNN for the images among the observations."""
-        images = self._codec.images
+    def cnn(self, name: str, seed: int, orthogonal: bool, *, head: nn.Module | None = None) -> CNN:
+        """The default CNN for the images that the network `name` sees."""
+        images = self._codecs[_role(name)].images
         sizes = (
             image.layers[0][0] * image.channels + FEATURES * image.n_convolved for image in images.values()
         )
@@ -154,20 +156,25 @@ class NetworkBuilder:
         if self._shares and self.encoders:
             encoder = self.encoders[0]
         elif self._encoder is None:
-            encoder = self.cnn(seed, orthogonal)
+            encoder = self.cnn(name, seed, orthogonal)
         elif isinstance(self._encoder, nn.Module) and self.encoders:
             raise UsageError(
                 "encoder must be a factory of modules, such as a class; one module needs share_encoder"
             )
         else:
-            encoder = self._build("encoder", self._encoder, seed, self._codec.space)
+            encoder = self._build("encoder", self._encoder, seed, self._codecs[_role(name)].space)
         self.encoders.append(encoder)
-        got = self._output_shape(encoder, 0)
+        got = self._output_shape(self.on_keys(name, encoder), 0)
         if isinstance(got, str) or len(got) < 2 or got[0] != 2:
             raise UsageError(
                 f"encoder must return a tensor with a row for each observation; for 2 it gave {got}"
             )
         return encoder, math.prod(got[1:])
+
+    def on_keys(self, name: str, net: nn.Module) -> nn.Module:
+        """`net`, behind the choice of keys for the network `name` if there is one."""
+        keys = self._keys[_role(name)]
+        return OnKeys(keys, net) if keys else net
 
     def seed_of(self, name: str) -> int:
         """The seed of the weights of the network `name`."""
@@ -222,6 +229,11 @@ class NetworkBuilder:
         if not isinstance(module, nn.Module):
             raise UsageError(f"{name} must be a torch.nn.Module, but {source!r:.80} gave {module!r:.80}")
         return module
+
+
+def _role(name: str) -> str:
+    """Whose keys the network `name` sees. All that acting may need see the actor's."""
+    return "critic" if name.startswith(("critic", "value")) else "actor"
 
 
 def parameters_of(owner: nn.Module, attributes: Sequence[str]) -> dict[str, nn.Parameter]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from torch import Tensor
 
 from tianshou_like.core.acting import Column
-from tianshou_like.core.errors import UsageError
+from tianshou_like.core.errors import UsageError, check_choice
 from tianshou_like.core.spaces import Array, Leaf, Tree, assemble, leaves
 from tianshou_like.learning.actions import Choices
 from tianshou_like.nets.cnn import FEATURES, find_image
@@ -38,6 +38,8 @@ class Features:
         return len(self.arrays[0])
 
     def __getitem__(self, rows: slice | Array) -> "Features":
+        if isinstance(rows, np.ndarray) and rows.dtype.kind == "i":  # several times as fast as indexing
+            return Features([array.take(rows, 0) for array in self.arrays])
         return Features([array[rows] for array in self.arrays])
 
     def __array__(self, *args: Any, **options: Any) -> Array:
@@ -52,9 +54,11 @@ class ObservationCodec:
     Args:
         space: The space of one observation.
         frame_stack: Above 1, each array comes as a stack of this many.
+        ids: Integer Boxes, images apart, hold ids, which are neither scaled nor normalised.
     """
 
-    def __init__(self, space: Space[Any], frame_stack: int = 1) -> None:
+    def __init__(self, space: Space[Any], frame_stack: int = 1, *, ids: bool = False) -> None:
+        self.frame_space = space
         self._frames = leaves(space)
         self._frame_stack = frame_stack
         self._ends_in_dict = isinstance(space, Tuple) and isinstance(space[-1], Dict)
@@ -67,7 +71,13 @@ class ObservationCodec:
             and (image := find_image(leaf.shape, leaf.dtype, leaf.space.low, leaf.space.high))
         }
         self._choices = {i: Choices(leaf.space) for i, leaf in enumerate(self._leaves) if is_discrete(leaf)}
-        self.bytes = {i for i, leaf in enumerate(self._leaves) if _holds_bytes(leaf)}
+        self.integers = {
+            place
+            for place, leaf in enumerate(self._leaves)
+            if isinstance(leaf.space, Box) and leaf.dtype.kind in "iu" and place not in self.images
+        }
+        self._ids = self.integers if ids else set()
+        self.bytes = {i for i, leaf in enumerate(self._leaves) if _holds_bytes(leaf)} - self._ids
         self._shapes = {  # what the networks get for each array that is no image
             place: (self._choices[place].n_output,) if place in self._choices else leaf.shape or (1,)
             for place, leaf in enumerate(self._leaves)
@@ -79,10 +89,23 @@ class ObservationCodec:
         is_vector = isinstance(space, Box) and len(self.space.shape or ()) == 1 and not self.bytes
         self._vector_shape = self.space.shape if is_vector else None
 
-    def continuous(self) -> Array:
-        """Which of the `size` numbers come from a Box of measurements, and so are worth normalising."""
-        kinds = [isinstance(self._leaves[i].space, Box) and i not in self.bytes for i in self._shapes]
+    def measurements(self, *, with_bytes: bool) -> Array:
+        """Which of the `size` numbers are worth normalising: those of a Box, but for ids."""
+        kept = self._ids if with_bytes else self._ids | self.bytes
+        kinds = [isinstance(self._leaves[i].space, Box) and i not in kept for i in self._shapes]
         return np.repeat(np.array(kinds, bool), self._widths)
+
+    def of_keys(self, keys: Sequence[str]) -> "ObservationCodec":
+        """The codec of these keys of a Dict space; with none, this one."""
+        if not keys:
+            return self
+        kept = [(key, part) for key, part in cast(Dict, self.frame_space).items() if key in keys]
+        return ObservationCodec(Dict(kept), self._frame_stack)
+
+    def filled(self, obs: dict[str, Tree], keys: Sequence[str], rows: tuple[int, ...]) -> dict[str, Tree]:
+        """`obs`, with blanks for the missing keys that are not among `keys`. `rows` is its batch's shape."""
+        blanks = assemble(self.frame_space, [_blank(leaf, rows) for leaf in self._frames])
+        return {key: blank for key, blank in blanks.items() if key not in keys} | obs
 
     def check(self, obs: Tree) -> Features:
         """The `Features` of a batch of observations, if it fits the space."""
@@ -133,11 +156,8 @@ class ObservationCodec:
         return self._flatten(list(map(torch.from_numpy, features.arrays)), torch.float32).numpy()
 
     def example(self, rows: int) -> Features:
-        """Valid features of `rows` observations: zeros, and the first of any discrete values."""
-        arrays = [np.zeros((rows, *leaf.shape), leaf.dtype) for leaf in self._leaves]
-        for place in self._choices:
-            arrays[place] += self._leaves[place].space.start
-        return self.check(assemble(self.space, arrays))
+        """Valid features of `rows` blank observations."""
+        return self.check(assemble(self.space, [_blank(leaf, (rows,)) for leaf in self._leaves]))
 
     def batch_of_one(self, obs: Tree) -> Tree:
         """One observation with a batch axis in front."""
@@ -223,9 +243,35 @@ class FrameStack:
         return assemble(self._space, stacks.values()), kept | {_STARTED: np.ones(len(stack), bool)}
 
 
+def check_keys(keys: Any) -> tuple[str, ...]:
+    """`keys`, or one key, as a tuple."""
+    keys = [keys] if isinstance(keys, str) else keys
+    if not (isinstance(keys, list | tuple) and all(isinstance(key, str) for key in keys)):
+        raise UsageError(
+            f"actor_keys and critic_keys are lists of a Dict observation's keys, got {keys!r:.80}"
+        )
+    return tuple(keys)
+
+
+def chosen_keys(space: Space[Any], actor: Any, critic: Any) -> tuple[Sequence[str], Sequence[str]]:
+    """The keys of the actor and of the critics, where None follows the groups of a robot simulator."""
+    known = list(space.keys()) if isinstance(space, Dict) else []
+    for key in (*(actor or ()), *(critic or ())):
+        if not known:
+            raise UsageError(f"actor_keys and critic_keys need a Dict observation space, not {space}")
+        check_choice("key of the observations", key, known)
+    group = [key for key in ("policy", "actor") if key in known and "critic" in known][:1]
+    return group if actor is None else actor, (group and ["critic"]) if critic is None else critic
+
+
 def is_discrete(leaf: Leaf) -> bool:
     """Whether the networks get this array one-hot."""
     return isinstance(leaf.space, Discrete | MultiDiscrete)
+
+
+def _blank(leaf: Leaf, rows: tuple[int, ...]) -> Array:
+    """Zeros, or the first of discrete values."""
+    return np.full((*rows, *leaf.shape), leaf.space.start if is_discrete(leaf) else 0, leaf.dtype)
 
 
 def _holds_bytes(leaf: Leaf) -> bool:

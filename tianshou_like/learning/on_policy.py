@@ -23,10 +23,10 @@ from tianshou_like.learning.actions import (
     choice_distribution,
     legal_actions,
 )
-from tianshou_like.learning.policy import Policy, network_inputs, warn_of_memory
+from tianshou_like.learning.policy import Policy, needs_history, network_inputs
 from tianshou_like.nets.cnn import CNN
 from tianshou_like.nets.distributions import categorical, gaussian, sample_categorical
-from tianshou_like.nets.modules import acting
+from tianshou_like.nets.modules import acting, at_rest, dropout_on
 from tianshou_like.nets.normalize import ReturnMoments
 from tianshou_like.nets.recurrent import Recurrent, sequence_starts
 
@@ -192,35 +192,37 @@ class OnPolicy(Policy):
                 "recurrent builds its own networks, so it takes no custom actor or critic; give an encoder"
             )
         shares_cnn = bool(self.codec.images) and self.encoder is None and self.share_encoder is None
+        shares_cnn = shares_cnn and not (self.actor_keys or self.critic_keys)
         if not (self.recurrent or (are_default and (shares_cnn or self.share_encoder))):
             self.body: Body | None = None
             self.actor = self.network("actor", actor, self.actions.n_output, **for_actor)
             self.critic = self.network("critic", critic, 1, **for_critic)
             return
-        body, width = self._build_body(shares_cnn)
+        body, (actor_width, critic_width) = self._build_body(shares_cnn)
         self.body = body
-        self.actor = self._builder.mlp("actor", width, self.actions.n_output, **for_actor)
-        self.critic = self._builder.mlp("critic", width, 1, **for_critic)
+        self.actor = self._builder.mlp("actor", actor_width, self.actions.n_output, **for_actor)
+        self.critic = self._builder.mlp("critic", critic_width, 1, **for_critic)
         # Acting runs the body anyway, so the value comes almost free, and saves a pass over the rollout.
         self.extra_columns = {**self.extra_columns, "value": Column(), **body.columns}
         self.state_columns = body.columns
 
-    def _build_body(self, shares_cnn: bool) -> tuple[Body, int]:
-        """The body, and the width of what it gives the actor and the critic."""
-        builder, width = self._builder, self.codec.encoded_size
-        seed = builder.seed_of("body")
+    def _build_body(self, shares_cnn: bool) -> tuple[Body, list[int]]:
+        """The body, and the widths of what it gives the actor and the critic."""
+        builder, seed = self._builder, self._builder.seed_of("body")
         encoders: list[nn.Module] = []
+        widths = [self.codec.encoded_size] * 2
         if shares_cnn:
-            encoders.append(builder.cnn(derive_seed(seed, "cnn"), self.orthogonal_init))
-        elif self.encoder is not None or self.codec.images:
-            for name in ("actor",) if self.share_encoder else ("actor", "critic"):
-                encoder, width = builder.encoder(name, self.orthogonal_init)
-                encoders.append(encoder)
+            encoders.append(builder.cnn("actor", derive_seed(seed, "cnn"), self.orthogonal_init))
+        elif self.encoder is not None or self.codec.images or self.actor_keys or self.critic_keys:
+            names = ("actor",) if self.share_encoder else ("actor", "critic")
+            built = [builder.encoder(name, self.orthogonal_init) for name in names]
+            encoders = [builder.on_keys(name, encoder) for name, (encoder, _) in zip(names, built)]
+            widths = [built[0][1], built[-1][1]]
         if not self.recurrent:
-            return Body(encoders, ()), width
-        size = self.recurrent_size
-        cores = [builder.recurrent(self.recurrent, width, size, derive_seed(seed, name)) for name in STATES]
-        return Body(encoders, cores), size
+            return Body(encoders, ()), widths
+        size, seeds = self.recurrent_size, (derive_seed(seed, name) for name in STATES)
+        cores = [builder.recurrent(self.recurrent, width, size, one) for width, one in zip(widths, seeds)]
+        return Body(encoders, cores), [size, size]
 
     def _apply_setting(self, name: str, value: Any) -> None:
         if name == "seq_len" and value is not None and self.recurrent is None:
@@ -246,7 +248,7 @@ class OnPolicy(Policy):
         if rng is not None:
             draw = rng.standard_normal if isinstance(actions, BoxActions) else rng.random
             noise = draw((rows, actions.size), np.float32)
-        memory = self._first_memory(state, rows)
+        memory = self.body.memory(state, np.ones(rows, bool)) if self.recurrent and self.body else None
         act, state, extras = self._choose(network_inputs(self, features), memory, mask, noise)
         if extras and memory:
             extras |= {name: getattr(memory, name) for name in STATES}
@@ -270,24 +272,18 @@ class OnPolicy(Policy):
                 extras["value"] = self.critic(for_critic)[:, 0].float()
             return self.actions.decode(sample), state, extras
 
-    def _first_memory(self, state: Mapping[str, Array] | None, rows: int) -> Memory | None:
-        """The memory with which each of `rows` is a sequence of one step."""
-        return self.body.memory(state, np.ones(rows, bool)) if self.body is not None else None
-
     def _outputs(self, name: str, obs: Tree) -> Array:
-        """Those of the "actor" or the "critic" for raw observations, each taken for an episode's first."""
+        """Those of the "actor" or the "critic" for raw observations."""
         features = self.features(obs)
         if self.body is None:
             return self.infer(name, features)
-        return self._behind_body(
-            name, network_inputs(self, features), self._first_memory(None, len(features))
-        )
+        return self._behind_body(name, network_inputs(self, features))
 
     @compiled(numpy=True, per_row=True)
-    def _behind_body(self, name: str, obs: Tree, memory: Memory | None) -> Any:
+    def _behind_body(self, name: str, obs: Tree) -> Any:
         assert self.body is not None
         with acting(self):
-            for_actor, for_critic, _ = self.body(obs, memory)
+            for_actor, for_critic, _ = self.body(obs, None)
             return (self.actor(for_actor) if name == "actor" else self.critic(for_critic)).float()
 
     def greedy(self, obs: Tree) -> Tensor:
@@ -306,6 +302,18 @@ class OnPolicy(Policy):
         if isinstance(self.actions, BoxActions):
             return gaussian(out, self.log_std, sample)
         return categorical(out, self.actions.counts.tolist(), sample, mask)
+
+    def evaluate_steps(self, steps: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row's log-probability, the mean entropy, and each row's value, for a `Minibatch`.
+
+        The actor computes as it did in acting, without dropout or batch statistics, so that the probability
+        ratio is 1 until a weight moves.
+        """
+        at_rest(self)
+        for_actor, for_critic = steps.through(self.body)
+        log_prob, entropy = self.log_prob_and_entropy(for_actor, steps.sample, steps.mask)
+        with dropout_on([self.critic]):
+            return log_prob, entropy, self.critic(for_critic).reshape(-1)
 
     def policy_loss(self, log_prob: Tensor, old_log_prob: Tensor, advantage: Tensor) -> Tensor:
         """The actor's loss on a minibatch.
@@ -330,14 +338,14 @@ class OnPolicy(Policy):
     def predict_value(self, obs: Tree) -> Array:
         """The critic's V(s) for a batch of raw observations, in units of the rewards learned from."""
         if self.recurrent:
-            warn_of_memory("predict_value")
+            raise needs_history("predict_value")
         value = self._outputs("critic", obs)[:, 0]
         return value * np.float32(self.return_moments.std[0] if self.normalize_returns else 1)
 
     def predict_distribution(self, obs: Tree, *, mask: Array | None = None) -> Distribution:
         """The actor's distribution over the env's actions. Acting clips a sample outside a Box."""
         if self.recurrent:
-            warn_of_memory("predict_distribution")
+            raise needs_history("predict_distribution")
         out = torch.from_numpy(self._outputs("actor", obs))
         if isinstance(self.actions, BoxActions):
             self.actions.check_mask(mask, len(out))

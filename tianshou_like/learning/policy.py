@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, NamedTuple, Self, cast
@@ -18,7 +17,7 @@ from tianshou_like.core.acting import Action, Column
 from tianshou_like.core.errors import UsageError, check_count
 from tianshou_like.core.files import PathLike
 from tianshou_like.core.hdf5 import State
-from tianshou_like.core.schedule import Schedule, value_at
+from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.seeding import derive_seed, generator, resolve_seed
 from tianshou_like.core.settings import (
     Setting,
@@ -30,10 +29,17 @@ from tianshou_like.core.settings import (
 from tianshou_like.core.spaces import Array, Tree
 from tianshou_like.data import Batch
 from tianshou_like.learning import files
-from tianshou_like.learning.actions import BoxActions, action_codec
+from tianshou_like.learning.actions import BoxActions, action_codec, needs_trimming
 from tianshou_like.learning.agent import Agent
 from tianshou_like.learning.networks import FromFile, NetworkBuilder, attach, check_optimized, parameters_of
-from tianshou_like.learning.observations import MAX_FRAMES, Features, FrameStack, ObservationCodec
+from tianshou_like.learning.observations import (
+    MAX_FRAMES,
+    Features,
+    FrameStack,
+    ObservationCodec,
+    check_keys,
+    chosen_keys,
+)
 from tianshou_like.learning.settings import (
     TrainingDefaults,
     check_device,
@@ -85,6 +91,7 @@ class Policy(nn.Module):
         given_networks: What the user gave for each setting that is a network, or None.
         rng: The NumPy generator that updates draw from.
         generators: The streams that torch draws from during an update, as for dropout.
+        masked: Whether it last learned from steps with action masks, so that `predict` needs one.
         executor: What runs the compiled methods.
     """
 
@@ -133,6 +140,40 @@ class Policy(nn.Module):
     normalize_obs: bool = setting(
         False, "Standardise Box observations by their running statistics, clipped to +-10.", **_SHAPES_WEIGHTS
     )
+    normalize_bytes: bool = setting(
+        None,
+        "Let `normalize_obs` also cover a uint8 Box that is no image. None for wherever there is one.",
+        formerly=False,
+        **_SHAPES_WEIGHTS,
+    )
+    integer_ids: bool = setting(
+        None,
+        "Hand integer Boxes to the networks unchanged. None for wherever a network has an `nn.Embedding`.",
+        formerly=False,
+        **_SHAPES_WEIGHTS,
+    )
+    trim_actions: bool = setting(
+        None,
+        "Leave out action dimensions whose bounds are equal, and explore inside a one-sided bound. None for "
+        "wherever there are such.",
+        formerly=False,
+        **_SHAPES_WEIGHTS,
+    )
+    actor_keys: Sequence[str] = setting(
+        None,
+        'The keys of a Dict observation that acting sees; () for all. None for "policy" or "actor" beside a '
+        'key "critic", and otherwise all.',
+        validate=check_keys,
+        formerly=(),
+        **_SHAPES_WEIGHTS,
+    )
+    critic_keys: Sequence[str] = setting(
+        None,
+        'Those that the critics see. None for "critic" in that case, and otherwise all.',
+        validate=check_keys,
+        formerly=(),
+        **_SHAPES_WEIGHTS,
+    )
     frame_stack: int = setting(
         1,
         "How many of an episode's latest observations the networks see, on a new first axis. The buffer "
@@ -174,6 +215,8 @@ class Policy(nn.Module):
     """False in a class's own body promises that its methods change no module, list or array from Python."""
     extra_columns: Mapping[str, Column] = {}
     """The extras that `act` returns while exploring, which the buffer stores."""
+    info_keys: Mapping[str, Column] = {}
+    """The values of the envs' `info` that `update` needs, which the buffer stores."""
     state_columns: Mapping[str, Column] = {}
     """The state that the collector keeps for each env, all zeros when an episode starts."""
     n_step: int = 1
@@ -209,6 +252,13 @@ class Policy(nn.Module):
             self.hidden_sizes = () if codec.images and not codec.size else (64, 64)
         if self.share_encoder and self.encoder is None and not codec.images:
             raise UsageError("share_encoder needs an encoder, or images for the default CNN")
+        if self.normalize_bytes is None:
+            self.normalize_bytes = bool(codec.bytes & codec.integers)
+        if self.trim_actions is None:
+            self.trim_actions = needs_trimming(action_space)
+        self.actor_keys, self.critic_keys = chosen_keys(observation_space, self.actor_keys, self.critic_keys)
+        if self.share_encoder and self.actor_keys != self.critic_keys:
+            raise UsageError("share_encoder needs actor_keys and critic_keys to be the same")
 
         self.optimizers: dict[str, Optimizer] = {}
         self.rng = generator(self.seed, "update")
@@ -223,9 +273,13 @@ class Policy(nn.Module):
         self._predict_rng = generator(self.seed, "predict")
         self._dtype = torch.get_default_dtype()
         self._env_steps = 0
+        self.masked = False
+        self._rollout_steps = 0  # of the on-policy update that is running
         if self.normalize_obs or not self._declared["normalize_obs"].fixed:
             self._builder.reserve("normalising these observations", codec.size, 0)
-            self.obs_moments = RunningMoments(codec.continuous()).to(self.device)
+            self.obs_moments = RunningMoments(codec.measurements(with_bytes=self.normalize_bytes)).to(
+                self.device
+            )
 
     # What an algorithm implements
 
@@ -283,7 +337,7 @@ class Policy(nn.Module):
     @functools.cached_property
     def actions(self) -> Any:
         """The `BoxActions` or `Choices` that convert between the networks' actions and the env's."""
-        return action_codec(self.action_space)
+        return action_codec(self.action_space, trim=self.trim_actions)
 
     def network(
         self,
@@ -387,10 +441,17 @@ class Policy(nn.Module):
         vars(self)["_env_steps"] += n_step
 
     def now(self, value: float | Schedule) -> float:
-        """What `value`, a number or a schedule, is worth at this env step; when compiled, as a 0-d tensor."""
+        """What `value`, a number or a schedule, is worth at this env step; when compiled, as a 0-d tensor.
+
+        A schedule that has just reached 0 gives an on-policy update its value at the start of the rollout, so
+        that the last rollout of a run is learned from too.
+        """
         if isinstance(value, Tensor):  # a float argument of a compiled method
             return cast(float, value)
-        return live_number(lambda: value_at(value, self._env_steps))
+        return live_number(lambda: self._scheduled(value) if isinstance(value, Schedule) else value)
+
+    def _scheduled(self, schedule: Schedule) -> float:
+        return schedule(self._env_steps) or schedule(max(self._env_steps - self._rollout_steps, 0))
 
     # What users call
 
@@ -403,15 +464,14 @@ class Policy(nn.Module):
             mask: Which actions are legal. It defaults to the observation's `action_mask`, if any.
         """
         if self.recurrent or self._frames:
-            warn_of_memory("predict")
+            raise needs_history("predict")
         return self.agent().predict(obs, deterministic=deterministic, mask=mask)
 
     def predict_batch(self, obs: Tree, *, deterministic: bool = True, mask: Array | None = None) -> Array:
         """The env's actions for a batch of raw observations. The arguments are `predict`'s, in rows."""
         if self.recurrent or self._frames:
-            warn_of_memory("predict_batch")
-        obs = obs if isinstance(obs, dict | tuple) else np.asarray(obs)
-        return self.agent()._predict_rows(obs, deterministic, mask)
+            raise needs_history("predict_batch")
+        return self.agent().predict_batch(obs, deterministic=deterministic, mask=mask)
 
     def predict_value(self, obs: Tree) -> Array:
         """The expected return from each of a batch of raw observations, in units of the rewards.
@@ -430,7 +490,7 @@ class Policy(nn.Module):
 
     def agent(self) -> Agent:
         """An object with `reset` and `predict` that carries the policy's state through an episode."""
-        return Agent(self, self.codec, self._predict_rng)
+        return Agent(self, self._predict_rng)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -455,7 +515,10 @@ class Policy(nn.Module):
         return self
 
     def load_weights(self, path: PathLike) -> Self:
-        """Take over only the weights and normalisers in `path`, to fine-tune them, and return this policy."""
+        """Take over only the weights and normalisers in `path`, to fine-tune them, and return this policy.
+
+        A subclass may have more parts than the saved policy, and those stay as they are.
+        """
         files.load_into(self, path, weights_only=True)
         return self
 
@@ -468,6 +531,7 @@ class Policy(nn.Module):
             "rng": self.rng.bit_generator.state,
             "torch_rng": self.generators.get_state(),
             "env_steps": self._env_steps,
+            "masked": self.masked,
         }
 
     def set_state(self, state: State) -> None:
@@ -478,7 +542,8 @@ class Policy(nn.Module):
         for name, optimizer in self.optimizers.items():
             optimizer.set_state(state["optimizers"][name])
         self.rng.bit_generator.state = state["rng"]
-        self.generators.set_state(state.get("torch_rng", {}))  # older files have none
+        self.generators.set_state(state.get("torch_rng", {}))
+        self.masked = state.get("masked", False)
         self.set_clock(state["env_steps"])
 
     # Keeping the optimisers and the executor in step with assignments
@@ -561,10 +626,9 @@ def build_mlp(policy: Policy, name: str, in_size: int, out_size: int, **options:
     return policy._builder.mlp(name, in_size, out_size, **options)
 
 
-def warn_of_memory(method: str) -> None:
-    """Say that `method` sees no earlier steps."""
-    warnings.warn(
-        f"this policy remembers earlier steps, but {method} takes each observation for an episode's first; "
-        "use policy.agent()",
-        stacklevel=3,
+def needs_history(method: str) -> UsageError:
+    """The error for a `method` that sees no earlier steps."""
+    return UsageError(
+        f"this policy acts on earlier observations too, which {method} does not have; call "
+        "agent = policy.agent(), and then agent.reset() for each episode and agent.predict(obs) for each step"
     )

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tianshou_like.compiler import compiled
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.spaces import Array
 from tianshou_like.data import Batch
@@ -17,7 +18,7 @@ from tianshou_like.learning.actions import Choices
 from tianshou_like.learning.observations import Features
 from tianshou_like.learning.on_policy import OnPolicy
 from tianshou_like.learning.policy import IMAGE_ROWS, Update, network_inputs
-from tianshou_like.nets.modules import acting
+from tianshou_like.nets.modules import acting, training_mode
 from tianshou_like.nets.optim import to_array
 from tianshou_like.nets.recurrent import sequence_starts, shuffle_sequences
 
@@ -138,7 +139,7 @@ class Rollout:
             order, bounds = shuffle_sequences(memory.first, count, policy.rng)
         else:
             order, bounds = policy.rng.permutation(n), [index * n // count for index in range(count + 1)]
-        columns = [column[order] for column in (self._sample, self._old_log_prob, *self._estimates)]
+        columns = [column.take(order, 0) for column in (self._sample, self._old_log_prob, *self._estimates)]
         shuffled = None if policy.codec.images else self._obs[order]  # images are too large to copy at once
         for start, stop in pairwise(bounds):
             rows = order[start:stop]
@@ -154,8 +155,16 @@ class Rollout:
         """Count one gradient step, with its numbers for the log."""
         self._metrics.append(metrics)
 
-    def finish(self) -> Update:
-        """The result of the update, with the mean of each metric."""
+    def finish(self, *, renew_statistics: bool = False) -> Update:
+        """The result of the update, with the mean of each metric.
+
+        Args:
+            renew_statistics: Let any batch norm take in the rollout, if the losses were computed without.
+        """
+        policy = self._policy
+        if renew_statistics and any(hasattr(layer, "running_mean") for layer in policy.modules()):
+            for steps in self.minibatches(256):
+                _renew_statistics(policy, steps)
         noted = self._metrics
         means = {name: sum(row[name] for row in noted) / len(noted) for name in noted[0]} if noted else {}
         return Update(means | self._explained, None, len(noted))
@@ -180,6 +189,14 @@ class Rollout:
             values = to_array(policy.critic(x).float())[:, 0]
         value = np.array(self._batch.value, np.float32) if is_first else values[: len(obs)]
         return value, values[-len(obs_next) :]
+
+
+@compiled
+def _renew_statistics(policy: OnPolicy, steps: Minibatch) -> None:
+    with torch.no_grad(), training_mode(policy.body, policy.actor, policy.critic):
+        for_actor, for_critic = steps.through(policy.body)
+        policy.actor(for_actor)
+        policy.critic(for_critic)
 
 
 def _check_own_steps(policy: OnPolicy, batch: Batch) -> None:

@@ -21,7 +21,9 @@ from tianshou_like.core.spaces import Array, Tree
 from tianshou_like.data import Batch
 from tianshou_like.learning.files import AnyPolicy
 from tianshou_like.learning.networks import check_optimized
+from tianshou_like.learning.observations import ObservationCodec
 from tianshou_like.learning.settings import is_network
+from tianshou_like.nets.normalize import RunningMoments
 
 
 def prepare_class(cls: Any) -> None:
@@ -85,11 +87,23 @@ def _construct(policy: AnyPolicy, init: Callable[..., None], /, *args: Any, **kw
         policy.given_networks["encoder"] is not None or policy.share_encoder
     ) and not policy._builder.encoders:
         raise UsageError(f"{cls.__name__} builds no network with `network`, so it takes no encoder")
+    _settle_integer_ids(policy)
     if policy._frames:
         policy.state_columns = {**policy.state_columns, **policy._frames.columns}
     policy._is_built = True
     policy.eval().to(policy.device)
     policy.executor.reason(policy)  # under "fused", raises if the kernels cannot serve
+
+
+def _settle_integer_ids(policy: AnyPolicy) -> None:
+    """Whether integers are ids shows only once the networks are built."""
+    if policy.integer_ids is None:
+        has_embedding = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in policy.modules())
+        policy.integer_ids = has_embedding and bool(policy.codec.integers)
+    if policy.integer_ids:
+        codec = policy.codec = ObservationCodec(policy.observation_space, policy.frame_stack, ids=True)
+        if hasattr(policy, "obs_moments"):
+            policy.obs_moments = RunningMoments(codec.measurements(with_bytes=policy.normalize_bytes))
 
 
 def _act_on_stacks(policy: AnyPolicy, act: Callable[..., Action], /, obs: Tree, **options: Any) -> Action:
@@ -108,13 +122,20 @@ def _update_and_observe(
     policy: AnyPolicy, update: Callable[..., Any], /, batch: Batch, *args: Any, **options: Any
 ) -> Any:
     """Draw from the policy's own generators, and with `normalize_obs` let the statistics follow the batch."""
-    if policy.normalize_obs and not policy.on_policy:
+    attributes = vars(policy)
+    attributes["masked"] = "mask" in vars(batch)
+    if policy.on_policy:
+        attributes["_rollout_steps"] = len(batch)
+    elif policy.normalize_obs:
         _observe(policy, batch.obs)
-    if policy.generators.are_in_use:
-        result = update(policy, batch, *args, **options)
-    else:
-        with policy.generators.in_use(policy.device):
+    try:
+        if policy.generators.are_in_use:
             result = update(policy, batch, *args, **options)
+        else:
+            with policy.generators.in_use(policy.device):
+                result = update(policy, batch, *args, **options)
+    finally:
+        attributes["_rollout_steps"] = 0
     if policy.normalize_obs and policy.on_policy:  # only now: the actions were drawn under the old statistics
         _observe(policy, batch.obs)
     return result

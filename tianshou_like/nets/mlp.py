@@ -1,4 +1,4 @@
-"""The default MLP, and putting any network behind an encoder."""
+"""The default MLP, and putting any network behind an encoder or a choice of keys."""
 
 import itertools
 import math
@@ -109,6 +109,24 @@ class Encoded(nn.Module):
         """The head's outputs."""
         features = self.encoder(obs).flatten(1)
         return self.head(features if self.trains_encoder else features.detach(), *others)
+
+
+class OnKeys(nn.Module):
+    """A network that sees only some keys of a Dict observation.
+
+    Args:
+        keys: Those keys.
+        net: It gets a dict of them, and any further inputs.
+    """
+
+    def __init__(self, keys: Sequence[str], net: nn.Module) -> None:
+        super().__init__()
+        self.keys = tuple(keys)
+        self.net = net
+
+    def forward(self, obs: Tree, *others: Tensor) -> Tensor:
+        """The outputs of `net`."""
+        return self.net({key: value for key, value in obs.items() if key in self.keys}, *others)
 
 
 def layer_name(layer: Any) -> Any:

@@ -101,24 +101,39 @@ def make_orthogonal(weight: torch.Tensor, gain: float = 1.0) -> None:
         torch.set_num_threads(threads)
 
 
-def acting(module: nn.Module) -> torch.no_grad:
-    """A context without gradients. It also undoes a `train()` that the user called on the policy."""
+def at_rest(module: nn.Module) -> None:
+    """Undo any `train()` that the user called on `module` or on one of its networks."""
     if module.training or any(child.training for child in module.children()):
         module.eval()
+
+
+def acting(module: nn.Module) -> torch.no_grad:
+    """A context without gradients, in which `module` is in eval mode."""
+    at_rest(module)
     return torch.no_grad()
 
 
 @contextmanager
 def training_mode(*modules: nn.Module | None) -> Iterator[None]:
-    """Switch dropout and batch statistics on. A policy's networks rest in eval mode at all other times."""
+    """Switch dropout and batch statistics on, except in parts whose parameters are all frozen.
+
+    A policy's networks rest in eval mode at all other times.
+    """
     present = [module for module in modules if module is not None]
     for module in present:
         module.train()
+        if not all(parameter.requires_grad for parameter in module.parameters()):
+            for part in filter(_is_frozen, module.modules()):
+                part.eval()
     try:
         yield
     finally:
         for module in present:
             module.eval()
+
+
+def _is_frozen(module: nn.Module) -> bool:
+    return {parameter.requires_grad for parameter in module.parameters()} == {False}
 
 
 def dropout_on(networks: Iterable[nn.Module]) -> AbstractContextManager[None]:

@@ -9,6 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from tianshou_like.core.errors import UsageError, check_count, check_number
 from tianshou_like.core.spaces import Array
+from tianshou_like.kernels.arrays import merge_moments, normalizing_table, running_sums
 
 CLIP = 10.0
 MAX_SCALE, MAX_SHIFT = 3.0, 5.0  # of batch renormalisation's correction
@@ -66,10 +67,10 @@ class RunningMoments(nn.Module):
 
     def update(self, rows: Array) -> None:
         """Take in more rows (Chan, Golub and LeVeque's pairwise update)."""
-        total, mean = self.count + len(rows), self.mean
-        share, shift = len(rows) / total, rows.mean(0, dtype=np.float64) - mean
-        var = (1 - share) * self.var + share * rows.var(0, dtype=np.float64) + share * (1 - share) * shift**2
-        self._assign(total, mean + share * shift, var)
+        if rows.shape[1:] != self.active.shape or not len(rows):
+            raise UsageError(f"expected rows of {len(self.active)} numbers, got the shape {rows.shape}")
+        merge_moments(np.ascontiguousarray(rows), self._moments.numpy())
+        self._renew_table()
 
     def normalize(self, rows: Tensor) -> Tensor:
         """`rows` as standard scores, clipped to +-10."""
@@ -89,16 +90,17 @@ class RunningMoments(nn.Module):
         return values
 
     def _assign(self, count: float, mean: Any, var: Any) -> None:
-        """Store the moments, and the rows of `table` that `normalize` reads."""
         size = len(self.active)
         try:
             mean, var = (np.broadcast_to(np.asarray(x, np.float64), size) for x in (mean, var))
         except ValueError:
             raise UsageError(f"mean and var need one number for each of {size} columns") from None
         self._moments.numpy()[:] = np.concatenate([[count], mean, var])
-        table = np.stack([mean, 1 / np.sqrt(var + 1e-8), np.full(size, -CLIP), np.full(size, CLIP)])
-        table = np.where(self.active, table, [[0.0], [1.0], [-np.inf], [np.inf]])
-        self.table.copy_(torch.from_numpy(table.astype(np.float32)))
+        self._renew_table()
+
+    def _renew_table(self) -> None:
+        table = normalizing_table(self._moments.numpy(), self.active, CLIP)
+        self._buffers["table"].copy_(torch.from_numpy(table))  # type: ignore[union-attr]
 
 
 class ReturnMoments(RunningMoments):
@@ -114,13 +116,12 @@ class ReturnMoments(RunningMoments):
 
     def observe(self, rew: Array, ended: Array, env_id: Array, gamma: float) -> None:
         """Take in a rollout, in which each env's rows are in the order of time."""
-        sums = self.sums.tolist() + [0.0] * (int(env_id.max()) + 1 - len(self.sums))
-        seen = []
-        for reward, end, env in zip(rew.tolist(), ended.tolist(), env_id.tolist()):
-            seen.append(gamma * sums[env] + reward)
-            sums[env] = 0.0 if end else seen[-1]
-        self.sums = np.array(sums)
-        self.update(np.array(seen)[:, None])
+        env_id = np.array(env_id, np.int64)
+        if env_id.min() < 0 or not rew.shape == ended.shape == env_id.shape:
+            raise UsageError("each step needs one reward, one flag and an env_id from 0 on")
+        self.sums = np.pad(self.sums, (0, max(env_id.max() + 1 - len(self.sums), 0)))
+        seen = running_sums(np.array(rew, np.float64), np.array(ended, bool), env_id, gamma, self.sums)
+        self.update(seen[:, None])
 
 
 class BatchRenorm(nn.Module):

@@ -9,7 +9,6 @@ from tianshou_like import learning
 from tianshou_like.core.errors import check_count
 from tianshou_like.data import Batch
 from tianshou_like.learning import Minibatch, OnPolicy, Rollout, TrainingDefaults, Update, compiled, setting
-from tianshou_like.nets import training_mode
 
 
 class A2CPolicy(OnPolicy):
@@ -44,15 +43,12 @@ class A2CPolicy(OnPolicy):
         for _ in range(repeat):
             for steps in rollout.minibatches(batch_size):
                 rollout.note(self.learn(steps, lr, self.value_weight, entropy_weight))
-        return rollout.finish()
+        return rollout.finish(renew_statistics=True)
 
     @compiled(numpy=True)
     def learn(self, steps: Minibatch, lr: float, value_weight: float, entropy_weight: float) -> Any:
         """The metrics of one gradient step."""
-        with training_mode(self.body, self.actor, self.critic):
-            for_actor, for_critic = steps.through(self.body)
-            log_prob, entropy = self.log_prob_and_entropy(for_actor, steps.sample, steps.mask)
-            value = self.critic(for_critic).reshape(-1)
+        log_prob, entropy, value = self.evaluate_steps(steps)
         advantage = learning.standardized(steps.advantage) if self.normalize_advantages else steps.advantage
 
         # The policy gradient, the value error and the entropy bonus (section 4).

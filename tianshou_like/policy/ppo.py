@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
+from gymnasium import Space
 from torch import Tensor
 
 from tianshou_like import learning
@@ -12,7 +13,8 @@ from tianshou_like.core.errors import check_count
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.data import Batch
 from tianshou_like.learning import Minibatch, OnPolicy, Rollout, TrainingDefaults, Update, compiled, setting
-from tianshou_like.nets import training_mode
+
+_ROUNDING = 1e-10  # the KL of a first minibatch, in which no weight has moved
 
 
 class PPOPolicy(OnPolicy):
@@ -32,6 +34,13 @@ class PPOPolicy(OnPolicy):
         "Stop an update once a minibatch's approximate KL passes 1.5 times this; None for never.",
         above=0,
     )
+    desired_kl: float | None = setting(
+        None,
+        "Adapt the rate within [1e-5, 1e-2]: 1.5 times lower after a minibatch whose KL is over twice this, "
+        "and 1.5 times higher after one under half of it. None leaves the rate alone.",
+        above=0,
+        fixed=True,
+    )
     recompute_advantages: bool = setting(
         True, "Estimate the advantages afresh, with the newer critic, before every pass."
     )
@@ -44,6 +53,22 @@ class PPOPolicy(OnPolicy):
         "batch_size": [64, 128, 256],
         "repeat": [4, 10, 20],
     }
+
+    def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
+        super().__init__(observation_space, action_space, **settings)
+        if self.desired_kl:
+            self.rate_factor: Tensor
+            self.register_buffer("rate_factor", torch.ones(()))  # on `lr`
+
+    def adapted_rate(self, lr: Any, kl: Tensor) -> Any:
+        """The rate for a minibatch, once `desired_kl` has answered its `kl`."""
+        if not self.desired_kl:
+            return lr
+        change = torch.where(kl > 2 * self.desired_kl, 1 / 1.5, 1.0)
+        change = torch.where((kl > _ROUNDING) & (kl < self.desired_kl / 2), 1.5, change)
+        base = lr.clamp(min=1e-12)
+        self.rate_factor.copy_((self.rate_factor * change).clamp(1e-5 / base, 1e-2 / base))
+        return lr * self.rate_factor
 
     def policy_loss(self, log_prob: Tensor, old_log_prob: Tensor, advantage: Tensor) -> Tensor:
         """-mean(min(r A, clip(r) A)) for the probability ratio r (the paper's equation 7)."""
@@ -75,19 +100,16 @@ class PPOPolicy(OnPolicy):
             for steps in rollout.minibatches(batch_size):
                 metrics, is_too_far = self.learn(steps, lr, self.value_weight, entropy_weight, max_kl)
                 if is_too_far:
-                    return rollout.finish()
+                    return rollout.finish(renew_statistics=True)
                 rollout.note(metrics)
-        return rollout.finish()
+        return rollout.finish(renew_statistics=True)
 
     @compiled(numpy=True)
     def learn(
         self, steps: Minibatch, lr: float, value_weight: float, entropy_weight: float, max_kl: float
     ) -> Any:
         """The metrics of one minibatch, and whether its KL was too large for a step."""
-        with training_mode(self.body, self.actor, self.critic):
-            for_actor, for_critic = steps.through(self.body)
-            log_prob, entropy = self.log_prob_and_entropy(for_actor, steps.sample, steps.mask)
-            value = self.critic(for_critic).reshape(-1)
+        log_prob, entropy, value = self.evaluate_steps(steps)
         advantage = learning.standardized(steps.advantage) if self.normalize_advantages else steps.advantage
 
         # The clipped surrogate, the value error and the entropy bonus (equation 9).
@@ -100,6 +122,7 @@ class PPOPolicy(OnPolicy):
         ratio_less_one = log_ratio.expm1()
         approx_kl = (ratio_less_one - log_ratio).mean()
         is_too_far = approx_kl > max_kl
+        lr = self.adapted_rate(lr, approx_kl)
         grad_norm = self.optimizers["actor-critic"].minimize(loss, lr, unless=is_too_far)
 
         metrics = {
@@ -108,5 +131,6 @@ class PPOPolicy(OnPolicy):
             "entropy": entropy,
             "approx_kl": approx_kl,
         }
+        metrics |= {"lr": lr} if self.desired_kl else {}
         clip_fraction = (ratio_less_one.abs() > self.now(self.clip_range)).float().mean()
         return metrics | {"clip_fraction": clip_fraction, "grad_norm": grad_norm}, is_too_far
