@@ -16,6 +16,7 @@ from tianshou_like.envs.adapters import EnvpoolAdapter, VectorAdapter, is_envpoo
 from tianshou_like.envs.atari import build_game, check_preprocessed_once, is_game
 from tianshou_like.envs.faults import check_built, time_limit
 from tianshou_like.envs.local import LocalPool
+from tianshou_like.envs.mujoco_batch import MujocoPool, find_obstacle
 from tianshou_like.envs.pool import NO_LIMIT, EnvPool
 from tianshou_like.envs.team_env import TeamEnv, TeamSpace, is_pettingzoo
 from tianshou_like.envs.team_pool import TeamPool
@@ -34,14 +35,20 @@ def make_envs(env: Any, num_envs: int = 1, **settings: Any) -> EnvPool:
             PettingZoo parallel env; the pool's `num_envs` then counts each possible agent of each env.
         num_envs: How many envs to build. A list, a `VectorEnv` and an envpool pool bring their own number.
         **settings: The other settings of `EnvPool`: `seed`, `max_episode_steps`, `env_kwargs`, `wrappers`,
-            `replay`, `workers`, `start_method`, `step_timeout` and `max_restarts`.
+            `replay`, `batched`, `workers`, `start_method`, `step_timeout` and `max_restarts`. With
+            `batched=True` there is also `threads`, the number of threads that step the envs.
     """
-    known = declared(EnvPool)
+    known = declared(MujocoPool)  # those of every pool, and `threads`
     for name in settings.keys() - known.keys():
         raise unknown("setting of make_envs", name, known)
     settings["num_envs"] = num_envs
     settings = {name: one.check(settings.get(name, one.default)) for name, one in known.items()}
     wrappers = resolve_wrappers(settings["wrappers"])
+    if not settings["batched"]:
+        _refuse(settings, "without batched=True", "threads")
+        del settings["threads"]
+    elif obstacle := batching_obstacle(env, settings):
+        raise UsageError(f"batched=True cannot be used with {obstacle}; give batched=False")
     if not settings["workers"]:
         _refuse(settings, "without workers", "step_timeout", "max_restarts")
 
@@ -64,9 +71,17 @@ def make_envs(env: Any, num_envs: int = 1, **settings: Any) -> EnvPool:
     factories = [functools.partial(_build, source, limit, env_kwargs, wrappers) for source in sources]
     if settings["replay"] is None:
         settings["replay"] = all(isinstance(source, EnvSpec) for source in sources)
+    if settings["batched"]:
+        return MujocoPool(sources[0], factories[0], **settings)
     settings["workers"] = min(settings["workers"], len(factories))
     pool = WorkerPool(factories, **settings) if settings["workers"] else LocalPool(factories, **settings)
     return TeamPool(pool) if isinstance(pool.observation_space, TeamSpace) else pool
+
+
+def batching_obstacle(env: Any, settings: Mapping[str, Any]) -> str | None:
+    """What `batched=True` cannot serve in `env` or in these settings of `make_envs` or `train`, or None."""
+    is_name = isinstance(env, str) and not env.startswith("envpool:")
+    return find_obstacle(resolve(env) if is_name else env, settings)
 
 
 def _source(env: Any) -> Any:

@@ -102,6 +102,13 @@ class EnvPool(ABC):
         "Whether a resumed run may restore running episodes by sending their actions again. None means yes "
         "for registered ids, and no for factories, whose envs may drive real hardware.",
     )
+    batched: bool = _fixed(
+        False,
+        "Whether Gymnasium's MuJoCo envs are stepped as one batch, on `threads` threads. That is faster, and "
+        "gives the same steps.",
+        affects="running",
+        formerly=False,
+    )
     workers: int = _fixed(
         0,
         "The number of processes to spread the envs over, at most one an env; 0 steps them in this one.",
