@@ -21,9 +21,9 @@ WORKS_OF_PART = {
     "released": RELEASED_WORKS,
     "contrib": CONTRIB_WORKS,
 }
-WITH_PEERS = ("one-core", "all-cores", "beyond-mlps", "contrib", "collecting", "buffer", "offline")
+IN_THE_PEERS_VENV = ("collecting", "batched-mujoco", "buffer", "offline")  # they import a peer and us
+WITH_PEERS = ("one-core", "all-cores", "beyond-mlps", "contrib", *IN_THE_PEERS_VENV)
 PARTS = (*WITH_PEERS, "two-cores", "threads", "start-up", "released", "compiler", "td7", "hindsight")
-IN_THE_PEERS_VENV = ("collecting", "buffer", "offline")  # they import a peer beside this library
 
 
 def vector_unit() -> str:
@@ -85,6 +85,10 @@ def measure(part: str, args: argparse.Namespace) -> str:
         from timing.collecting import collecting
 
         return collecting(args.repeat)
+    if part == "batched-mujoco":
+        from timing.batched_mujoco import batched_mujoco
+
+        return batched_mujoco(args.repeat)
     if part == "offline":
         from timing.offline import against_d3rlpy
 
