@@ -1,4 +1,4 @@
-"""A CartPole that misbehaves for as long as a file in the current folder tells it to."""
+"""A CartPole that misbehaves while a file in the current folder tells it to, and a heavy callback."""
 
 import os
 import signal
@@ -6,6 +6,9 @@ import time
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
+
+import tianshou_like as tl
 
 
 class Moody(gym.Wrapper):
@@ -25,3 +28,17 @@ class Moody(gym.Wrapper):
             Path(f"{os.getpid()}.pid").touch()
             time.sleep(0.02)
         return super().step(action)
+
+
+class Ballast(tl.Callback):
+    """Makes a checkpoint 340 MB, and notes the step at which each attempt at its run starts."""
+
+    def on_start(self, trainer):
+        with open("starts", "a") as file:
+            print(trainer.env_steps, file=file)
+
+    def get_state(self):
+        return {"ballast": np.arange(85_000_000, dtype=np.int32)}
+
+    def set_state(self, state):
+        assert np.array_equal(state["ballast"], self.get_state()["ballast"])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import sys
@@ -17,7 +18,7 @@ from tests.cli.cluster import cluster
 from tests.cli.test_sweep import MOODY, finished, is_running, logs, until, write_sweep
 from tianshou_like.cli import main
 from tianshou_like.studies.cluster import store
-from tianshou_like.studies.launcher import read_files
+from tianshou_like.studies.dask_worker import read_files
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -106,6 +107,22 @@ def test_a_failed_run_comes_back_and_resumes_and_a_stopped_sweep_stops_its_runs(
         errors = capsys.readouterr().err
         assert "has no worker yet" in errors
         assert "lost the scheduler" in errors
+
+
+def test_a_large_checkpoint_goes_both_ways_without_filling_a_workers_memory(tmp_path):
+    there = tmp_path / "there"
+    callbacks = ["tests.cli.sweep_envs:Ballast"]
+    write_sweep('env_kwargs = {mood = "raise"}', **MOODY, checkpoint_every=60, callbacks=callbacks)
+    with cluster(there, 1) as (address, processes):
+        (there / "raise").touch()
+        assert sweep(address) == 1
+        (there / "raise").unlink()
+        assert sweep(address) == 0
+        status = Path(f"/proc/{processes[1].pid}/status").read_text()
+        assert not list(there.rglob("checkpoint.h5"))
+    [checkpoint] = Path("runs").rglob("checkpoint.h5")
+    assert 1000 * int(re.search(r"VmHWM:\s*(\d+)", status)[1]) < checkpoint.stat().st_size
+    assert (there / "starts").read_text().split() == ["0", "60"]
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ import distributed
 import pytest
 
 from tianshou_like.studies import cluster
+from tianshou_like.studies.dask_worker import Outcome, run_on_worker, source_digest
 from tianshou_like.studies.jobs import RECORD, Job
-from tianshou_like.studies.launcher import run_on_worker, source_digest
 from tianshou_like.studies.sweep import run_sweep
 
 FINISHED = {RECORD: b'{"settings": {}, "finished": true, "cpu_seconds": 0.0, "wall_seconds": 0.0}'}
@@ -19,6 +19,8 @@ FINISHED = {RECORD: b'{"settings": {}, "finished": true, "cpu_seconds": 0.0, "wa
 
 class Client:
     """Fails a task `losses` times as Dask does once four workers were lost, each after `starts` starts."""
+
+    status = "running"
 
     def __init__(self, losses, starts):
         self.losses = losses
@@ -39,10 +41,11 @@ class Client:
         future = Future()
         future.release = lambda: None
         if self.submitted > self.losses:
-            future.set_result((None, FINISHED))
+            future.set_result(Outcome(None, FINISHED))
             return future
         for _ in range(self.starts):
-            self.publish((0.0, (key, None)))
+            self.publish((0.0, (key, ("worker", "folder"))))
+        future.status = "error"
         future.set_exception(distributed.KilledWorker(key, SimpleNamespace(address="worker"), 3))
         return future
 
@@ -78,6 +81,7 @@ def _be_a_worker(folder):
     """Run one job with a stand-in for Dask's worker, and leave its outcome in `folder`."""
     state = SimpleNamespace(tasks={"key": SimpleNamespace(state="executing")})
     worker = SimpleNamespace(state=state, status=SimpleNamespace(name="running"), local_directory=folder)
+    worker.address = "worker"
     worker.get_current_task = lambda: "key"
     worker.log_event = lambda topic, event: None
     distributed.get_worker = lambda: worker
@@ -91,5 +95,6 @@ def test_a_worker_that_is_a_daemon_as_under_dasks_nanny_runs_a_job_with_env_work
     process = multiprocessing.get_context("fork").Process(target=_be_a_worker, args=(tmp_path,), daemon=True)
     process.start()
     process.join()
-    error, files = pickle.loads((tmp_path / "outcome").read_bytes())
+    outcome = pickle.loads((tmp_path / "outcome").read_bytes())
+    error, files = outcome.error, outcome.files
     assert (error, json.loads(files[RECORD])["finished"], "checkpoint.h5" in files) == (None, True, False)

@@ -3,30 +3,34 @@
 import fnmatch
 import re
 import secrets
+import shutil
 import time
 import warnings
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tianshou_like.core.errors import UsageError, require
 from tianshou_like.core.files import replacing, write_text
-from tianshou_like.studies.jobs import RECORD, is_finished
-from tianshou_like.studies.launcher import (
-    Failure,
+from tianshou_like.studies.dask_worker import (
+    PIECE,
     Outcome,
-    in_one_line,
     read_files,
+    read_piece,
     run_on_worker,
     source_digest,
+    write_piece,
 )
+from tianshou_like.studies.jobs import RECORD, is_finished
+from tianshou_like.studies.launcher import Failure, in_one_line
 from tianshou_like.training.rundir import RunDir
 from tianshou_like.training.trackers import EVENT_FILES
 
 _RETRIES = 3
-_MOST_SUBMISSIONS = 25  # a checkpoint that is too large can end each worker before its job begins
+_MOST_SUBMISSIONS = 25  # workers may keep being lost before the job begins
 _ADDRESS = re.compile(r"((?:tcp|tls)://)?([\w.-]+|\[[0-9a-fA-F:]+\]):(\d{1,5})")
 
 
@@ -44,10 +48,12 @@ class _Task:
     """A job that the cluster has yet to end."""
 
     job: bytes
+    run_dir: Path
     priority: int
+    large_files: list[str] = field(default_factory=list)  # to send once a worker has begun it
     future: Any = None
     submissions: int = 0
-    fetch: Future[Outcome] | None = None
+    fetch: Future[tuple[str | None, dict[str, Any]]] | None = None
     starts: int = 0
     steps: int = 0
 
@@ -85,14 +91,14 @@ class Cluster:
         return {run_dir: task.steps for run_dir, task in self._tasks.items()}
 
     def start(self, job: bytes, run_dir: Path) -> None:
-        self._tasks[run_dir] = _Task(job, priority=-len(self._tasks))
+        self._tasks[run_dir] = _Task(job, run_dir, priority=-len(self._tasks))
         self._submit(run_dir)
 
     def ended(self) -> Iterator[tuple[Path, Failure | None]]:
         time.sleep(0.2)
         for run_dir, task in list(self._tasks.items()):
             if task.fetch is None and task.future.done():
-                task.fetch = self._fetcher.submit(task.future.result)
+                task.fetch = self._fetcher.submit(self._fetch, task.future)
             if task.fetch is None or not task.fetch.done():
                 continue
             outcome = self._outcome(task)
@@ -130,39 +136,69 @@ class Cluster:
                 del files[name]
         key = f"{self._topic}-{len(self._by_key)}"
         self._by_key[key] = task
+        task.large_files = [name for name, data in files.items() if data is None]
         task.submissions += 1
         task.fetch = None
         options = self._options | {"key": key, "priority": task.priority, "retries": _RETRIES}
         with warnings.catch_warnings():
-            # Dask advises scattering a checkpoint, but scattered data is lost with its worker.
+            # Dask advises scattering the files, but scattered data is lost with its worker.
             warnings.filterwarnings("ignore", "Sending large graph")
             task.future = self._client.submit(run_on_worker, task.job, files, **options)
 
-    def _on_progress(self, event: tuple[float, tuple[str, int | None]]) -> None:
+    def _on_progress(self, event: tuple[float, tuple[str, Any]]) -> None:
         """Take in what `run_on_worker` publishes."""
-        _, (key, steps) = event
+        _, (key, news) = event
         task = self._by_key[key]
-        task.starts += steps is None
-        task.steps = steps or 0
+        if isinstance(news, int):
+            task.steps = news
+        else:
+            task.starts += 1
+            self._fetcher.submit(self._send_large_files, task, *news)
 
-    def _outcome(self, task: _Task) -> Outcome | None:
+    def _send_large_files(self, task: _Task, worker: str, folder: str) -> None:
+        try:
+            for name in task.large_files:
+                size = (task.run_dir / name).stat().st_size
+                for start in range(0, size, PIECE):
+                    piece = read_piece(task.run_dir / name, start)
+                    self._call(worker, write_piece, f"{folder}/{name}", piece, start + PIECE >= size)
+        except Exception:
+            task.future.cancel()  # or else it would wait for them for ever
+
+    def _fetch(self, future: Any) -> tuple[str | None, dict[str, Any]]:
+        """Why a task's run failed, or None; and the contents of all its files."""
+        outcome: Outcome = future.result()
+        files: dict[str, Any] = dict(outcome.files)
+        if large_files := [name for name, data in files.items() if data is None]:
+            for name in large_files:
+                data = files[name] = bytearray()
+                while piece := self._call(outcome.worker, read_piece, f"{outcome.folder}/{name}", len(data)):
+                    data += piece
+            with suppress(OSError):
+                self._call(outcome.worker, shutil.rmtree, outcome.folder)
+        return outcome.error, files
+
+    def _call(self, worker: str, function: Any, *arguments: Any) -> Any:
+        return self._client.run(function, *arguments, workers=[worker])[worker]
+
+    def _outcome(self, task: _Task) -> tuple[str | None, dict[str, Any]] | None:
         """What came of a task that has been fetched; None if it should be queued again."""
         from distributed import KilledWorker
 
         assert task.fetch is not None
         try:
             return task.fetch.result()
-        except KilledWorker:
-            # Dask blames a lost worker on every task in its queue, also on those that it never began.
-            if task.starts <= _RETRIES and task.submissions < _MOST_SUBMISSIONS:
-                return None
-            return "each of several workers was lost while running it", {}
         except Exception as failure:
-            if task.future.cancelled() or self._client.status != "running":
+            if self._client.status != "running":
                 raise ConnectionError(
                     f"lost the scheduler at {self._address}; run the same command to carry on"
                 ) from None
-            return in_one_line(failure), {}
+            if task.future.status == "error" and not isinstance(failure, KilledWorker):
+                return in_one_line(failure), {}
+        # Its worker was lost. Dask blames that on every task in its queue, also on those that it never began.
+        if task.starts <= _RETRIES and task.submissions < _MOST_SUBMISSIONS:
+            return None
+        return "each of several workers was lost while running it", {}
 
 
 def store(files: Mapping[str, bytes], run_dir: Path) -> None:

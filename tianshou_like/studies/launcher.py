@@ -1,17 +1,15 @@
-"""Runs each job in a process of its own, here or on a Dask worker, so that a crash harms no other job.
+"""Runs each job in a process of its own, so that a crash harms no other job. It imports no torch."""
 
-Dask's scheduler and workers import this module, so it imports no torch.
-"""
-
-import hashlib
+import errno
+import glob
 import multiprocessing
 import os
 import pickle
 import signal
 import sys
-import tempfile
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -25,16 +23,30 @@ LOG = "output.log"
 
 Tell = Callable[[int], None]
 """Called in a child with its steps so far. It also ends the child if the parent has asked, or was killed."""
-Outcome = tuple[str | None, dict[str, bytes]]
-"""Why a run on a Dask worker failed, or None; and its files by name."""
+
+_STOPPED = (-signal.SIGTERM, 128 + signal.SIGTERM)  # exit codes
+_OUT_OF_RESOURCES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO, errno.ENFILE)
+_GPU_DEVICES = ("/dev/nvidia", "/dev/kfd", "/dev/dxg")
 
 
 @dataclass(frozen=True)
 class Failure:
-    """Why a call did not return, in one line, and whether the cause was a `DivergenceError`."""
+    """Why a call did not return.
+
+    Args:
+        reason: One line.
+        diverged: Whether the cause was a `DivergenceError`.
+        temporary: Whether the machine was at fault, as with a full disk, and not the job.
+    """
 
     reason: str
     diverged: bool = False
+    temporary: bool = False
+
+
+@dataclass(frozen=True)
+class _Returned:
+    value: Any
 
 
 class Child:
@@ -50,7 +62,8 @@ class Child:
         self.steps = 0
         self.exit_code: int | None = None
         self.failure: Failure | None = None
-        self._returned = False
+        self.result: Any = None
+        self._began = self._returned = False
         self._interrupted = False
         self._method = "spawn" if fresh else _start_method()
         context: Any = multiprocessing.get_context(self._method)
@@ -59,7 +72,10 @@ class Child:
         self.messages, to_parent = context.Pipe(duplex=False)
         from_parent, self._stop = context.Pipe(duplex=False)
         self._process = context.Process(target=_main, args=(function, log, to_parent, from_parent))
-        self._process.start()
+        # OpenMP keeps a pool for each thread that has used it. A forked copy of that thread would wait for
+        # ever for the pool's threads, which a fork leaves behind. A new thread has no pool.
+        with ThreadPoolExecutor(1) as new_thread:
+            new_thread.submit(self._process.start).result()
         to_parent.close()
         from_parent.close()
 
@@ -70,22 +86,26 @@ class Child:
         self.kill()
 
     def poll(self) -> None:
-        """Bring `steps`, `exit_code` and `failure` up to date."""
+        """Bring `steps`, `exit_code`, `result` and `failure` up to date."""
         code = self._process.exitcode
         try:
             while self.messages.poll():
                 message = self.messages.recv()
-                if isinstance(message, Failure | None):
-                    self._returned = True
+                self._began = True
+                if isinstance(message, Failure):
                     self.failure = message
+                elif isinstance(message, _Returned):
+                    self._returned, self.result = True, message.value
                 else:
                     self.steps = message
         except (EOFError, BrokenPipeError):  # Windows raises the second
             self._process.join(0.1)  # it is exiting, and a closed pipe would make `wait` spin
         if code is not None:
-            if not self._returned:
+            if not (self._returned or self.failure):
                 how = f"signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exit status {code}"
-                self.failure = Failure(f"its process ended with {how}")
+                if code > 0 and not self._began:
+                    how += '. It imports your script, so start sweeps under `if __name__ == "__main__":`'
+                self.failure = Failure(f"its process ended with {how}", temporary=code in _STOPPED)
             self.exit_code = code
             self.messages.close()
 
@@ -138,7 +158,7 @@ class LocalWorkers:
 
     def start(self, job: bytes, run_dir: Path) -> None:
         """Start or resume a pickled Job."""
-        call = partial(_run_job, job, run_dir, self._keep_checkpoints)
+        call = partial(run_pickled_job, job, run_dir, self._keep_checkpoints)
         self._children[run_dir] = Child(call, run_dir / LOG)
 
     def ended(self) -> Iterator[tuple[Path, Failure | None]]:
@@ -171,66 +191,6 @@ def check_workers(workers: int | None) -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def run_on_worker(
-    job: bytes, files: Mapping[str, bytes], *, digest: str, keep_checkpoint: bool, topic: str
-) -> Outcome:
-    """On a Dask worker, bring a run to its end in a scratch folder.
-
-    Args:
-        job: The pickled Job.
-        files: What the run's directory holds so far.
-        digest: The `source_digest` of the submitting machine.
-        keep_checkpoint: Whether a finished run's checkpoint is sent back.
-        topic: Where the task's key is published: with None as it begins, and then with its steps.
-    """
-    from distributed import get_worker
-
-    worker = get_worker()
-    key = worker.get_current_task()
-    if digest != source_digest():
-        return f"the worker {worker.address} has other tianshou_like code; install the same everywhere", {}
-    worker.log_event(topic, (key, None))
-
-    def is_wanted() -> bool:
-        worker.log_event(topic, (key, child.steps))
-        # Dask cannot stop a task that has begun. It marks it when the sweep has ended or was killed.
-        return worker.state.tasks[key].state != "cancelled" and not worker.status.name.startswith("clos")
-
-    # Dask starts its workers as daemons, which multiprocessing allows no children.
-    multiprocessing.current_process().daemon = False
-    with tempfile.TemporaryDirectory(dir=worker.local_directory) as scratch:
-        run_dir = Path(scratch)
-        for name, data in files.items():
-            (run_dir / name).parent.mkdir(parents=True, exist_ok=True)
-            (run_dir / name).write_bytes(data)
-        # A worker has threads, so it is not safe to fork.
-        with Child(partial(_run_job, job, run_dir, keep_checkpoint), run_dir / LOG, fresh=True) as child:
-            child.wait_while(is_wanted)
-        if child.exit_code in (None, -signal.SIGTERM, 128 + signal.SIGTERM):
-            # As at a batch system's time limit, where the worker is about to end too. Dask tries again.
-            raise InterruptedError(f"it was stopped on the worker {worker.address}")
-        return None if child.failure is None else child.failure.reason, read_files(run_dir)
-
-
-def source_digest() -> str:
-    """A hash of the library's source, which tells two commits of one version apart."""
-    package = Path(__file__).resolve().parents[1]
-    paths = sorted((*package.rglob("*.py"), *package.rglob("*.toml")), key=Path.as_posix)
-    # As text, since git on Windows may check the same commit out with other line ends.
-    return hashlib.sha256("".join(path.read_text("utf-8") for path in paths).encode()).hexdigest()
-
-
-def read_files(folder: Path) -> dict[str, bytes]:
-    """The files in and below `folder` by their relative paths, except links and hidden ones."""
-    files = {}
-    for path in folder.rglob("*"):
-        name = path.relative_to(folder)
-        is_hidden = any(part.startswith(".") for part in name.parts)
-        if path.is_file() and not (is_hidden or path.is_symlink()):
-            files[name.as_posix()] = path.read_bytes()
-    return files
-
-
 def in_one_line(error: Exception) -> str:
     """The first and the last line of an error."""
     text = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
@@ -238,7 +198,8 @@ def in_one_line(error: Exception) -> str:
     return " ... ".join(dict.fromkeys([lines[0], lines[-1]]))[:1000]
 
 
-def _run_job(job: bytes, run_dir: Path, keep_checkpoint: bool, tell: Tell) -> None:
+def run_pickled_job(job: bytes, run_dir: Path, keep_checkpoint: bool, tell: Tell) -> None:
+    """`run_job`, for a caller that has not imported torch."""
     from tianshou_like.studies.jobs import run_job
 
     sys.path.append(os.getcwd())  # "module:Name" may name a module in a Dask worker's folder
@@ -247,8 +208,19 @@ def _run_job(job: bytes, run_dir: Path, keep_checkpoint: bool, tell: Tell) -> No
 
 def _start_method() -> str:
     """Where it can be, a child is forked from a process that has imported torch, which takes seconds."""
-    wanted = "fork" if sys.platform == "linux" else "forkserver"
+    wanted = "fork" if sys.platform == "linux" and not _has_used_a_gpu() else "forkserver"
     return wanted if hasattr(os, "fork") and wanted in multiprocessing.get_all_start_methods() else "spawn"
+
+
+def _has_used_a_gpu() -> bool:
+    """Whether a GPU's driver is open, as after `torch.cuda.is_available()`. It does not survive a fork."""
+    return any(os.path.realpath(link).startswith(_GPU_DEVICES) for link in glob.glob("/proc/self/fd/*"))
+
+
+def _failure_of(error: Exception) -> Failure:
+    causes = (error, error.__cause__, error.__context__)
+    temporary = any(isinstance(cause, OSError) and cause.errno in _OUT_OF_RESOURCES for cause in causes)
+    return Failure(in_one_line(error), isinstance(error, DivergenceError), temporary)
 
 
 def _main(function: Callable[[Tell], object], log: Path, to_parent: Any, from_parent: Any) -> None:
@@ -264,16 +236,17 @@ def _main(function: Callable[[Tell], object], log: Path, to_parent: Any, from_pa
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent gets Ctrl-C too, and passes it on
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    to_parent.send(0)
     try:
         log.parent.mkdir(parents=True, exist_ok=True)
         sys.stdout = sys.stderr = log.open("a", buffering=1, encoding="utf-8", errors="replace")
         for descriptor in (1, 2):  # simulators print from C
             os.dup2(sys.stdout.fileno(), descriptor)
-        function(tell)
+        result = function(tell)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except Exception as error:
-        to_parent.send(Failure(in_one_line(error), isinstance(error, DivergenceError)))
+        to_parent.send(_failure_of(error))
         traceback.print_exc()
     else:
-        to_parent.send(None)
+        to_parent.send(_Returned(result))

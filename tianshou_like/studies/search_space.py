@@ -29,13 +29,17 @@ class Choice:
 
     values: list[Any]
 
+    @property
+    def texts(self) -> list[str]:
+        """What Optuna calls the values."""
+        return [show(value) for value in self.values]
+
     def suggest(self, trial: "optuna.Trial", name: str) -> Any:
         """The value for `trial`."""
-        texts = [show(value) for value in self.values]
-        return self.values[texts.index(trial.suggest_categorical(name, texts))]
+        return self.values[self.texts.index(trial.suggest_categorical(name, self.texts))]
 
     def __str__(self) -> str:
-        return " | ".join(map(show, self.values))
+        return " | ".join(self.texts)
 
 
 @dataclass(frozen=True)
@@ -115,9 +119,19 @@ def make_space(
     return space
 
 
-def suggest(space: Space, trial: "optuna.Trial", start: Mapping[str, Any]) -> dict[str, Any]:
-    """A trial's settings. Where a number replaces a schedule in `start`, it scales the schedule."""
-    point = {name: dimension.suggest(trial, name) for name, dimension in space.items()}
+def suggest(
+    space: Space, trial: "optuna.Trial", start: Mapping[str, Any], enqueued: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A trial's settings. Where a number replaces a schedule in `start`, it scales the schedule.
+
+    What was `enqueued` for the trial through Optuna is taken as it is, unless it is the text of a choice.
+    """
+    point = dict(enqueued)
+    for name, dimension in space.items():
+        if name not in enqueued or (isinstance(dimension, Choice) and enqueued[name] in dimension.texts):
+            point[name] = dimension.suggest(trial, name)
+        elif isinstance(dimension, Range):
+            dimension.suggest(trial, name)  # so that the sampler knows the value
     for name, value in point.items():
         old = start.get(name)
         if isinstance(value, int | float) and isinstance(old, dict) and old.get("start"):

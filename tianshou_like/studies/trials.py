@@ -6,9 +6,9 @@ import sqlite3
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from tianshou_like.experiments.settings import algorithm_label, policy_class
 from tianshou_like.studies.curves import read_curve
 from tianshou_like.studies.jobs import Job
 from tianshou_like.studies.launcher import LOG, Child, Failure, LocalWorkers, Tell
-from tianshou_like.studies.search_space import Space, suggest
+from tianshou_like.studies.search_space import Choice, Space, suggest
 from tianshou_like.studies.sweep import run_jobs, run_sweep
 from tianshou_like.studies.text import label, show
 from tianshou_like.training import Trainer
@@ -39,42 +39,46 @@ _UNPRUNED_RUNGS = 3
 _HOPELESS = 5  # a search ends once this many trials have failed and none has finished
 _RUNGS = 10  # trials are compared after each of this many equal parts of their steps
 _PLAY_OFF_SEEDS = 3
+_PATIENCE = 60.0  # seconds, for the process of an interrupted trial to end
 _LAPS = 3  # that are timed; their median counts, as one may include a recording
 _LAP_SHARE = 0.01  # of a trial's time
 _SILENT = {"eval_every": None, "target_return": None, "loggers": (), "tensorboard": False, "progress": False}
 
 
 @contextmanager
-def open_study(
-    path: Path, start: Job, space: Space, *, prune: bool, trial_minutes: float | None
-) -> Iterator[optuna.Study]:
+def open_study(path: Path, start: Job, space: Space, trial_minutes: float | None) -> Iterator[optuna.Study]:
     """Create or load a study.
 
     Args:
         path: Its SQLite file.
         start: The job that each trial varies. A study is carried on only for the same.
         space: What it varies, likewise.
-        prune: Whether to stop trials that lag behind the median.
         trial_minutes: The time that each trial trains for, if that is its budget. It too must stay the same.
     """
-    median = optuna.pruners.MedianPruner(_UNPRUNED_TRIALS, _UNPRUNED_RUNGS)
+
+    def connect() -> sqlite3.Connection:
+        # Not by URL, which gives a meaning to some characters that a path may hold.
+        connection = sqlite3.connect(path, check_same_thread=False)
+        connection.execute("PRAGMA journal_mode=WAL")  # so that no reader, such as a dashboard, holds us up
+        return connection
+
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     storage = None
     try:
         try:
-            # Not by URL, which gives a meaning to some characters that a path may hold.
-            connect = functools.partial(sqlite3.connect, path, check_same_thread=False)
             storage = optuna.storages.RDBStorage("sqlite:///study.db", {"creator": connect})
-            pruner = median if prune else optuna.pruners.NopPruner()
             study = optuna.create_study(
-                storage=storage, study_name=_NAME, direction="maximize", pruner=pruner, load_if_exists=True
+                storage=storage, study_name=_NAME, direction="maximize", load_if_exists=True
             )
         except Exception as error:
             reason = str(error).partition("\n")[0]
             raise FileFormatError(f"{path} cannot be opened as a study: {reason}") from error
         _check_same(study, start, space, trial_minutes, path.parent)
         yield study
+    except optuna.exceptions.StorageInternalError as error:
+        reason = str(error.__cause__).partition("\n")[0]
+        raise OSError(f"{path} cannot be written: {reason}; run the same command to carry on") from error
     finally:
         optuna.logging.set_verbosity(verbosity)
         if storage is not None:
@@ -85,6 +89,12 @@ def _check_same(
     study: optuna.Study, start: Job, space: Space, trial_minutes: float | None, folder: Path
 ) -> None:
     """Refuse to add to a study that began with other settings, as the scores could not be compared."""
+    for run_dir in folder.glob("trials/[0-9]*"):
+        if run_dir.name.isdecimal() and int(run_dir.name) >= len(study.trials):
+            raise UsageError(
+                f"{run_dir} belongs to a search whose study.db is gone; choose another output folder, "
+                "or delete this one"
+            )
     start = evaluated(start, {})
     question: dict[str, Any] = {"algorithm": start.algorithm, "env": start.env, "seed": start.seed}
     question["trial_minutes"] = trial_minutes
@@ -120,12 +130,20 @@ class Search:
         start: The job that each trial varies.
         space: What it varies.
         folder: Where the trials' run directories go.
+        prune: Whether to stop trials that lag behind the median.
         say: Called with a line on each trial that ends.
     """
 
     def __init__(
-        self, study: optuna.Study, start: Job, space: Space, folder: Path, say: Callable[[str], object]
+        self,
+        study: optuna.Study,
+        start: Job,
+        space: Space,
+        folder: Path,
+        prune: bool,
+        say: Callable[[str], object],
     ) -> None:
+        self._prunes = prune
         self._study = study
         self._start = start
         self._space = space
@@ -157,26 +175,48 @@ class Search:
 
         jobs = filter(None, map(self._draw, self._trials(trials, deadline)))
         run_jobs(jobs, pool, on_ended=self._score, on_progress=prune_laggards)
-        if not self._all(TrialState.COMPLETE):
+        if not self._finished():
             raise UsageError(f"no trial has finished; the last {self._all()[-1].user_attrs.get('outcome')}")
-        return sorted(self._all(TrialState.COMPLETE), key=lambda trial: trial.values, reverse=True)
+        return sorted(self._finished(), key=lambda trial: trial.values, reverse=True)
 
     def _all(self, *states: TrialState) -> list[FrozenTrial]:
         return self._study.get_trials(deepcopy=False, states=states or None)
 
+    def _finished(self) -> list[FrozenTrial]:
+        """The trials that were run to their end. One from Optuna's `add_trial` only informs the sampler."""
+        return [trial for trial in self._all(TrialState.COMPLETE) if "settings" in trial.user_attrs]
+
     def _trials(self, trials: int, deadline: float) -> Iterator[optuna.Trial]:
         for old in self._all(TrialState.RUNNING):
+            _wait_until_free(self._folder / f"{old.number:03}")
             self._seed(old.number)
             self._rungs[old.number] = old.last_step or 0
             yield optuna.Trial(self._study, old._trial_id)
         first = len(self._all(TrialState.PRUNED, TrialState.FAIL))
-        for number in range(len(self._all()), trials):
+        while (enqueued := self._all(TrialState.WAITING)) or len(self._all()) < trials:
+            number = enqueued[0].number if enqueued else len(self._all())
             lost = len(self._all(TrialState.PRUNED, TrialState.FAIL)) - first
-            hopeless = lost >= _HOPELESS and not self._all(TrialState.COMPLETE)
-            if hopeless or (number and time.monotonic() > deadline):
+            if (lost >= _HOPELESS and not self._finished()) or (number and time.monotonic() > deadline):
                 return
             self._seed(number)
+            if not enqueued and all(isinstance(one, Choice) for one in self._space.values()):
+                if (untried := self._untried()) is None:
+                    self._say("every combination of the search space has been tried")
+                    return
+                self._study.enqueue_trial(untried)
             yield self._study.ask()
+
+    def _untried(self) -> dict[str, str] | None:
+        """In a space of lists alone, the sampler's next point, or one near it if that has been tried."""
+        texts = {name: one.texts for name, one in self._space.items() if isinstance(one, Choice)}
+        copy = optuna.create_study(sampler=self._study.sampler, direction="maximize")
+        copy.add_trials(self._all(TrialState.COMPLETE, TrialState.PRUNED))
+        asked = copy.ask({name: optuna.distributions.CategoricalDistribution(texts[name]) for name in texts})
+        # If nothing has finished, the failures may have had a cause that is mended by now.
+        tried = [one.params for one in self._all() if one.state != TrialState.FAIL or self._finished()]
+        nearest_first = (dict.fromkeys([asked.params[name], *texts[name]]) for name in texts)
+        points = (dict(zip(texts, point)) for point in product(*nearest_first))
+        return next((point for point in points if point not in tried), None)
 
     def _seed(self, number: int) -> None:
         """Give each trial a new sampler. One that was seeded once would repeat its draws on resuming."""
@@ -185,7 +225,8 @@ class Search:
 
     def _draw(self, trial: optuna.Trial) -> tuple[Job, Path] | None:
         """A trial's job and its directory; None if it failed while it was timed."""
-        point = suggest(self._space, trial, self._settings)
+        enqueued = self._all()[trial.number].system_attrs.get("fixed_params", {})
+        point = suggest(self._space, trial, self._settings, enqueued)
         trial.set_user_attr("settings", point)
         run_dir = self._folder / f"{trial.number:03}"
         self._running[run_dir] = trial
@@ -222,14 +263,25 @@ class Search:
         They are reported one by one, so that pruning does not depend on when this is called.
         """
         trial = self._running[run_dir]
-        for step, mean in read_evaluations(run_dir):
+        try:
+            evaluations = read_evaluations(run_dir)
+        except FileFormatError as error:  # as after an infinite return
+            return f"failed: {error}"
+        for step, mean in evaluations:
             rung = step * _RUNGS // self._budgets[run_dir]
             if rung > self._rungs.get(trial.number, 0):
                 self._rungs[trial.number] = rung
                 trial.report(mean, rung)
-                if rung < _RUNGS and trial.should_prune():
+                if self._prunes and _UNPRUNED_RUNGS <= rung < _RUNGS and self._lags(mean, rung):
                     return f"was pruned at {self._start.unit.short} {step:,} with {mean:.1f}"
         return None
+
+    def _lags(self, mean: float, rung: int) -> bool:
+        """Whether `mean` is below the finished trials' median. Optuna's pruner would take a trial's best."""
+        rivals = [
+            one.intermediate_values[rung] for one in self._finished() if rung in one.intermediate_values
+        ]
+        return len(rivals) >= _UNPRUNED_TRIALS and mean < statistics.median(rivals)
 
     def _prune(self, run_dir: Path, outcome: str) -> None:
         RunDir(run_dir).checkpoint.unlink(missing_ok=True)
@@ -237,6 +289,8 @@ class Search:
 
     def _score(self, run_dir: Path, failure: Failure | None) -> None:
         """Close a trial whose run has ended."""
+        if failure and failure.temporary:
+            raise OSError(f"{run_dir}: {failure.reason}; the trial stays open, so run the same command later")
         if outcome := self._report(run_dir):
             self._prune(run_dir, outcome)
         elif failure is None:
@@ -253,6 +307,16 @@ class Search:
         line = label(f"trial {trial.number} {outcome}:", trial.user_attrs["settings"])
         self._study.tell(trial, score, state)
         self._say(line)
+
+
+def _wait_until_free(run_dir: Path) -> None:
+    """Wait for a trial that outlived a killed search to write its checkpoint; raise if it never does."""
+    deadline = time.monotonic() + _PATIENCE
+    while time.monotonic() < deadline:
+        with suppress(UsageError), RunDir(run_dir).locked():
+            return
+        time.sleep(0.2)
+    raise UsageError(f"{run_dir} is still being written by another process; end that, and run this again")
 
 
 def read_evaluations(run_dir: Path) -> list[tuple[int, float]]:
@@ -280,15 +344,19 @@ def play_off(finalists: list[Job], folder: Path, workers: int, progress: bool) -
 def check_on_seeds(
     variants: list[Job], seeds: Sequence[int], folder: Path, workers: int, progress: bool
 ) -> list[tuple[float, ...]]:
-    """Each variant's score on each seed."""
+    """Each variant's score on each seed; NaN where the run failed."""
     rows = [[replace(variant, seed=seed) for seed in seeds] for variant in variants]
     jobs = [job for row in rows for job in row]
     failures = run_sweep(jobs, folder, workers=workers, keep_checkpoints=False, progress=progress)
     failed = [job for job, _ in failures]
-    return [
-        tuple(math.nan if job in failed else final_return(folder / job.folder, job.budget()) for job in row)
-        for row in rows
-    ]
+
+    def score(job: Job) -> float:
+        with suppress(FileFormatError):  # as after an infinite return
+            if job not in failed:
+                return final_return(folder / job.folder, job.budget())
+        return math.nan
+
+    return [tuple(map(score, row)) for row in rows]
 
 
 def fit_to_time(job: Job, seconds: float, log: Path) -> dict[str, Any] | Failure:
@@ -300,23 +368,23 @@ def fit_to_time(job: Job, seconds: float, log: Path) -> dict[str, Any] | Failure
         child.wait_while()
     if child.failure is not None:
         return child.failure
-    scale = child.steps / job.budget()
+    scale = child.result / job.budget()
     schedules = {
         name: value | {"horizon": max(1, round(value["horizon"] * scale))}
         for name, value in job.resolved().items()
         if is_schedule_table(value)
     }
-    return {job.unit.budget: child.steps, **schedules}
+    return {job.unit.budget: child.result, **schedules}
 
 
-def _time_briefly(job: Job, seconds: float, tell: Tell) -> None:
+def _time_briefly(job: Job, seconds: float, tell: Tell) -> int:
     timer = _LapTimer(_LAP_SHARE * seconds)
     settings: dict[str, Any] = job.settings | _SILENT
     settings |= {"threads": 1, "snapshot_every": None, job.unit.budget: 10**12}
     settings["callbacks"] = [*as_list(settings.get("callbacks")), timer]
     with thread_limit(1):
         train(job.algorithm, job.env, seed=job.seed, **settings)
-    tell(timer.steps_within(seconds))
+    return timer.steps_within(seconds)
 
 
 class _LapTimer:

@@ -142,16 +142,14 @@ def tune(
             print(line, file=sys.stderr, flush=True)
 
     with RunDir(folder).locked():
-        with open_study(
-            folder / "study.db", start, dimensions, prune=prune, trial_minutes=trial_minutes
-        ) as study:
+        with open_study(folder / "study.db", start, dimensions, trial_minutes) as study:
             length = f"{trial_minutes:g} min" if trial_minutes else f"{start.budget():,} {start.unit.noun}s"
             say(f"{length} a trial, in {folder}, searching:")
             for name, dimension in dimensions.items():
                 say(f"  {name:22}{dimension}")
             if both := [name for name in given if name in dimensions]:
                 say(f"given, and searched all the same: {', '.join(both)}; to keep one, name it as fixed")
-            search = Search(study, start, dimensions, folder / "trials", say)
+            search = Search(study, start, dimensions, folder / "trials", prune, say)
             ranked = search.run(trials, workers, began + seconds)
             rival = search.starting_job()
             n_trial = len(study.trials)
