@@ -41,6 +41,12 @@ def ctrl_c_interrupts():
 
 
 @pytest.fixture(scope="session", autouse=True)
+def own_data_folder(tmp_path_factory):
+    """Keep the signatures of the tests' runs out of the real home folder, in child processes too."""
+    os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="session", autouse=True)
 def taxi_v4():
     """The oldest Gymnasium that we serve has only the version before."""
     import gymnasium  # not above, where NumPy would load before its threads are limited

@@ -54,7 +54,6 @@ def test_a_users_class_is_swept_reported_evaluated_and_exported_under_its_own_na
     output = capsys.readouterr()
     scores = {line.partition(": ")[0]: line.split(" return ")[1][:4] for line in output.out.splitlines()}
     assert scores == dict(zip(map(str, result.runs), ["6.00", "10.0"] * 2))
-    assert f"importing what the run names: {MY}:Scaled" in output.err
     assert main(["export", str(result.runs[2]), "a.onnx"]) == 0
     assert "agrees with the policy" in capsys.readouterr().out
     for line in ("export out b.onnx", "eval out --video a.mp4"):

@@ -246,3 +246,9 @@ def test_without_extras_each_verb_says_what_to_install_and_the_rest_works():
     for extra in needing:
         assert f"pip install '.[{extra}]'" in output
     assert sorted(path.name for path in Path().iterdir()) == ["r", "runs", "s.toml"]
+
+
+def test_eval_keeps_the_time_limit_for_the_runs_own_id(tmp_path, capsys):
+    tl.train("dqn", "MountainCar-v0", total_steps=4, max_episode_steps=7, eval_every=None, run_dir=tmp_path)
+    assert main(["eval", str(tmp_path), "--env", "MountainCar-v0"]) == 0
+    assert "return -7.00" in capsys.readouterr().out

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Box, Dict
 
 import tianshou_like as tl
 from tests.training.helpers import assert_same_run, at_step, compose, contents, rows, steps_in, train, weights
@@ -102,12 +103,13 @@ def test_what_a_callback_assigned_outlives_a_resume_unless_that_gives_a_new_valu
     assert seen == [(3, 0.5e-3), (3, 0.25e-3), (8, 0.25e-3), (8, 0.25e-3)]
 
 
-def test_a_spent_rate_is_pointed_out_before_any_step_and_a_new_one_moves_the_weights(tmp_path):
-    before = weights(
-        train("ppo", tmp_path, total_steps=40, lr=tl.Schedule(1e-3, 0, 40), normalize_obs=False).policy
-    )
-    with pytest.raises(UserWarning, match="lr is 0 from env step 40 on, so 80 of the next 80 steps"):
+def test_a_spent_rate_is_refused_before_any_step_and_a_new_one_moves_the_weights(tmp_path):
+    with pytest.warns(UserWarning, match="lr is 0 from env step 30 on, so 10 of the next 40 steps"):
+        first = train("ppo", tmp_path, total_steps=40, lr=tl.Schedule(1e-3, 0, 30), normalize_obs=False)
+    before = weights(first.policy)
+    with pytest.raises(tl.UsageError, match="lr reached 0 at env step 30"):
         tl.resume(tmp_path, total_steps=120)
+    assert record_of(tmp_path)["total_steps"] == 40
     result = tl.resume(tmp_path, total_steps=120, lr=tl.Schedule(1e-3, 0, 140))
     assert weights(result.policy)["actor.layers.0.bias"] != before["actor.layers.0.bias"]
     assert float(rows(tmp_path / "progress.csv")[-1]["lr"]) == pytest.approx(1e-3 / 7)
@@ -169,7 +171,53 @@ def test_a_setting_that_is_newer_than_a_run_has_its_former_value(tmp_path):
     del record["settings"]["policy"]["scale"], record["train"]["settings"]["scale"]
     record["train"]["chosen"].remove("scale")
     (tmp_path / "settings.json").write_text(json.dumps(record))
-    assert tl.resume(tmp_path, total_steps=8).policy.scale == 1
+    assert tl.resume(tmp_path, total_steps=8, trust=True).policy.scale == 1
     assert tl.resume(tmp_path, total_steps=12, scale=1.0).policy.scale == 1
     with pytest.raises(tl.UsageError, match="scale cannot change"):
         tl.resume(tmp_path, total_steps=16, scale=2.0)
+
+
+def test_a_loaded_policy_whose_rate_is_spent_needs_a_new_one(tmp_path):
+    train("dqn", tmp_path, total_steps=60, lr=tl.Schedule(1e-3, 0, 60))
+    policy = tl.load_policy(tmp_path)
+    before = weights(policy)
+    collector = tl.Collector(policy, tl.make_envs("CartPole-v1", seed=0), tl.CachedReplayBuffer(100))
+    trainer = tl.Trainer(policy, collector, start_steps=8, progress=False)
+    with pytest.raises(tl.UsageError, match=r"lr reached 0 at env step 60.*assign policy\.lr"):
+        trainer.run(40)
+    policy.lr = 1e-3
+    trainer.run(40)
+    assert weights(policy)["q_net.layers.0.bias"] != before["q_net.layers.0.bias"]
+
+
+def test_the_best_policy_starts_afresh_on_another_test_env(tmp_path):
+    settings = {"env_kwargs": {"length": 9}, "replay": True, "eval_every": 20, "total_steps": 40}
+    train("dqn", tmp_path, "tests.toy_envs:Counter", **settings)
+    with pytest.raises(ZeroDivisionError):  # a kill before the next checkpoint must not undo it
+        tl.resume(tmp_path, total_steps=80, test_env_kwargs={"length": 2}, callbacks=[crash_at(64)])
+    result = tl.resume(tmp_path)
+    assert [record.return_mean for record in result.evaluations] == [9, 9, 2, 2]
+    assert (result.best.env_step, result.best.return_mean) == (80, 2)
+    assert tl.load_policy(tmp_path / "best_policy.h5").env_steps == 80
+    assert tl.load_policy(tmp_path / "best_policy_until_000000040.h5").env_steps == 40
+    assert tl.resume(tmp_path, total_steps=100).best.env_step == 100
+    assert len(list(tmp_path.glob("best_policy_until*"))) == 1
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_offline_run_goes_on_though_its_data_are_now_read_in_another_key_order(tmp_path):
+    def dataset(keys):
+        space = Dict([(key, Box(-9, 9, (1,))) for key in keys])
+        buffer = tl.CachedReplayBuffer(8, observation_space=space, action_space=Box(-1, 1, (1,)))
+        values = np.arange(8, dtype=np.float32)[:, None]
+        obs = {"a": values, "b": -values / 2}
+        ends = {"terminated": np.ones(8, bool), "truncated": np.zeros(8, bool)}
+        buffer.add(tl.Batch(obs=obs, act=values / 8, rew=values[:, 0], obs_next=obs, **ends))
+        return buffer
+
+    small = {"hidden_sizes": (4,), "batch_size": 4, "progress": False}
+    whole = tl.train("bc", dataset=dataset("ab"), total_updates=6, **small)
+    tl.train("bc", dataset=dataset("ab"), total_updates=3, run_dir=tmp_path, **small)
+    assert weights(tl.resume(tmp_path, dataset=dataset("ba"), total_updates=6).policy) == weights(
+        whole.policy
+    )

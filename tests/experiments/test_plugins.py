@@ -51,13 +51,8 @@ def test_a_run_of_a_users_code_resumes_from_its_directory_alone(as_objects, tmp_
     whole, run = tmp_path / "whole", tmp_path / "run"
     train_own(algorithm, whole, total_steps=200, **settings)
     train_own(algorithm, run, total_steps=100, **settings)
-    capsys.readouterr()
 
     result = tl.resume(run, total_steps=200)
-    names = ("Doubled", "five", "Scaled", "Tally", "constant", "StepsToFile")
-    assert (
-        capsys.readouterr().err == f"importing what the run names: {', '.join(f'{MY}:{n}' for n in names)}\n"
-    )
     assert (result.policy.boost, result.policy.table, result.best.return_mean) == (3, {"a": (1, 2)}, 50)
     assert [(row["calls"], row["constant"]) for row in rows(run / "progress.csv")] == [
         ("13.0", "4.0"),
@@ -88,13 +83,11 @@ class Plain(tl.DQNPolicy):
         self.table = table
 
 
-def test_a_runs_policy_is_loaded_with_the_code_that_it_names(tmp_path, capsys):
+def test_a_runs_policy_is_loaded_with_the_code_that_it_names(tmp_path):
     result = train_own(Plain, tmp_path / "run", total_steps=60, table={"a": 1}, snapshot_every=60)
     for path in (result.run_dir, result.snapshots[60]):
-        capsys.readouterr()
         policy = load_run_policy(path)
         assert (type(policy), policy.table, weights(policy)) == (Plain, {"a": 1}, weights(result.policy))
-        assert capsys.readouterr().err == f"importing what the run names: {__name__}:Plain\n"
     with pytest.raises(tl.UsageError, match="Plain"):
         tl.load_policy(result.run_dir)
 

@@ -1,7 +1,10 @@
 """Which preset a run gets, its schedules, and the envs that it evaluates on."""
 
+import ast
+import dataclasses
 import json
 import os
+import re
 from functools import partial
 
 import gymnasium as gym
@@ -39,14 +42,18 @@ def test_a_presets_rate_lasts_as_long_as_the_budget(cls, env, total_steps, horiz
     assert resolve(cls, env, {"total_steps": total_steps, "lr": own})["lr"] == own
 
 
-def test_a_presets_rate_stretches_when_a_run_is_extended_until_the_user_gives_one(tmp_path, monkeypatch):
+def test_a_presets_rate_stretches_when_a_run_is_extended_and_so_does_one_that_ends_with_the_run(
+    tmp_path, monkeypatch
+):
     preset = {"classic": {"a2c": {"lr": {"start": 0.5, "end": 0, "horizon": 30}, "step_per_collect": 10}}}
     monkeypatch.setattr("tianshou_like.experiments.presets._presets", lambda: preset)
     tl.train("a2c", "CartPole-v1", total_steps=20, eval_every=None, run_dir=tmp_path, progress=False)
     assert [tl.resume(tmp_path, total_steps=n).policy.lr.horizon for n in (30, 50, 60)] == [30, 50, 60]
     tl.resume(tmp_path, total_steps=70, lr=tl.Schedule(0.5, 0, 70))
-    with pytest.warns(UserWarning, match="lr is 0 from env step 70 on, so 10 of the next 10 steps"):
-        tl.resume(tmp_path, total_steps=80)
+    assert tl.resume(tmp_path, total_steps=80).policy.lr == tl.Schedule(0.5, 0, 80)
+    tl.resume(tmp_path, total_steps=90, lr=tl.Schedule(0.5, 0, 100))
+    with pytest.warns(UserWarning, match="lr is 0 from env step 100 on, so 10 of the next 20 steps"):
+        tl.resume(tmp_path, total_steps=110)
 
 
 def test_a_preset_is_chosen_by_name():
@@ -68,19 +75,70 @@ def test_a_policy_with_a_setting_that_train_also_has_is_refused():
         tl.train(Own, five)
 
 
-@pytest.mark.parametrize(
-    ("family", "name", "workers"), [("mujoco", "InvertedPendulum-v5", 1), ("atari", "ale_py:ALE/Pong-v5", 0)]
-)
-def test_a_wrapped_env_of_another_family_is_pointed_out(family, name, workers):
-    def env():
-        return Scaled(gym.make(name, **({"obs_type": "ram"} if family == "atari" else {})))
+def recorded(run, algorithm, env, **settings):
+    """What a short run records of its preset and its settings."""
+    tl.train(algorithm, env, total_steps=4, eval_every=None, progress=False, run_dir=run, **settings)
+    recipe = json.loads((run / "settings.json").read_text())["train"]
+    return recipe["settings"] | {"preset": recipe["preset"]}
 
-    settings = {"num_envs": 1, "eval_every": None, "workers": workers}
-    with pytest.warns(UserWarning, match=f"gets the preset 'classic'.*give preset='{family}'"):
-        rehearse("a2c", env, **settings)
-    if family == "mujoco":
-        rehearse("a2c", env, preset="classic", **settings)
-        rehearse("a2c", five, **settings)
+
+def test_a_factory_gets_the_preset_of_the_env_that_it_builds(tmp_path):
+    def robot():
+        return Scaled(gym.make("InvertedPendulum-v5"))
+
+    by_id = recorded(tmp_path / "id", "a2c", "InvertedPendulum-v5")
+    assert by_id["preset"] == "mujoco"
+    assert recorded(tmp_path / "factory", "a2c", robot, replay=by_id["replay"]) == by_id
+    assert recorded(tmp_path / "workers", "a2c", robot, num_envs=1, workers=1)["preset"] == "mujoco"
+    assert recorded(tmp_path / "vector", "a2c", gym.vector.SyncVectorEnv([robot]))["preset"] == "mujoco"
+    assert recorded(tmp_path / "asked", "a2c", robot, preset="classic")["preset"] == "classic"
+
+
+def test_a_factory_of_a_game_gets_the_atari_preset_as_far_as_it_fits(tmp_path):
+    def stacked():
+        game = gym.make("ale_py:ALE/Pong-v5", obs_type="grayscale")
+        return gym.wrappers.FrameStackObservation(game, 4)
+
+    found = recorded(tmp_path / "frames", "dqn", stacked, num_envs=1, buffer_size=8)
+    assert (found["preset"], found["reward_clip"], found["frame_stack"]) == ("atari", 1, 1)
+    ram = partial(gym.make, "ale_py:ALE/Pong-v5", obs_type="ram")
+    assert recorded(tmp_path / "ram", "a2c", ram, num_envs=1)["preset"] == "classic"
+
+
+def test_a_subclass_keeps_its_own_defaults_under_an_inherited_preset(tmp_path):
+    class Own(tl.SACPolicy):
+        alpha = 0.05
+        defaults = dataclasses.replace(tl.SACPolicy.defaults, start_steps=7)
+
+        def __init__(self, observation_space, action_space, *, lr=3e-4, **settings):
+            super().__init__(observation_space, action_space, lr=lr, **settings)
+
+    found = recorded(tmp_path / "own", Own, "Pendulum-v1", preset="mujoco")
+    assert (found["lr"], found["alpha"], found["start_steps"]) == (3e-4, 0.05, 7)
+    found = recorded(tmp_path / "given", Own, "Pendulum-v1", lr=1e-2)
+    assert (found["lr"], found["batch_size"]) == (1e-2, resolve(tl.SACPolicy, five, {})["batch_size"])
+
+
+@pytest.mark.parametrize(
+    ("name", "env"), [("c51", "CartPole-v1"), ("REDQ", "Pendulum-v1"), ("droq", "Pendulum-v1")]
+)
+def test_a_published_variant_is_answered_with_settings_that_work(name, env):
+    with pytest.raises(tl.UsageError, match="is the algorithm") as caught:
+        rehearse(name, env)
+    algorithm, listed = re.fullmatch(
+        r".* algorithm (\w+) with these settings: (.*)", str(caught.value)
+    ).groups()
+    settings = {key: ast.literal_eval(value) for key, value in re.findall(r"(\w+)=([^,]+)", listed)}
+    rehearse(algorithm, env, eval_every=None, **settings)
+
+
+def test_another_algorithms_setting_is_answered_with_algorithms_that_take_it():
+    with pytest.raises(tl.UsageError, match="'recurrent' is a setting of") as caught:
+        rehearse("sac", "Pendulum-v1", recurrent="lstm")
+    for name in re.search(r"setting of (.*), not of", str(caught.value))[1].split(", "):
+        rehearse(name, "Pendulum-v1", recurrent="lstm", eval_every=None)
+    with pytest.raises(tl.UsageError, match="no algorithm takes this value of it on this env"):
+        rehearse("sac", "Pendulum-v1", dueling=True)
 
 
 def test_train_begins_with_the_preset_and_the_backend(capsys):
@@ -117,7 +175,7 @@ def test_an_older_run_keeps_giving_its_keywords_to_its_test_env(tmp_path):
     record = json.loads((tmp_path / "settings.json").read_text())
     del record["train"]["chosen"], record["train"]["settings"]["test_env_kwargs"]
     (tmp_path / "settings.json").write_text(json.dumps(record))
-    assert tl.resume(tmp_path, total_steps=8).evaluations[-1].return_mean == 3
+    assert tl.resume(tmp_path, total_steps=8, trust=True).evaluations[-1].return_mean == 3
 
 
 class OnePerProcess(Counter):

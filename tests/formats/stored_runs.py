@@ -185,7 +185,7 @@ def opened(run, backend):
 def resume(run, backend):
     """The record of finishing `run`."""
     moved = {"dataset": run / "data.h5"} if (run / "data.h5").exists() else {}
-    result = tl.resume(run, backend=backend, **moved)
+    result = tl.resume(run, backend=backend, trust=True, **moved)
     assert backend in ("auto", result.policy.backend)
     steps = _steps(run)
     return policy_record(result.policy) | {

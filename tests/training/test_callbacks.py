@@ -148,3 +148,77 @@ def test_a_trainer_takes_import_paths(tmp_path):
         "2.0",
         "3 ",
     )
+
+
+class Curious(tl.Callback):
+    """Trains a network of its own."""
+
+    def __init__(self):
+        self.net = torch.nn.Linear(2, 1)
+        self.optimizer = torch.optim.Adam(self.net.parameters())
+        self.others = (
+            torch.tensor(1.5, dtype=torch.bfloat16),
+            torch.zeros(0, 3),
+            torch.tensor([[True, False]]).T,
+        )
+
+    def __call__(self, trainer):
+        self.net(torch.ones(2)).backward()
+        self.optimizer.step()
+
+    def get_state(self):
+        return {"net": self.net.state_dict(), "optimizer": self.optimizer.state_dict(), "others": self.others}
+
+    def set_state(self, state):
+        self.net.load_state_dict(state["net"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.others = state["others"]
+
+
+@pytest.mark.filterwarnings("ignore:this run goes on without")
+def test_a_state_of_tensors_is_saved_and_a_resume_asks_for_its_callback(tmp_path):
+    first, second = Curious(), Curious()
+    second.others = None
+    train("dqn", tmp_path, total_steps=8, callbacks=[first])
+    with pytest.raises(tl.UsageError, match=r"saved the state of Curious.*callbacks=None"):
+        tl.resume(tmp_path, total_steps=16)
+    tl.resume(tmp_path, callbacks=[second])
+    for get in (
+        lambda c: c.net.state_dict(),
+        lambda c: c.optimizer.state_dict()["state"],
+        lambda c: c.others,
+    ):
+        torch.testing.assert_close(get(second), get(first), rtol=0, atol=0)
+    assert tl.resume(tmp_path, total_steps=16, callbacks=None).env_steps == 16
+    assert tl.resume(tmp_path, total_steps=24).env_steps == 24
+
+
+@pytest.mark.parametrize("from_step", [0, 8])
+def test_a_state_that_cannot_be_saved_costs_no_work(from_step, tmp_path):
+    class Hoarder(tl.Callback):
+        steps = 0
+
+        def __call__(self, trainer):
+            self.steps = trainer.env_steps
+
+        def get_state(self):
+            return {"seen": [object()] if self.steps >= from_step else []}
+
+    hoarder = Hoarder()
+    with pytest.raises(tl.UsageError, match=r"Hoarder\.get_state: cannot save a object"):
+        train("dqn", tmp_path, total_steps=16, callbacks=[hoarder])
+    assert (tl.load_policy(tmp_path).env_steps if from_step else hoarder.steps) == 2 * from_step
+
+
+def test_a_callback_that_would_never_be_called_is_refused():
+    class OnRollout(tl.Callback):
+        def on_rollout(self, trainer, batch):
+            raise AssertionError
+
+    class Mended(OnRollout):
+        def __call__(self, trainer):
+            trainer.stop()
+
+    with pytest.raises(tl.UsageError, match=r"OnRollout has only on_rollout.*define __call__"):
+        train("dqn", callbacks=[OnRollout()])
+    assert train("dqn", callbacks=[Mended()]).env_steps == 4

@@ -117,3 +117,25 @@ def test_without_the_extra_it_says_what_to_install(name, extra, tmp_path, monkey
     with pytest.raises(tl.UsageError, match=rf"pip install '.\[{extra}\]'"):
         train("dqn", tmp_path / "run", loggers=[f"tianshou_like:{name}"])
     assert not (tmp_path / "run").exists()
+
+
+def test_mlflow_goes_on_in_its_relative_store_from_another_folder_and_takes_any_name(tmp_path, monkeypatch):
+    from mlflow import MlflowClient
+
+    def odd(trainer):
+        for value, name in enumerate(("a//b", "a/../b", "x" * 300 + "1", "x" * 300 + "2")):
+            trainer.record(name, value)
+
+    run, logger = (
+        tmp_path / "run",
+        {"path": "tianshou_like:MLflowLogger", "kwargs": {"tracking_uri": "store"}},
+    )
+    train("dqn", run, total_steps=100, loggers=[logger], callbacks=[odd], **SETTINGS)
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    tl.resume(run, total_steps=200)
+    client, run_id = MlflowClient(str(tmp_path / "store")), (run / "mlflow_id.txt").read_text().strip()
+    assert [metric.step for metric in client.get_metric_history(run_id, "eval/return_mean")] == [100, 200]
+    metrics = client.get_run(run_id).data.metrics
+    assert sorted(value for name, value in metrics.items() if name.startswith("train_")) == [0, 1, 2, 3]
+    assert not list((tmp_path / "elsewhere").iterdir())

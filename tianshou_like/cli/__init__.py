@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import tianshou_like
 from tianshou_like.cli.values import parse_names, parse_settings, parse_value
 from tianshou_like.core.errors import DivergenceError, EnvError, UsageError, unknown
+from tianshou_like.core.masking import mask_secrets
 
 __all__ = ["main"]
 
@@ -33,7 +34,7 @@ _RESUME_HELP = """\
 Rates, schedules, evaluation, logging, threads, workers and checkpoints take new values, as flags of train:
   tianshou-like resume runs/pole --total-steps 1e6 --lr 1e-4 --eval-every 5e4
 An offline run takes --total-updates, and --dataset if its file has moved.
-The run records each change. Code that the run names by import paths is imported.
+The run records each change.
 """
 _SWEEP_HELP = """\
 Run it again to skip the finished runs and resume the others. A sweep file:
@@ -89,7 +90,12 @@ _ENV = "a Gymnasium id, or package.module:factory"
 _SEED = _value("--seed", "S", "default: 0")
 _WORKERS = _value("--workers", "N", "runs at a time (default: one a core)")
 _RUN = _argument("run", "a run directory, or a policy file")
-_BEST = _switch("--best", "take the best policy instead of the last")
+_TRUST = _switch("--trust", "import and call what the run names, though you did not make it")
+_POLICY_FLAGS = [
+    _switch("--best", "take the best policy instead of the last"),
+    _text("--algorithm", "PATH", "the policy's module:Class (default: the run's)"),
+    _TRUST,
+]
 _SOURCE = _argument("source", "a buffer or checkpoint of ours, or a Tianshou, Minari or D4RL dataset")
 _ENV_FLAGS = [
     _text("--env", "ENV", "default: the run's"),
@@ -126,6 +132,7 @@ _VERBS = {
         [
             _argument("run", "a run directory"),
             _value("--total-steps", "N", "extend the run to N env steps"),
+            _TRUST,
             _text("--device", "DEVICE", "default: the run's"),
             _switch("--progress", "default: as the run did", action=_ON_OR_OFF),
             _switch("--tensorboard", "default: as the run did", action=_ON_OR_OFF),
@@ -140,7 +147,7 @@ _VERBS = {
             _argument("run", "run directories, policy files, or folders of runs", nargs="+"),
             _value("--episodes", "N", "default: 10, or 1 with --video"),
             _SEED,
-            _BEST,
+            *_POLICY_FLAGS,
             _switch("--stochastic", "explore as in training"),
             *_ENV_FLAGS,
             _switch("--json", "print a list of results as JSON", dest="as_json"),
@@ -158,7 +165,7 @@ _VERBS = {
             _value("--steps", "N", "env steps to record", required=True),
             _switch("--stochastic", "explore as in training (default: greedy)"),
             _switch("--random", "take uniformly random legal actions"),
-            _BEST,
+            *_POLICY_FLAGS,
             _SEED,
             _value("--num-envs", "N", "default: 1"),
             _value("--workers", "N", "default: 0"),
@@ -171,7 +178,7 @@ _VERBS = {
         [
             _RUN,
             _argument("target", "an .onnx file that does not exist yet"),
-            _BEST,
+            *_POLICY_FLAGS,
             _switch("--mask", "take an action mask (default: if the run's env gave one)", action=_ON_OR_OFF),
             _switch("--float32", "take float64 observations as float32"),
         ],
@@ -245,7 +252,7 @@ _VERBS = {
     "buffer export": _Verb(
         "data:export_buffer",
         "write the steps in a file as a Minari dataset",
-        [_SOURCE, _argument("target", "a Minari dataset that does not exist yet")],
+        [_SOURCE, _argument("target", "a Minari dataset that does not exist yet"), _TRUST],
     ),
 }
 
@@ -257,13 +264,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         options = _parse(list(sys.argv[1:] if argv is None else argv))
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            warnings.showwarning = lambda message, *_, **__: _complain(f"warning: {message}")
             return _handler(options.pop("handler"))(**options) or 0
     except (UsageError, DivergenceError, EnvError, OSError, MemoryError) as error:
-        print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        _complain(f"error: {error}", *getattr(error, "__notes__", ()))
         return 2 if isinstance(error, UsageError | FileNotFoundError) else 1
     except KeyboardInterrupt:
         return 130
+
+
+def _complain(*lines: str) -> None:
+    print(*mask_secrets(lines), sep="\n", file=sys.stderr)
 
 
 def _handler(path: str) -> Any:

@@ -30,15 +30,19 @@ def import_buffer(source: str, target: str) -> None:
     print(f"wrote {len(steps):,} steps to {target}")
 
 
-def export_buffer(source: str, target: str) -> None:
+def export_buffer(source: str, target: str, trust: bool = False) -> None:
     """Write a dataset in Minari's format. That of a run names the run's env, if Minari can build it."""
-    from tianshou_like.experiments.recipe import env_spec_of  # it imports torch
+    from tianshou_like.experiments.recipe import env_spec_of, find_recipe  # they import torch
+    from tianshou_like.training.rundir import RunDir
 
     refuse_existing(target)
     steps = _read_steps(source)
-    is_run = Path(source, "checkpoint.h5").expanduser().exists()
+    recipe = find_recipe(RunDir(source)) if Path(source, "checkpoint.h5").expanduser().exists() else None
+    if recipe is not None:  # the env is built, to check that the steps could come from it
+        used = {name: recipe.settings.get(name) for name in ("env_kwargs", "wrappers")}
+        recipe.check_trust(used | {"env": recipe.env}, trust)
     try:
-        tl.export_minari(steps, target, env=env_spec_of(source) if is_run else None)
+        tl.export_minari(steps, target, env=env_spec_of(recipe) if recipe else None)
     except UsageError as error:
         tl.export_minari(steps, target)  # raises again unless the env was at fault
         warnings.warn(f"the dataset does not name its env: {error}", stacklevel=2)

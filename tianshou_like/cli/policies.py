@@ -11,10 +11,11 @@ from typing import Any
 import tianshou_like as tl
 from tianshou_like.cli.values import parse_names, parse_settings, refuse_existing
 from tianshou_like.core.errors import DivergenceError, EnvError, UsageError, check_count, require
+from tianshou_like.core.masking import mask_secrets
 from tianshou_like.core.settings import CUSTOM
 from tianshou_like.data import describe
 from tianshou_like.experiments.export import export_onnx
-from tianshou_like.experiments.recipe import Recipe, announce_imports, find_recipe, load_run_policy
+from tianshou_like.experiments.recipe import Recipe, find_recipe, load_run_policy
 from tianshou_like.experiments.settings import algorithm_label
 from tianshou_like.studies.curves import run_directories
 from tianshou_like.studies.text import count
@@ -43,13 +44,13 @@ def score(run: Sequence[str], episodes: int | None = None, as_json: bool = False
         except (UsageError, DivergenceError, EnvError, OSError) as error:
             if len(runs) == 1:
                 raise
-            print(f"error: {path}: {error}", file=sys.stderr)
+            print(mask_secrets(f"error: {path}: {error}"), file=sys.stderr)
             continue
         results.append(result)
         if not as_json:
             print(_describe(result) if len(runs) == 1 else f"{path}: {_describe(result)}", flush=True)
     if as_json:
-        print(json.dumps(results, indent=2, default=repr))
+        print(json.dumps(mask_secrets(results), indent=2, default=repr))
     elif video is not None:
         print(f"video: {video}")
     return 0 if len(results) == len(runs) else 1
@@ -61,25 +62,20 @@ def collect(
     steps: int,
     stochastic: bool = False,
     random: bool = False,
-    best: bool = False,
     seed: int = 0,
     num_envs: int = 1,
     workers: int = 0,
-    env: str | None = None,
-    **changes: Any,
+    **options: Any,
 ) -> None:
-    """Record a saved policy's steps as a buffer file. `changes` are keywords of `make_envs`, as for eval."""
+    """Record a saved policy's steps as a buffer file. `_open` takes the `options`."""
     steps = check_count("--steps", steps)
     if stochastic and random:
         raise UsageError("give only one of --stochastic and --random")
-    _parse_env_flags(changes)
+    _parse_env_flags(options)
     refuse_existing(target)
-    path = _one_run(run)
-    policy = load_run_policy(path, best=best)
-    recipe = find_recipe(_folder(path))
-    source, building = _env_arguments(path, recipe, env, changes)
+    policy, source, building, own = _open(_one_run(run), **options)
     storing: dict[str, Any] = {"store_obs_next": not policy.codec.images}
-    if recipe and env is None and recipe.settings.get("life_lost"):
+    if own.get("life_lost"):
         storing["columns"] = {"life_lost": tl.Column((), "bool")}
     with thread_limit(1), tl.make_envs(source, num_envs, seed=seed, workers=workers, **building) as envs:
         dataset = tl.record_dataset(
@@ -90,13 +86,11 @@ def collect(
     print(describe(dataset))
 
 
-def export(
-    run: str, target: str, best: bool = False, mask: bool | None = None, float32: bool = False
-) -> None:
+def export(run: str, target: str, mask: bool | None = None, float32: bool = False, **options: Any) -> None:
     """Write a saved policy as an ONNX model, and list the model's inputs and outputs."""
     refuse_existing(target)
     path = _one_run(run)
-    policy = load_run_policy(path, best=best)
+    policy = load_run_policy(path, **options)
     folder = _folder(path)
     if mask is None:
         in_obs = "action_mask" in getattr(policy.observation_space, "spaces", ())
@@ -154,22 +148,15 @@ def _score(
     path: Path,
     episodes: int,
     seed: int = 0,
-    best: bool = False,
     stochastic: bool = False,
-    env: str | None = None,
     log_info: list[str] | None = None,
     video: str | None = None,
     fps: float | None = None,
-    **changes: Any,
+    **options: Any,
 ) -> dict[str, Any]:
-    """One policy's scores as plain data. `changes` are keywords of `make_envs`, with None for the run's."""
-    policy = load_run_policy(path, best=best)
-    recipe = find_recipe(_folder(path))
-    source, building = _env_arguments(path, recipe, env, changes)
-    if log_info is not None:
-        names = parse_names(" ".join(log_info))
-    else:
-        names = recipe.settings.get("log_info", []) if recipe and env is None else []
+    """One policy's scores as plain data. `_open` takes the `options`."""
+    policy, source, building, own = _open(path, **options)
+    names = own.get("log_info", []) if log_info is None else parse_names(" ".join(log_info))
     playing: dict[str, Any] = {"deterministic": not stochastic, "log_info": names}
     with thread_limit(1):
         if video is not None:
@@ -197,14 +184,30 @@ def _score(
     }
 
 
-def _env_arguments(
-    path: Path, recipe: Recipe | None, env: str | None, changes: dict[str, Any]
-) -> tuple[Any, dict[str, Any]]:
-    """The env to play in, and the keywords of `make_envs` that build it."""
+def _open(
+    path: Path,
+    best: bool = False,
+    algorithm: str | None = None,
+    trust: bool = False,
+    env: str | None = None,
+    **changes: Any,
+) -> tuple[tl.Policy, Any, dict[str, Any], dict[str, Any]]:
+    """The policy, its env, that env's keywords for `make_envs`, and the run's settings if it is the run's.
+
+    `changes` are keywords of `make_envs`, with None for the run's.
+    """
+    recipe = find_recipe(_folder(path))
     changes = {name: value for name, value in changes.items() if value is not None}
     source, building = (CUSTOM, {}) if recipe is None else recipe.test_env_arguments()
+    is_own = recipe is not None and env in (None, source, recipe.env)
     if recipe is not None and env is not None:
         building = _carried_over(recipe, env, changes)
+    if recipe is not None:
+        used = {
+            name: value for name, value in building.items() if name == "env_kwargs" or name not in changes
+        }
+        recipe.check_trust(used | ({"env": source} if env is None else {}), trust)
+    policy = load_run_policy(path, best=best, algorithm=algorithm, trust=trust)
     if isinstance(building.get("env_kwargs"), dict) and "env_kwargs" in changes:
         changes["env_kwargs"] = building["env_kwargs"] | changes["env_kwargs"]
     recorded = {name: value for name, value in building.items() if name not in changes}
@@ -212,26 +215,22 @@ def _env_arguments(
         raise UsageError(f"{path} does not record an env that can be built again; give --env")
     if recorded.get("wrappers") == CUSTOM:
         raise UsageError(f"{path} was given wrappers that no import path names; give --wrappers")
-    announce_imports([source if env is None else None, recorded.get("wrappers")])
-    return source if env is None else env, recorded | changes
+    return policy, env or source, recorded | changes, recipe.settings if recipe and is_own else {}
 
 
 def _carried_over(recipe: Recipe, env: str, changes: dict[str, Any]) -> dict[str, Any]:
     """The run's keywords of `make_envs` that apply to `env` too. A warning names any that do not.
 
-    Wrappers make the policy's observations, so they apply to any env. Arguments apply to their own only.
+    Wrappers make the policy's observations, so they apply to any env. Arguments and the time limit apply to
+    the run's own envs only.
     """
     test_env, building = recipe.test_env_arguments()
-    env_kwargs = building.pop("env_kwargs", None)
-    if env != test_env and (env == recipe.env or not env_kwargs):
-        env_kwargs = recipe.settings.get("env_kwargs")
-    left = {"max_episode_steps": building.pop("max_episode_steps", None)}
-    if env in (test_env, recipe.env) and env_kwargs != CUSTOM:
-        building["env_kwargs"] = env_kwargs
-        if env_kwargs:
-            print(f"{env} gets the run's env_kwargs: {env_kwargs}", file=sys.stderr)
+    if env != test_env and (env == recipe.env or not building["env_kwargs"]):
+        building["env_kwargs"] = recipe.settings.get("env_kwargs")
+    if env in (test_env, recipe.env):
+        left = {"env_kwargs": building.pop("env_kwargs")} if building["env_kwargs"] == CUSTOM else {}
     else:
-        left["env_kwargs"] = env_kwargs
+        left = {name: building.pop(name) for name in ("max_episode_steps", "env_kwargs")}
     for name, value in left.items():
         if value and name not in changes:
             flag = f"--{name.replace('_', '-')}"

@@ -16,9 +16,11 @@ from typing import Any
 
 import tianshou_like as tl
 from tianshou_like.core.errors import UsageError
+from tianshou_like.core.masking import mask_secrets
 from tianshou_like.core.settings import declared
 from tianshou_like.experiments.compose import build_policy
-from tianshou_like.experiments.presets import is_auto, resolve, settle_auto
+from tianshou_like.experiments.families import resolve_for_built, resolve_run
+from tianshou_like.experiments.presets import is_auto, settle_auto
 from tianshou_like.experiments.recipe import stored
 from tianshou_like.experiments.runs import announcing
 from tianshou_like.experiments.settings import policy_class, policy_defaults
@@ -61,11 +63,12 @@ def list_settings(algorithm: str, env: str, settings: dict[str, Any]) -> None:
         algorithm, settings = settle_auto(algorithm, env, settings)
         print(f"auto chooses {algorithm}", file=sys.stderr)
     cls = policy_class(algorithm)
-    resolved = resolve(cls, env, settings)
-    listed = resolved.settings | {"preset": resolved.preset}
+    resolved = resolve_run(cls, env, settings)
     building = {name: settings[name] for name in ("env_kwargs", "wrappers") if settings.get(name)}
-    # Built once, as a misspelt id would silently get the wrong preset, and a constructor may change defaults.
+    # Built once, as the preset depends on what a factory builds, and a constructor may change defaults.
     with tl.make_envs(env, **building) as envs, suppress(UsageError):
+        resolved = resolve_for_built(cls, env, envs, settings) or resolved
+        listed = resolved.settings | {"preset": resolved.preset}
         built = build_policy(cls, envs, 0, resolved.settings, resolved.chosen).settings
         for name in built.keys() & listed.keys() - resolved.chosen:
             if listed[name] is not None:  # None stands for a value that depends on the env
@@ -85,7 +88,7 @@ def describe_algorithm(algorithm: str) -> str:
         meanings |= dict(_ARGUMENT.findall(inspect.cleandoc(base.__doc__ or "").partition("Args:")[2]))
     meanings |= {name: one.meaning for name, one in declared(cls).items() if one.meaning}
     lines = [f"The settings of {cls.__name__}, with the defaults that a preset may replace:"]
-    for name, default in sorted(policy_defaults(cls).items()):
+    for name, default in policy_defaults(cls).items():
         lines.append(f"  {_as_flag(name, default)}")
         meaning = " ".join(meanings.get(name, "").split())
         lines += textwrap.wrap(meaning, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)
@@ -94,7 +97,7 @@ def describe_algorithm(algorithm: str) -> str:
 
 def _as_flag(name: str, value: Any) -> str:
     """A setting as it is typed, in two columns."""
-    value = stored(name, value)
+    value = mask_secrets({name: stored(name, value)})[name]
     return f"--{name.replace('_', '-'):23} {value if isinstance(value, str) else json.dumps(value)}"
 
 

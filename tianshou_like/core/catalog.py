@@ -23,3 +23,11 @@ ALGORITHM_PATHS = {
     "trpo": "tianshou_like.policy.trpo:TRPOPolicy",
 }
 CLASS_NAMES = [path.partition(":")[2] for path in ALGORITHM_PATHS.values()]
+
+_MANY_UPDATES = "update_per_step=20, actor_every=20, actor_q='mean', alpha='auto', lr=3e-4"
+VARIANTS = {
+    "c51": ("rainbow", "double=False, dueling=False, noisy=False, n_step=1, prioritized=False"),
+    "droq": ("sac", f"{_MANY_UPDATES}, critic_dropout=0.01, critic_norm='layer'"),
+    "redq": ("sac", f"{_MANY_UPDATES}, n_critics=10, n_target_critics=2"),
+}
+"""Published algorithms that are settings of a built-in one."""

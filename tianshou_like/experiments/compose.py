@@ -11,10 +11,10 @@ from gymnasium.envs.registration import EnvSpec
 from tianshou_like.collect import AsyncCollector, Collector
 from tianshou_like.core.errors import UsageError, check_count
 from tianshou_like.core.hdf5 import check_memory
+from tianshou_like.core.masking import mask_secrets
 from tianshou_like.core.schedule import Schedule, is_schedule_table
 from tianshou_like.core.seeding import derive_seed
 from tianshou_like.core.settings import CUSTOM, as_data, declared, differences, names_affecting
-from tianshou_like.data import CachedReplayBuffer
 from tianshou_like.envs import EnvPool, make_envs
 from tianshou_like.envs.team_pool import teams_of
 from tianshou_like.experiments.buffers import (
@@ -56,6 +56,7 @@ def compose(
     seed: int,
     settings: Mapping[str, Any],
     make_policy: MakePolicy,
+    revise: Callable[[EnvPool], Mapping[str, Any]] | None = None,
     **options: Any,
 ) -> Iterator[Trainer]:
     """A trainer for `settings`, whose envs are closed afterwards.
@@ -66,23 +67,28 @@ def compose(
         seed: The run's seed.
         settings: Every setting of `train`.
         make_policy: Builds the policy for the envs.
+        revise: Gives the settings anew once envs are built, which may show what preset they need.
         **options: The keywords of `Trainer` that are no settings.
     """
     unit = unit_of(settings)
     check_learns_from(cls, on_policy=cls.on_policy is True, has_dataset=unit is UPDATES)
-    settings = checked(applicable(settings, unit))
-    settings["wrappers"] = as_list(settings["wrappers"])
-    options |= {name: settings[name] for name in declared(Trainer) if name in settings}
+    settings = _checked(settings)
     with ExitStack() as stack:
+        stack.push(_mask_error)
+        envs = _first_envs(env, seed, settings, stack)
+        if envs is not None and revise is not None:
+            earlier, settings = settings, _checked(revise(envs))
+            if settings.get("num_envs") != earlier.get("num_envs"):
+                envs.close()
+                envs = _first_envs(env, seed, settings, stack)
         if unit is UPDATES:
-            policy, dataset, test_envs = _offline_parts(env, seed, settings, make_policy, stack)
+            dataset = open_dataset(settings["dataset"])
+            policy = make_policy(spaces_of(dataset) if envs is None else envs)
             source: Any = view_for(policy, dataset, seed, settings)
             set_sampler(source, policy, env, None, settings, stack)
+            test_envs = None if settings["eval_every"] is None else envs
         else:
-            n_env = check_count("num_envs", settings["num_envs"])
-            check_memory(f"num_envs={n_env:,}", _BYTES_AN_ENV * n_env)
-            pool_options = {name: settings[name] for name in POOL_NAMES}
-            envs = stack.enter_context(make_envs(env, seed=derive_seed(seed, "train envs"), **pool_options))
+            assert envs is not None
             policy = make_policy(envs)
             buffer = make_buffer(policy, envs, seed, settings)
             set_sampler(buffer, policy, env, envs, settings, stack)
@@ -91,22 +97,37 @@ def compose(
             test_envs = _test_envs(env, seed, settings, stack)
         if settings["init_from"] is not None:
             policy.load_weights(settings["init_from"])
+        options |= {name: settings[name] for name in declared(Trainer) if name in settings}
         yield Trainer(policy, source, test_envs=test_envs, **options)
 
 
-def _offline_parts(
-    env: Any, seed: int, settings: Mapping[str, Any], make_policy: MakePolicy, stack: ExitStack
-) -> tuple[Policy, CachedReplayBuffer, EnvPool | None]:
-    """The policy, the dataset and the test envs. Without an env, the policy has the spaces of the data."""
-    if env is None and settings["test_env"] is None:
-        if unused := [name for name in (*_NEED_AN_ENV, *_OF_WORKERS) if settings[name]]:
-            raise UsageError(f"{unused[0]} needs an env, and there is none; give one to evaluate on")
-        dataset = open_dataset(settings["dataset"])
-        return make_policy(spaces_of(dataset)), dataset, None
-    # The envs come first, so that workers are not forked from a process that holds the dataset.
-    envs = _evaluation_envs(env, seed, settings, stack)
-    test_envs = None if settings["eval_every"] is None else envs
-    return make_policy(envs), open_dataset(settings["dataset"]), test_envs
+def _checked(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return checked(applicable(settings, unit_of(settings))) | {"wrappers": as_list(settings["wrappers"])}
+
+
+def _mask_error(kind: object, error: BaseException | None, traceback: object) -> None:
+    """Mask secrets in an error and its causes. Gymnasium's, for one, repeat an env's arguments."""
+    while error is not None:
+        if all(isinstance(part, str) for part in error.args):
+            error.args = mask_secrets(error.args)
+        error = error.__cause__
+
+
+def _first_envs(env: Any, seed: int, settings: Mapping[str, Any], stack: ExitStack) -> EnvPool | None:
+    """The envs to train on, or offline any to evaluate on.
+
+    They come first, so that workers are not forked from a process that holds a dataset.
+    """
+    if unit_of(settings) is not UPDATES:
+        n_env = check_count("num_envs", settings["num_envs"])
+        check_memory(f"num_envs={n_env:,}", _BYTES_AN_ENV * n_env)
+        options = {name: settings[name] for name in POOL_NAMES}
+        return stack.enter_context(make_envs(env, seed=derive_seed(seed, "train envs"), **options))
+    if env is not None or settings["test_env"] is not None:
+        return _evaluation_envs(env, seed, settings, stack)
+    if unused := [name for name in (*_NEED_AN_ENV, *_OF_WORKERS) if settings[name]]:
+        raise UsageError(f"{unused[0]} needs an env, and there is none; give one to evaluate on")
+    return None
 
 
 def build_policy(

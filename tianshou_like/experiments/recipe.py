@@ -3,16 +3,16 @@
 import dataclasses
 import functools
 import os
-import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from gymnasium.envs.registration import EnvSpec, WrapperSpec
 
-from tianshou_like.core.errors import UsageError
-from tianshou_like.core.files import PathLike, blaming
+from tianshou_like.core.catalog import CLASS_NAMES
+from tianshou_like.core.errors import FileFormatError, UsageError
+from tianshou_like.core.files import blaming
 from tianshou_like.core.hdf5 import from_outline, to_outline
 from tianshou_like.core.imports import import_path, is_path, path_of
 from tianshou_like.core.schedule import Schedule
@@ -22,11 +22,13 @@ from tianshou_like.envs.make import resolve
 from tianshou_like.envs.pool import NO_LIMIT
 from tianshou_like.experiments.presets import ResolvedSettings
 from tianshou_like.experiments.settings import BUFFER_NAMES, algorithm_label, evaluation_kwargs, policy_class
+from tianshou_like.learning import files
 from tianshou_like.policy import ALGORITHMS, Policy, load_policy
 from tianshou_like.training import Trainer
 from tianshou_like.training.callbacks import Callback, as_list
 from tianshou_like.training.logs import ENV_STEPS, Unit, unit_of_record
 from tianshou_like.training.rundir import RunDir
+from tianshou_like.training.trust import check_trust, code_named
 
 _FILES = ("warm_start", "init_from", "dataset")
 
@@ -44,6 +46,8 @@ class Recipe:
         stretching: The preset's schedules that stretch to a longer budget.
         stored: All this as the file has it.
         unit: What the run's clock counts.
+        folder: The run's directory.
+        record: All of settings.json.
     """
 
     algorithm: str
@@ -54,6 +58,12 @@ class Recipe:
     stretching: list[str]
     stored: dict[str, Any]
     unit: Unit
+    folder: RunDir
+    record: dict[str, Any]
+
+    def check_trust(self, used: Mapping[str, Any], trust: bool) -> None:
+        """Refuse `used`, values of this recipe by name, if they name code that is not trusted."""
+        check_trust(self.folder.path, self.record, code_named(used), trust)
 
     def test_env_arguments(self) -> tuple[Any, dict[str, Any]]:
         """The env that the run evaluates on, and the keywords of `make_envs` that build it.
@@ -121,7 +131,9 @@ def read_recipe(folder: RunDir) -> Recipe | None:
             # The first release, which does not list what was chosen, gave their env_kwargs to any test env.
             settings.setdefault("test_env_kwargs", settings.get("env_kwargs"))
         stretching = [name for name in saved.get("stretching", ()) if Schedule(**settings[name])]
-        return Recipe(algorithm, saved["env"], seed, settings, chosen, stretching, saved, unit)
+        return Recipe(
+            algorithm, saved["env"], seed, settings, chosen, stretching, saved, unit, folder, record
+        )
 
 
 def find_recipe(folder: RunDir) -> Recipe | None:
@@ -129,8 +141,17 @@ def find_recipe(folder: RunDir) -> Recipe | None:
     return read_recipe(folder) if folder.settings.exists() else None
 
 
-def load_run_policy(path: Path, *, best: bool = False) -> Policy:
-    """Build the last or the best policy of a run directory, or that of a policy file."""
+def load_run_policy(
+    path: Path, *, best: bool = False, algorithm: str | None = None, trust: bool = False
+) -> Policy:
+    """Build the last or the best policy of a run directory, or that of a policy file.
+
+    Args:
+        path: A run directory, or a policy file. A file belongs to a run if the run wrote that name.
+        best: For a directory, take the best policy instead of the last.
+        algorithm: The policy's class, in place of the one that the run names.
+        trust: Import what the run names, though another user made it.
+    """
     path = path.absolute()
     folder = RunDir(path if path.is_dir() else path.parent)
     if best and not (path.is_dir() and folder.best.exists()):
@@ -138,19 +159,37 @@ def load_run_policy(path: Path, *, best: bool = False) -> Policy:
     # Until its first checkpoint a run has only a best policy.
     if best or (path.is_dir() and folder.best.exists() and not folder.last.exists()):
         path = folder.best
-    is_the_runs = path in (folder.path, folder.last, folder.best, *folder.snapshots().values())
-    recipe = find_recipe(folder) if is_the_runs else None
-    if recipe is None:
-        return load_policy(path)
-    needed: dict[str, Any] = {"cls": recipe.algorithm} if _names_code(recipe.algorithm) else {}
-    for name, in_file in folder.read_settings()["settings"]["policy"].items():
-        value = recipe.settings.get(name, CUSTOM)
-        if _names_code(value) or in_file == CUSTOM != value:
-            needed[name] = value
-    announce_imports(needed.values())
-    if "cls" in needed:
-        needed["cls"] = policy_class(needed["cls"])
-    return load_policy(path, **needed)
+    is_the_runs = path in (
+        folder.path,
+        folder.last,
+        *folder.path.glob("best_policy*.h5"),
+        *folder.snapshots().values(),
+    )
+    needed: dict[str, Any] = {}
+    if is_the_runs and folder.settings.exists():
+        record, recipe = folder.read_settings(), read_recipe(folder)
+        for name, in_file in record["settings"]["policy"].items():
+            value = in_file if recipe is None else recipe.settings.get(name, CUSTOM)
+            if code_named({name: value}) or in_file == CUSTOM != value:
+                needed[name] = value
+        named = record.get("algorithm") if recipe is None else recipe.algorithm
+        if algorithm is None and is_path(named):
+            needed["cls"] = named
+        check_trust(folder.path, record, code_named(needed), trust)
+    if cls := algorithm or needed.get("cls"):
+        needed["cls"] = policy_class(cls)
+    try:
+        return load_policy(path, **needed)
+    except FileFormatError:
+        raise
+    except UsageError:
+        saved = files.read(files.locate(path))["class"]
+        if cls or saved in CLASS_NAMES:
+            raise
+        raise UsageError(
+            f"the policy in {path} is a {saved}, and no import path of that is recorded; "
+            "give --algorithm module:Class"
+        ) from None
 
 
 def stored(name: str, value: Any) -> Any:
@@ -205,41 +244,24 @@ def join_plugins(recorded: Any, given: Any) -> Any:
     return [entry for entry in as_list(recorded) if _path(entry) not in replaced] + given
 
 
-def _names_code(value: Any) -> bool:
-    """Whether a recorded value is an import path, or an env id that imports a module."""
-    module, _, name = (_path(value) or "").partition(":")
-    return module not in ("", "envpool") and name[:1].isidentifier()
-
-
-def announce_imports(values: Iterable[Any]) -> None:
-    """Say which code is about to be imported because a run directory names it, in `values` or their lists."""
-    items = [item for value in values for item in (value if isinstance(value, list | tuple) else [value])]
-    paths = [str(_path(item)) for item in items if _names_code(item)]
-    if paths:
-        print(f"importing what the run names: {', '.join(dict.fromkeys(paths))}", file=sys.stderr)
-
-
 def _path(entry: Any) -> str | None:
     path = entry.get("path") if isinstance(entry, Mapping) else entry
     return path if isinstance(path, str) and is_path(path) else None
 
 
-def env_spec_of(run: PathLike) -> EnvSpec | None:
-    """The env that a run trained on, with its arguments, time limit and wrappers.
+def env_spec_of(recipe: Recipe) -> EnvSpec | None:
+    """The env that a run trained on, with its arguments, time limit and wrappers, which are imported.
 
     It is None unless `train` was given one Gymnasium id, and for Atari games, which get our preprocessing.
     """
-    recipe = find_recipe(RunDir(run))
-    if recipe is None or not isinstance(recipe.env, str) or recipe.env.startswith((CUSTOM, "envpool:")):
+    if not isinstance(recipe.env, str) or recipe.env.startswith((CUSTOM, "envpool:")):
         return None
-    announce_imports([recipe.env])
     spec = resolve(recipe.env)
     if not isinstance(spec, EnvSpec) or is_game(spec):
         return None
     env_kwargs, wrappers, limit = map(recipe.settings.get, ("env_kwargs", "wrappers", "max_episode_steps"))
     if CUSTOM in (env_kwargs, wrappers):
         raise UsageError("the run was given env_kwargs or wrappers that no file can hold")
-    announce_imports([wrappers])
     imported = [import_path(entry, "a wrapper") for entry in as_list(wrappers)]
     specs = [WrapperSpec(one.path.rpartition(":")[2], one.path, one.kwargs) for one in imported]
     return dataclasses.replace(

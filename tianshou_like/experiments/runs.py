@@ -2,7 +2,6 @@
 
 import dataclasses
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,23 +10,16 @@ from typing import Any
 
 from tianshou_like.core.errors import UsageError, check_count
 from tianshou_like.core.files import PathLike
-from tianshou_like.core.schedule import Schedule
+from tianshou_like.core.schedule import Schedule, is_schedule_table
 from tianshou_like.core.seeding import resolve_seed
 from tianshou_like.core.settings import CUSTOM, adjustable, differences
 from tianshou_like.envs import EnvPool
 from tianshou_like.experiments.buffers import Spaces
 from tianshou_like.experiments.compose import build_policy, compose, is_one_kind
-from tianshou_like.experiments.presets import (
-    FAST,
-    ResolvedSettings,
-    family_of_built,
-    has_preset,
-    resolve,
-    settle_auto,
-)
+from tianshou_like.experiments.families import resolve_for_built, resolve_run
+from tianshou_like.experiments.presets import FAST, ResolvedSettings, settle_auto
 from tianshou_like.experiments.recipe import (
     Recipe,
-    announce_imports,
     join_plugins,
     read_recipe,
     stored,
@@ -45,6 +37,7 @@ from tianshou_like.learning.settings import is_network
 from tianshou_like.policy import Policy
 from tianshou_like.training import Logger, Trainer, TrainResult
 from tianshou_like.training.callbacks import as_list
+from tianshou_like.training.checkpoint import saved_spaces
 from tianshou_like.training.logs import ENV_STEPS, UPDATES
 from tianshou_like.training.progress import describe_backend
 from tianshou_like.training.rundir import RunDir
@@ -115,31 +108,29 @@ def _new_run(
     cls = policy_class(algorithm)
     if isinstance(algorithm, Mapping):
         given = {**algorithm.get("kwargs", {}), **given}
-    resolved = resolve(cls, env, given)
+
+    def fit_num_envs(resolved: ResolvedSettings) -> ResolvedSettings:
+        if resolved.unit is ENV_STEPS and not is_one_kind(env):
+            resolved.settings["num_envs"] = given.get("num_envs", 1)  # the envs say how many they are
+        return resolved
+
+    resolved = fit_num_envs(resolve_run(cls, env, given))
     if resolved.unit is ENV_STEPS and env is None:
         raise UsageError("env is None; give an env to train on, or a dataset to learn from offline")
-    if resolved.unit is ENV_STEPS and not is_one_kind(env):
-        resolved.settings["num_envs"] = given.get("num_envs", 1)  # the envs say how many they are
+
+    def revise(envs: EnvPool) -> dict[str, Any]:
+        nonlocal resolved
+        resolved = fit_num_envs(resolve_for_built(cls, env, envs, given) or resolved)
+        return resolved.settings
 
     def make_policy(envs: EnvPool | Spaces) -> Policy:
-        if resolved.preset == "classic" and given.get("preset") in (None, FAST) and isinstance(envs, EnvPool):
-            _warn_of_family(cls, envs, env)
         return build_policy(cls, envs, seed, resolved.settings, resolved.chosen)
 
-    with compose(cls, env, seed, resolved.settings, make_policy, run_dir=run_dir, **options) as trainer:
+    with compose(
+        cls, env, seed, resolved.settings, make_policy, revise, run_dir=run_dir, **options
+    ) as trainer:
         trainer.composed_from = write_recipe(trainer, env, seed, resolved)
         yield trainer, resolved
-
-
-def _warn_of_family(cls: type[Policy], envs: EnvPool, env: Any) -> None:
-    family = family_of_built(envs, env)
-    if family != "classic":
-        advice = f"give preset={family!r} for that family's" if has_preset(cls, family) else None
-        warnings.warn(
-            f"this env is of the {family} family, but it gets the preset 'classic', which is meant for "
-            f"small tasks; {advice or 'give settings of your own'}, or preset='classic' to keep it",
-            stacklevel=2,
-        )
 
 
 def _starting_line(policy: Policy, resolved: ResolvedSettings) -> str:
@@ -165,11 +156,10 @@ def resume(
     device: str | None = None,
     progress: bool | None = None,
     algorithm: str | type[Policy] | None = None,
+    trust: bool = False,
     **settings: Any,
 ) -> TrainResult:
     """Carry on a run of `train` from its checkpoint, or from its start if it has none yet.
-
-    Code that the run names by import paths is imported, which is said on standard error.
 
     Args:
         run_dir: The run.
@@ -178,12 +168,13 @@ def resume(
         policy: A policy built like the run's, in place of `algorithm` and of the policy's own objects.
         test_env: Likewise the run's `test_env`, or a new one.
         callbacks: As for `train`. They join those that the run names by paths, and replace any of the same
-            path. None drops the run's.
+            path. None drops the run's, with any state that they saved.
         loggers: Likewise.
         tensorboard: Whether to write TensorBoard events; None for as before.
         device: Another device than the run's, for this call.
         progress: Whether to show a progress bar in this call; None for as before.
         algorithm: The policy's class, if no path can name it or it has moved.
+        trust: Import and call what the run names, though you did not make it. Once is enough.
         **settings: Other objects that no path can name, such as `q_net` or `wrappers`; and new values for
             rates and schedules, the trainer's settings, evaluation and workers. The run records each change.
             An offline run takes `total_updates`, and `dataset` if the same data have moved or were a buffer.
@@ -208,16 +199,13 @@ def resume(
         if given_env is not None and saved.get(name) == CUSTOM:
             saved[name] = None  # the env has them built in
     source = algorithm if policy is None else type(policy)
-    recorded = {"algorithm": recipe.algorithm, "env": recipe.env} | saved
-    policy_names = {"algorithm", *folder.read_settings()["settings"]["policy"]}
-    supplied = {*given, *(name for name, value in (("algorithm", source), ("env", env)) if value is not None)}
-    if policy is not None:
-        supplied |= policy_names
-    elif recipe.chosen is not None:
-        supplied |= policy_names - {"algorithm", *recipe.chosen}  # by the policy's own constructor
-    needed = {name: value for name, value in recorded.items() if name not in supplied}
-    _ask_for_objects([name for name, value in needed.items() if value == CUSTOM], policy_names)
-    _announce_imports(needed, saved, given)
+    # What is taken from the run, and not from this call.
+    needed = {name: value for name, value in saved.items() if name not in given}
+    needed |= {"algorithm": None if source else recipe.algorithm, "env": recipe.env if env is None else None}
+    for kind in ("callbacks", "loggers"):
+        needed[kind] = [entry for entry in as_list(saved.get(kind)) if entry in as_list(given[kind])]
+    recipe.check_trust(needed, trust)
+    _ask_for_objects(recipe, needed, has_policy=policy is not None)
 
     cls = policy_class(source or recipe.algorithm)
     if given.pop("seed", recipe.seed) != recipe.seed:
@@ -231,6 +219,8 @@ def resume(
     everything: dict[str, Any] = former_defaults(cls) | saved | given | stretched | already_applied
 
     def make_policy(envs: EnvPool | Spaces) -> Policy:
+        if isinstance(envs, Spaces) and folder.checkpoint.exists():
+            envs = Spaces(*saved_spaces(folder))  # an older release read a Dict's keys in another order
         if policy is None:
             chosen = recipe.settings if recipe.chosen is None else recipe.chosen
             return build_policy(cls, envs, recipe.seed, everything, {*chosen, *given, *changes})
@@ -238,15 +228,26 @@ def resume(
             setattr(policy, name, changes[name])
         return policy if device in (None, "auto") else policy.to(device)
 
-    may_change = changes.keys() & {*STORED_SETTINGS, *adjustable(cls)}
-    options = {"run_dir": run_dir, "resume": True, "may_change": may_change}
+    may_change = changes.keys() & {*STORED_SETTINGS, *adjustable(cls)} | (
+        {"callbacks"} if callbacks is None else set()
+    )
+    options = {"run_dir": run_dir, "resume": True, "may_change": may_change, "trust": trust}
     env = recipe.env if env is None else env
     with compose(cls, env, recipe.seed, everything, make_policy, **options) as trainer:
         trainer.composed_from = recipe.revised(changes, stretched=stretched)
         return trainer.run(everything[recipe.unit.budget])
 
 
-def _ask_for_objects(missing: list[str], policy_names: set[str]) -> None:
+def _ask_for_objects(recipe: Recipe, needed: Mapping[str, Any], *, has_policy: bool) -> None:
+    policy_names = {"algorithm", *recipe.record["settings"]["policy"]}
+    supplied = policy_names if has_policy else set()
+    if not has_policy and recipe.chosen is not None:
+        supplied = policy_names - {"algorithm", *recipe.chosen}  # by the policy's own constructor
+    missing = [
+        name
+        for name in {"algorithm": None, "env": None, **needed}
+        if needed[name] == CUSTOM and name not in supplied
+    ]
     if not missing:
         return
     message = "this run was given objects that no import path names; "
@@ -257,18 +258,20 @@ def _ask_for_objects(missing: list[str], policy_names: set[str]) -> None:
     raise UsageError(message)
 
 
-def _announce_imports(needed: Mapping[str, Any], saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
-    data = ("dataset", "warm_start", "init_from", "env_kwargs", "test_env_kwargs", "log_info", "info_keys")
-    code = [value for name, value in needed.items() if name not in data]
-    for kind in ("callbacks", "loggers"):
-        code += [entry for entry in saved.get(kind, ()) if entry in as_list(given[kind])]
-    announce_imports(code)
-
-
 def _stretched(recipe: Recipe, given: Mapping[str, Any]) -> dict[str, Schedule]:
-    """The preset's schedules that a new budget would outlast, stretched to it."""
-    schedules = {name: Schedule(**recipe.settings[name]) for name in recipe.stretching if name not in given}
+    """The schedules down to 0 that a new budget would outlast, stretched to it.
+
+    They are the preset's, and any learning rate that was to reach 0 just as the run ends.
+    """
     budget = recipe.unit.budget
+    rates = {name: recipe.settings.get(name) for name in ("lr", "critic_lr")}
+    spanning = [
+        name
+        for name, rate in rates.items()
+        if is_schedule_table(rate) and (rate["end"], rate["horizon"]) == (0, recipe.settings[budget])
+    ]
+    names = {*recipe.stretching, *spanning} - given.keys()
+    schedules = {name: Schedule(**recipe.settings[name]) for name in names}
     total = check_count(budget, given.get(budget, recipe.settings[budget]))
     return {name: dataclasses.replace(s, horizon=total) for name, s in schedules.items() if s.horizon < total}
 

@@ -2,10 +2,11 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from tianshou_like.core.catalog import VARIANTS
 from tianshou_like.core.errors import UsageError, check_choice, unknown
 from tianshou_like.core.imports import import_path, is_path
 from tianshou_like.core.settings import Setting, declared, setting
@@ -123,6 +124,9 @@ def policy_class(algorithm: Any) -> type[Policy]:
     if isinstance(algorithm, type) and issubclass(algorithm, Policy):
         return algorithm
     name = algorithm.lower() if isinstance(algorithm, str) else algorithm
+    if isinstance(name, str) and name in VARIANTS:
+        base, settings = VARIANTS[name]
+        raise UsageError(f"{name} is the algorithm {base} with these settings: {settings}")
     return ALGORITHMS[check_choice("algorithm", name, ALGORITHMS)]
 
 
@@ -168,12 +172,25 @@ def applicable(settings: Mapping[str, Any], unit: Unit) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if unit is ENV_STEPS or name not in ONLINE_ONLY}
 
 
-def check_given(cls: type[Policy], given: Mapping[str, Any], unit: Unit) -> None:
-    """Refuse a name that is no setting of a run of `cls`, or none of a run that counts `unit`."""
+def check_given(
+    cls: type[Policy],
+    given: Mapping[str, Any],
+    unit: Unit,
+    serves: Callable[[type[Policy], str], bool] | None = None,
+) -> None:
+    """Refuse a name that is no setting of a run of `cls`, or none of a run that counts `unit`.
+
+    The error names the algorithms that have such a setting, as far as `serves(class, name)` holds.
+    """
     valid = defaults(cls)
     for name, value in given.items():
         if name not in valid:
             others = [other for other, known in ALGORITHMS.items() if name in policy_defaults(known)]
+            if others and serves and not (others := [one for one in others if serves(ALGORITHMS[one], name)]):
+                raise UsageError(
+                    f"{name!r} is not a setting of {cls.__name__}, and no algorithm takes this value of it "
+                    "on this env; leave it out"
+                )
             if others:
                 raise UsageError(f"{name!r} is a setting of {', '.join(others)}, not of {cls.__name__}")
             raise unknown("setting", name, valid)

@@ -6,9 +6,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+import torch
+
 from tianshou_like.collect import CollectResult
 from tianshou_like.core.errors import UsageError
-from tianshou_like.core.hdf5 import State
+from tianshou_like.core.hdf5 import State, from_outline, to_outline
 from tianshou_like.core.imports import Imported, import_path
 from tianshou_like.data import Batch
 from tianshou_like.training.results import EvalRecord
@@ -58,7 +61,7 @@ class Callback:
         """Called after the last evaluation, unless a signal or an error ended the run."""
 
     def get_state(self) -> State | None:
-        """What a checkpoint should keep of this callback, as plain data and arrays; None for nothing."""
+        """What a checkpoint keeps of this callback, as plain data, arrays and tensors; None for nothing."""
         return None
 
     def set_state(self, state: State) -> None:
@@ -97,17 +100,72 @@ def hooked(callbacks: Sequence[object]) -> list[Callback]:
     return [callback for callback in callbacks if isinstance(callback, Callback)]
 
 
+def check_called(callbacks: Sequence[object], unused: set[str], run: str) -> None:
+    """Refuse a callback that has only hooks that are `unused` in the `run` that is described."""
+    hooks = {"__call__", *(name for name in vars(Callback) if name.startswith(("on_", "before_")))}
+    for callback in hooked(callbacks):
+        owners = [callback, *(cls for cls in type(callback).__mro__ if cls not in Callback.__mro__)]
+        own = {name for owner in owners for name in hooks & vars(owner).keys()}
+        if own and own <= unused:
+            raise UsageError(
+                f"{type(callback).__name__} has only {' and '.join(sorted(own))}, which {run} never calls; "
+                "define __call__(self, trainer), which follows each collect and its updates"
+            )
+
+
 def get_states(callbacks: Sequence[object]) -> State:
-    """The state of each callback that has one."""
-    states = {key: callback.get_state() for key, callback in _keyed(callbacks)}
-    return {key: state for key, state in states.items() if state is not None}
+    """The state of each callback that has one, as a checkpoint holds it."""
+    states = {}
+    for key, callback in _keyed(callbacks):
+        if (state := callback.get_state()) is not None:
+            try:
+                states[key] = _packed(state)
+            except UsageError as error:
+                raise UsageError(f"{type(callback).__name__}.get_state: {error}") from None
+    return states
 
 
 def set_states(callbacks: Sequence[object], states: State) -> None:
     """Hand a result of `get_states` back to the callbacks that it came from."""
     for key, callback in _keyed(callbacks):
         if key in states:
-            callback.set_state(states[key])
+            callback.set_state(_unpacked(states[key]))
+
+
+def unclaimed_states(callbacks: Sequence[object], states: State) -> list[str]:
+    """The class of each callback in `states` that is not among `callbacks`."""
+    return [key.rpartition(" ")[0] for key in states.keys() - dict(_keyed(callbacks)).keys()]
+
+
+def _packed(node: Any) -> Any:
+    """`node` with tensors, and the dicts with integer keys that torch's optimisers give, as plain data."""
+    if isinstance(node, torch.Tensor):
+        data = node.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+        return {"$tensor": (data, str(node.dtype).removeprefix("torch."), tuple(node.shape))}
+    if isinstance(node, Mapping):
+        if all(isinstance(key, str) for key in node):
+            return {key: _packed(value) for key, value in node.items()}
+        return {"$items": _packed(list(node.items()))}
+    if isinstance(node, list | tuple):
+        return list(map(_packed, node)) if isinstance(node, list) else tuple(map(_packed, node))
+    if isinstance(node, np.ndarray) and node.dtype.kind in "biuf":
+        return node
+    return from_outline(to_outline(node))  # raises if no file can hold it
+
+
+def _unpacked(node: Any) -> Any:
+    if isinstance(node, list | tuple):
+        return type(node)(map(_unpacked, node))
+    if not isinstance(node, dict):
+        return node
+    if "$tensor" in node:
+        data, dtype, shape = node["$tensor"]
+        tensor = torch.empty(shape, dtype=vars(torch)[dtype])
+        tensor.view(-1).view(torch.uint8).copy_(torch.from_numpy(data))
+        return tensor
+    if "$items" in node:
+        return dict(_unpacked(node["$items"]))
+    return {key: _unpacked(value) for key, value in node.items()}
 
 
 def _keyed(callbacks: Sequence[object]) -> Iterator[tuple[str, Callback]]:

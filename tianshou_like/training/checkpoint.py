@@ -4,6 +4,7 @@ import dataclasses
 import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -13,20 +14,24 @@ from tianshou_like.core import hdf5
 from tianshou_like.core.errors import DivergenceError, FileFormatError, UsageError
 from tianshou_like.core.files import PathLike, blaming
 from tianshou_like.core.hdf5 import State, read_state, write_state
+from tianshou_like.core.masking import mask_secrets
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.settings import CUSTOM, differences, names_affecting, with_former_values
+from tianshou_like.core.spaces import space_from_json
 from tianshou_like.envs import EnvPool
+from tianshou_like.envs.changes import Request
 from tianshou_like.envs.team_pool import teams_of
 from tianshou_like.learning import Policy, files
 from tianshou_like.training import rundir
-from tianshou_like.training.callbacks import get_states, set_states
+from tianshou_like.training.callbacks import get_states, set_states, unclaimed_states
 from tianshou_like.training.logs import ENV_STEPS, Averages, CsvLog, Unit
 from tianshou_like.training.results import EvalRecord
 from tianshou_like.training.rundir import Record, RunDir
 from tianshou_like.training.sources import update_ratio
+from tianshou_like.training.trust import check_trust, is_signed, recipe_code
 
 CHECKPOINT_VERSION = 1
-_COUNTS = ("env_steps", "updates", "owed", "held_steps", "eval_seed", "episodes")
+_COUNTS = ("env_steps", "updates", "owed", "held_steps", "eval_seed", "episodes", "first_comparable")
 
 
 @dataclass(slots=True)
@@ -47,6 +52,7 @@ class TrainerState:
     logged_time: float = 0.0  # that row's wall time
     elapsed: float = 0.0  # the wall time of all attempts, as of the last checkpoint
     evaluations: list[EvalRecord] = field(default_factory=list)
+    first_comparable: int = 0  # the index of the first evaluation on the present test env
     averages: Averages = field(default_factory=Averages)  # of the metrics and returns since the last row
     recorded: Averages = field(default_factory=Averages)  # likewise of `Trainer.record`
     metrics: dict[str, float] = field(default_factory=dict)  # of the latest update; not saved
@@ -101,7 +107,8 @@ class TrainerState:
     @classmethod
     def from_saved(cls, saved: State, unit: Unit, owed_denominator: int) -> Self:
         """The inverse of `to_saved`."""
-        saved = {"held_steps": 0, "random_start": True, "recorded": None} | saved  # older files lack these
+        newer = {"held_steps": 0, "random_start": True, "recorded": None, "first_comparable": 0}
+        saved = newer | saved  # older files lack these
         counts = {name: saved[name] for name in _COUNTS}
         for name, count in counts.items():
             if type(count) is not int or count < 0 or (name == "owed" and count >= owed_denominator):
@@ -124,13 +131,19 @@ class TrainerState:
 class RunWriter:
     """Writes one trainer's run directory, and resumes from it. It is used while the directory is locked.
 
-    `resume` and `may_change` are the keywords of `Trainer`.
+    `resume`, `may_change` and `trust` are the keywords of `Trainer`.
+
+    Attributes:
+        earlier_budget: What the run was last asked for; 0 for a new run.
     """
 
-    def __init__(self, path: PathLike, resume: bool, may_change: Collection[str]) -> None:
+    def __init__(self, path: PathLike, resume: bool, may_change: Collection[str], trust: bool) -> None:
         self.dir = RunDir(path)
         self._resume = resume
         self._may_change = may_change
+        self._trust = trust
+        self._is_trusted = True  # whether the record may be signed as the user's own
+        self.earlier_budget = 0
         self._record: Record = {}
         self._best: State | None = None
         self._stamp: object = None  # tells the checkpoint that this trainer knows from any other
@@ -147,6 +160,7 @@ class RunWriter:
         else:
             self.dir.require_unused()
             self._record = record
+        self.earlier_budget = self._record.get(trainer.source.unit.budget, 0)
         self._record |= {kind: record[kind] for kind in ("callbacks", "loggers", "dataset") if kind in record}
         self._stamp = self._checkpoint_stamp()
 
@@ -157,11 +171,11 @@ class RunWriter:
             "eval": CsvLog(self.dir.evaluations, state.unit.eval_columns, keep_until=state.evaluated_step),
         }
         self._record[state.unit.budget] = total
-        self.dir.write_settings(self._record)
+        self.dir.write_settings(self._record, signed=self._is_trusted)
         for log in self.logs.values():
             log.start()
         if self._best:
-            files.write(self._best, self.dir.best)
+            write_policy(self._best, self.dir.best)
         else:
             self.dir.best.unlink(missing_ok=True)
         for clock, path in self.dir.snapshots().items():
@@ -172,17 +186,22 @@ class RunWriter:
         """Record that the envs give action masks. Only a reset shows it, and an export needs to know."""
         if "masked" not in self._record:
             self._record["masked"] = True
-            self.dir.write_settings(self._record)
+            self.dir.write_settings(self._record, signed=self._is_trusted)
 
     def save_best(self, policy: Policy) -> None:
         """Keep `policy` as the best so far."""
         self._best = files.describe(policy)
-        files.write(self._best, self.dir.best)
+        write_policy(self._best, self.dir.best)
 
     def checkpoint(self, trainer: Any) -> None:
         """Save all that the run consists of in one file, and then the policy in its own."""
+        try:
+            callback_states = get_states(trainer.callbacks)
+        except Exception:  # the weights, at least, are not lost with it
+            write_policy(files.describe(trainer.policy), self.dir.last)
+            raise
         parts = {
-            "callbacks": get_states(trainer.callbacks),
+            "callbacks": callback_states,
             "test_env_changes": [] if trainer.test_envs is None else trainer.test_envs.get_changes(),
         }
         saved = {
@@ -200,35 +219,51 @@ class RunWriter:
             write_state(file, saved)
             trainer.source.write_steps(file)
         self._stamp = self._checkpoint_stamp()
-        files.write(saved["policy"], self.dir.last)
+        _keep_private(self.dir.checkpoint, saved["policy"])
+        write_policy(saved["policy"], self.dir.last)
 
     def _take_over(self, trainer: Any, given: Record) -> Record:
         """Restore `trainer` from the run in the directory, and return the record that it goes on with."""
-        record = self.dir.read_settings()
+        stored = self.dir.read_settings()
+        # Going on with a stranger's run must not sign what it names.
+        self._is_trusted = self._trust or is_signed(stored) or not recipe_code(stored)
+        record = rundir.as_json(stored)
         for name, part in (("policy", trainer.policy), ("trainer", trainer)):
             record["settings"][name] = with_former_values(type(part), record["settings"][name])
         rundir.check_same(record["settings"], given["settings"], _free(trainer), apart_from=self._may_change)
+        n_change = 0  # those that the checkpoint knows of
         if self.dir.checkpoint.exists():
-            self._restore(trainer, record, given)
+            n_change = self._restore(trainer, stored, given)
         elif self.dir.last.exists():
             raise UsageError(f"{self.dir.checkpoint} is missing, and starting again would overwrite the run")
+        state = trainer.run_state
         with blaming(self.dir.settings):
             if not self.dir.checkpoint.exists():
                 rundir.check_same_dataset(record, given)
             rundir.warn_of_differences(record, given)
-            return rundir.revised(record, given, self._may_change, trainer.run_state.clock)
+            record = rundir.revised(record, given, self._may_change, state.clock)
+            changed = {name for change in record.get("changes", [])[n_change:] for name in change["to"]}
+        if self._best and (changed & {"test_env", "test_env_kwargs"} or "test_envs" in self._may_change):
+            write_policy(self._best, self.dir.path / f"best_policy_until_{state.clock:09d}.h5")
+            self._best = None
+            state.first_comparable = len(state.evaluations)
+        return record
 
-    def _restore(self, trainer: Any, record: Record, given: Record) -> None:
+    def _restore(self, trainer: Any, record: Record, given: Record) -> int:
+        """Restore `trainer` from the checkpoint, and return how many of the record's changes preceded it."""
         policy, free = trainer.policy, _free(trainer)
 
         def assigned(part: str, values: Mapping[str, Any]) -> dict[str, Any]:
             """Those of `values` that a callback had assigned, and that no resume has set since."""
-            found = differences(began_with[part], values, ignore={*newer, *self._may_change, *free[part]})
-            return {name: values[name] for name in found}
+            ignored = {*newer, *self._may_change, *free[part]}
+            found = differences(mask_secrets(began_with[part]), mask_secrets(values), ignore=ignored)
+            # Only the part's own values: a file must not bring in callbacks, which would be imported.
+            return {name: values[name] for name in found if name in given["settings"][part]}
 
         with hdf5.open_file(self.dir.checkpoint, "checkpoint", CHECKPOINT_VERSION) as file:
             saved = read_state(file)
             rundir.check_same_dataset(saved, given)
+            check_trust(self.dir.path, record, _env_calls(saved), self._trust)
             began_with = saved["began_with"]
             later_changes = record.get("changes", [])[saved.get("n_change", 0) :]
             newer = {name for change in later_changes for name in change["to"]}
@@ -251,13 +286,51 @@ class RunWriter:
             changes = assigned("trainer", settings)
             callback_states = dict(saved["trainer"].get("callbacks", {}))
             test_env_changes = list(saved["trainer"].get("test_env_changes", ()))
+        # A sweep's own callbacks are not in the record.
+        lost = set(unclaimed_states(trainer.callbacks, callback_states)) & set(record.get("callbacks", ()))
+        if lost and "callbacks" not in self._may_change:
+            raise UsageError(
+                f"this run has saved the state of {' and '.join(sorted(lost))}; pass that in callbacks= "
+                "again. To go on without it, give resume callbacks=None, or Trainer "
+                "may_change=['callbacks']"
+            )
         set_states(trainer.callbacks, callback_states)
         _restore_test_envs(trainer.test_envs, test_env_changes)
         trainer._change(changes)
+        return int(saved.get("n_change", 0))
 
     def _checkpoint_stamp(self) -> object:
         status = self.dir.checkpoint.stat() if self.dir.checkpoint.exists() else None
         return status and (status.st_ino, status.st_mtime_ns)
+
+
+def saved_spaces(folder: RunDir) -> tuple[Any, Any]:
+    """The observation space and the action space of the policy in a run's checkpoint."""
+    with hdf5.open_file(folder.checkpoint, "checkpoint", CHECKPOINT_VERSION) as file:
+        policy = read_state(file)["policy"]
+        return space_from_json(policy["observation_space"]), space_from_json(policy["action_space"])
+
+
+def write_policy(saved: State, path: Path) -> None:
+    """Write a result of `files.describe` as one of a run's files."""
+    files.write(saved, path)
+    _keep_private(path, saved)
+
+
+def _keep_private(path: Path, policy: State) -> None:
+    """Let only its owner read a file that holds `policy`, if that has a secret among its settings."""
+    if mask_secrets(policy["settings"]) != policy["settings"]:
+        path.chmod(0o600)
+
+
+def _env_calls(saved: State) -> list[str]:
+    """The methods of the envs that restoring the checkpoint `saved` would call by name."""
+    histories = [
+        *saved.get("collector", {}).get("changes", ()),
+        *saved["trainer"].get("test_env_changes", ()),
+    ]
+    requests = (Request(*fields) for history in histories for _, *fields in history["changes"])
+    return [f"env.{one.name}" for one in requests if one.kind == "call" and one.name != "reset"]
 
 
 def check_weights(policy: Policy, state: TrainerState) -> None:

@@ -51,6 +51,7 @@ class TrainResult:
         updates: The gradient steps.
         evaluations: Every evaluation, in order.
         run_dir: Where the run was written, or None.
+        first_comparable: The index of the first evaluation since a resume last changed the test env.
     """
 
     policy: Policy
@@ -58,11 +59,13 @@ class TrainResult:
     updates: int
     evaluations: tuple[EvalRecord, ...]
     run_dir: Path | None
+    first_comparable: int = 0
 
     @property
     def best(self) -> EvalRecord | None:
         """The evaluation with the highest mean return (the latest of equals), or None if there was none."""
-        return max(reversed(self.evaluations), key=lambda record: record.return_mean, default=None)
+        comparable = self.evaluations[self.first_comparable :]
+        return max(reversed(comparable), key=lambda record: record.return_mean, default=None)
 
     @property
     def snapshots(self) -> dict[int, Path]:

@@ -18,11 +18,14 @@ from typing import Any, TypeAlias
 import filelock
 
 from tianshou_like.core.errors import FileFormatError, UsageError
-from tianshou_like.core.files import PathLike, remove_leftovers, write_text
+from tianshou_like.core.files import PathLike, remove_leftovers, replacing
+from tianshou_like.core.imports import path_of
+from tianshou_like.core.masking import mask_secrets
 from tianshou_like.core.settings import differences
 from tianshou_like.core.version import __version__
-from tianshou_like.learning.files import BEST, LAST
+from tianshou_like.learning.files import BEST, LAST, is_registered
 from tianshou_like.training.logs import read_text, unit_of_record
+from tianshou_like.training.trust import sign
 
 Record: TypeAlias = dict[str, Any]
 """The contents of settings.json."""
@@ -96,10 +99,17 @@ class RunDir:
                 leftover.unlink(missing_ok=True)
             yield
 
-    def write_settings(self, record: Record) -> None:
-        """Store `record` under the format's name and version."""
+    def write_settings(self, record: Record, *, signed: bool) -> None:
+        """Store `record`, `signed` as the user's own or not. If it holds a secret, only they may read it."""
         marked = {"format": FORMAT, "format_version": FORMAT_VERSION, **as_json(record)}
-        write_text(self.settings, json.dumps(marked, indent=2) + "\n")
+        if signed:  # first, so that no kill leaves the user's own run unsigned
+            sign(marked)
+        with replacing(self.settings) as temporary:
+            if mask_secrets(marked) != marked:
+                temporary.touch(0o600)
+                with suppress(OSError):  # the new file takes the mode of the old one
+                    self.settings.chmod(0o600)
+            temporary.write_bytes(f"{json.dumps(marked, indent=2)}\n".encode())
 
     def read_settings(self) -> Record:
         """What `write_settings` stored."""
@@ -126,6 +136,9 @@ class RunDir:
         for part in ("policy", "buffer", "trainer"):
             if not isinstance(record["settings"].get(part), dict):
                 raise FileFormatError(f"{self.settings} is damaged: it lacks the {part}'s settings")
+        recipe = record.get("train")
+        if recipe is not None and not (isinstance(recipe, dict) and isinstance(recipe.get("settings"), dict)):
+            raise FileFormatError(f"{self.settings} is damaged: 'train' lacks its settings")
         for key, kind in _OPTIONAL_LISTS.items():
             items = record.get(key, [])
             if not (isinstance(items, list) and all(isinstance(item, kind) for item in items)):
@@ -156,6 +169,8 @@ def describe_run(trainer: Any) -> Record:
         "trainer": {"collector": described.pop("collector"), **trainer.stored_settings()},
     }
     record = {"versions": versions(), "settings": settings, "train": trainer.composed_from, **described}
+    if trainer.composed_from is None and not is_registered(type(policy)):
+        record["algorithm"] = path_of(type(policy))
     record["callbacks"] = [
         display_name(one) for one in trainer.callbacks if getattr(one, "is_recorded", True)
     ]
@@ -164,8 +179,8 @@ def describe_run(trainer: Any) -> Record:
 
 
 def flat_settings(record: Record) -> dict[str, Any]:
-    """All settings in `record` in one table, as a tracker shows them."""
-    parts, recipe = record["settings"], record.get("train")
+    """All settings in `record` in one table, as a tracker shows them, with secrets masked."""
+    parts, recipe = mask_secrets((record["settings"], record.get("train")))
     if not recipe:
         buffer = {f"buffer_{name}": value for name, value in parts["buffer"].items()}
         return buffer | parts["trainer"] | parts["policy"]
@@ -173,10 +188,11 @@ def flat_settings(record: Record) -> dict[str, Any]:
 
 
 def decisive_settings(record: Record) -> dict[str, dict[str, Any]]:
-    """The settings in `record` that decide what the run computes, by the part that they belong to."""
+    """The settings in `record` that decide what the run computes, by part and with secrets masked."""
     recipe = record.get("train") or {}
     flat = recipe | recipe.get("settings", {})
-    return record["settings"] | {"run": {name: flat[name] for name in _OF_THE_RUN if name in flat}}
+    of_the_run = {name: flat[name] for name in _OF_THE_RUN if name in flat}
+    return dict(mask_secrets(record["settings"] | {"run": of_the_run}))
 
 
 def check_same(
@@ -184,8 +200,9 @@ def check_same(
 ) -> None:
     """Refuse to resume under other settings, apart from those named and those that are `free` in a part."""
     problems = []
-    for part, settings in given.items():
-        found = differences(saved.get(part, {}), settings, ignore={*apart_from, *free.get(part, ())})
+    for part, settings in mask_secrets(given).items():
+        before = mask_secrets(saved.get(part, {}))
+        found = differences(before, settings, ignore={*apart_from, *free.get(part, ())})
         for name, (old, new) in found.items():
             problems.append(f"the {part}'s {name}={old!r}, and cannot go on with {new!r}")
     if problems:

@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,11 +12,13 @@ from threadpoolctl import ThreadpoolController
 from tianshou_like.collect import Collector
 from tianshou_like.core.errors import UsageError, unknown
 from tianshou_like.core.schedule import Schedule
-from tianshou_like.core.settings import adjustable
+from tianshou_like.core.settings import adjustable, declared
 from tianshou_like.data import CachedReplayBuffer
 from tianshou_like.envs import EnvPool
 from tianshou_like.learning import Policy
+from tianshou_like.training.callbacks import check_called
 from tianshou_like.training.logs import Unit
+from tianshou_like.training.wrappers import check_stateless
 
 ROLLOUT = 2048  # for an on-policy algorithm that has no default of its own
 _BATCH_SIZE = 256  # for an off-policy one, likewise
@@ -94,19 +96,41 @@ def check_may_change(names: Collection[str], policy: Policy, of_trainer: Collect
             raise unknown("setting", name, sorted(valid))
 
 
-def warn_of_spent_rates(policy: Policy, n_step: int, unit: Unit) -> None:
-    """Say if a learning rate will be 0 for some of the next `n_step` ticks of the clock."""
-    for name in ("lr", "critic_lr"):
-        rate = getattr(policy, name, None)
-        if isinstance(rate, Schedule) and rate.end == 0:
-            wasted = min(n_step, policy.env_steps + n_step - rate.horizon)
-            if wasted > 0:
-                warnings.warn(
-                    f"{name} is 0 from {unit.noun} {rate.horizon:,} on, so {wasted:,} of the next {n_step:,} "
-                    f"{unit.short}s would be spent at a learning rate of 0; give a new {name} to train or "
-                    "resume",
-                    stacklevel=5,
-                )
+def check_new_run(policy: Any, data: Any, test_envs: Any, callbacks: Sequence[object]) -> None:
+    """Refuse envs whose state would not be saved with the policy, and callbacks that are never called.
+
+    Parts of the wrong type are left for `resolve` to refuse.
+    """
+    for envs in (getattr(data, "envs", None), test_envs):
+        if isinstance(envs, EnvPool):
+            check_stateless(envs, can_normalize_returns="normalize_returns" in declared(type(policy)))
+    if isinstance(data, CachedReplayBuffer):
+        check_called(callbacks, {"on_collect", "on_rollout"}, "a run on a dataset")
+    elif isinstance(policy, Policy) and not policy.on_policy:
+        check_called(callbacks, {"on_rollout"}, f"the off-policy {type(policy).__name__}")
+
+
+def check_rates(policy: Policy, n_step: int, unit: Unit, *, is_begun: bool) -> None:
+    """Refuse `n_step` more ticks of the clock if every learning rate has run down to 0, or warn of a part.
+
+    With `is_begun` they are the rest of a budget that was accepted before, and are not refused.
+    """
+    rates = {name: rate for name in ("lr", "critic_lr") if (rate := getattr(policy, name, None)) is not None}
+    ends = {
+        name: rate.horizon for name, rate in rates.items() if isinstance(rate, Schedule) and rate.end == 0
+    }
+    if n_step and not is_begun and ends.keys() == rates.keys() and max(ends.values()) <= policy.env_steps:
+        raise UsageError(
+            f"{' and '.join(ends)} reached 0 at {unit.noun} {max(ends.values()):,}, so more updates "
+            "would change nothing; give resume a new rate, such as lr=1e-4, or assign policy.lr"
+        )
+    for name, horizon in ends.items():
+        if (wasted := min(n_step, policy.env_steps + n_step - horizon)) > 0:
+            warnings.warn(
+                f"{name} is 0 from {unit.noun} {horizon:,} on, so {wasted:,} of the next {n_step:,} "
+                f"{unit.short}s would be spent at a learning rate of 0; give a new {name} to train or resume",
+                stacklevel=5,
+            )
 
 
 def default_threads(module: torch.nn.Module) -> int | None:

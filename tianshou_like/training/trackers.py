@@ -1,6 +1,8 @@
 """Where the rows of the logs go besides the CSV files: a user's loggers, TensorBoard, W&B and MLflow."""
 
+import hashlib
 import json
+import posixpath
 import re
 import secrets
 import sys
@@ -8,10 +10,12 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
+from urllib.parse import urlparse
+from urllib.request import url2pathname
 
 import numpy as np
 
-from tianshou_like.core.errors import require
+from tianshou_like.core.errors import UsageError, require
 from tianshou_like.core.files import blaming, naming, write_text
 from tianshou_like.training.logs import ENV_STEPS, UPDATES, read_log, read_text, unit_of_record
 from tianshou_like.training.rundir import RunDir
@@ -31,7 +35,7 @@ class Logger(Protocol):
         """Called before each `start`.
 
         Args:
-            settings: Every setting of the run in one table, as JSON holds it.
+            settings: Every setting of the run in one table, as JSON holds it, with secrets masked.
             run_dir: The run's directory, which exists; or None.
         """
         return None
@@ -214,17 +218,27 @@ class MLflowLogger(_Tracker):
     def start(self, env_step: int) -> None:
         from mlflow import MlflowClient
         from mlflow.entities import Param
+        from mlflow.exceptions import MlflowException
 
-        self._client = MlflowClient(self._tracking_uri)
-        run_id = self._known_id(env_step) or self._create_run()
+        run_id = self._known_id(env_step)
+        self._client = MlflowClient(self._store(is_resumed=run_id is not None))
+        run_id = run_id or self._create_run()
         self._keep_id(run_id)
-        self._client.update_run(run_id, status="RUNNING")
+        try:
+            self._client.update_run(run_id, status="RUNNING")
+        except MlflowException as error:
+            raise UsageError(
+                f"MLflow cannot go on with its run {run_id}: {error}. Give the tracking_uri that it began "
+                f"with, or delete {self._id_file} in the run directory to begin a new one"
+            ) from error
         known = self._client.get_run(run_id).data.params
         params = {}
         for name, value in self._settings.items():
             text = value if isinstance(value, str) else json.dumps(value)
             # A parameter can never change, so a new value gets a name of its own.
-            key = name if known.get(name, text) == text else f"{name} from {self._unit.short} {env_step}"
+            key = _mlflow_name(name)
+            if known.get(key, text) != text:
+                key = _mlflow_name(f"{name} from {self._unit.short} {env_step}")
             if key not in known:
                 params[key] = text
         self._client.log_batch(run_id, params=[Param(key, text) for key, text in params.items()])
@@ -233,12 +247,28 @@ class MLflowLogger(_Tracker):
         from mlflow.entities import Metric
 
         now = int(time.time() * 1000)
-        allowed = {re.sub(r"[^\w ./-]", "_", name): value for name, value in values.items()}
-        metrics = [Metric(name, value, now, env_step) for name, value in allowed.items()]
+        metrics = [Metric(_mlflow_name(name), value, now, env_step) for name, value in values.items()]
         self._client.log_batch(str(self._id), metrics=metrics)
 
     def close(self) -> None:
         self._client.set_terminated(str(self._id), "FAILED" if self._is_failing() else "FINISHED")
+
+    def _store(self, *, is_resumed: bool) -> str:
+        """The tracking URI. A store on this machine is noted in the run directory by its absolute path."""
+        import mlflow
+
+        note = self._run_dir and self._run_dir / "mlflow_store.txt"
+        if is_resumed and note and note.exists():
+            scheme, path = _local_store(read_text(note).strip())
+            if path and path.exists():
+                return f"{scheme}{path}"
+        uri = str(self._tracking_uri or mlflow.get_tracking_uri())
+        scheme, path = _local_store(uri)
+        if path is None:
+            return uri
+        if note:
+            write_text(note, f"{scheme}{path}\n")
+        return f"{scheme}{path}"
 
     def _create_run(self) -> str:
         from mlflow.exceptions import MlflowException
@@ -251,3 +281,20 @@ class MLflowLogger(_Tracker):
                 raise
             experiment_id = experiment.experiment_id
         return self._client.create_run(experiment_id, tags=self._tags, run_name=self._run_name).info.run_id
+
+
+def _local_store(uri: str) -> tuple[str, Path | None]:
+    """What precedes the path in an MLflow URI, and that path made absolute; None for a server."""
+    if uri.startswith("sqlite:///"):
+        return "sqlite:///", Path(uri.removeprefix("sqlite:///")).absolute()
+    if uri.startswith("file:"):
+        return "", Path(url2pathname(urlparse(uri).path)).absolute()
+    return "", None if "://" in uri or uri.startswith("databricks") else Path(uri).absolute()
+
+
+def _mlflow_name(name: str) -> str:
+    """`name` as MLflow takes it: a plain relative path of at most 250 characters."""
+    allowed = re.sub(r"[^\w ./-]", "_", name)
+    if len(allowed) <= 250 and posixpath.normpath(allowed) == allowed:
+        return allowed
+    return f"{re.sub(r'[./]', '_', allowed)[:240]}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"

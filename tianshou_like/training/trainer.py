@@ -20,18 +20,19 @@ from tianshou_like.data import CachedReplayBuffer
 from tianshou_like.envs import EnvPool
 from tianshou_like.envs.episodes import check_log_info
 from tianshou_like.learning import Policy, files
-from tianshou_like.training.callbacks import build_callbacks, build_loggers, hooked
-from tianshou_like.training.checkpoint import RunWriter, TrainerState, check_weights
+from tianshou_like.training.callbacks import build_callbacks, build_loggers, get_states, hooked
+from tianshou_like.training.checkpoint import RunWriter, TrainerState, check_weights, write_policy
 from tianshou_like.training.logs import ENV_STEPS, UPDATES, Averages
 from tianshou_like.training.progress import Reporter, check_recorded
 from tianshou_like.training.results import EvalRecord, TrainResult
 from tianshou_like.training.rundir import describe_run
 from tianshou_like.training.settings import (
     check_may_change,
+    check_new_run,
+    check_rates,
     default_threads,
     resolve,
     thread_limit,
-    warn_of_spent_rates,
 )
 from tianshou_like.training.sources import DatasetSource, EnvSource, Source
 from tianshou_like.training.trackers import Logger
@@ -61,7 +62,9 @@ class Trainer:
         run_dir: Where logs, policies and the checkpoint go; None to write nothing.
         resume: Carry on from what `run_dir` holds, if anything, instead of refusing it.
         may_change: The settings, of the policy or the trainer, that may differ from those of the run that is
-            resumed. The run records each change.
+            resumed. The run records each change. "test_envs" starts the best policy afresh, and "callbacks"
+            drops the saved state of those that are not given again.
+        trust: Repeat the calls of env methods that the checkpoint lists, though another user made the run.
         **settings: Any of the following.
     """
 
@@ -151,6 +154,7 @@ class Trainer:
         run_dir: PathLike | None = None,
         resume: bool = False,
         may_change: Collection[str] = (),
+        trust: bool = False,
         **settings: Any,
     ) -> None:
         init_settings(self, settings)
@@ -166,9 +170,11 @@ class Trainer:
         self.policy = policy
         self.test_envs = test_envs
         self._given = self.stored_settings()
-        self._writer = None if run_dir is None else RunWriter(run_dir, resume, may_change)
+        self._writer = None if run_dir is None else RunWriter(run_dir, resume, may_change, trust)
+        if not (self._writer and self._writer.dir.holds_run()):  # a run that has begun may always go on
+            check_new_run(policy, collector, test_envs, self.callbacks)
         self._change({})
-        check_may_change(may_change, policy, STORED_SETTINGS)
+        check_may_change(may_change, policy, (*STORED_SETTINGS, "test_envs", "callbacks"))
         self.composed_from: dict[str, Any] | None = None
         eval_seed = policy.seed if test_envs is None or test_envs.seed is None else test_envs.seed
         self.run_state = TrainerState(self.source.unit, eval_seed)
@@ -233,6 +239,8 @@ class Trainer:
         with self._turn():
             for callback in hooked(self.callbacks):
                 callback.on_start(self)
+            if self._writer:
+                _check_states(self.callbacks)
         return closing(self)
 
     def step(self) -> bool:
@@ -263,7 +271,10 @@ class Trainer:
                 self._reporter.log_progress()
             self.close()
         run_dir = self._writer.dir.path if self._writer else None
-        return TrainResult(self.policy, self.env_steps, self.updates, tuple(self.evaluations), run_dir)
+        counts = self.env_steps, self.updates
+        return TrainResult(
+            self.policy, *counts, tuple(self.evaluations), run_dir, self.run_state.first_comparable
+        )
 
     def close(self) -> None:
         """Leave the run as a signal does, with only a checkpoint. If it has ended, do nothing."""
@@ -342,14 +353,15 @@ class Trainer:
                 f"{unit.budget} counts from the start of the run, which is already at {state.clock}; "
                 f"got {total}"
             )
-        if self._writer:
-            self._writer.start(state, total)
         self._stopping = self._is_on_target()
         if not self._stopping:
-            warn_of_spent_rates(self.policy, total - state.clock, unit)
+            is_begun = self._writer is not None and total <= self._writer.earlier_budget
+            check_rates(self.policy, total - state.clock, unit, is_begun=is_begun)
         elif state.clock < total:
             message = f"the run reached its target_return at {unit.short} {state.clock:,}"
             warnings.warn(f"{message}, so it trains no further", stacklevel=4)
+        if self._writer:
+            self._writer.start(state, total)
         if state.default_beta is None:
             state.default_beta = Schedule(0.4, 1.0, total)
         if not state.env_steps:
@@ -421,7 +433,7 @@ class Trainer:
             self._reporter.log_progress()
         if self._writer and is_due(self.snapshot_every):
             check_weights(self.policy, self.run_state)
-            files.write(files.describe(self.policy), self._writer.dir.snapshot(now))
+            write_policy(files.describe(self.policy), self._writer.dir.snapshot(now))
         if self._writer and is_due(self.checkpoint_every) and now < self._total:
             self._checkpoint()
 
@@ -441,7 +453,8 @@ class Trainer:
         )
         state.evaluations.append(record)
         self._stopping |= self._is_on_target()
-        if self._writer and all(record.return_mean >= other.return_mean for other in state.evaluations):
+        comparable = state.evaluations[state.first_comparable :]
+        if self._writer and all(record.return_mean >= other.return_mean for other in comparable):
             self._writer.save_best(self.policy)
         for_progress, state.recorded = state.recorded, Averages()  # what is recorded here has its own row
         try:
@@ -458,14 +471,24 @@ class Trainer:
             self._writer.checkpoint(self)
 
     def _is_on_target(self) -> bool:
-        target = self.target_return
-        return target is not None and bool(self.evaluations) and self.evaluations[-1].return_mean >= target
+        target, comparable = self.target_return, self.evaluations[self.run_state.first_comparable :]
+        return target is not None and bool(comparable) and comparable[-1].return_mean >= target
 
 
 STORED_SETTINGS = tuple(
     name for name in declared(Trainer) if name not in ("callbacks", "loggers", "progress", "tensorboard")
 )
 """The trainer's settings that settings.json and checkpoints hold as values."""
+
+
+def _check_states(callbacks: list[Any]) -> None:
+    """Refuse a state that cannot be saved, before any work is spent."""
+    try:
+        get_states(callbacks)
+    except UsageError:
+        raise
+    except Exception:  # a callback may have no state to give before its first collect
+        return
 
 
 def _is_pretrained(policy: Policy) -> bool:

@@ -1,0 +1,74 @@
+"""Fitting a preset to the user's own code: a subclass's defaults, and the env that a factory builds."""
+
+import dataclasses
+import inspect
+from collections.abc import Mapping
+from functools import partial
+from itertools import takewhile
+from typing import Any
+
+from tianshou_like.core.errors import EnvError, UsageError
+from tianshou_like.envs import EnvPool, make_envs
+from tianshou_like.experiments.presets import FAST, ResolvedSettings, family_of, family_of_built, resolve
+from tianshou_like.experiments.settings import check_given, defaults, unit_of
+from tianshou_like.policy import ALGORITHMS, Policy
+from tianshou_like.training.logs import ENV_STEPS
+
+
+def resolve_run(cls: type[Policy], env: object, given: Mapping[str, Any]) -> ResolvedSettings:
+    """The settings of a new run. A subclass's own defaults win over the preset that it inherits."""
+    if unit_of(given) is ENV_STEPS and (isinstance(env, str) or callable(env)):
+        check_given(cls, given, ENV_STEPS, serves=partial(_serves, env, given))
+    resolved = resolve(cls, env, given)
+    own = (_own_defaults(cls) & resolved.chosen) - given.keys()
+    return dataclasses.replace(
+        resolved,
+        settings=resolved.settings | {name: defaults(cls)[name] for name in own},
+        chosen=resolved.chosen - own,
+        stretching=[name for name in resolved.stretching if name not in own],
+    )
+
+
+def resolve_for_built(
+    cls: type[Policy], env: object, envs: EnvPool, given: Mapping[str, Any]
+) -> ResolvedSettings | None:
+    """The settings for the family that `envs` turn out to be of; None if `env` alone had told it."""
+    if given.get("preset") not in (None, FAST) or family_of(env, given.get("env_kwargs")) != "classic":
+        return None
+    family, shape = family_of_built(envs, env), envs.observation_space.shape or ()
+    fitting: dict[str, Any] = {}
+    if family == "atari" and len(shape) >= 2:
+        fitting["life_lost"] = False  # only our own preprocessing reports it
+        if len(shape) == 4 or (len(shape) == 3 and min(shape) not in (1, 3)):  # stacked already
+            fitting["frame_stack"] = 1
+    elif family != "mujoco" or len(shape) != 1:  # such as a game's RAM, or a robot's camera
+        return None
+    resolved = resolve_run(cls, env, {**given, "preset": family})
+    resolved.settings.update(
+        {name: fitting[name] for name in fitting.keys() & resolved.chosen - given.keys()}
+    )
+    return dataclasses.replace(resolved, asked=given.get("preset") or family)
+
+
+def _serves(env: Any, given: Mapping[str, Any], cls: type[Policy], name: str) -> bool:
+    """Whether `cls` could train on `env` with the given value of the setting `name`."""
+    try:
+        with make_envs(env, env_kwargs=given.get("env_kwargs"), wrappers=given.get("wrappers")) as envs:
+            cls(envs.observation_space, envs.action_space, **{name: given[name]})
+    except (UsageError, EnvError):
+        return False
+    return not cls.offline_only
+
+
+def _own_defaults(cls: type[Policy]) -> set[str]:
+    """The settings to which the user's classes, down to the built-in algorithm, give a default."""
+    names: set[str] = set()
+    for base in takewhile(lambda base: base not in (Policy, *ALGORITHMS.values()), cls.__mro__):
+        names |= vars(base).keys()
+        if "__init__" in vars(base):
+            parameters = inspect.signature(vars(base)["__init__"], follow_wrapped=True).parameters
+            names |= {name for name, one in parameters.items() if one.default is not one.empty}
+    built_in = next((base for base in cls.__mro__ if base in ALGORITHMS.values()), cls)
+    return names | {
+        name for name, value in vars(cls.defaults).items() if value != vars(built_in.defaults)[name]
+    }
