@@ -11,10 +11,15 @@ from gymnasium.spaces import Box, Dict, Discrete
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tianshou_like import Column
 from tianshou_like.data import Batch, CachedReplayBuffer
 
 GAMMA = 0.5
 SPACE = Dict({"x": Box(-np.inf, np.inf, (2,), np.float64), "n": Discrete(100_000)})
+SUMMED = {
+    "columns": {"pair": Column((2,), "float64", summed=True)},
+    "info_keys": {"cost": Column(summed=True)},
+}
 
 
 @dataclass(eq=False)
@@ -82,6 +87,8 @@ def as_batch(steps):
         truncated=np.array([step.end == "truncated" for step in steps]),
         last=np.array([step.end == "last" for step in steps]),
         env_id=np.array([step.env for step in steps]),
+        pair=np.array([[step.number % 5, 1.0] for step in steps]),
+        info={"cost": np.array([step.number % 7 for step in steps], np.float32)},
     )
 
 
@@ -119,6 +126,12 @@ def check_sample(batch, model, stack):
     assert batch.env_id.tolist() == [step.env for step in firsts]
     assert batch.rew.tolist() == [sum(GAMMA**k * step.number for k, step in enumerate(c)) for c in chains]
     assert batch.discount.tolist() == [0 if c[-1].end == "terminated" else GAMMA ** len(c) for c in chains]
+    for sums, value in [
+        (batch.pair[:, 0], lambda step: step.number % 5),
+        (batch.pair[:, 1], lambda step: 1),
+        (batch.info["cost"], lambda step: step.number % 7),
+    ]:
+        assert sums.tolist() == [sum(GAMMA**k * value(step) for k, step in enumerate(c)) for c in chains]
     if "weight" in batch:
         priorities = np.array([step.priority for step in firsts])
         np.testing.assert_allclose(batch.weight, priorities.min() / priorities, rtol=1e-5)
@@ -158,6 +171,7 @@ OTHERS = st.sampled_from([None] * 4 + [0, 1, "cut all", "clear", "reload", "copy
 )
 def test_the_buffer_matches_a_model_of_plain_lists(options, size, num_envs, cache_size, script):
     spaces = {"observation_space": SPACE, "action_space": Discrete(100_000)}
+    options = options | SUMMED
     buffer = CachedReplayBuffer(size, num_envs, cache_size=cache_size, seed=0, **spaces, **options)
     never_saved = CachedReplayBuffer(size, num_envs, cache_size=cache_size, seed=0, **spaces, **options)
     model = Model(size, num_envs, cache_size)

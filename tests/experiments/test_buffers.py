@@ -221,3 +221,8 @@ class NoRewards(gym.Env):
 def test_what_cannot_work_is_refused(settings, message):
     with pytest.raises(tl.UsageError, match=message):
         train(**settings)
+
+
+def test_the_default_buffer_holds_a_warm_start_of_any_size(monkeypatch):
+    monkeypatch.setattr("tianshou_like.experiments.buffers._SIZE", 50)
+    assert len(train(warm_start=train(buffer_size=100, total_steps=90))) == 90 + 40

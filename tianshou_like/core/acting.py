@@ -1,6 +1,7 @@
 """The half of a policy that collectors and evaluation see."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -10,16 +11,26 @@ from gymnasium import Space
 from tianshou_like.core.spaces import Array
 
 
-class Column(NamedTuple):
-    """The layout of one extra value per step.
+@dataclass(frozen=True)
+class Column:
+    """The layout of one extra value per step. It unpacks as `shape, dtype`.
 
     Args:
         shape: The shape of one step's value; () for a number.
         dtype: How it is stored.
+        summed: Whether a sample holds its discounted sum over `n_step` steps, as it does for the reward.
     """
 
     shape: tuple[int, ...] = ()
     dtype: npt.DTypeLike = "float32"
+    summed: bool = False
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.shape, self.dtype))
+
+    def as_tuple(self) -> tuple[Any, ...]:
+        """Its arguments, as files hold them."""
+        return (*self, True) if self.summed else tuple(self)
 
 
 class Action(NamedTuple):

@@ -20,6 +20,7 @@ import h5py
 import numpy as np
 
 from tianshou_like.core import interrupts
+from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import FileFormatError, UsageError, check_memory
 from tianshou_like.core.files import PathLike, blaming, is_system_error, replacing
 from tianshou_like.core.schedule import Schedule
@@ -248,6 +249,8 @@ def to_outline(node: Any, store: Callable[[Any], Any] | None = None) -> Any:
         return node.item()
     if isinstance(node, Schedule):
         return {"$schedule": dataclasses.asdict(node)}
+    if isinstance(node, Column):
+        node = node.as_tuple()
     if isinstance(node, tuple):
         return {"$tuple": [to_outline(item, store) for item in node]}
     if isinstance(node, list):

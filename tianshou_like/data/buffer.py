@@ -17,7 +17,14 @@ from tianshou_like.core.seeding import generator, resolve_seed
 from tianshou_like.core.settings import declared, document_settings, init_settings, setting, settings_of
 from tianshou_like.data import edits, file
 from tianshou_like.data.batch import Batch
-from tianshou_like.data.layout import SPACES, Layout, check_columns, check_info_keys, check_obs_dtype
+from tianshou_like.data.layout import (
+    SPACES,
+    Layout,
+    check_columns,
+    check_info_keys,
+    check_obs_dtype,
+    merge_columns,
+)
 from tianshou_like.data.samplers import BufferView, Sampler, check_sample, describe_sampler, restore_sampler
 from tianshou_like.data.storage import Storage
 
@@ -146,6 +153,7 @@ class CachedReplayBuffer:
         action_space: Space[Any],
         *,
         columns: Mapping[str, Column] | None = None,
+        info_keys: Mapping[str, Column] | None = None,
         seed: int | None = None,
     ) -> None:
         """Allocate for these spaces, or check that they are the buffer's. Each collector calls this.
@@ -154,15 +162,18 @@ class CachedReplayBuffer:
             observation_space: The space of one env's observation, or of one frame.
             action_space: The space of one env's action.
             columns: Extras to add. Rows already stored get NaN in a floating one, True in `mask` and
-                `mask_next`, and otherwise 0.
+                `mask_next`, and otherwise 0. They must have values for a summed one.
+            info_keys: Keys of `info` to add. Rows already stored must have values for them.
             seed: Seeds sampling, unless the buffer was seeded or loaded before.
         """
         seed = None if seed is None else check_count("seed", seed, 0)
-        merged = dict(self.columns)
-        for name, column in check_columns(columns).items():
-            if merged.setdefault(name, column) != column:
-                raise UsageError(f"the buffer holds {name!r} as {merged[name]}, not as {column}")
-        layout = Layout(observation_space, action_space, self.obs_dtype, merged, self.info_keys)
+        columns, info_keys = check_columns(columns), check_info_keys(info_keys)
+        if self._storage:
+            summed = [name for name, column in columns.items() if column.summed]
+            for name in (*summed, *(f"info[{key!r}]" for key in info_keys)):
+                edits.check_known(self._storage, name)
+        columns, info_keys = merge_columns(self.columns, columns), merge_columns(self.info_keys, info_keys)
+        layout = Layout(observation_space, action_space, self.obs_dtype, columns, info_keys)
         spaces = {"observation_space": observation_space, "action_space": action_space}
         if self.sampler is not None:
             self.sampler.check_spaces(observation_space, action_space)
@@ -176,7 +187,7 @@ class CachedReplayBuffer:
                     raise UsageError(f"the buffer's {name} is {getattr(self, name)}, but got {given}")
         if storage is None:
             storage = Storage(layout, **{name: getattr(self, name) for name in _STORAGE_SETTINGS})
-        bound = spaces | {"columns": check_columns(merged), "_storage": storage}
+        bound = spaces | {"columns": columns, "info_keys": info_keys, "_storage": storage}
         try:
             if layout.fields != storage.layout.fields:
                 storage.change_layout(layout)
@@ -249,8 +260,8 @@ class CachedReplayBuffer:
         Args:
             batch_size: How many rows.
             n_step: The most steps to sum rewards over. An episode's end, a cut or a lost life stops a sum.
-            gamma: If given, `rew` is the discounted sum, `obs_next` and the flags are those of its last
-                step, and the extra `discount` is the factor for the value of `obs_next`.
+            gamma: If given, `rew` and each summed column are discounted sums, `obs_next` and the flags are
+                those of their last step, and the extra `discount` is the factor for the value of `obs_next`.
             beta: The exponent of the importance weights, whose largest in a batch is 1.
             reward_clip: Clips each reward to [-reward_clip, reward_clip] before it is summed.
         """

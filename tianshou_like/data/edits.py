@@ -91,6 +91,15 @@ def copy_newest(source: Storage, target: Storage) -> None:
     target.change_layout(layout)
 
 
+def check_known(storage: Storage, name: str) -> None:
+    """Refuse stored steps that have no value for the field `name`, which a policy learns from."""
+    if name not in storage.named or np.isnan(storage.named[name][storage.rows()]).any():
+        raise UsageError(
+            f"the policy needs {name} of every step, but the stored steps lack it or hold NaN; use steps that "
+            "were collected with it, or put values in their transitions() and add those to a new buffer"
+        )
+
+
 def check_contents(storage: Storage, observation_space: Space[Any], action_space: Space[Any]) -> None:
     """Refuse spaces that differ from the stored steps in keys or shapes, or lack their discrete values."""
     rows = storage.rows()

@@ -19,7 +19,7 @@ from tianshou_like.core import hdf5
 from tianshou_like.core.errors import FileFormatError, check_choice, check_count, check_memory, check_number
 from tianshou_like.core.spaces import Array, space_from_json, space_to_json
 from tianshou_like.data import ring as r
-from tianshou_like.data.layout import SPACES, Field, Path
+from tianshou_like.data.layout import EXTRAS, SPACES, Field, Path
 from tianshou_like.data.storage import Storage
 
 VERSION = 1
@@ -43,7 +43,8 @@ def write(
         check_choice("compression", compression, ("gzip", "lzf"))
     spaces = {name: None if storage is None else space_to_json(settings[name]) for name in SPACES}
     inferred = storage is not None and storage.spaces_inferred
-    header = {"settings": settings | spaces, "spaces_inferred": inferred, **extras}
+    columns = {name: {key: x.as_tuple() for key, x in settings[name].items()} for name in EXTRAS}
+    header = {"settings": settings | spaces | columns, "spaces_inferred": inferred, **extras}
     if storage is not None:
         state, tree = storage.ring.state, storage.ring.tree
         header |= {"cursor": int(state[r.CURSOR]), "main_rows": int(state[r.IN_MAIN])}
@@ -62,7 +63,7 @@ def read_header(group: h5py.Group) -> dict[str, Any]:
     settings = header["settings"]
     for name in SPACES:
         settings[name] = None if settings[name] is None else space_from_json(settings[name])
-    for name in ("columns", "info_keys"):
+    for name in EXTRAS:
         settings[name] = {key: tuple(column) for key, column in settings[name].items()}
     if settings["observation_space"] is not None:  # before anything is allocated for each env
         caches = hdf5.dataset(group, "book/cache_rows")

@@ -15,13 +15,14 @@ from gymnasium.spaces import Dict, Tuple
 
 from tianshou_like.core import spaces
 from tianshou_like.core.acting import Column
-from tianshou_like.core.errors import DivergenceError, UsageError, check_count
+from tianshou_like.core.errors import DivergenceError, UsageError, check_count, check_flag
 from tianshou_like.core.spaces import Array, Tree, tree_map
 from tianshou_like.data.ring import ENV_ID, OBS
 
 Path = tuple[str | int, ...]
 
 SPACES = ("observation_space", "action_space")
+EXTRAS = ("columns", "info_keys")
 
 _STEP = ("env_id", "terminated", "truncated", "rew", "act", "obs", "obs_next")
 _RESERVED = (*_STEP, "info", "last", "discount", "weight", "row_index", "row_serial")
@@ -34,11 +35,13 @@ class Field(NamedTuple):
         path: The keys that lead to it in a batch, such as ("obs", "arm").
         shape: The shape of one row.
         dtype: How it is stored.
+        summed: As for a `Column`.
     """
 
     path: Path
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    summed: bool = False
 
     @property
     def name(self) -> str:
@@ -106,14 +109,16 @@ class Layout:
             indices = [self._declare((root, *x.path), x.shape, dtype) for x, dtype in zip(leaves, dtypes)]
             self.outline[root] = spaces.assemble(observation_space, indices)
         for name, column in columns.items():
-            self.outline[name] = self._declare((name,), *column)
+            self.outline[name] = self._declare((name,), *column.as_tuple())
         if info_keys:
-            self.outline["info"] = {key: self._declare(("info", key), *x) for key, x in info_keys.items()}
+            self.outline["info"] = {
+                key: self._declare(("info", key), *column.as_tuple()) for key, column in info_keys.items()
+            }
         self._flat = all(type(node) is int for node in self.outline.values())
         self._pick = itemgetter(*self.outline)
 
-    def _declare(self, path: Path, shape: tuple[int, ...], dtype: Any) -> int:
-        self.fields.append(Field(path, shape, np.dtype(dtype)))
+    def _declare(self, path: Path, shape: tuple[int, ...], dtype: Any, summed: bool = False) -> int:
+        self.fields.append(Field(path, shape, np.dtype(dtype), summed))
         return len(self.fields) - 1
 
     def nest(self, values: Sequence[Any]) -> dict[str, Tree]:
@@ -310,6 +315,17 @@ def check_info_keys(keys: Any) -> dict[str, Column]:
     return _check_mapping("info_keys", keys or {})
 
 
+def merge_columns(held: Mapping[str, Column], wanted: Mapping[str, Column]) -> dict[str, Column]:
+    """The columns of both. One is summed if either says so."""
+    merged = dict(held)
+    for name, column in wanted.items():
+        if tuple(merged.setdefault(name, column)) != tuple(column):
+            raise UsageError(f"the buffer holds {name!r} as {merged[name]}, not as {column}")
+        if column.summed:
+            merged[name] = column
+    return FrozenColumns(merged)
+
+
 def _check_mapping(what: str, columns: Any) -> dict[str, Column]:
     if not isinstance(columns, Mapping):
         raise UsageError(f"{what} must map names to Column(shape, dtype), got {columns!r}")
@@ -317,10 +333,15 @@ def _check_mapping(what: str, columns: Any) -> dict[str, Column]:
     for name, column in columns.items():
         if not (isinstance(name, str) and name):
             raise UsageError(f"a name in {what} must be a string, got {name!r}")
-        if not (isinstance(column, tuple) and len(column) == 2 and isinstance(column[0], tuple | list)):
+        if isinstance(column, tuple) and len(column) in (2, 3):
+            column = Column(*column)
+        if not (isinstance(column, Column) and isinstance(column.shape, tuple | list)):
             raise UsageError(f"{what}[{name!r}] must be a Column whose shape is a tuple, got {column!r}")
-        shape = tuple(check_count(f"a length in the shape of {name!r}", n, 0) for n in column[0])
-        checked[name] = Column(shape, _dtype(f"the dtype of {name!r}", column[1]).name)
+        shape = tuple(check_count(f"a length in the shape of {name!r}", n, 0) for n in column.shape)
+        dtype = _dtype(f"the dtype of {name!r}", column.dtype).name
+        if column.summed and dtype not in ("float32", "float64"):
+            raise UsageError(f"{what}[{name!r}] is summed, so it must be float32 or float64, got {dtype}")
+        checked[name] = Column(shape, dtype, check_flag(f"summed of {name!r}", column.summed))
     return FrozenColumns(checked)
 
 

@@ -98,6 +98,18 @@ def sum_rewards(
 
 
 @kernel
+def sum_column(links: Array, values: Array, rows: Array, last_rows: Array, gamma: float, sums: Array) -> None:
+    """Add to `sums` gamma ** k * `values`, over the steps from each of `rows` to the one in `last_rows`."""
+    for i in range(len(rows)):
+        row, discount = rows[i], 1.0
+        while row != NONE:
+            for j in range(values.shape[1]):
+                sums[i, j] += discount * values[row, j]
+            discount *= gamma
+            row = NONE if row == last_rows[i] else links[row, NEXT]
+
+
+@kernel
 def copy_rows(columns: Array, rows: Array, last_rows: Array, block: Array) -> None:
     """Copy the rows of each column into `block`, starting each at a multiple of 64 bytes."""
     offset = 0

@@ -42,6 +42,7 @@ class Storage:
     _record: tuple[int, Any]  # the latest small batch's length, and the record dtype that lays it out
     _plans: dict[int, tuple[Any, Array]]
     _kernel_checks_all: bool
+    _summed: list[Field]
 
     def __init__(
         self,
@@ -253,7 +254,21 @@ class Storage:
         fields["rew"] = sums
         if gamma is not None:
             fields["discount"] = discounts
+            for field in self._summed:
+                holder = fields["info"] if field.path[0] == "info" else fields
+                holder[field.path[-1]] = self._sum(field, rows, last_rows, gamma)
         return fields
+
+    def _sum(self, field: Field, rows: Array, last_rows: Array, gamma: float) -> Array:
+        values = self.named[field.name].reshape(self.capacity, -1)
+        sums = np.zeros((len(rows), values.shape[1]))
+        read_kernels.sum_column(self.ring.links, values, rows, last_rows, gamma, sums)
+        if np.isnan(sums).any():
+            raise UsageError(
+                f"the summed column {field.name} is NaN in a sampled step. A policy's extras are NaN where "
+                "the action was random: set start_steps=0, or have the env put the value in its info"
+            )
+        return sums.astype(field.dtype).reshape(len(rows), *field.shape)
 
     def steps(self, rows: Array) -> Batch:
         """Copy out `rows` as they are stored, with the extra `last` where one has no successor."""
@@ -371,6 +386,7 @@ class Storage:
             row_bytes=sum(field.nbytes for field in fields),
             _record=(-1, None),
             _plans={},
+            _summed=[field for field in fields if field.summed],
             _kernel_checks_all=all(dtype in (np.float32, np.float64) for dtype in floats),
         )
 

@@ -19,6 +19,7 @@ from tianshou_like.core.imports import Imported, import_path, is_path
 from tianshou_like.core.seeding import derive_seed
 from tianshou_like.data import CachedReplayBuffer, Hindsight, Sampler, import_dataset, offline
 from tianshou_like.data.hindsight import check_goals
+from tianshou_like.data.layout import check_columns
 from tianshou_like.envs import EnvPool, make_envs
 from tianshou_like.envs.changes import Request
 from tianshou_like.envs.faults import layers
@@ -27,6 +28,7 @@ from tianshou_like.experiments.settings import BUFFER_NAMES
 from tianshou_like.policy import Policy
 from tianshou_like.training.settings import ROLLOUT
 
+_SIZE = 10**6
 _ADVICE = "give sampler=tl.Hindsight(compute_reward, compute_terminated) in place of hindsight"
 # The samplers that runs have given to buffers. A later run on the same buffer does not inherit one.
 _GIVEN: "weakref.WeakKeyDictionary[CachedReplayBuffer, weakref.ref[Sampler]]" = weakref.WeakKeyDictionary()
@@ -35,9 +37,15 @@ _GIVEN: "weakref.WeakKeyDictionary[CachedReplayBuffer, weakref.ref[Sampler]]" = 
 def make_buffer(policy: Policy, envs: EnvPool, seed: int, settings: Mapping[str, Any]) -> CachedReplayBuffer:
     """The buffer that a run collects into, with the steps of any warm start."""
     options = {option: settings[name] for name, option in BUFFER_NAMES.items()}
-    if options["size"] is None:
+    source = settings["warm_start"]
+    if source is not None and policy.on_policy:
+        raise UsageError(f"{type(policy).__name__} is on-policy, so it cannot learn from a warm_start buffer")
+    warm_start = source if isinstance(source, CachedReplayBuffer | None) else import_dataset(source)
+    if options["size"] is None and warm_start is not None:
+        options["size"] = max(_SIZE, len(warm_start) + min(settings["total_steps"], _SIZE))
+    elif options["size"] is None:
         rollout = settings["step_per_collect"] or policy.defaults.step_per_collect or ROLLOUT
-        options["size"] = check_count("step_per_collect", rollout) if policy.on_policy else 10**6
+        options["size"] = check_count("step_per_collect", rollout) if policy.on_policy else _SIZE
     options |= {
         "num_envs": envs.num_envs,
         "seed": derive_seed(seed, "buffer"),
@@ -47,9 +55,7 @@ def make_buffer(policy: Policy, envs: EnvPool, seed: int, settings: Mapping[str,
         "columns": {"life_lost": Column((), "bool")} if settings["life_lost"] else {},
     }
     spaces = {"observation_space": envs.observation_space, "action_space": envs.action_space}
-    given, warm_start = settings["buffer"], settings["warm_start"]
-    if warm_start is not None and policy.on_policy:
-        raise UsageError(f"{type(policy).__name__} is on-policy, so it cannot learn from a warm_start buffer")
+    given = settings["buffer"]
     if isinstance(given, CachedReplayBuffer):
         if warm_start is not None:
             raise UsageError("a ready-made buffer begins with the steps that it holds; leave warm_start out")
@@ -72,9 +78,8 @@ def make_buffer(policy: Policy, envs: EnvPool, seed: int, settings: Mapping[str,
     return buffer
 
 
-def _warm_buffer(source: Any, options: dict[str, Any]) -> CachedReplayBuffer:
-    """A buffer with these options that holds the steps of `source`, with their extras."""
-    data = source if isinstance(source, CachedReplayBuffer) else import_dataset(source)
+def _warm_buffer(data: CachedReplayBuffer, options: dict[str, Any]) -> CachedReplayBuffer:
+    """A buffer with these options that holds the steps of `data`, with their extras."""
     if len(data) > options["size"]:
         warnings.warn(
             f"buffer_size={options['size']:,} keeps only the newest of the {len(data):,} steps in warm_start",
@@ -102,7 +107,12 @@ def view_for(
     if dataset.frame_stack == 1 < policy.frame_stack:
         dataset = offline.stacked(dataset, policy.frame_stack)
     priorities = {"prioritized": settings["prioritized"], "alpha": settings["priority_alpha"]}
-    return offline.view_of(dataset, seed=derive_seed(seed, "buffer"), **priorities)
+    view = offline.view_of(dataset, seed=derive_seed(seed, "buffer"), **priorities)
+    spaces = policy.observation_space, policy.action_space
+    offline.fit_to_spaces(view, *spaces)
+    summed = {name: column for name, column in check_columns(policy.extra_columns).items() if column.summed}
+    view.bind(*spaces, columns=summed, info_keys=getattr(policy, "info_keys", None))
+    return view
 
 
 def set_sampler(
