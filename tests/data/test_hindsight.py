@@ -1,5 +1,6 @@
 """Hindsight on episodes whose samples can be worked out on paper."""
 
+import h5py
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
@@ -19,6 +20,10 @@ def arrived(achieved, desired, info):
 
 def sparse(achieved, desired, info):
     return arrived(achieved, desired, info) - 1.0
+
+
+def dense(achieved, desired, info):
+    return -abs(achieved - desired)[..., 0]
 
 
 def walk(sampler, goal=9, *, length=4, fields=None, **options):
@@ -98,12 +103,74 @@ def not_implemented(achieved, desired, info):
 
 
 @pytest.mark.parametrize("compute_terminated", [None, not_implemented])
-def test_without_compute_terminated_steps_keep_their_flags_and_that_is_said_once(compute_terminated):
-    buffer = walk(Hindsight(sparse, compute_terminated), goal=4)
-    with pytest.warns(UserWarning, match="no compute_terminated"):
-        buffer.sample(100)
-    batch = buffer.sample(100)
+@pytest.mark.parametrize("compute_reward", [sparse, dense])
+def test_without_compute_terminated_arrivals_end_if_real_ones_do(compute_reward, compute_terminated):
+    fields = {"rew": compute_reward(np.arange(1, 5)[:, None], np.array([4]), {})}
+    batch = walk(Hindsight(compute_reward, compute_terminated, strategy="episode"), 4, fields=fields).sample(
+        200
+    )
+    assert batch.terminated.tolist() == (goals(batch) == batch.act + 1).tolist()
+
+
+@pytest.mark.parametrize("compute_reward", [sparse, dense])
+@pytest.mark.parametrize("goal", [2, 9], ids=["passed", "never-reached"])
+def test_without_compute_terminated_a_fall_is_no_arrival(compute_reward, goal):
+    rew = compute_reward(np.arange(1, 5)[:, None], np.array([goal]), {})
+    fields = {"rew": rew, "terminated": np.arange(4) == 3}
+    batch = walk(Hindsight(compute_reward), goal, fields=fields).sample(200)
     assert batch.terminated.tolist() == (batch.act == 3).tolist()
+
+
+def test_the_radius_of_an_arrival_is_found_from_a_dense_reward_and_saved(tmp_path):
+    buffer = make(observation_space=SPACE, sampler=Hindsight(dense, strategy="episode"))
+    for goal in (3.1, 3.15, 3.2, 3.25, 3.3):
+        place, desired = np.array([[0], [1], [2.6], [3]]), np.full((3, 1), goal)
+        obs, obs_next = ({"achieved_goal": x, "desired_goal": desired} for x in (place[:-1], place[1:]))
+        flags = {"terminated": [False, False, True], "truncated": [False] * 3}
+        buffer.add(Batch(obs=obs, obs_next=obs_next, act=[0] * 3, rew=dense(place[1:], desired, {}), **flags))
+    buffer.sample(200)
+    with h5py.File(tmp_path / "buffer.h5", "w") as file:
+        buffer.write_to(file)
+        buffer.sampler = Hindsight(dense, strategy="episode")
+        buffer.restore_from(file)
+    for _ in range(30):
+        batch = buffer.sample(4)
+        assert batch.terminated.tolist() == (batch.rew > -0.35).tolist()
+
+
+@pytest.mark.parametrize("n_step", [1, 2])
+def test_a_new_goal_changes_only_the_goals_part_of_a_reward(n_step):
+    buffer = walk(Hindsight(sparse, arrived, strategy="final", share=1), fields={"rew": [-1, -11, -1, -1.5]})
+    found = outcomes(buffer.sample(100, n_step=n_step, gamma=0.5), "rew")
+    assert [found[t, 4][0] for t in range(4)] == {1: [-1, -11, -1, -0.5], 2: [-6.5, -11.5, -1.25, -0.5]}[
+        n_step
+    ]
+
+
+def test_a_crash_keeps_its_penalty_when_it_first_happens_after_sampling_began():
+    buffer = walk(Hindsight(sparse, arrived, strategy="final", share=1), size=6, cache_size=2)
+    buffer.sample(8)
+    buffer.add(walk(None, length=2, fields={"rew": [-11, -1], "act": [0, 0]}).transitions())
+    batch = buffer.sample(100)
+    assert set(batch.rew[goals(batch) == 2].tolist()) == {-11, 0}
+
+
+def test_a_new_prize_is_not_taken_for_a_penalty_of_older_steps():
+    prizes = [1.0]
+    sampler = Hindsight(lambda *args: prizes[-1] * arrived(*args), arrived, strategy="episode", share=1)
+    buffer = walk(sampler, goal=4, fields={"rew": [0, 0, 0, 1]})
+    buffer.sample(8)
+    prizes.append(5.0)
+    batch = buffer.sample(100)
+    assert batch.rew.tolist() == (5 * batch.terminated).tolist()
+
+
+def test_a_step_that_draws_the_next_goal_was_paid_for_the_one_before():
+    t = np.arange(4)[:, None]
+    fields = {"obs": {"achieved_goal": t, "desired_goal": [[2], [2], [9], [9]]}, "rew": [-1, 0, -1, -1]}
+    fields["obs_next"] = {"achieved_goal": t + 1, "desired_goal": [[2], [9], [9], [9]]}
+    found = outcomes(walk(Hindsight(sparse, strategy="final", share=1), fields=fields).sample(100), "rew")
+    assert [found[t, 4][0] for t in range(4)] == [-1, -1, -1, 0]
 
 
 def subtracts_in_place(achieved, desired, info):
@@ -150,13 +217,24 @@ def test_info_reaches_a_function_of_single_steps():
 def test_info_that_was_not_kept_is_named():
     with pytest.raises(UsageError, match="add 'cost' to info_keys"):
         walk(Hindsight(lambda achieved, desired, info: info["cost"])).sample(8)
-    with pytest.warns(UserWarning, match="add 'cost' to info_keys"):
-        walk(Hindsight(lambda achieved, desired, info: info.get("cost", -1))).sample(8)
+    with pytest.raises(UsageError, match="add 'cost' to info_keys"):
+        walk(Hindsight(lambda achieved, desired, info: info.get("cost", 0))).sample(8)
+    optional = Hindsight(lambda achieved, desired, info: info.get("cost", -1))
+    assert walk(optional).sample(8).rew.tolist() == [-1] * 8
 
 
-def test_rewards_that_a_wrapper_changed_are_pointed_out():
-    with pytest.warns(UserWarning, match="paid -2, but compute_reward gives -1"):
-        walk(Hindsight(sparse), fields={"rew": np.full(4, -2.0)}).sample(8)
+@pytest.mark.parametrize("rew", [[-10, -10, -10, 0], [-1, -1, -1, 50]], ids=["scale", "bonus"])
+def test_a_reward_for_the_goal_that_compute_reward_lacks_is_refused(rew):
+    with pytest.raises(UsageError, match="compute_reward must return all of the reward that depends on"):
+        walk(Hindsight(sparse, arrived), goal=4, fields={"rew": rew}).sample(64)
+    whole = Hindsight(lambda *args: np.where(arrived(*args), rew[-1], rew[0]), arrived)
+    batch = walk(whole, goal=4, fields={"rew": rew}).sample(64)
+    assert batch.rew.tolist() == np.where(batch.terminated, rew[-1], rew[0]).tolist()
+
+
+def test_a_function_that_expects_other_goals_is_named():
+    with pytest.raises(UsageError, match=r"compute_reward raised IndexError.*float32\[1\]"):
+        walk(Hindsight(lambda achieved, desired, info: achieved["arm"] == desired["arm"])).sample(8)
 
 
 @pytest.mark.parametrize(

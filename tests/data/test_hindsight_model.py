@@ -160,6 +160,9 @@ def test_every_move_from_every_row_matches_the_model():
             rows = view.rows_at(np.arange(len(view)))
             numbers = view.take(rows, "act").tolist()
             assert numbers == [step.number for steps in (model.main, *model.caches) for step in steps]
+            for count in (0, 1, 7, 1000):
+                newest = sorted(view.take(view.newest(count), "act").tolist())
+                assert newest == sorted(number for number in numbers if number > model.count - count)
             episodes = [[step.number for step in by_number[number]] for number in numbers]
             places = [episode.index(number) for episode, number in zip(episodes, numbers)]
             assert view.steps_before(rows).tolist() == places

@@ -1,6 +1,9 @@
 """`train` with hindsight, and with a buffer or a sampler of the user's own."""
 
+from functools import partial
+
 import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 
@@ -77,16 +80,73 @@ def test_hindsight_asks_an_env_built_like_the_runs(settings):
     assert_relabelled(train(**{"hindsight": True, "env_kwargs": {"prize": 3.0}} | settings), prize=3)
 
 
-def test_hindsight_asks_a_vector_envs_first_env():
-    assert_relabelled(train(env=gym.vector.SyncVectorEnv([Line, Line]), hindsight=True))
+@pytest.mark.parametrize("vector", [gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv])
+def test_hindsight_asks_an_env_like_a_vector_envs_first(vector):
+    envs = vector([Line, Line])
+    envs.set_attr("prize", 3.0)
+    assert_relabelled(train(env=envs, hindsight=True), prize=3)
+    with pytest.raises(tl.UsageError, match="cannot follow a ClipReward"):
+        train(env=gym.wrappers.vector.ClipReward(vector([Line]), 0, 1), hindsight=True)
+
+
+def test_sampling_leaves_the_training_env_alone_and_each_env_closes_its_own_handle():
+    class Restless(Line):
+        opened, closed = [], []
+
+        def __init__(self):
+            super().__init__()
+            self.goal, self.handle = np.float32([50]), len(self.opened)
+            self.opened.append(self.handle)
+
+        def compute_terminated(self, *args):
+            self.goal += 1
+            return super().compute_terminated(*args)
+
+        def observe(self):
+            return super().observe() | {"desired_goal": self.goal.copy()}
+
+        def close(self):
+            self.closed.append(self.handle)
+
+    assert set(train(env=Restless, hindsight=True).transitions().obs["desired_goal"][:, 0]) == {50}
+    assert sorted(Restless.closed) == Restless.opened
+
+
+class Tenfold(gym.Wrapper):
+    def step(self, action):
+        obs, reward, *rest = self.env.step(action)
+        return obs, 10 * reward, *rest
+
+
+class Fined(gym.Wrapper):
+    def step(self, action):
+        obs, reward, *rest = self.env.step(action)
+        return obs, reward - 10 * action, *rest
+
+
+def in_halves(env):
+    return gym.wrappers.TransformObservation(env, lambda obs: {k: x / 2 for k, x in obs.items()}, None)
+
+
+def test_a_reward_wrapper_applies_to_new_goals_and_a_fine_stays():
+    tripled = partial(gym.wrappers.TransformReward, func=lambda reward: 3 * float(reward))
+    batch = train(hindsight=True, wrappers=[tripled, Fined]).sample(100)
+    assert batch.terminated.any()
+    assert batch.rew.tolist() == (3 * batch.terminated - 10 * batch.act).tolist()
+
+
+@pytest.mark.parametrize(("wrapper", "what"), [(Tenfold, "reward"), (in_halves, "achieved_goal")])
+def test_a_wrapper_that_hindsight_cannot_follow_is_refused_before_training(wrapper, what):
+    with pytest.raises(tl.UsageError, match=f"changes the {what}.*compute_reward of its own"):
+        train(hindsight=True, wrappers=[wrapper], callbacks=[pytest.fail])
 
 
 def test_a_wrappers_compute_reward_comes_before_the_envs():
-    class Fivefold(gym.Wrapper):
+    class Mended(Tenfold):
         def compute_reward(self, *args):
-            return 5 * self.env.compute_reward(*args)
+            return 10 * self.env.compute_reward(*args)
 
-    assert_relabelled(train(hindsight=True, wrappers=[Fivefold]), prize=5)
+    assert_relabelled(train(hindsight=True, wrappers=[Mended]), prize=10)
 
 
 def curriculum(trainer):
@@ -96,14 +156,10 @@ def curriculum(trainer):
         trainer.collector.envs.call("double_prize")
 
 
+@pytest.mark.parametrize("replay", [False, True])
 @pytest.mark.parametrize("workers", [0, 1])
-def test_rewards_follow_a_curriculum(workers):
-    assert_relabelled(train(hindsight=True, workers=workers, replay=True, callbacks=[curriculum]), prize=12)
-
-
-def test_a_change_that_cannot_be_followed_is_pointed_out():
-    with pytest.warns(UserWarning, match="hindsight.*lacks these changes.*double_prize"):
-        train(hindsight=True, workers=1, callbacks=[curriculum])
+def test_rewards_follow_a_curriculum(workers, replay):
+    assert_relabelled(train(hindsight=True, workers=workers, replay=replay, callbacks=[curriculum]), prize=12)
 
 
 @pytest.mark.parametrize(

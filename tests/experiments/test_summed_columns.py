@@ -1,5 +1,7 @@
 """A policy that needs more than the reward: its `info_keys`, and columns that are summed over n steps."""
 
+from typing import ClassVar
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -32,7 +34,7 @@ class Costly(gym.Env):
 
 
 class Careful(tl.DQNPolicy):
-    info_keys = {"cost": SUMMED}
+    info_keys: ClassVar = {"cost": SUMMED}
 
     def update(self, batch):
         assert_summed(batch, batch.info["cost"], self.gamma)
@@ -41,7 +43,7 @@ class Careful(tl.DQNPolicy):
 
 
 class Curious(tl.DQNPolicy):
-    extra_columns = {"bonus": SUMMED}
+    extra_columns: ClassVar = {"bonus": SUMMED}
 
     def act(self, obs, **options):
         return super().act(obs, **options)._replace(extras={"bonus": obs[:, 0]})

@@ -95,8 +95,8 @@ def check_known(storage: Storage, name: str) -> None:
     """Refuse stored steps that have no value for the field `name`, which a policy learns from."""
     if name not in storage.named or np.isnan(storage.named[name][storage.rows()]).any():
         raise UsageError(
-            f"the policy needs {name} of every step, but the stored steps lack it or hold NaN; use steps that "
-            "were collected with it, or put values in their transitions() and add those to a new buffer"
+            f"the policy needs {name} of every step, but the stored steps lack it or hold NaN; use steps "
+            "that were collected with it, or put values in their transitions() and add those to a new buffer"
         )
 
 

@@ -1,6 +1,5 @@
 """Hindsight Experience Replay (Andrychowicz et al. 2017), as a way of sampling."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -10,13 +9,19 @@ from gymnasium import Space
 from gymnasium.spaces import Dict
 
 from tianshou_like.core.errors import DivergenceError, UsageError, check_choice, check_number, unknown
+from tianshou_like.core.hdf5 import State
 from tianshou_like.core.spaces import Array, Tree
 from tianshou_like.data.batch import Batch
 from tianshou_like.data.samplers import BufferView, Sampler
 
 STRATEGIES = ("future", "final", "episode")
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
+_FINDINGS = ("_n_studied", "_pays_more", "_nearest_survival", "_arrivals")
+_ROUNDING = 1e-5  # of a reward that is computed from goals stored as float32
+_STUDIED_AT_ONCE = 4096
 _PROBED_STEPS = 64
+_ENOUGH_ARRIVALS = 5  # to tell arrivals from falls that happened near the goal
+_ENOUGH_STEPS = 32  # to tell a scaled reward from a coincidence
 
 
 class Hindsight(Sampler):
@@ -24,8 +29,10 @@ class Hindsight(Sampler):
 
     Args:
         compute_reward: The env's function of (achieved_goal, desired_goal, info). It is given whole batches
-            if it answers those as it does single steps. `info` holds the buffer's `info_keys`.
-        compute_terminated: Likewise, whether a step ends its episode. With None, steps keep their flags.
+            if it answers those as it does single steps. `info` holds the buffer's `info_keys`. Whatever
+            else a step was paid, such as a penalty for a crash, it keeps under any goal.
+        compute_terminated: Likewise, whether a step ends its episode. With None, arrivals end
+            an episode once the stored steps show that real ones do.
         strategy: Whose achieved goal a step gets. "future": its own or a later step's, "final": the last
             step's, "episode": any step's. Only the stored steps of its episode count.
         share: The fraction of each batch that gets new goals. These rows come first.
@@ -45,12 +52,15 @@ class Hindsight(Sampler):
         self._compute_terminated = None
         if compute_terminated is not None:
             self._compute_terminated = GoalFunction("compute_terminated", compute_terminated, bool)
-        self._has_checked_rewards = False
-        self._has_warned_of_endings = False
+        self._n_studied = 0  # of the steps ever added
+        self._pays_more = False  # whether steps are paid anything besides what compute_reward gives
+        # Without compute_terminated: how near to its goal any step came and went on, and nearer endings.
+        self._nearest_survival, self._arrivals = -np.inf, np.zeros(0)
 
     def check_spaces(self, observation_space: Space[Any], action_space: Space[Any]) -> None:
         """Refuse observations without an achieved and a desired goal of one shape."""
         check_goals(observation_space)
+        self._n_studied = 0  # this may be another buffer
 
     def sample(self, view: BufferView, batch_size: int) -> Batch:
         """Rows drawn as usual, the first of them with new goals, and the rewards and endings for those."""
@@ -87,10 +97,99 @@ class Hindsight(Sampler):
         steps.obs[DESIRED][:count] = steps.obs_next[ACHIEVED][:count]
         return steps.obs
 
+    def get_state(self) -> State:
+        """What the stored steps have shown of the env."""
+        return {name: getattr(self, name) for name in _FINDINGS}
+
+    def set_state(self, state: State) -> None:
+        """Carry on from `state`, which is empty in older files."""
+        vars(self).update({name: state[name] for name in _FINDINGS if name in state})
+
     def _outcomes(self, view: BufferView, rows: Array, goals: Array) -> tuple[Array, Array]:
         """The reward of each step, and whether it terminates, under its goal in `goals`."""
-        achieved = view.take(rows, "obs_next", ACHIEVED)
-        info = view.take(rows, "info") if "info" in view else {}
+        achieved, info = _achieved(view, rows)
+        stored = view.take(rows, "terminated")
+        rew, terminated = self._reward(achieved, goals, info), self._ends(achieved, goals, info)
+        has_found_more = self._study_new_steps(view)
+        paid = rew
+        if self._pays_more:
+            _, own, rest = self._own_outcomes(view, rows, achieved, info)
+            if has_found_more:
+                _check_independent(rest, own)
+            paid = rew + rest
+        if terminated is None:
+            if not self._arrivals_end():
+                return paid, stored
+            terminated = rew - self._best(achieved, goals, info) >= self._arrivals[0]
+        (ended,) = (stored > terminated).nonzero()
+        if len(ended):
+            # An ending that the step's own goal does not explain, such as a fall, stays under any goal.
+            achieved, info = _achieved(view, rows[ended])
+            own_goals, own, _ = self._own_outcomes(view, rows[ended], achieved, info)
+            is_explained = self._ends(achieved, own_goals, info)
+            if is_explained is None:
+                is_explained = own - self._best(achieved, own_goals, info) >= self._arrivals[0]
+            terminated[ended] = ~is_explained
+        return paid, terminated
+
+    def _study_new_steps(self, view: BufferView) -> bool:
+        """Compare new steps with the functions, and return whether any was paid more than `compute_reward`.
+
+        Older steps prove nothing, as a curriculum may have changed the functions since.
+        """
+        if view.n_added == self._n_studied:
+            return False
+        new_rows, has_found_more = view.newest(max(view.n_added - self._n_studied, 0)), False
+        for start in range(0, len(new_rows), _STUDIED_AT_ONCE):
+            rows = new_rows[start : start + _STUDIED_AT_ONCE]
+            achieved, info = _achieved(view, rows)
+            own_goals, own, rest = self._own_outcomes(view, rows, achieved, info)
+            if rest.any():
+                if self._compute_reward.missed_keys:
+                    raise _NotKept(min(self._compute_reward.missed_keys))
+                _check_independent(rest, own)
+                self._pays_more = has_found_more = True
+            if self._compute_terminated is None:
+                # Nearness is a step's reward, less that of being exactly at the goal.
+                nearness, ended = own - self._best(achieved, own_goals, info), view.take(rows, "terminated")
+                self._nearest_survival = float(nearness[~ended].max(initial=self._nearest_survival))
+                if len(self._arrivals) or ended.any():
+                    endings = np.union1d(self._arrivals, nearness[ended])
+                    self._arrivals = endings[endings > self._nearest_survival][:_ENOUGH_ARRIVALS]
+        self._n_studied = view.n_added
+        return has_found_more
+
+    def _arrivals_end(self) -> bool:
+        """Whether a step has ended exactly at its goal, or several did nearer to it than any that went on."""
+        is_shown = len(self._arrivals) == _ENOUGH_ARRIVALS or 0 in self._arrivals
+        return is_shown and self._nearest_survival > -np.inf
+
+    def _own_outcomes(
+        self, view: BufferView, rows: Array, achieved: Array, info: dict[str, Array]
+    ) -> tuple[Array, Array, Array]:
+        """Each step's own goal, the reward for that, and the rest of what the step was paid."""
+        goals, paid = view.take(rows, "obs_next", DESIRED), view.take(rows, "rew")
+        own = self._reward(achieved, goals, info)
+        if (own != paid).any() and (goals != (earlier_goals := view.take(rows, "obs", DESIRED))).any():
+            # The goal changed during a step, which was paid for the one that explains more.
+            earlier = self._reward(achieved, earlier_goals, info)
+            is_earlier = abs(paid - earlier) < abs(paid - own)
+            own[is_earlier], goals[is_earlier] = earlier[is_earlier], earlier_goals[is_earlier]
+        rest = paid - own
+        return goals, own, rest * (abs(rest) > _ROUNDING * (1 + abs(paid)))
+
+    def _best(self, achieved: Array, goals: Array, info: dict[str, Array]) -> Array:
+        """The reward of each step if its goal were exactly what it achieved."""
+        return self._compute_reward(achieved, achieved.astype(goals.dtype), info)
+
+    def _ends(self, achieved: Array, goals: Array, info: dict[str, Array]) -> Array | None:
+        try:
+            return self._compute_terminated and self._compute_terminated(achieved, goals, info)
+        except NotImplementedError:  # as inherited from an abstract goal env
+            self._compute_terminated = None
+            return None
+
+    def _reward(self, achieved: Array, goals: Array, info: dict[str, Array]) -> Array:
         rew = self._compute_reward(achieved, goals, info)
         if not np.isfinite(rew).all():
             step = np.isfinite(rew).argmin()
@@ -98,55 +197,24 @@ class Hindsight(Sampler):
                 f"compute_reward gave {rew[step]} for the achieved goal {achieved[step]}, the desired goal "
                 f"{goals[step]} and the info { {key: values[step] for key, values in info.items()} }"
             )
-        if not self._has_checked_rewards:
-            self._check_stored_rewards(view, rows, achieved, info)
-        return rew, self._endings(view, rows, achieved, goals, info)
+        return rew
 
-    def _endings(
-        self, view: BufferView, rows: Array, achieved: Array, goals: Array, info: dict[str, Array]
-    ) -> Array:
-        stored = view.take(rows, "terminated")
-        if self._compute_terminated is None:
-            if not self._has_warned_of_endings and stored.any():
-                self._has_warned_of_endings = True
-                warnings.warn(
-                    "episodes terminate, but there is no compute_terminated, so a step with a new goal keeps "
-                    "its flag; that is wrong if reaching the goal ends an episode",
-                    stacklevel=2,
-                )
-            return stored
-        try:
-            terminated = self._compute_terminated(achieved, goals, info)
-        except NotImplementedError:  # as inherited from an abstract goal env
-            self._compute_terminated = None
-            return self._endings(view, rows, achieved, goals, info)
-        (ended,) = (stored > terminated).nonzero()
-        if len(ended):
-            # An ending that the step's own goal does not explain, such as a fall, stays under any goal.
-            own_goals = view.take(rows[ended], "obs_next", DESIRED)
-            own_info = {key: values[ended] for key, values in info.items()}
-            is_explained = self._compute_terminated(achieved.take(ended, 0), own_goals, own_info)
-            terminated[ended[~is_explained]] = True
-        return terminated
 
-    def _check_stored_rewards(
-        self, view: BufferView, rows: Array, achieved: Array, info: dict[str, Array]
-    ) -> None:
-        """Warn if steps were paid otherwise than `compute_reward` says, as a batch would mix the two."""
-        self._has_checked_rewards = True
-        paid = view.take(rows, "rew")
-        differs = np.ones(len(rows), bool)
-        for side in ("obs", "obs_next"):  # the goal may change during a step
-            computed = self._compute_reward(achieved, view.take(rows, side, DESIRED), info)
-            differs &= ~np.isclose(computed, paid, rtol=1e-3, atol=1e-3)
-        if differs.any():
-            step = differs.argmax()
-            warnings.warn(
-                f"a step was paid {paid[step]:g}, but compute_reward gives {computed[step]:g} for it, so "
-                "hindsight mixes two kinds of reward; a wrapper that changes rewards or goals needs a "
-                "compute_reward of its own",
-                stacklevel=2,
-            )
+def _achieved(view: BufferView, rows: Array) -> tuple[Array, dict[str, Array]]:
+    """The achieved goals and the info of `rows`."""
+    return view.take(rows, "obs_next", ACHIEVED), view.take(rows, "info") if "info" in view else {}
+
+
+def _check_independent(rest: Array, own: Array) -> None:
+    """Refuse steps whose reward for the goal, `own`, decides the `rest` of what they were paid."""
+    both_vary = len(own) >= _ENOUGH_STEPS and np.ptp(rest) > 1e-3 * np.ptp(own) > 0
+    if both_vary and abs(np.corrcoef(rest, own)[0, 1]) > 0.999:
+        step = abs(rest).argmax()
+        raise UsageError(
+            f"a step was paid {own[step] + rest[step]:g} where compute_reward gives {own[step]:g}, and such "
+            "differences follow the goal; compute_reward must return all of the reward that depends on the "
+            "goal, with any scale or bonus"
+        )
 
 
 def check_goals(space: Space[Any]) -> None:
@@ -186,13 +254,22 @@ class GoalFunction:
         self._function = function
         self._dtype = dtype
         self._takes_batches: bool | None = None
+        self.missed_keys: set[str] = set()  # what it looked for in `info`, and did without
 
     def __call__(self, achieved: Array, desired: Array, info: dict[str, Array]) -> Array:
         """One result for each step. There is at least one step."""
         if self._takes_batches is None:
             self._takes_batches = self._probe(achieved, desired, info)
         call = self._together if self._takes_batches else self._one_by_one
-        return call(achieved, desired, info)
+        try:
+            return call(achieved, desired, info)
+        except (UsageError, NotImplementedError):
+            raise
+        except Exception as error:
+            raise UsageError(
+                f"{self._name} raised {error!r} for goals of {achieved.dtype}{list(achieved.shape[1:])}; a "
+                f"wrapper that changes the goals needs a {self._name} of its own"
+            ) from error
 
     def _probe(self, achieved: Array, desired: Array, info: dict[str, Array]) -> bool:
         count = _PROBED_STEPS
@@ -212,10 +289,12 @@ class GoalFunction:
 
     def _together(self, achieved: Array, desired: Array, info: dict[str, Array]) -> Array:
         # Copies, since the function may compute in place.
-        return self._checked(self._function(achieved.copy(), desired.copy(), _Info(info)), len(achieved))
+        results = self._function(achieved.copy(), desired.copy(), _Info(info, self.missed_keys))
+        return self._checked(results, len(achieved))
 
     def _one_by_one(self, achieved: Array, desired: Array, info: dict[str, Array]) -> Array:
-        infos = [_Info(zip(info, values)) for values in zip(*info.values())] or [_Info()] * len(achieved)
+        steps = list(zip(*info.values())) or [()] * len(achieved)
+        infos = [_Info(zip(info, values), self.missed_keys) for values in steps]
         return self._checked(list(map(self._function, achieved.copy(), desired.copy(), infos)), len(achieved))
 
     def _checked(self, results: Any, count: int) -> Array:
@@ -229,22 +308,24 @@ class GoalFunction:
 
 
 class _Info(dict[str, Any]):
-    """The values of `info` that the buffer kept. Asking for another raises, or with `get` warns."""
+    """The values of `info` that the buffer kept. Asking for another raises, or with `get` is noted."""
+
+    def __init__(self, values: Any, missed_keys: set[str]) -> None:
+        super().__init__(values)
+        self._missed_keys = missed_keys
 
     def __missing__(self, key: str) -> NoReturn:
-        raise _NotKept(_advice(key))
+        raise _NotKept(key)
 
     def get(self, key: str, default: Any = None, /) -> Any:
         if key not in self:
-            warnings.warn(_advice(key), stacklevel=2)
+            self._missed_keys.add(key)
         return super().get(key, default)
 
 
 class _NotKept(UsageError, KeyError):
     """Also a KeyError, which the function may be prepared for."""
 
-    __str__ = UsageError.__str__
-
-
-def _advice(key: str) -> str:
-    return f"hindsight needs info[{key!r}], which the buffer does not keep; add {key!r} to info_keys"
+    def __str__(self) -> str:
+        key = self.args[0]
+        return f"hindsight needs info[{key!r}], which the buffer does not keep; add {key!r} to info_keys"

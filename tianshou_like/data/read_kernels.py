@@ -145,6 +145,26 @@ def trace_frames(links: Array, earlier: Array, newest: Array, stacks: Array) -> 
 
 
 @kernel
+def find_newest(state: Array, envs: Array, serial: Array, count: int) -> Array:
+    """The rows of those of the last `count` steps to be added that are still stored."""
+    rows, found = np.empty(min(count, state[STORED]), np.int64), 0
+    oldest = state[r.ADDED] - count
+    for env in range(len(envs)):
+        first = state[SIZE] + env * state[CACHE_SIZE]
+        for row in range(first + envs[env, FILL] - 1, first - 1, -1):
+            if serial[row] < oldest or found == len(rows):
+                break
+            rows[found], found = row, found + 1
+    for back in range(1, state[IN_MAIN] + 1):
+        if found == len(rows):
+            break
+        row = (state[CURSOR] - back) % state[SIZE]
+        if serial[row] >= oldest:
+            rows[found], found = row, found + 1
+    return rows[:found]
+
+
+@kernel
 def are_stored(state: Array, envs: Array, rows: Array) -> bool:
     """Whether each of `rows` holds a step."""
     for row in rows:

@@ -13,7 +13,7 @@ from tianshou_like.core.hdf5 import State
 from tianshou_like.core.spaces import Array, Tree, tree_map
 from tianshou_like.data import read_kernels
 from tianshou_like.data.batch import Batch
-from tianshou_like.data.ring import CURSOR, IN_MAIN
+from tianshou_like.data.ring import ADDED, CURSOR, IN_MAIN
 from tianshou_like.data.storage import Storage
 
 _SHORT_WINDOW = 16  # up to here, repeating an episode's last step costs less than measuring the episodes
@@ -75,6 +75,16 @@ class BufferView:
         is_cached = positions >= in_main
         rows[is_cached] = storage.cached_rows()[positions[is_cached] - in_main]
         return rows
+
+    @property
+    def n_added(self) -> int:
+        """How many steps the buffer has ever been given."""
+        return self._storage.ring.state.item(ADDED)
+
+    def newest(self, count: int) -> Array:
+        """The rows of the last `count` steps that were added, as far as they are stored, in no set order."""
+        ring = self._storage.ring
+        return read_kernels.find_newest(ring.state, ring.envs, ring.serial, check_count("count", count, 0))
 
     def steps_after(self, rows: npt.ArrayLike) -> Array:
         """How many stored steps follow each of `rows` in its episode."""

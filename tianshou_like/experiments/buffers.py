@@ -3,14 +3,12 @@
 import inspect
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-import gymnasium as gym
 import numpy as np
 from gymnasium import Space
-from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box
 
 from tianshou_like.core.acting import Column
@@ -19,17 +17,14 @@ from tianshou_like.core.imports import Imported, import_path, is_path
 from tianshou_like.core.seeding import derive_seed
 from tianshou_like.data import CachedReplayBuffer, Hindsight, Sampler, import_dataset, offline
 from tianshou_like.data.hindsight import check_goals
-from tianshou_like.data.layout import check_columns
-from tianshou_like.envs import EnvPool, make_envs
-from tianshou_like.envs.changes import Request
-from tianshou_like.envs.faults import layers
-from tianshou_like.envs.local import LocalPool
+from tianshou_like.data.layout import check_columns, check_info_keys
+from tianshou_like.envs import EnvPool
+from tianshou_like.experiments.goals import goal_functions
 from tianshou_like.experiments.settings import BUFFER_NAMES
 from tianshou_like.policy import Policy
 from tianshou_like.training.settings import ROLLOUT
 
 _SIZE = 10**6
-_ADVICE = "give sampler=tl.Hindsight(compute_reward, compute_terminated) in place of hindsight"
 # The samplers that runs have given to buffers. A later run on the same buffer does not inherit one.
 _GIVEN: "weakref.WeakKeyDictionary[CachedReplayBuffer, weakref.ref[Sampler]]" = weakref.WeakKeyDictionary()
 
@@ -46,6 +41,8 @@ def make_buffer(policy: Policy, envs: EnvPool, seed: int, settings: Mapping[str,
     elif options["size"] is None:
         rollout = settings["step_per_collect"] or policy.defaults.step_per_collect or ROLLOUT
         options["size"] = check_count("step_per_collect", rollout) if policy.on_policy else _SIZE
+    if options["info_keys"] is not None:  # they replace a warm start's, and the policy's must stay
+        options["info_keys"] = {**policy.info_keys, **check_info_keys(options["info_keys"])}
     options |= {
         "num_envs": envs.num_envs,
         "seed": derive_seed(seed, "buffer"),
@@ -111,7 +108,7 @@ def view_for(
     spaces = policy.observation_space, policy.action_space
     offline.fit_to_spaces(view, *spaces)
     summed = {name: column for name, column in check_columns(policy.extra_columns).items() if column.summed}
-    view.bind(*spaces, columns=summed, info_keys=getattr(policy, "info_keys", None))
+    view.bind(*spaces, columns=summed, info_keys=policy.info_keys)
     return view
 
 
@@ -152,7 +149,7 @@ def set_sampler(
         options: dict[str, Any] = {"strategy": hindsight} if isinstance(hindsight, str) else {}
         options |= {} if share is None else {"share": share}
         check_goals(policy.observation_space)
-        sampler = Hindsight(*_goal_functions(env, envs, settings, stack), **options)
+        sampler = Hindsight(*goal_functions(env, envs, settings, stack), **options)
     elif not isinstance(sampler, Sampler):
         sampler = _build(_factory(sampler, "sampler", "a tl.Sampler"), Sampler, {})
     if (own := buffer.sampler) is sampler:
@@ -217,83 +214,3 @@ def spaces_of(dataset: CachedReplayBuffer) -> Spaces:
         stacklevel=2,
     )
     return Spaces(observation_space, action_space)
-
-
-def _goal_functions(
-    env: Any, envs: EnvPool | None, settings: Mapping[str, Any], stack: ExitStack
-) -> tuple[Callable[..., Any], Callable[..., Any] | None]:
-    """The first env's `compute_reward`, and its `compute_terminated` if it has one."""
-    mirror = None
-    if isinstance(envs, LocalPool):
-        first = envs.env(0)
-    elif isinstance(env, gym.vector.VectorEnv) and isinstance(env.unwrapped, gym.vector.SyncVectorEnv):
-        first = env.unwrapped.envs[0]
-    else:
-        local = stack.enter_context(_build_one(env, settings))
-        local.reset()
-        first = local.env(0)
-        mirror = None if envs is None else _Mirror(envs, local)
-    if not first.has_wrapper_attr("compute_reward"):
-        raise UsageError(
-            f"hindsight needs the env's compute_reward(achieved_goal, desired_goal, info), which "
-            f"{type(first.unwrapped).__name__} lacks; add it, or {_ADVICE}"
-        )
-    compute_reward = _method(first, "compute_reward", mirror)
-    if not first.has_wrapper_attr("compute_terminated"):
-        return compute_reward, None
-    return compute_reward, _method(first, "compute_terminated", mirror)
-
-
-def _method(env: gym.Env[Any, Any], name: str, mirror: "_Mirror | None") -> Callable[..., Any]:
-    """The method of the outermost layer that has it. It is looked up at each call, as it may be replaced."""
-    owner = next(layer for layer in layers(env) if hasattr(layer, name))
-
-    def call(*args: Any) -> Any:
-        if mirror is not None:
-            mirror.catch_up()
-        return getattr(owner, name)(*args)
-
-    return call
-
-
-def _build_one(env: Any, settings: Mapping[str, Any]) -> LocalPool:
-    source = env[0] if isinstance(env, list | tuple) else env
-    is_id = isinstance(source, str) and not source.startswith("envpool:")
-    if not (is_id or callable(source) or isinstance(source, EnvSpec)):
-        raise UsageError(
-            f"hindsight needs an env to ask for rewards, and cannot build {env!r:.60}; {_ADVICE}"
-        )
-    options = {name: settings[name] for name in ("max_episode_steps", "env_kwargs", "wrappers")}
-    pool = make_envs(source, seed=0, replay=True, **options)
-    if not isinstance(pool, LocalPool):
-        pool.close()
-        raise UsageError(f"hindsight cannot ask an env of many agents for rewards; {_ADVICE}")
-    return pool
-
-
-class _Mirror:
-    """Repeats on an env in this process what `call` and `set_attr` did to a worker's, as in a curriculum.
-
-    Asking the worker itself would take a round trip for each batch, or even for each step in it.
-    """
-
-    def __init__(self, envs: EnvPool, local: EnvPool) -> None:
-        self._envs = envs
-        self._local = local
-        self._done: list[Request] = []
-        self._losses: set[str] = set()
-
-    def catch_up(self) -> None:
-        """Make the changes that have been made to the first env since the last call."""
-        history = self._envs.histories[0]
-        if not history.losses <= self._losses:
-            lost = "; ".join(sorted(history.losses - self._losses))
-            warnings.warn(
-                f"the env that hindsight asks for rewards lacks these changes: {lost}", stacklevel=2
-            )
-            self._losses |= history.losses
-        timeline = history.timeline(self._envs.episodes[0])
-        if timeline and not (self._done and timeline[-1][1] is self._done[-1]):
-            done = set(map(id, self._done))
-            self._done = [request for _, request in timeline]
-            self._local.repeat({0: [request for request in self._done if id(request) not in done]})
