@@ -2,11 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 PEERS ?= .venv-peers
 OLDEST ?= .venv-oldest
+TORCHES ?= 2.6.0 2.11.0 2.14.1
+TORCH_DIR ?= .venv-torch
 BIN = $(VENV)/bin
 # These two pin OpenBLAS to an older, slower kernel where they are set.
 FULL_SPEED = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 
-.PHONY: setup demo test test-quick test-oldest lint docs peers bench publish agreement
+.PHONY: setup demo test test-quick test-oldest test-torch lint docs peers bench publish agreement
 
 setup: $(VENV)/.installed
 
@@ -59,6 +61,18 @@ $(OLDEST)/.installed: setup.cfg constraints.txt
 
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/pytest -q -n 2 --dist worksteal $(ARGS)
+
+# The fused backend on other versions of torch. Each is several GB, in a folder that shadows the pinned one.
+$(TORCH_DIR)/%/.installed: | setup
+	$(BIN)/pip install --quiet --no-compile --upgrade --target $(@D) torch==$*
+	touch $@
+
+test-torch: $(TORCHES:%=$(TORCH_DIR)/%/.installed)
+	set -e; for version in $(TORCHES); do \
+		export PYTHONPATH=$(CURDIR):$(abspath $(TORCH_DIR))/$$version; \
+		$(BIN)/python -c "import torch; print('torch', torch.__version__)"; \
+		$(BIN)/pytest -q tests/compiler tests/policy/test_parity.py $(ARGS); \
+	done
 
 $(VENV)/.docs-installed: $(VENV)/.installed
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[docs]'
