@@ -59,7 +59,8 @@ def test_every_algorithm_is_recorded_under_auto_and_learns_from_its_tapes_as_in_
     played, plain = trained(name, "auto"), trained(name, "torch")
     assert played.backend_reason is None
     assert len(tapes) >= 2
-    assert not any(x.ran_user_code for variants in played.executor._recordings.values() for x in variants)
+    cases = [case for known in played.executor._cases.values() for case in known]
+    assert not any(recording.ran_user_code for case in cases for recording in case.recordings)
     found, wanted = ({key: x.get_state()[key] for key in ("weights", "optimizers")} for x in (played, plain))
     torch.testing.assert_close(found, wanted, rtol=1e-5, atol=1e-7)
 

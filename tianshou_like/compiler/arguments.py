@@ -11,10 +11,10 @@ from torch import Tensor
 
 from tianshou_like.core.errors import UsageError
 
-_FLOATS = (float, np.floating)
-_SELECTORS = (int, str, np.integer, np.bool_, enum.Enum)
+FLOATS = (float, np.floating)
+PLAIN = (int, str, type(None), np.integer, np.bool_, enum.Enum)
 _SEQUENCES = (tuple, list)
-_COMMON_SELECTORS = frozenset((int, bool, str, type(None)))
+_LEAVES = (ndarray, Tensor, *FLOATS)
 
 _OPERATORS = {
     *("add", "sub", "mul", "div", "pow", "remainder", "neg", "abs", "eq", "ne", "lt", "le", "gt", "ge"),
@@ -48,37 +48,20 @@ def evaluate_deferred(owner: Any, node: Any) -> Any:
     return convert(node, Deferred, evaluate)
 
 
-def flatten(items: Any, leaves: list[Any], key: list[Any]) -> None:
-    """Append the arrays and floats within `items` to `leaves`, and what selects their recording to `key`."""
-    for item in items:
-        kind = type(item)
-        if kind is ndarray:
-            leaves.append(item)
-            key += item.shape, item.dtype
-        elif kind in _COMMON_SELECTORS:
-            key += kind, item
-        elif kind is Deferred:
-            key += kind, item[0], len(item[1])
-            flatten(item[1], leaves, key)
-        elif isinstance(item, _SEQUENCES):
-            key += kind, len(item)
-            flatten(item, leaves, key)
-        elif isinstance(item, _FLOATS):
-            leaves.append(item)
-            key.append(float)
-        elif isinstance(item, _SELECTORS):
-            key += kind, item
-        elif isinstance(item, dict):
-            key += kind, tuple(item)
-            flatten(item.values(), leaves, key)
-        elif isinstance(item, Tensor):
-            leaves.append(_as_array(item))
-            key += leaves[-1].shape, leaves[-1].dtype
-        else:
-            raise Unsupported(f"it takes or returns a {kind.__name__}, which is no tensor or plain value")
+def flatten(node: Any) -> list[Any]:
+    """All that the tuples, lists and dicts of `node` hold."""
+    if isinstance(node, (*_SEQUENCES, dict)):
+        return [x for item in (node.values() if isinstance(node, dict) else node) for x in flatten(item)]
+    return [node]
 
 
-def _as_array(tensor: Tensor) -> ndarray:
+def leaves_of(node: Any) -> list[Any]:
+    """The arrays and floats within `node`, with arrays for tensors."""
+    return [as_array(x) if isinstance(x, Tensor) else x for x in flatten(node) if isinstance(x, _LEAVES)]
+
+
+def as_array(tensor: Tensor) -> ndarray:
+    """The memory of an argument."""
     try:
         return tensor.numpy()
     except (RuntimeError, TypeError):
@@ -101,14 +84,12 @@ def convert(node: Any, kinds: Any, function: Callable[[Any], Any]) -> Any:
 def replace_leaves(node: Any, leaves: Any) -> Any:
     """`node` with `leaves` in place of its arrays and floats."""
     remaining = iter(leaves)
-    return convert(node, (ndarray, Tensor, *_FLOATS), lambda _: next(remaining))
+    return convert(node, _LEAVES, lambda _: next(remaining))
 
 
 def tensors_in(node: Any) -> list[Tensor]:
     """The tensors within `node`."""
-    if isinstance(node, (*_SEQUENCES, dict)):
-        return [x for item in (node.values() if isinstance(node, dict) else node) for x in tensors_in(item)]
-    return [node] if isinstance(node, Tensor) else []
+    return [x for x in flatten(node) if isinstance(x, Tensor)]
 
 
 class Float(Tensor):

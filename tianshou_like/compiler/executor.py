@@ -4,8 +4,9 @@ import contextlib
 import inspect
 import linecache
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tianshou_like.compiler.arguments import Unsupported, flatten, replace_leaves
-from tianshou_like.compiler.hooks import torch_modes
+from tianshou_like.compiler.arguments import Unsupported, leaves_of, replace_leaves
+from tianshou_like.compiler.hooks import MODES
 from tianshou_like.compiler.method import Method, compiled_methods
 from tianshou_like.compiler.program import Program
 from tianshou_like.compiler.reads import Reads
 from tianshou_like.compiler.recorder import ONE_AT_A_TIME, record
+from tianshou_like.compiler.signature import Signature
 from tianshou_like.compiler.tape import Tape
 from tianshou_like.compiler.watch import Watch, structure_of
 from tianshou_like.core.errors import UsageError
@@ -26,9 +28,9 @@ from tianshou_like.core.interrupts import postponed
 from tianshou_like.nets.step import RECORDING
 
 _NOT_COMPILED = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase)
-_MAX_ROWS = 256  # in a recording of a method that works row by row
-_MAX_KEYS = 64
-_MAX_VARIANTS = 3  # for one key, as an attribute may switch back and forth
+_BLOCK, _LARGE_BLOCK = 256, 1024  # rows, in a recording of a method that works row by row
+_MAX_SIGNATURES = 64  # for one method
+_MAX_VARIANTS = 3  # for one signature, as an attribute may switch back and forth
 _PAYS_OFF = 32  # replays that save about the time of one recording
 _MAX_DEBT = 24  # recordings that replays have not paid for
 
@@ -46,10 +48,17 @@ class _Recording:
     tape: Tape
     run: Callable[[list[Any]], Any]  # the method's result for the arrays and floats in its arguments
     watch: Watch
-    modes: list[tuple[dict[str, Any], bool]]  # the only effect in Python that a replay repeats
     ran_user_code: bool
     account: _Account
     calls: int = 1
+
+
+@dataclass(slots=True, eq=False)
+class _Case:
+    """The calls of one method that have one signature."""
+
+    signature: Signature
+    recordings: list[_Recording] = field(default_factory=list)  # the latest first
 
 
 class Executor:
@@ -63,13 +72,14 @@ class Executor:
 
     def __init__(self, backend: str) -> None:
         self.backend = backend
-        self._recordings: dict[Hashable, list[_Recording]] = {}  # by method and kind of arguments
-        self._refusals: dict[Hashable, str] = {}  # why such calls run in torch, until the networks change
+        self._cases: dict[Method, list[_Case]] = {}  # the latest first
+        self._refusals: dict[_Case | Method, str] = {}  # why calls run in torch, until the networks change
         self._given_up: dict[Method, str] = {}  # why a method runs in torch for good
         self._accounts: dict[Method, _Account] = defaultdict(_Account)
         self._structure: Watch | None = None
         self._obstacle: str | None = None  # why nothing is replayed, for that structure
-        self._checked: set[Watch] | None = None  # within `check_staleness_once`
+        self._checks_once = False  # within `check_staleness_once`
+        self._checked: set[Watch] = set()  # what needs no further check in that block
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.backend,)
@@ -80,7 +90,7 @@ class Executor:
             raise _cannot_serve(obstacle)
         self.backend = backend
         self._structure = None
-        self._recordings.clear()
+        self._cases.clear()
         self._given_up.clear()
         self._accounts.clear()
 
@@ -95,7 +105,7 @@ class Executor:
         if RECORDING.get() or (self._structure and self._is_intact(self._structure)):
             return
         self._structure = None
-        self._recordings.clear()
+        self._cases.clear()
         self._refusals.clear()
         owner.follow_networks()
         is_asked = self.backend == "torch"
@@ -111,58 +121,68 @@ class Executor:
         self.refresh(owner)
         is_promised = vars(type(owner)).get("edits_itself") is False
         is_patched = any(inspect.isroutine(value) for value in vars(owner).values())
-        self._checked = set() if is_promised and not is_patched else None
+        self._checks_once = is_promised and not is_patched
         try:
             yield
         finally:
-            self._checked = None
+            self._checks_once = False
+            self._checked.clear()
 
     def note_edit(self) -> None:
         """Check each recording again."""
-        if self._checked:
-            self._checked.clear()
+        self._checked.clear()
 
     def call(self, owner: Any, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call `method`, by a replay if there can be one."""
-        if not self._recordings and self._obstacle_of(owner):
-            return method.in_torch(owner, args, kwargs)
-        leaves: list[Any] = []
-        parts: list[Hashable] = [method, method.per_row or torch.is_grad_enabled(), torch_modes()]
+        for case in self._cases.get(method, ()):
+            leaves = case.signature.match(args, kwargs)
+            if leaves is None:
+                continue
+            for recording in case.recordings:
+                watch = recording.watch
+                if watch in self._checked or self._is_intact(watch, recording.ran_user_code):
+                    calls = recording.calls = recording.calls + 1
+                    recording.account.replays += 1
+                    if not calls & (calls - 1):  # the 2nd, the 4th, the 8th and so on
+                        self._compare(owner, method, (args, kwargs), leaves, recording)
+                    return recording.run(leaves)
+        return self._call_anew(owner, method, (args, kwargs))
+
+    def _call_anew(self, owner: Any, method: Method, arguments: Any) -> Any:
+        """Make a call that no recording serves."""
+        if self._obstacle_of(owner) or method in self._given_up:
+            return method.in_torch(owner, *arguments)
         try:
-            flatten((*args, kwargs) if kwargs else args, leaves, parts)
+            leaves = leaves_of(arguments)
+            is_one_block = not method.per_row or _block(_rows(leaves)) == _rows(leaves)
+            case = self._case_of(method, arguments) if is_one_block else None
         except Unsupported as failure:
-            return self._fall_back(owner, method, (args, kwargs), method, failure)
-        key = tuple(parts)
-        for recording in self._recordings.get(key, ()):
-            watch = recording.watch
-            if watch.intact() if recording.ran_user_code else self._is_intact(watch):
-                calls = recording.calls = recording.calls + 1
-                recording.account.replays += 1
-                if not calls & (calls - 1):  # the 2nd, the 4th, the 8th and so on
-                    self._compare(owner, method, (args, kwargs), leaves, recording)
-                break
-        else:
-            if self._obstacle_of(owner) or method in self._given_up or key in self._refusals:
-                return method.in_torch(owner, args, kwargs)
-            if method.per_row and (rows := _rows(leaves)) != _padded(rows):
-                return self._call_in_blocks(owner, method, (args, kwargs), leaves)
-            if not self._is_worth_recording(method, key):
-                return method.in_torch(owner, args, kwargs)
-            try:
-                recording = self._record(owner, method, (args, kwargs), leaves, key)
-            except Exception as failure:
-                return self._fall_back(owner, method, (args, kwargs), key, failure)
-        for attributes, mode in recording.modes:
-            attributes["training"] = mode
+            return self._fall_back(owner, method, arguments, method, failure)
+        if case is None:
+            return self._call_in_blocks(owner, method, arguments, leaves)
+        if case in self._refusals or not self._is_worth_recording(method, case):
+            return method.in_torch(owner, *arguments)
+        try:
+            recording = self._record(owner, method, arguments, leaves, case.signature)
+        except Exception as failure:
+            return self._fall_back(owner, method, arguments, case, failure)
+        case.recordings = [recording, *case.recordings][:_MAX_VARIANTS]
         return recording.run(leaves)
 
-    def _is_intact(self, watch: Watch) -> bool:
-        checked = self._checked
-        if checked and watch in checked:
-            return True
-        is_intact = watch.intact()
-        if is_intact and checked is not None:
-            checked.add(watch)
+    def _case_of(self, method: Method, arguments: Any) -> _Case:
+        cases = self._cases.setdefault(method, [])
+        for case in cases:
+            if case.signature.match(*arguments) is not None:
+                return case
+        switches = MODES if method.per_row else [*MODES, torch.is_grad_enabled]
+        cases.insert(0, _Case(Signature(*arguments, switches)))
+        del cases[_MAX_SIGNATURES:]
+        return cases[0]
+
+    def _is_intact(self, watch: Watch, ran_user_code: bool = False) -> bool:
+        is_intact = watch in self._checked or watch.intact()
+        if is_intact and self._checks_once and not ran_user_code:
+            self._checked.add(watch)
         return is_intact
 
     def _obstacle_of(self, owner: Any) -> str | None:
@@ -176,7 +196,7 @@ class Executor:
             raise _cannot_serve(reason) from None
 
     def _fall_back(
-        self, owner: Any, method: Method, arguments: Any, key: Hashable, failure: Exception
+        self, owner: Any, method: Method, arguments: Any, key: _Case | Method, failure: Exception
     ) -> Any:
         reason = _explain(method, failure)
         if isinstance(failure, Unsupported):
@@ -190,13 +210,13 @@ class Executor:
         return result
 
     def _give_up(self, method: Method, reason: str) -> None:
-        self._recordings.clear()
+        self._cases.clear()
         self._allow_torch(reason)
         self._given_up[method] = reason
 
-    def _is_worth_recording(self, method: Method, key: Hashable) -> bool:
+    def _is_worth_recording(self, method: Method, case: _Case) -> bool:
         """Recording again and again is far slower than torch, so such a method is given up."""
-        account, stale = self._accounts[method], self._recordings.get(key)
+        account, stale = self._accounts[method], case.recordings
         pays_off = _PAYS_OFF if stale and self.backend == "auto" else 1
         account.debt = max(0, account.debt - account.replays / pays_off) + 1
         account.replays = 0
@@ -209,8 +229,12 @@ class Executor:
         return False
 
     @postponed()  # an interrupt would leave torch's hooks in place, or the call's effects
-    def _record(self, owner: Any, method: Method, arguments: Any, leaves: list[Any], key: Any) -> _Recording:
-        reads = Reads([owner, method.function, *key], vouched=self.backend == "fused")
+    def _record(
+        self, owner: Any, method: Method, arguments: Any, leaves: list[Any], signature: Signature
+    ) -> _Recording:
+        reads = Reads(
+            [owner, method.function, *signature.constants.values()], vouched=self.backend == "fused"
+        )
         with ONE_AT_A_TIME:
             try:
                 tape = record(owner, _caller(owner, method, arguments), leaves, reads)
@@ -223,11 +247,8 @@ class Executor:
                 raise Unsupported("it draws random numbers, whose count depends on the rows")
             watch = Watch(reads.places)
             run = self._prepare(tape, leaves, owner, method)
-        recording = _Recording(tape, run, watch, modes, reads.ran_user_code, self._accounts[method])
-        self._recordings[key] = [recording, *self._recordings.get(key, ())][:_MAX_VARIANTS]
-        if len(self._recordings) > _MAX_KEYS:
-            del self._recordings[next(iter(self._recordings))]
-        return recording
+        run = partial(_switch_and_run, modes, run) if modes else run
+        return _Recording(tape, run, watch, reads.ran_user_code, self._accounts[method])
 
     def _prepare(self, tape: Tape, leaves: list[Any], owner: Any, method: Method) -> Callable[..., Any]:
         """What replays `tape`. Only this step knows the device."""
@@ -247,23 +268,30 @@ class Executor:
             return  # torch refuses these values, and so will the replay
         name = method.function.__qualname__
         reason = f"{name} no longer computes what was recorded, as it reads something that cannot be watched"
-        self._recordings.clear()
+        self._cases.clear()
         if self.backend == "auto":
             self._given_up[method] = reason
         raise UsageError(f"{reason}; its latest replays may be stale. Pass that in, or use backend='torch'")
 
     def _call_in_blocks(self, owner: Any, method: Method, arguments: Any, leaves: list[Any]) -> Any:
         """Call a method that works row by row on blocks of the usual sizes. Copies of a row pad the last."""
-        rows = _rows(leaves)
-        results: list[list[Any]] = []
-        for start in range(0, rows, _MAX_ROWS):
-            chosen = np.arange(start, start + _padded(rows - start)).clip(max=rows - 1)
+        rows, start, results = _rows(leaves), 0, []
+        while start < rows:
+            end = start + _block(rows - start)
+            chosen = slice(start, end) if end <= rows else np.arange(start, end).clip(max=rows - 1)
             block = [leaf[chosen] if np.ndim(leaf) else leaf for leaf in leaves]
             result = self.call(owner, method, *replace_leaves(arguments, block))
-            results.append([])
-            flatten([result], results[-1], [])
+            results.append(leaves_of(result))
+            start = end
         joined = [np.concatenate(parts)[:rows] for parts in zip(*results)]
         return replace_leaves(result, joined if method.numpy else map(torch.from_numpy, joined))
+
+
+def _switch_and_run(modes: list[tuple[dict[str, Any], bool]], run: Callable[..., Any], leaves: Any) -> Any:
+    """Switching modules between train and eval is the only effect in Python that a replay repeats."""
+    for attributes, mode in modes:
+        attributes["training"] = mode
+    return run(leaves)
 
 
 def _caller(owner: Any, method: Method, arguments: Any) -> Callable[[list[Tensor]], Any]:
@@ -293,9 +321,11 @@ def _rows(leaves: list[Any]) -> int:
     return next((len(leaf) for leaf in leaves if np.ndim(leaf)), 0)
 
 
-def _padded(rows: int) -> int:
-    """How many rows the recording for `rows` has."""
-    return rows if rows <= 16 else min(1 << (rows - 1).bit_length(), _MAX_ROWS)
+def _block(rows: int) -> int:
+    """The rows of the recording that takes the first of so many `rows`."""
+    if rows >= _LARGE_BLOCK:
+        return _LARGE_BLOCK
+    return rows if rows <= 16 else min(1 << (rows - 1).bit_length(), _BLOCK)
 
 
 def _explain(method: Method, failure: Exception) -> str:

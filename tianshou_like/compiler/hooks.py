@@ -15,6 +15,9 @@ from tianshou_like.compiler.arguments import tensors_in
 without_functions = torch._C.DisableTorchFunction
 """A context in which no `FunctionHook` and no `__torch_function__` runs."""
 
+MODES = [torch._C._is_any_autocast_enabled, torch._C.is_inference_mode_enabled, torch.is_anomaly_enabled]
+"""They read the switches of this thread that change which operations a call makes."""
+
 _DEFINED_BY_OTHERS = torch._C.DispatchKey.CompositeImplicitAutograd
 _VIEWS_IN_ALL_BUT_NAME = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 
@@ -98,11 +101,6 @@ def _written_places(op: Any) -> list[int]:
 @cache
 def _has_out(op: Any) -> bool:
     return any(argument.is_out for argument in op._schema.arguments)
-
-
-def torch_modes() -> tuple[bool, ...]:
-    """The switches of this thread that change which operations a call makes."""
-    return torch._C._is_any_autocast_enabled(), torch.is_inference_mode_enabled(), torch.is_anomaly_enabled()
 
 
 def identity(generator: torch.Generator) -> int:

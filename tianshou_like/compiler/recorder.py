@@ -10,7 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tianshou_like.compiler.arguments import Unsupported, as_float, convert, flatten, tensors_in, with_floats
+from tianshou_like.compiler.arguments import (
+    FLOATS,
+    PLAIN,
+    Unsupported,
+    as_float,
+    convert,
+    flatten,
+    tensors_in,
+    with_floats,
+)
 from tianshou_like.compiler.hooks import FunctionHook, Operation, OperationHook, identity, without_functions
 from tianshou_like.compiler.reads import Reads
 from tianshou_like.compiler.rewrites import rewrite
@@ -107,10 +116,10 @@ class Recorder:
             tape.result = convert(result, Tensor, self._name)
             if not any(entry.function is take_step for entry in tape.entries):
                 tape.differentiable = {self._name(x) for x in tensors_in(result) if x.requires_grad}
-        others: list[Any] = []
-        flatten([tape.result], others, [])
-        if any(isinstance(other, np.ndarray) for other in others):
-            raise Unsupported("it returns a NumPy array")
+        for other in flatten(tape.result):
+            if not isinstance(other, (*FLOATS, *PLAIN)):
+                what = "NumPy array" if isinstance(other, np.ndarray) else type(other).__name__
+                raise Unsupported(f"it returns a {what}, which is no tensor or plain value")
         return tape
 
     @contextmanager
