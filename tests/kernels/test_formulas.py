@@ -59,7 +59,7 @@ def evaluate(formula, inputs, dtype):
     emit, out = Emitter(), scratch(inputs[0].shape, dtype)
     emit.map(formula, out, *(constant(x, dtype) for x in inputs))
     plan = Plan(emit.code, [], [out])
-    plan.run()
+    assert not plan.run()
     return plan.array(out).copy()
 
 

@@ -62,7 +62,7 @@ class Program:
         """Make a plan for `threads` threads, and find the arguments and results in its memory."""
         self._threads = 0  # so that the next run starts over if this is interrupted
         self._plan = plan = self._new_plan(threads=threads)
-        self._inputs = [_writable(plan.array(view)) for view in self._input_views]
+        self._inputs = [(index, _writable(plan.array(view))) for index, view in enumerate(self._input_views)]
         self._numbers = [(_writable(plan.array(view)), compute) for view, compute in self._number_views]
         readers = [
             _reader(plan.array(view), dtype, self._numpy, parameters)
@@ -79,15 +79,16 @@ class Program:
         with self._lock:
             if self._could_share and self._threads != torch.get_num_threads():
                 self._lay_out(torch.get_num_threads())
-            for place, leaf in zip(self._inputs, leaves):
-                place[...] = leaf
+            for index, place in self._inputs:
+                place[...] = leaves[index]
             for place, compute in self._numbers:
                 place[...] = compute()
             for draw in self._draws:
                 draw()
-            self._plan.run()
+            if failed := self._plan.run():
+                raise self._plan.error(failed)
             for index in self._changed:
-                leaves[index][...] = self._inputs[index]
+                leaves[index][...] = self._inputs[index][1]
             return self._read()
 
 
@@ -99,6 +100,9 @@ class Plan:
         inputs: What is filled in before a run.
         results: What is read after it.
         threads: The most threads that may share a run.
+
+    Attributes:
+        run: Runs the instructions. It returns the address of one that failed, or 0.
     """
 
     def __init__(
@@ -113,16 +117,10 @@ class Plan:
         rows = [self._encode(instruction) for instruction in self.code]
         self._table = np.array([field for row in rows for field in row], np.int64)
         self._addresses = (self._table.ctypes.data + 8 * np.cumsum([0, *map(len, rows)])).tolist()
-        self._tracks = None
+        self.run: Callable[[], int] = partial(machine.run, self._addresses[0], self._addresses[-1])
         if any(track_of):
             earlier = prerequisites(self.code, lambda buffer: (None, self._address(buffer)))
-            self._tracks = Tracks(self._addresses, track_of, earlier)
-
-    def run(self) -> None:
-        """Run the instructions, and raise the error of one that fails."""
-        failed = self._tracks.run() if self._tracks else machine.run(self._addresses[0], self._addresses[-1])
-        if failed:
-            raise self._error(failed)
+            self.run = Tracks(self._addresses, track_of, earlier).run
 
     def array(self, view: View) -> Array:
         """A view in scratch memory, for NumPy."""
@@ -130,7 +128,7 @@ class Plan:
         offset = self._offsets[view.buffer] + view.offset * dtype.itemsize
         return np.ndarray(view.shape, dtype, self._memory, offset, [s * dtype.itemsize for s in view.strides])
 
-    def _error(self, address: int) -> Exception:
+    def error(self, address: int) -> Exception:
         """Why the instruction at `address` failed."""
         instruction = self.code[self._addresses.index(address)]
         first = instruction.inputs[0]

@@ -30,6 +30,7 @@ _OPTIONS = {
     "fastmath": {"contract", "reassoc", "nsz", "arcp"},
     "error_model": "numpy",
     "no_cfunc_wrapper": True,
+    "_nrt": True,  # or else a callee would follow its first caller
     # Unless inlined, a callee exists in several copies that sum in different orders. The first one loaded
     # serves every caller, so a process that compiles would get other bits than one that reads the cache.
     "forceinline": True,
@@ -46,6 +47,11 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     returns_number = inspect.get_annotations(function).get("return", Any) in (None, int, float, bool)
     dispatcher = _Kernel if returns_number else _ArrayKernel
     return dispatcher(function, targetoptions=dict(_OPTIONS))
+
+
+def kernel_without_heap(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A kernel that allocates no array and returns none. Its arrays cost half as much to pass."""
+    return _Kernel(function, targetoptions=_OPTIONS | {"_nrt": False})
 
 
 def kernel_without_gil(function: Callable[..., Any]) -> Callable[..., Any]:
