@@ -8,6 +8,14 @@ from torch import Tensor
 
 from tianshou_like.compiler.arguments import FLOATS, PLAIN, Unsupported, as_array
 
+_FUNCTION = """
+def match(args, kwargs):
+    try:
+        {}
+    except (ValueError, RuntimeError, TypeError):  # another length, or a tensor that NumPy cannot read
+        return None
+"""
+
 
 class Signature:
     """Recognises calls like one given call. Every replay needs that, so it is generated code without a loop.
@@ -26,9 +34,9 @@ class Signature:
         self, args: tuple[Any, ...], kwargs: dict[str, Any], switches: list[Callable[[], Any]]
     ) -> None:
         self.constants: dict[str, Any] = {}
-        self._lines = ["def match(args, kwargs):"]
+        self._lines: list[str] = []
         self._leaves: list[str] = []
-        self._add("args", args)
+        self._add_parts("args", "args", args)
         if kwargs:
             self._add("kwargs", kwargs)
         else:
@@ -39,7 +47,7 @@ class Signature:
             self._require(f"{switch.__name__}() is {switch()}")
         self._lines.append(f"return [{', '.join(self._leaves)}]")
         scope |= self.constants
-        exec(compile("\n    ".join(self._lines), "<signature>", "exec"), scope)
+        exec(compile(_FUNCTION.format("\n        ".join(self._lines)), "<signature>", "exec"), scope)
         self.match: Callable[[Any, Any], list[Any] | None] = scope["match"]
 
     def _add(self, name: str, item: Any) -> None:
@@ -48,9 +56,12 @@ class Signature:
             self._require(f"isinstance({name}, FLOATS)")
             self._leaves.append(name)
             return
+        if item is None:
+            self._require(f"{name} is None")
+            return
         self._require(f"type({name}) is {self._constant(type(item))}")
         if isinstance(item, Tensor):
-            self._lines += [f"try: {name} = {name}.numpy()", "except (RuntimeError, TypeError): return None"]
+            self._lines.append(f"{name} = {name}.numpy()")
             item = as_array(item)
         if type(item) is np.ndarray:
             dtype = self._constant(item.dtype)
@@ -59,15 +70,14 @@ class Signature:
             )
             self._leaves.append(name)
         elif isinstance(item, tuple | list):
-            self._require(f"len({name}) == {len(item)}")
             self._add_parts(name, name, item)
         elif isinstance(item, dict):
             self._require(f"tuple({name}) == {self._constant(tuple(item))}")
             self._add_parts(name, f"{name}.values()", item.values())
-        elif not isinstance(item, PLAIN):
-            raise Unsupported(f"it takes a {type(item).__name__}, which is no tensor or plain value")
-        elif item is not None:
+        elif isinstance(item, PLAIN):
             self._require(f"{name} == {self._constant(item)}")
+        else:
+            raise Unsupported(f"it takes a {type(item).__name__}, which is no tensor or plain value")
 
     def _add_parts(self, name: str, source: str, parts: Any) -> None:
         names = [f"{name}_{index}" for index in range(len(parts))]
