@@ -27,6 +27,7 @@ from tianshou_like.core.settings import (
     with_former_values,
 )
 from tianshou_like.core.spaces import assemble, space_from_json, space_to_json
+from tianshou_like.learning import transfer
 from tianshou_like.learning.networks import FromFile
 from tianshou_like.learning.settings import check_device
 from tianshou_like.nets.modules import is_stock, seeded
@@ -164,10 +165,19 @@ def load_into(policy: AnyPolicy, path: PathLike, *, weights_only: bool = False) 
     saved, before = read(path), policy.get_state()
     try:
         with blaming(path):
+            if weights_only and not transfer.is_same_algorithm(type(policy), saved):
+                _check_spaces(policy, saved)
+                _check_settings(policy, transfer.starting_settings(type(policy), saved), own_keywords=False)
+                transfer.take_actor(policy, saved)
+                return
             if weights_only:
-                saved["state"] = before | {"weights": _with_new_parts(policy, saved, before["weights"])}
+                saved["state"] = before | {
+                    "weights": transfer.with_new_parts(policy, saved, before["weights"])
+                }
             restore(policy, saved)
-            _check_settings(policy, saved["settings"], own_keywords=not weights_only)
+            _check_settings(
+                policy, with_former_values(type(policy), saved["settings"]), own_keywords=not weights_only
+            )
     except BaseException:
         policy.set_state(before)
         raise
@@ -175,12 +185,8 @@ def load_into(policy: AnyPolicy, path: PathLike, *, weights_only: bool = False) 
 
 def restore(policy: AnyPolicy, saved: State) -> None:
     """Give `policy` the state in a result of `describe`, if it is the same algorithm on the same spaces."""
-    for name in ("observation_space", "action_space"):
-        if saved[name] != space_to_json(getattr(policy, name)):
-            raise UsageError(
-                f"the saved policy has another {name}: {saved[name]}, not {getattr(policy, name)}"
-            )
-    if saved["class"].rpartition(".")[2] not in [cls.__name__ for cls in type(policy).__mro__]:
+    _check_spaces(policy, saved)
+    if not transfer.is_same_algorithm(type(policy), saved):
         raise UsageError(f"the saved policy is a {saved['class']}, not a {type(policy).__name__}")
     ties = _ties(policy)
     ties = {
@@ -208,13 +214,12 @@ def check_shapes(policy: AnyPolicy, weights: State) -> None:
             )
 
 
-def _with_new_parts(policy: AnyPolicy, saved: State, ours: State) -> State:
-    """The saved weights; and for a subclass of the saved class, its own for the parts that it adds."""
-    theirs = saved["state"]["weights"]
-    if saved["class"].rpartition(".")[2] == type(policy).__name__:
-        return theirs
-    parts = {name.partition(".")[0] for name in theirs}
-    return {name: array for name, array in ours.items() if name.partition(".")[0] not in parts} | theirs
+def _check_spaces(policy: AnyPolicy, saved: State) -> None:
+    for name in ("observation_space", "action_space"):
+        if saved[name] != space_to_json(getattr(policy, name)):
+            raise UsageError(
+                f"the saved policy has another {name}: {saved[name]}, not {getattr(policy, name)}"
+            )
 
 
 def _stored_arguments(saved: State, cls: type) -> dict[str, Any]:
@@ -241,7 +246,7 @@ def _asking_for_code(class_name: str | None, missing: list[str]) -> UsageError:
 
 def _check_settings(policy: AnyPolicy, saved: dict[str, Any], *, own_keywords: bool) -> None:
     """Refuse a setting under which the same weights may act otherwise, as any undeclared keyword may."""
-    known, saved = declared(type(policy)), with_former_values(type(policy), saved)
+    known = declared(type(policy))
     for name, (was, value) in differences(saved, policy.settings, ignore=policy._builder.custom).items():
         matters = known[name].must_match if name in known else own_keywords
         if matters and CUSTOM not in (was, value):

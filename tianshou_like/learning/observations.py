@@ -95,6 +95,10 @@ class ObservationCodec:
         kinds = [isinstance(self._leaves[i].space, Box) and i not in kept for i in self._shapes]
         return np.repeat(np.array(kinds, bool), self._widths)
 
+    def width_of(self, place: int) -> int:
+        """How many of the `size` numbers come from the array at this place in the space."""
+        return math.prod(self._shapes[place])
+
     def of_keys(self, keys: Sequence[str]) -> "ObservationCodec":
         """The codec of these keys of a Dict space; with none, this one."""
         if not keys:

@@ -24,6 +24,7 @@ from tianshou_like.learning.actions import (
     legal_actions,
 )
 from tianshou_like.learning.policy import Policy, needs_history, network_inputs
+from tianshou_like.learning.settings import refuse_unused
 from tianshou_like.nets.cnn import CNN
 from tianshou_like.nets.distributions import categorical, gaussian, sample_categorical
 from tianshou_like.nets.modules import acting, at_rest, dropout_on
@@ -163,6 +164,12 @@ class OnPolicy(Policy):
     initial_log_std: float = setting(
         -0.5, "Where the log standard deviation of Box actions starts.", fixed=True
     )
+    squash_mean: bool = setting(
+        False,
+        "Pass the mean of a Box action through tanh, as the actors of BC and the replay algorithms do.",
+        fixed=True,
+        must_match=True,
+    )
     activation = setting("tanh")
     max_grad_norm = setting(0.5)
 
@@ -176,6 +183,10 @@ class OnPolicy(Policy):
         if isinstance(self.actions, BoxActions):
             self.log_std = nn.Parameter(torch.full((self.actions.size,), self.initial_log_std))
         self._build_networks(self.given_networks["actor"], self.given_networks["critic"])
+        if not isinstance(self.actions, BoxActions):
+            refuse_unused(self, ["squash_mean"], "the actions are no Box")
+        elif self.squash_mean:
+            self.actor = nn.Sequential(self._modules.pop("actor"), nn.Tanh())  # type: ignore[arg-type]
         self._apply_setting("backend", self.executor.backend)
         spread = ["log_std"] if isinstance(self.actions, BoxActions) else []
         self.add_optimizer("actor-critic", "body", "actor", "critic", *spread)

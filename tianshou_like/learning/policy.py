@@ -138,8 +138,9 @@ class Policy(nn.Module):
         **_SHAPES_WEIGHTS,
     )
     normalize_obs: bool = setting(
-        False, "Standardise Box observations by their running statistics, clipped to +-10.", **_SHAPES_WEIGHTS
+        False, "Standardise Box observations by their running statistics.", **_SHAPES_WEIGHTS
     )
+    obs_clip: float = setting(10.0, "The largest size of such a standard score.", above=0, **_SHAPES_WEIGHTS)
     normalize_bytes: bool = setting(
         None,
         "Let `normalize_obs` also cover a uint8 Box that is no image. None for wherever there is one.",
@@ -181,6 +182,12 @@ class Policy(nn.Module):
         at_least=1,
         at_most=MAX_FRAMES,
         **_SHAPES_WEIGHTS,
+    )
+    freeze_actor_steps: int | None = setting(
+        None,
+        "For this many env steps only the critics learn. None for 5,000 if the actor comes from another "
+        "algorithm and the critics are fresh, and otherwise 0.",
+        at_least=0,
     )
     seed: int = setting(
         None,
@@ -277,9 +284,7 @@ class Policy(nn.Module):
         self._rollout_steps = 0  # of the on-policy update that is running
         if self.normalize_obs or not self._declared["normalize_obs"].fixed:
             self._builder.reserve("normalising these observations", codec.size, 0)
-            self.obs_moments = RunningMoments(codec.measurements(with_bytes=self.normalize_bytes)).to(
-                self.device
-            )
+            self._add_obs_moments()
 
     # What an algorithm implements
 
@@ -517,7 +522,8 @@ class Policy(nn.Module):
     def load_weights(self, path: PathLike) -> Self:
         """Take over only the weights and normalisers in `path`, to fine-tune them, and return this policy.
 
-        A subclass may have more parts than the saved policy, and those stay as they are.
+        A subclass may have more parts than the saved policy, and those stay as they are. From another
+        algorithm it takes the actor, and the critics if they are of the same kind.
         """
         files.load_into(self, path, weights_only=True)
         return self
@@ -599,6 +605,10 @@ class Policy(nn.Module):
         if (first := next(self.parameters(), None)) is not None:
             vars(self)["device"] = first.device
             vars(self)["_dtype"] = first.dtype if first.is_floating_point() else self._dtype
+
+    def _add_obs_moments(self) -> None:
+        columns = self.codec.measurements(with_bytes=self.normalize_bytes)
+        self.obs_moments = RunningMoments(columns, self.obs_clip).to(self.device)
 
     def _example_inputs(self, extra_inputs: int) -> list[Any]:
         extra = [self.tensor(np.zeros((2, extra_inputs), np.float32))] if extra_inputs else []

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from torch import nn
@@ -23,7 +23,7 @@ from tianshou_like.learning.files import AnyPolicy
 from tianshou_like.learning.networks import check_optimized
 from tianshou_like.learning.observations import ObservationCodec
 from tianshou_like.learning.settings import is_network
-from tianshou_like.nets.normalize import RunningMoments
+from tianshou_like.learning.transfer import frozen_actor
 
 
 def prepare_class(cls: Any) -> None:
@@ -101,9 +101,10 @@ def _settle_integer_ids(policy: AnyPolicy) -> None:
         has_embedding = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in policy.modules())
         policy.integer_ids = has_embedding and bool(policy.codec.integers)
     if policy.integer_ids:
-        codec = policy.codec = ObservationCodec(policy.observation_space, policy.frame_stack, ids=True)
+        policy.codec = ObservationCodec(policy.observation_space, policy.frame_stack, ids=True)
         if hasattr(policy, "obs_moments"):
-            policy.obs_moments = RunningMoments(codec.measurements(with_bytes=policy.normalize_bytes))
+            del policy.obs_moments
+            policy._add_obs_moments()
 
 
 def _act_on_stacks(policy: AnyPolicy, act: Callable[..., Action], /, obs: Tree, **options: Any) -> Action:
@@ -129,10 +130,14 @@ def _update_and_observe(
     elif policy.normalize_obs:
         _observe(policy, batch.obs)
     try:
-        if policy.generators.are_in_use:
+        is_frozen = policy._env_steps <= (policy.freeze_actor_steps or -1)
+        if policy.generators.are_in_use and not is_frozen:
             result = update(policy, batch, *args, **options)
         else:
-            with policy.generators.in_use(policy.device):
+            with (
+                policy.generators.in_use(policy.device),
+                frozen_actor(policy) if is_frozen else nullcontext(),
+            ):
                 result = update(policy, batch, *args, **options)
     finally:
         attributes["_rollout_steps"] = 0

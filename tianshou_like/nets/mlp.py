@@ -25,7 +25,14 @@ ACTIVATIONS: dict[str, type[nn.Module]] = {
     "mish": nn.Mish,
     "silu": nn.SiLU,
 }
-"""The activations that have a name."""
+"""The usual activations, by name."""
+_RARER_ACTIVATIONS: dict[str, type[nn.Module]] = {
+    cls.__name__.lower(): cls
+    for cls in (
+        *(nn.CELU, nn.Hardshrink, nn.Hardsigmoid, nn.Hardswish, nn.Hardtanh, nn.Identity, nn.LogSigmoid),
+        *(nn.ReLU6, nn.SELU, nn.Sigmoid, nn.Softplus, nn.Softshrink, nn.Softsign, nn.Tanhshrink),
+    )
+}
 NORMS: dict[str, type[nn.Module]] = {"layer": nn.LayerNorm, "batch": nn.BatchNorm1d, "rms": nn.RMSNorm}
 """The normalisation layers that have a name."""
 
@@ -39,7 +46,8 @@ class MLP(nn.Module):
         in_size: The number of inputs in a row.
         hidden_sizes: The width of each hidden layer; empty for a linear map.
         out_size: The number of outputs.
-        activation: "relu", "tanh", "elu", "gelu", "leaky_relu", "mish", "silu", or a module class.
+        activation: "relu", "tanh", "elu", "gelu", "leaky_relu", "mish", "silu", another of torch's without
+            weights in lower case, or a module class.
         norm: None, "layer", "batch", "rms", or a module class that takes the width.
         dropout: The chance of zeroing each output of a hidden linear layer, ahead of `norm`.
         input_norm: As `norm`, but ahead of every linear layer: on the inputs, and after each activation.
@@ -63,7 +71,7 @@ class MLP(nn.Module):
     ) -> None:
         super().__init__()
         sizes = (check_count("in_size", in_size), *check_sizes("hidden_sizes", hidden_sizes))
-        make_activation = _resolve("activation", activation, ACTIVATIONS)
+        make_activation = _resolve("activation", activation, ACTIVATIONS | _RARER_ACTIVATIONS)
         make_norm = None if norm is None else _resolve("norm", norm, NORMS)
         make_input_norm = None if input_norm is None else _resolve("input_norm", input_norm, NORMS)
         dropout = check_number("dropout", dropout, 0, 1)
@@ -127,6 +135,12 @@ class OnKeys(nn.Module):
     def forward(self, obs: Tree, *others: Tensor) -> Tensor:
         """The outputs of `net`."""
         return self.net({key: value for key, value in obs.items() if key in self.keys}, *others)
+
+
+def activation_name(class_name: str) -> str | None:
+    """Our name for torch's activation of this class name, if it has one."""
+    known = ACTIVATIONS | _RARER_ACTIVATIONS
+    return next((name for name, cls in known.items() if cls.__name__ == class_name), None)
 
 
 def layer_name(layer: Any) -> Any:

@@ -11,7 +11,6 @@ from tianshou_like.core.errors import UsageError, check_count, check_number
 from tianshou_like.core.spaces import Array
 from tianshou_like.kernels.arrays import merge_moments, normalizing_table, running_sums
 
-CLIP = 10.0
 MAX_SCALE, MAX_SHIFT = 3.0, 5.0  # of batch renormalisation's correction
 
 
@@ -22,15 +21,16 @@ class RunningMoments(nn.Module):
 
     Args:
         active: One bool a column: whether `normalize` changes it.
+        clip: The largest size of a standard score.
     """
 
     is_frozen = False
     """Whether a policy's updates leave them as they are."""
     table: Tensor
 
-    def __init__(self, active: Array) -> None:
+    def __init__(self, active: Array, clip: float = 10.0) -> None:
         super().__init__()
-        self.active = active
+        self.active, self._clip = active, clip
         self._moments = torch.zeros(
             1 + 2 * len(active), dtype=torch.float64, device="cpu"
         )  # count, mean, var
@@ -73,7 +73,7 @@ class RunningMoments(nn.Module):
         self._renew_table()
 
     def normalize(self, rows: Tensor) -> Tensor:
-        """`rows` as standard scores, clipped to +-10."""
+        """`rows` as standard scores, clipped."""
         mean, scale, low, high = self.table.unbind()
         return ((rows - mean) * scale).clamp(low, high)
 
@@ -99,7 +99,7 @@ class RunningMoments(nn.Module):
         self._renew_table()
 
     def _renew_table(self) -> None:
-        table = normalizing_table(self._moments.numpy(), self.active, CLIP)
+        table = normalizing_table(self._moments.numpy(), self.active, self._clip)
         self._buffers["table"].copy_(torch.from_numpy(table))  # type: ignore[union-attr]
 
 
