@@ -120,3 +120,26 @@ def test_a_plain_function_gets_one_observation_at_a_time():
         evaluate(lambda obs: [0, 1], "CartPole-v1")
     with pytest.raises(UsageError, match="deterministic=False needs a policy"):
         evaluate(balance, "CartPole-v1", deterministic=False)
+
+
+@pytest.mark.parametrize(
+    "build_envs",
+    [
+        lambda: make_envs(Counter, max_episode_steps=35_040),
+        lambda: make_envs(lambda: gym.wrappers.TimeLimit(Counter(), 35_040)),
+        lambda: make_envs(gym.vector.SyncVectorEnv([lambda: gym.wrappers.TimeLimit(Counter(), 35_040)])),
+    ],
+)
+def test_a_time_limit_beyond_the_usual_cap_is_played_out(build_envs):
+    with build_envs() as envs:
+        result = evaluate(Fake(envs), envs, 1)
+    assert (result.lengths.tolist(), result.n_capped) == ([35_040], 0)
+
+
+def test_a_step_may_give_none_as_its_info():
+    class Telling(Counter):
+        def step(self, action):
+            *result, _ = super().step(action)
+            return *result, {"t": self.t} if self.t % 2 else None
+
+    assert evaluate(lambda obs: 0, lambda: Telling(4), 1, log_info=["t:sum"]).info_means == {"t:sum": 4}

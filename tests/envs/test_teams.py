@@ -130,10 +130,21 @@ def test_harmless_departures_from_the_api_are_taken():
         assert evaluate(Fake(envs), envs, 2).returns.tolist() == [242, 242]
 
 
-def test_a_reward_that_no_step_can_hold_is_reported():
-    envs = edited(lambda env, obs, rewards, *_: rewards.update(never=5.0))
-    with envs, pytest.warns(UserWarning, match="'never' got a reward for a round in which it did not act"):
-        assert evaluate(Fake(envs), envs, 1).returns.tolist() == [242]
+def test_the_reward_of_an_agent_that_joins_counts_in_the_return():
+    def welcome(env, observations, rewards, *_):
+        rewards.update({agent: 0.5 for agent in env.agents if agent not in known})
+        joined.extend(set(env.agents) - known)
+        known.clear()
+        known.update(env.agents)
+
+    known, joined = set(), []
+    with edited(welcome) as envs:
+        envs.reset()
+        known.update(envs.get_attr("agents")[0])
+        score = evaluate(Fake(envs), envs, 1)
+    assert joined
+    assert score.returns.tolist() == [242 + 0.5 * len(joined)]
+    assert np.nansum(list(score.agent_returns.values())) == score.mean
 
 
 @pytest.mark.parametrize(
@@ -144,6 +155,7 @@ def test_a_reward_that_no_step_can_hold_is_reported():
         (lambda env, *_: env.agents.append("z"), "'z' is among .* but not its `possible_agents`"),
         (lambda env, *_: env.agents.append("never"), "'never' .* was given no observation"),
         (lambda env, obs, *_: obs.clear(), "agent 'a': .* no observation"),
+        (lambda env, obs, rewards, *_: rewards.update(never=5.0), "'never' got a reward while it was out"),
         (lambda env, obs, rewards, *_: rewards.clear(), "agent 'a': .* no reward"),
         (lambda env, obs, *_: obs.update(b=np.zeros(3)), r"agent 'b': obs has shape \(3,\)"),
         (lambda env, obs, *_: obs.update(c=np.zeros(3)), r"agent 'c': obs has shape \(3,\)"),

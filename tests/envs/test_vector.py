@@ -11,7 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from tests.collect.fakes import Fake, Remembering, assert_same_rows, build, check_tagged
 from tests.toy_envs import Counter, Masked, Tagged
 from tianshou_like.collect import AsyncCollector, Collector, evaluate
-from tianshou_like.core.errors import EnvError
+from tianshou_like.core.errors import EnvError, UsageError
 from tianshou_like.envs import make_envs
 
 UNEVEN = [partial(Tagged, tag, length) for tag, length in enumerate((1, 3, 10))]
@@ -144,3 +144,22 @@ def test_a_native_vector_env_costs_no_python_call_for_each_env():
         return sum(entry.callcount for entry in profile.getstats())
 
     assert calls(1024) < 1.5 * calls(128)
+
+
+@pytest.mark.parametrize("number", [2.0, np.float32(2), np.array(2)], ids=repr)
+def test_one_number_in_info_stands_for_all_envs_and_none_for_no_info(number):
+    class Telling(VectorWrapper):
+        def step(self, actions):
+            obs, rew, terminated, truncated, _ = self.env.step(actions)
+            return obs, rew, terminated, truncated, {"level": number} if obs[0, 0] % 2 else None
+
+    envs = make_envs(Telling(SyncVectorEnv([lambda: Counter(4)] * 3)))
+    assert evaluate(Fake(envs), envs, 3, log_info=["level:sum"]).info["level:sum"].tolist() == [4, 4, 4]
+
+
+def test_a_vector_env_in_the_style_of_supersuit_is_pointed_to_the_parallel_env():
+    class Concatenated(gym.vector.VectorEnv):
+        num_envs, observation_space, action_space = 4, gym.spaces.Discrete(2), gym.spaces.Discrete(2)
+
+    with pytest.raises(UsageError, match="give a factory of the PettingZoo parallel env"):
+        make_envs(Concatenated())

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import gymnasium as gym
+import h5py
 import numpy as np
 import pytest
 
@@ -394,3 +395,75 @@ def test_workers_need_neither_fork_nor_the_rest_of_posix(tmp_path):
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
     assert done.stdout == "spawn (9.8, 9.8)\n", done.stderr
     assert not list(scratch.iterdir())
+
+
+def run_script(folder, code):
+    (folder / "script.py").write_text(textwrap.dedent(code))
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    command = [sys.executable, folder / "script.py"]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+
+
+def test_a_forked_worker_can_use_torch_after_its_parent_did_on_two_threads(tmp_path):
+    code = """
+        import torch
+        from tests.collect.fakes import build
+        from tests.toy_envs import Tagged
+        from tianshou_like.envs import make_envs
+
+        def compute(env=None):
+            if env is None or env.tag:
+                torch.set_num_threads(2)
+            return (torch.ones(256, 256) @ torch.ones(256, 256)).exp2().numel()
+
+        compute()
+        sources = [lambda tag=tag: Tagged(tag, on_step=compute) for tag in (0, 1)]
+        with make_envs(sources, workers=2, step_timeout=30) as envs:
+            print(build(envs).collect(n_step=4).n_step, compute(), torch.get_num_threads())
+    """
+    done = run_script(tmp_path, code)
+    assert done.stdout == "4 65536 2\n", done.stderr
+
+
+def test_a_script_without_a_main_guard_is_told_to_add_one(tmp_path):
+    code = """
+        import gymnasium as gym
+        from tianshou_like.envs import make_envs
+
+        def main():
+            ballast = bytes(10**6)  # more than a pipe holds
+            factory = lambda: ballast and gym.make("CartPole-v1")
+            with make_envs(factory, workers=1, start_method="spawn") as envs:
+                print(envs.reset().shape)
+
+        {}main()
+    """
+    guard = 'if __name__ == "__main__":'
+    assert guard in run_script(tmp_path, code.format("")).stderr.splitlines()[-1]
+    assert run_script(tmp_path, code.format(f"{guard} ")).stdout == "(1, 4)\n"
+
+
+def test_workers_can_read_the_users_hdf5_file_and_do_not_keep_it_locked(tmp_path):
+    with h5py.File(tmp_path / "data.h5", "w") as file:
+        file["prices"] = np.arange(5.0)
+    with h5py.File(tmp_path / "data.h5") as file:
+
+        def factory():
+            env = Counter()
+            env.total = lambda: file["prices"][:].sum()
+            return env
+
+        envs = make_envs(factory, workers=1)
+    with envs:
+        assert envs.call("total") == (10,)
+        with h5py.File(tmp_path / "data.h5", "a") as file:
+            file["more"] = 1
+
+
+def test_an_env_that_hangs_between_async_calls_is_noticed_in_the_next():
+    with make_envs([partial(Tagged, on_step=hang), partial(Tagged, 1)], workers=2, step_timeout=1) as envs:
+        collector = build(envs, AsyncCollector)
+        collector.collect(n_step=1)
+        time.sleep(1.1)
+        with pytest.raises(EnvError, match="env 0 got stuck"):
+            collector.collect(n_step=1)

@@ -24,6 +24,8 @@ from tianshou_like.envs.pool import EnvPool
 from tianshou_like.envs.team_env import REWARD_OF
 from tianshou_like.envs.team_pool import TeamPool, teams_of
 
+_MAX_STEPS = 30_000  # of an episode, unless the envs have a longer time limit
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -68,7 +70,7 @@ def evaluate(
     *,
     deterministic: bool = True,
     seed: int | None = None,
-    max_steps: int = 30_000,
+    max_steps: int | None = None,
     log_info: Sequence[str] = (),
     max_episode_steps: int | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
@@ -84,14 +86,16 @@ def evaluate(
         n_episode: The number of episodes.
         deterministic: Whether to take the greedy action. Otherwise the policy explores as in training.
         seed: Seeds the envs and any exploration. None takes the pool's seed, so that a call repeats exactly.
-        max_steps: An episode is stopped after this many steps, with a warning.
+        max_steps: An episode is stopped after this many steps, with a warning. None means 30,000, or the
+            envs' time limit if that is longer.
         log_info: Keys of `info` to report for each episode: "key" for the last value that its steps gave,
             or "key:sum", "key:mean" or "key:max" over those values.
         max_episode_steps: As for `make_envs`, if the envs are built here.
         env_kwargs: Likewise.
         wrappers: Likewise.
     """
-    n_episode, max_steps = check_count("n_episode", n_episode), check_count("max_steps", max_steps)
+    n_episode = check_count("n_episode", n_episode)
+    max_steps = None if max_steps is None else check_count("max_steps", max_steps)
     seed = None if seed is None else check_count("seed", seed, 0)
     log_info = check_log_info(log_info)
     if isinstance(policy, EnvPool | str):
@@ -119,7 +123,9 @@ def evaluate(
             return _play(stepper, n_episode, seed, max_steps, log_info)
 
 
-def _play(stepper: Stepper, n_episode: int, seed: int, max_steps: int, log_info: Sequence[str]) -> Evaluation:
+def _play(
+    stepper: Stepper, n_episode: int, seed: int, cap: int | None, log_info: Sequence[str]
+) -> Evaluation:
     rng = generator(seed, "evaluation")
     envs, size = stepper.envs, stepper.envs.team_size
     teams = teams_of(envs)  # episodes are counted by env, however many agents each has
@@ -130,6 +136,7 @@ def _play(stepper: Stepper, n_episode: int, seed: int, max_steps: int, log_info:
     played: list[list[Array]] = [[] for _ in left]
     playing: set[int] = set()
     n_capped = n_round = 0
+    max_steps = cap or _MAX_STEPS
 
     def record(i: int, episode: Array) -> None:
         played[i].append(episode)
@@ -162,6 +169,8 @@ def _play(stepper: Stepper, n_episode: int, seed: int, max_steps: int, log_info:
             if int(episode[ENV]) in playing:
                 record(int(episode[ENV]), episode)
         n_round += 1
+        if cap is None and n_round == _MAX_STEPS:
+            max_steps = max(_MAX_STEPS, teams.time_limit() or 0)
         if n_round >= max_steps:  # no episode can be that long sooner
             for i in [i for i in playing if teams.length(i) >= max_steps]:
                 record(i, teams.totals.running[i].copy())  # its env may have to step along
@@ -170,7 +179,7 @@ def _play(stepper: Stepper, n_episode: int, seed: int, max_steps: int, log_info:
     if n_capped:
         warnings.warn(
             f"{n_capped} of {n_episode} evaluation episodes hit the cap of {max_steps:,} steps and were "
-            "stopped; give make_envs a max_episode_steps, or evaluate a larger max_steps",
+            "stopped; give train or make_envs a max_episode_steps, or evaluate a larger max_steps",
             stacklevel=3,
         )
     episodes = np.array([episode for own in played for episode in own])

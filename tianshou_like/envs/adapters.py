@@ -27,6 +27,11 @@ class VectorAdapter(EnvPool):
     can_step_subset = False
 
     def __init__(self, env: VectorEnv[Any, Any, Any], **settings: Any) -> None:
+        if not hasattr(env, "single_observation_space"):
+            raise UsageError(
+                f"{type(env).__name__} has no single_observation_space, which a vector env needs. In place "
+                "of SuperSuit's vector envs, give a factory of the PettingZoo parallel env, and num_envs"
+            )
         super().__init__(**settings)
         self._set_spaces(env.single_observation_space, env.single_action_space)
         self._env = env
@@ -66,6 +71,9 @@ class VectorAdapter(EnvPool):
         self._stopping = set()
         self._unneeded = set(self.ids).difference(keywords.get("ids") or self.ids)
         super().begin_reset(seed, **keywords)
+
+    def time_limit(self) -> int | None:
+        return getattr(self._core, "max_episode_steps", None) or super().time_limit()
 
     def stop_after_episode(self, i: int) -> None:
         self._stopping.add(i)
@@ -144,8 +152,13 @@ class VectorAdapter(EnvPool):
         wanted = {}
         for key in info.keys() & {MASK, *self.board.info, *self.board.tallied}:
             given = np.asarray(info[f"_{key}"])[rows] if f"_{key}" in info else np.True_  # by which envs
+            value = info[key]
+            if value is None:
+                continue
             if given.all():
-                wanted[key] = list(info[key]) if isinstance(info[key], tuple) else info[key]
+                is_for_all = np.isscalar(value) or getattr(value, "ndim", None) == 0
+                wanted[key] = np.full(self.num_envs, value) if is_for_all else value
+                wanted[key] = list(value) if isinstance(value, tuple) else wanted[key]
             elif given.any():
                 self._write(method, rows[given], info, *values)
                 self._write(method, rows[~given], info, *values)
@@ -169,6 +182,8 @@ class VectorAdapter(EnvPool):
                 masks = None if self._mask_method is None else self._mask_method()
         except Exception as error:
             raise blame("the vector env", method, error, self._env) from None
+        if result[-1] is None:
+            result = (*result[:-1], {})
         if not isinstance(result[-1], Mapping):
             raise UsageError("a vector env must return info as one dict; remove the DictInfoToList wrapper")
         return result if masks is None else (*result[:-1], {MASK: masks, **result[-1]})
@@ -241,6 +256,9 @@ class EnvpoolAdapter(EnvPool):
         if keywords.get("options"):
             raise UsageError("options cannot be used with envpool, whose resets take none; give env_kwargs")
         super().begin_reset(seed, **keywords)
+
+    def time_limit(self) -> int | None:
+        return self._env.config["max_episode_steps"]
 
     def send(self, ids: list[int]) -> None:
         self._in_mid_call = True

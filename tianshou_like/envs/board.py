@@ -196,6 +196,10 @@ class Board:
 
     def write_info(self, rows: Rows, obs: Tree, info: Mapping[str, Any]) -> None:
         """Record the mask and the wanted info keys of a step whose flags are already written."""
+        if type(info) is not dict and not isinstance(info, Mapping):
+            if info is not None:
+                raise UsageError(f"step must return a dict as info, got {info!r:.60}")
+            info = {}
         if self._n_action and self.masked[rows if isinstance(rows, int) else rows[0]]:
             source = obs if self._mask_in_obs else info
             if MASK in source:

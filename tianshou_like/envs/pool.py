@@ -4,6 +4,7 @@ import math
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import filterfalse
 from typing import Any, Self
@@ -354,6 +355,18 @@ class EnvPool(ABC):
     def length(self, i: int) -> int:
         """The steps so far in the running episode of row `i`."""
         return int(self.totals.running[i, LENGTH])
+
+    def time_limit(self) -> int | None:
+        """The length at which all episodes are over at the latest, if the envs say."""
+        if self.max_episode_steps not in (None, NO_LIMIT):
+            return self.max_episode_steps
+        for name in (
+            "_max_episode_steps",
+            "max_cycles",
+        ):  # of Gymnasium's TimeLimit, and of PettingZoo's envs
+            with suppress(UsageError):
+                return max(limit or 0 for limit in self.get_attr(name))
+        return None
 
     def count_endings(self, ids: list[int]) -> int:
         """How many episodes end with the steps of `ids`."""

@@ -5,8 +5,7 @@ A team is all the agents of one env, and a round is one call of its `step`.
 
 import inspect
 import sys
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from operator import itemgetter
 from typing import Any
 
@@ -129,13 +128,15 @@ class TeamEnv(gym.Env[Any, Any]):
                 self._record(k, result, is_out_of_time)
             except UsageError as error:
                 raise UsageError(f"agent {agents[k]!r}: {error}") from None
-        self._warn_of_lost_rewards(rewards)
+        paid = dict(zip(actors, board.rew[actors].tolist()))
         if is_out_of_time:
             self._present[:] = False
         else:
             self._follow_agents(actors, observations, infos)
-        info = _RoundInfo(self._mask(), {k: infos.get(agents[k]) or {} for k in actors}, agents, board.rew)
-        return self._obs, sum(board.rew[actors].tolist()), not self._present.any(), False, info
+        if len(paid) < len(agents):
+            paid |= self._rewards_of_joiners(rewards, paid)
+        info = _RoundInfo(self._mask(), {k: infos.get(agents[k]) or {} for k in actors}, agents, paid)
+        return self._obs, sum(paid.values()), not self._present.any(), False, info
 
     def render(self) -> Any:
         return self._parallel.render()
@@ -224,14 +225,16 @@ class TeamEnv(gym.Env[Any, Any]):
         for k in sorted(joiners):
             self._join(k, observations, infos)
 
-    def _warn_of_lost_rewards(self, rewards: Mapping[Any, Any]) -> None:
-        for agent, is_present in zip(self._agents, self._present.tolist()):
-            if not is_present and rewards.get(agent):
-                warnings.warn(
-                    f"agent {agent!r} got a reward for a round in which it did not act; no step can hold "
-                    "that, so it is neither learnt from nor counted in the return",
-                    stacklevel=2,
+    def _rewards_of_joiners(self, rewards: Mapping[Any, Any], actors: Collection[int]) -> dict[int, float]:
+        """These count in the return. They precede the agent's first action, so it has nothing to learn."""
+        unearned = [k for k, agent in enumerate(self._agents) if k not in actors and rewards.get(agent)]
+        for k in unearned:
+            if self._agents[k] not in self._parallel.agents:
+                raise UsageError(
+                    f"agent {self._agents[k]!r} got a reward while it was out of the episode, so it could "
+                    "not learn from it; keep it among the env's `agents` until it has had its last reward"
                 )
+        return {k: float(rewards[self._agents[k]]) for k in unearned}
 
     def _mask(self) -> dict[str, Array]:
         return {MASK: self._board.next.mask.ravel()} if self._masked else {}
@@ -241,12 +244,12 @@ class _RoundInfo(Mapping[str, Any]):
     """The `info` of a round. Only the pool knows which keys it wants, so each is gathered when asked for."""
 
     def __init__(
-        self, mask: dict[str, Array], infos: dict[int, Any], agents: tuple[Any, ...], rew: Array
+        self, mask: dict[str, Array], infos: dict[int, Any], agents: tuple[Any, ...], paid: dict[int, float]
     ) -> None:
         self._mask = mask
         self._infos = infos  # of the agents that acted, by index
         self._agents = agents
-        self._rew = rew
+        self._paid = paid
 
     def __getitem__(self, key: str) -> Any:
         if key == MASK:
@@ -254,8 +257,7 @@ class _RoundInfo(Mapping[str, Any]):
         if key.startswith(EACH):
             return self._rows(key.removeprefix(EACH))
         if key.startswith(REWARD_OF):
-            k = int(key.removeprefix(REWARD_OF))
-            return float(self._rew[k]) if k in self._infos else None
+            return self._paid.get(int(key.removeprefix(REWARD_OF)))
         values = [info[key] for info in self._infos.values() if info.get(key) is not None]
         if not values:
             raise KeyError(key)

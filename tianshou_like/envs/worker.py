@@ -1,6 +1,7 @@
 """One worker process: its main loop, its shared memory, and the pool's handle on it."""
 
 import contextlib
+import glob
 import mmap
 import multiprocessing
 import os
@@ -11,13 +12,16 @@ import socket
 import sys
 import tempfile
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
+from pathlib import Path
 from typing import IO, Any
 
 import cloudpickle
+from threadpoolctl import ThreadpoolController
 
 from tianshou_like.core.errors import EnvError, UsageError
 from tianshou_like.core.seeding import derive_seed
@@ -122,9 +126,12 @@ class Worker:
     ) -> None:
         self.ids = list(factories)
         self.jobs: deque[tuple[str, list[int]]] = deque([("construction", self.ids)])
-        self.waited = 0.0  # seconds spent on the first of `jobs`
-        payload: Any = factories
-        if start_method != "fork":
+        self.since = time.monotonic()  # when the first of `jobs` began
+        self.waited = 0.0  # the seconds since then that the pool has spent waiting for it
+        self._is_forked = start_method == "fork"
+        if self._is_forked:
+            _end_openmp_threads()
+        else:
             try:
                 payload = cloudpickle.dumps(factories)
             except Exception as error:
@@ -136,13 +143,18 @@ class Worker:
         their_lifeline, self._lifeline = context.Pipe(duplex=False)
         _PRIVATE.update((self.connection, self._lifeline))
         # Not a daemon, which could not start a simulator's processes.
+        inherited = factories if self._is_forked else None
         self.process = context.Process(
-            target=_main, args=(their_end, their_lifeline, payload, seed, report_spaces)
+            target=_main, args=(their_end, their_lifeline, inherited, seed, report_spaces)
         )
         # Blocked signals stay blocked in the child until it has its handlers. A fork server would pass
         # the block on to processes that are not ours.
         with their_end, their_lifeline, _blocked(set() if start_method == "forkserver" else _SIGNALS):
             self.process.start()
+        if not self._is_forked:
+            # As an argument, a large payload would block `start` for good if the process died on its way up.
+            with contextlib.suppress(ConnectionError):
+                self.connection.send_bytes(payload)
 
     @property
     def ended(self) -> bool:
@@ -171,7 +183,7 @@ class Worker:
         except (EOFError, OSError):
             self.end(1.0)
             raise EnvError(self._describe_death()) from None
-        self.waited = 0.0
+        self.since, self.waited = time.monotonic(), 0.0
         return *self.jobs.popleft(), pickle.loads(message)
 
     def end(self, grace: float) -> None:
@@ -186,7 +198,34 @@ class Worker:
         code = self.process.exitcode
         cause = f" ({signal.strsignal(-code)})" if code and code < 0 else ""
         when = f" in {self.jobs[0][0]}" if self.jobs else ""
+        if when == " in construction" and not self._is_forked:
+            cause += (
+                "; a worker that is not forked imports your script first, so put the script's work under "
+                '`if __name__ == "__main__":`'
+            )
         return f"the worker of {name_envs(self.ids)} died{when} with exit code {code}{cause}"
+
+
+def _end_openmp_threads() -> None:
+    """A fork has none of its parent's OpenMP threads, and would wait for them. They restart when needed."""
+    for library in ThreadpoolController().select(user_api="openmp").lib_controllers:
+        if hasattr(library.dynlib, "omp_pause_resource_all"):  # since OpenMP 5
+            library.dynlib.omp_pause_resource_all(1)
+
+
+def _separate_from_parent() -> None:
+    """After a fork, compute on one thread, and give up the file locks that came with the parent's files."""
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
+    for entry in glob.glob("/proc/self/fdinfo/*"):
+        with contextlib.suppress(OSError):
+            fields = dict(line.partition(":")[::2] for line in Path(entry).read_text().splitlines())
+            if "lock" in fields:  # such as HDF5's. Opened again, the file stays usable without the lock.
+                descriptor = int(Path(entry).name)
+                unlocked = os.open(f"/proc/self/fd/{descriptor}", int(fields["flags"], 8) & ~os.O_NOFOLLOW)
+                os.lseek(unlocked, int(fields["pos"]), os.SEEK_SET)
+                os.dup2(unlocked, descriptor, inheritable=False)
+                os.close(unlocked)
 
 
 @contextlib.contextmanager
@@ -212,6 +251,8 @@ def _main(
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
     _die_with_parent(lifeline)
+    if factories is not None:
+        _separate_from_parent()
     if hasattr(os, "SCHED_BATCH"):
         # Woken under this policy, a worker does not take the core from the parent, which has others to wake.
         with contextlib.suppress(OSError):
@@ -221,8 +262,9 @@ def _main(
         os.set_inheritable(connection.fileno(), False)
     _PRIVATE.add(connection)
     with contextlib.suppress(EOFError, ConnectionError):  # the pool was closed
+        payload = b"" if factories else connection.recv_bytes()
         try:
-            group = EnvGroup(pickle.loads(factories) if isinstance(factories, bytes) else factories, seed)
+            group = EnvGroup(factories or pickle.loads(payload), seed)
         except Exception as error:
             ours = isinstance(error, EnvError | UsageError)
             connection.send(error if ours else blame("loading the factory", "a worker", error))

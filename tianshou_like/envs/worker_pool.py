@@ -68,7 +68,7 @@ class WorkerPool(EnvPool):
         before = len(self.stepped) + len(self.started)
         while self.stepping or self.resetting:
             self._hear_answers()
-            if not everything and len(self.stepped) + len(self.started) != before:
+            if not everything and len(self.stepped) + len(self.started) != before and not self._is_late():
                 break
         if everything:
             self.stepped.sort()  # so that a run does not depend on which worker was faster
@@ -90,8 +90,17 @@ class WorkerPool(EnvPool):
 
     def _ask(self, worker: Worker, kind: str, argument: Any) -> None:
         if not worker.jobs:
-            worker.waited = self._last_checked - time.monotonic()  # the next check adds this much back
+            worker.since = time.monotonic()
+            worker.waited = self._last_checked - worker.since  # the next check adds this much back
         worker.send(kind, argument)
+
+    def _is_late(self) -> bool:
+        """Whether a job is overdue by the clock. Waiting for it shows if it is stuck or was suspended."""
+        return self.step_timeout is not None and any(
+            time.monotonic() - worker.since > self.step_timeout * len(worker.jobs[0][1])
+            for worker in self._workers
+            if worker.jobs and worker.jobs[0][0] not in _UNTIMED
+        )
 
     def _answering(self) -> list[Worker]:
         """Wait briefly for workers that have answered or died, and deal with any that is overdue."""
