@@ -15,6 +15,8 @@ FLOATS = (float, np.floating)
 PLAIN = (int, str, type(None), np.integer, np.bool_, enum.Enum)
 _SEQUENCES = (tuple, list)
 _LEAVES = (ndarray, Tensor, *FLOATS)
+# They are never converted, and `isinstance` with torch's classes is slow.
+_INERT, _CONTAINERS = {int, bool, str, type(None), torch.dtype}, {tuple, list, dict}
 
 _OPERATORS = {
     *("add", "sub", "mul", "div", "pow", "remainder", "neg", "abs", "eq", "ne", "lt", "le", "gt", "ge"),
@@ -71,7 +73,9 @@ def as_array(tensor: Tensor) -> ndarray:
 
 def convert(node: Any, kinds: Any, function: Callable[[Any], Any]) -> Any:
     """`node` with `function` applied to all within it that is one of `kinds`, in the order of `flatten`."""
-    if isinstance(node, kinds):
+    if type(node) in _INERT:
+        return node
+    if type(node) not in _CONTAINERS and isinstance(node, kinds):
         return function(node)
     if isinstance(node, _SEQUENCES):
         items = [convert(item, kinds, function) for item in node]

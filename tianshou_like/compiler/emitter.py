@@ -20,7 +20,8 @@ from tianshou_like.kernels import encoding as e
 from tianshou_like.kernels.formulas import CODES, FORMULAS
 from tianshou_like.kernels.lines import EXACT
 from tianshou_like.kernels.machine import FLIP_A, FLIP_B
-from tianshou_like.kernels.matmul import scratch_size
+from tianshou_like.kernels.matmul import FEW_COLUMNS, scratch_size
+from tianshou_like.kernels.simd import LANES
 
 Error = Callable[[float], Exception]
 
@@ -131,6 +132,12 @@ class Emitter:
         (m, k), n = a.shape, b.shape[1]
         if not m * k * n:
             self.map("copy", out, bias or 0.0)
+            return
+        if bias is None and n <= FEW_COLUMNS < LANES <= m and not a.is_contiguous:
+            # The gradient of a layer with few inputs. Its columns fill a vector, and its rows do not.
+            transposed = scratch((n, m))
+            self.matmul(transposed, b.permute([1, 0]), a.permute([1, 0]))
+            self.lines(e.COPY, out.permute([1, 0]), transposed)
             return
         (a, flip_a), (b, flip_b) = self._matrix(a), self._matrix(b)
         bias = constant([]) if bias is None else self.contiguous(bias)

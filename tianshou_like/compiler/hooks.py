@@ -31,8 +31,9 @@ class Operation:
     kwargs: dict[str, Any]
 
     def __post_init__(self) -> None:
-        self.name: str = self.op.overloadpacket.__name__.removesuffix("_")
-        self.in_place = self.name != self.op.overloadpacket.__name__
+        name = self.op.overloadpacket.__name__
+        self.name: str = name.removesuffix("_")
+        self.in_place = self.name != name
 
     @cached_property
     def arguments(self) -> list[Any]:
