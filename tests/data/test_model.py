@@ -176,6 +176,10 @@ def test_the_buffer_matches_a_model_of_plain_lists(options, size, num_envs, cach
     never_saved = CachedReplayBuffer(size, num_envs, cache_size=cache_size, seed=0, **spaces, **options)
     model = Model(size, num_envs, cache_size)
     for rows, operation in script:
+        for env in range(num_envs):  # a whole run that jumps continues no episode
+            run = [row for row in rows if row[0] % num_envs == env]
+            if len(run) > 1 and run[0][2] and run[-1][1] == "last" and model.running[env] in model.steps():
+                model.cut(env)
         batch = as_batch([model.add(env % num_envs, end, jump) for env, end, jump in rows])
         for each in (buffer, never_saved):
             each.add(batch)

@@ -1,24 +1,27 @@
 """What is written is read back as it was, and a file is not taken for more than it holds."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
 
+import gymnasium as gym
 import h5py
 import numpy as np
 import pytest
 import xxhash
 from gymnasium.spaces import Box, Dict, Tuple
 
-from tests.data.steps import NUMBER, assert_same, counting, make, seen
+from tests.data.steps import NUMBER, assert_same, counting, each_row_once, make, seen
 from tests.data.test_buffer_file import wrapped
-from tests.data.test_datasets import d4rl, minari_episode, write
+from tests.data.test_datasets import d4rl, minari_episode, tianshou, write
 from tianshou_like.core import hdf5
-from tianshou_like.core.errors import FileFormatError
+from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.core.files import replacing
 from tianshou_like.core.hdf5 import read_state, write_state
-from tianshou_like.data import CachedReplayBuffer, export_minari, import_dataset
+from tianshou_like.data import Batch, CachedReplayBuffer, export_minari, import_dataset, offline
+from tianshou_like.envs import make_envs
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX modes and locks")
 
@@ -52,6 +55,56 @@ def test_a_new_file_has_the_usual_mode_and_an_export_keeps_that_of_its_folder(pa
     (tmp_path / "out").mkdir(0o700)
     export_minari(wrapped(), tmp_path / "out")
     assert mode(tmp_path / "out") == 0o700
+
+
+def test_no_file_holds_a_secret_of_the_env(path, tmp_path):
+    buffer = wrapped()
+    buffer.env_spec_json = json.dumps({"id": "Shop-v0", "kwargs": {"api_key": "hunter2", "size": 3}})
+    buffer.save_hdf5(path)
+    export_minari(buffer, tmp_path / "out")
+    for source in (path, tmp_path / "out"):
+        assert json.loads(import_dataset(source).env_spec_json)["kwargs"] == {"api_key": "***", "size": 3}
+    assert "hunter2" in buffer.env_spec_json
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
+def test_a_forked_worker_can_read_an_open_file_but_keeps_no_lock_on_it(path):
+    def build():
+        env = gym.make("CartPole-v1")
+        env.unwrapped.count_rewards = lambda: len(file["rewards"][:])
+        return env
+
+    with h5py.File(write(path, d4rl())) as file:
+        envs = make_envs(build, workers=1)
+    with envs:
+        h5py.File(path, "r+").close()
+        assert envs.call("count_rewards") == (7,)
+
+
+@pytest.mark.parametrize(("start", "total"), [(100, 1), (2, 6)], ids=["elsewhere", "following"])
+def test_a_rebuilt_run_joins_a_running_episode_only_where_it_follows_on(start, total):
+    first, second = make(), make()
+    first.add(counting(1, 2))
+    second.add(counting(start, start + 3))
+    first.add(Batch(**vars(second.transitions())))
+    assert each_row_once(first, n_step=3, gamma=1.0).rew[0] == total
+
+
+def test_tianshous_actions_need_their_units_named_for_an_env_with_other_bounds(path, tmp_path):
+    fields = tianshou([1, 2, 3], act=np.float32([[-1], [0.5], [1.4]])) | {"last_index": [2]}
+    import_dataset(write(path, fields, _size=3)).resized(9).save_hdf5(tmp_path / "copy.h5")
+    torque = Box(-2, 2, (1,))
+    for source in (path, tmp_path / "copy.h5"):
+        for fit in (offline.fit_to_spaces, CachedReplayBuffer.bind):
+            with pytest.raises(UsageError, match=r"scale_actions=env\.action_space or scale_actions=False"):
+                fit(import_dataset(source), NUMBER, torque)
+            for scale, expected in ((torque, [-2, 1, 2]), (False, [-1, 0.5, 1.4])):
+                buffer = import_dataset(source, scale_actions=scale)
+                fit(buffer, NUMBER, torque)
+                assert buffer.transitions().act[:, 0] == pytest.approx(expected)
+    import_dataset(path).bind(NUMBER, Box(-1, 1, (1,)))
+    with pytest.raises(UsageError, match="scale_actions must be False, or a bounded Box"):
+        import_dataset(path, scale_actions=True)
 
 
 HOLD_OPEN = "import h5py, sys; file = h5py.File(sys.argv[1], 'r+'); print(flush=True); sys.stdin.read()"

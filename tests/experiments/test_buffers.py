@@ -112,6 +112,31 @@ def test_sampling_leaves_the_training_env_alone_and_each_env_closes_its_own_hand
     assert sorted(Restless.closed) == Restless.opened
 
 
+@pytest.mark.parametrize("radius", [0.5, 1.5, -1.0])
+def test_an_env_that_ends_by_its_reward_is_asked_before_any_step_has_arrived(radius):
+    class Parking(gym.Wrapper):
+        def __init__(self):
+            self.line = Line()  # hidden, as it has a compute_terminated
+            super().__init__(NoRewards())
+            self.env.render_mode = "human"  # which a wrapper shows, and cannot set
+
+        def compute_reward(self, achieved_goal, desired_goal, info):
+            return -abs(achieved_goal - desired_goal)[..., 0]
+
+        def reset(self, *, seed=None, options=None):
+            super().reset(seed=seed)
+            return self.line.reset(seed=seed)
+
+        def step(self, action):
+            obs, _, _, truncated, info = self.line.step(action)
+            reward = self.compute_reward(obs["achieved_goal"], obs["desired_goal"], info)
+            return obs, reward, reward > -radius, truncated, info
+
+    batch = train(env=Parking, hindsight=True).sample(100)
+    assert {0, -1, -2} <= set(batch.rew)
+    assert batch.terminated.tolist() == (batch.rew > -radius).tolist()
+
+
 class Tenfold(gym.Wrapper):
     def step(self, action):
         obs, reward, *rest = self.env.step(action)

@@ -132,7 +132,7 @@ class CachedReplayBuffer:
 
     @property
     def env_spec_json(self) -> str | None:
-        """The env that the steps come from, as its `spec.to_json()`. Saving and `export_minari` keep it."""
+        """The env that the steps come from, as its `spec.to_json()`. Files keep it, with secrets masked."""
         return self._env_spec_json
 
     @env_spec_json.setter
@@ -225,7 +225,10 @@ class CachedReplayBuffer:
             raise UsageError(
                 "the buffer has no spaces yet; give it observation_space and action_space, or a collector"
             )
-        self._storage.add(batch.__dict__, batch._starts)
+        fields, starts = batch.__dict__, batch._starts
+        if starts is None and "last" in fields:
+            starts = edits.foreign_starts(self._storage, fields)
+        self._storage.add(fields, starts)
 
     def cut(self, env_ids: npt.ArrayLike | None = None) -> None:
         """End running episodes without a flag, so that each env's next row starts a new one.
@@ -354,6 +357,7 @@ class CachedReplayBuffer:
         other.sampler = sampler
         if self._storage is not None and other._storage is not None:
             other._storage.spaces_inferred = self._storage.spaces_inferred and "action_space" not in options
+            other._storage.action_scale_unknown = self._storage.action_scale_unknown
         if self._storage:
             if other._storage is None or other.observation_space is None or other.action_space is None:
                 raise UsageError("a buffer that holds steps cannot drop its spaces")
@@ -382,7 +386,10 @@ class CachedReplayBuffer:
         """Like `save_hdf5` with the same `compression`, into an empty `group` of an open file."""
         self._check_spaces_unedited()
         settings = {name: getattr(self, name) for name in declared(CachedReplayBuffer) if name != "sampler"}
-        extras = {"generator": self._rng.bit_generator.state, "env_spec_json": self.env_spec_json}
+        extras = {
+            "generator": self._rng.bit_generator.state,
+            "env_spec_json": file.masked_spec(self.env_spec_json),
+        }
         file.write(group, settings, extras, self._storage, compression)
         if (sampler := describe_sampler(self.sampler)) is not None:
             hdf5.write_state(group.create_group(_SAMPLER), sampler)

@@ -8,10 +8,10 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiBinary
 
 from tianshou_like.core.errors import DivergenceError, UsageError
-from tianshou_like.core.spaces import Array, leaves
+from tianshou_like.core.spaces import Array, Tree, leaves
 from tianshou_like.data import ring as r
 from tianshou_like.data.batch import Batch
-from tianshou_like.data.layout import Field, as_numbers, cast, shapes_agree
+from tianshou_like.data.layout import Field, as_numbers, cast, convert, shapes_agree
 from tianshou_like.data.storage import Storage
 
 _REWARD = Field(("rew",), (), np.dtype(np.float32))
@@ -91,6 +91,49 @@ def copy_newest(source: Storage, target: Storage) -> None:
     target.change_layout(layout)
 
 
+def foreign_starts(storage: Storage, given: dict[str, Tree]) -> Array | None:
+    """The rows of a batch with `last` that begin a whole run, and not where their env's episode stands."""
+    tails, n_leaves = storage.ring.envs[:, r.TAIL], storage.layout.obs_leaves
+    values = storage.layout.flatten(given, storage.num_envs)
+    if (tails < 0).all() or np.size(values[-1]) < 2:
+        return None
+    arrays = convert(storage.layout.fields, values, storage.frame_stack, storage.ring.envs[:, r.STEPS])
+    starts = np.zeros(len(arrays[-1]), bool)
+    for env in np.intersect1d(arrays[r.ENV_ID], np.flatnonzero(tails >= 0)):
+        first, *others = np.flatnonzero(arrays[r.ENV_ID] == env)
+        if others and arrays[-1][others[-1]]:
+            for column in range(r.OBS, r.OBS + n_leaves):
+                (expected,) = storage.take(column + n_leaves, tails[[env]])
+                frame = arrays[column][first].reshape(-1, *expected.shape)[-1]
+                starts[first] |= (frame != expected).any()
+    return starts
+
+
+def check_action_scale(storage: Storage, space: Space[Any]) -> None:
+    """Refuse actions that may be in [-1, 1] for an env that has other bounds."""
+    if storage.action_scale_unknown and isinstance(space, Box) and space.is_bounded():
+        low, high = bounds(space)
+        if (low != -1).any() or (high != 1).any():
+            raise UsageError(
+                f"Tianshou stores actions before it scales them from [-1, 1] to the env's {space}, unless "
+                "action_scaling was off. Say which: give the result of tl.import_dataset with "
+                "scale_actions=env.action_space or scale_actions=False, or a file from its save_hdf5"
+            )
+
+
+def scale_actions(storage: Storage, space: Any) -> None:
+    """Clip the stored actions to [-1, 1], and map that to the bounds of `space`, as Tianshou does."""
+    act = storage.named["act"]
+    is_fitting = isinstance(space, Box) and space.is_bounded() and shapes_agree(space.shape, act.shape[1:])
+    if not is_fitting or act.dtype.kind != "f":
+        raise UsageError(
+            f"scale_actions must be False, or a bounded Box that suits the stored actions, which are "
+            f"{act.dtype}{list(act.shape[1:])}; got {space!r:.80}"
+        )
+    for rows in storage.chunks(storage.rows()):
+        act[rows] = space.low + (space.high - space.low) * (act[rows].clip(-1, 1) + 1) / 2
+
+
 def check_known(storage: Storage, name: str) -> None:
     """Refuse stored steps that have no value for the field `name`, which a policy learns from."""
     if name not in storage.named or np.isnan(storage.named[name][storage.rows()]).any():
@@ -115,6 +158,7 @@ def check_contents(storage: Storage, observation_space: Space[Any], action_space
                 outside = values[(values < low) | (values > high)]
                 if len(outside):
                     raise UsageError(f"the stored {leaf.name(root)} holds {outside[0]}, outside {leaf.space}")
+    check_action_scale(storage, action_space)
 
 
 def bounds(space: Any) -> tuple[Array, Array]:

@@ -7,6 +7,7 @@ HDF5's own Fletcher-32 checksum would more than double the time to save or load 
 used only where they are compressed, and must be checked before they are unpacked. Others have their XXH3.
 """
 
+import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 from urllib.parse import quote
@@ -17,6 +18,7 @@ import xxhash
 
 from tianshou_like.core import hdf5
 from tianshou_like.core.errors import FileFormatError, check_choice, check_count, check_memory, check_number
+from tianshou_like.core.masking import mask_secrets
 from tianshou_like.core.spaces import Array, space_from_json, space_to_json
 from tianshou_like.data import ring as r
 from tianshou_like.data.layout import EXTRAS, SPACES, Field, Path
@@ -48,12 +50,21 @@ def write(
     if storage is not None:
         state, tree = storage.ring.state, storage.ring.tree
         header |= {"cursor": int(state[r.CURSOR]), "main_rows": int(state[r.IN_MAIN])}
+        header["action_scale_unknown"] = storage.action_scale_unknown
         header |= {"added": int(state[r.ADDED]), "new_priority": float(tree[0]) if len(tree) else None}
         _write_rows(storage, group, compression)
         if storage.frame_leaves:
             _write_side(storage, group, compression)
     hdf5.mark(group, "buffer", VERSION)
     hdf5.write_json(group, "header", header)
+
+
+def masked_spec(env_spec_json: str | None) -> str | None:
+    """An env's spec as it may be written to a file: without any secret among its arguments."""
+    try:
+        return env_spec_json and json.dumps(mask_secrets(json.loads(env_spec_json)))
+    except ValueError:  # it is no JSON
+        return str(mask_secrets(env_spec_json))
 
 
 def read_header(group: h5py.Group) -> dict[str, Any]:
@@ -75,6 +86,7 @@ def read_header(group: h5py.Group) -> dict[str, Any]:
 def read_steps(group: h5py.Group, header: dict[str, Any], storage: Storage) -> None:
     """Fill an empty `storage` that was built from the header. Everything in the file is checked."""
     storage.spaces_inferred = bool(header["spaces_inferred"])
+    storage.action_scale_unknown = bool(header.get("action_scale_unknown"))
     if header["new_priority"] is not None:  # also if the buffer had `prioritized` switched off for now
         storage.keep_priorities()
     _read_cursors(storage, group, header)

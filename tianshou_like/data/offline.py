@@ -19,7 +19,7 @@ from tianshou_like.core.spaces import Array, Leaf, Tree, leaves, tree_leaves
 from tianshou_like.data import ring as r
 from tianshou_like.data.batch import Batch
 from tianshou_like.data.buffer import CachedReplayBuffer, storage_of
-from tianshou_like.data.edits import bounds
+from tianshou_like.data.edits import bounds, check_action_scale
 from tianshou_like.data.layout import Layout, shapes_agree
 from tianshou_like.data.samplers import describe_sampler, restore_sampler
 from tianshou_like.data.storage import Storage
@@ -47,6 +47,7 @@ def stacked(buffer: CachedReplayBuffer, frame_stack: int) -> CachedReplayBuffer:
     for rows in source.chunks(source.rows()):
         other.add(source.steps(rows))
     _steps(other).spaces_inferred = source.spaces_inferred
+    _steps(other).action_scale_unknown = source.action_scale_unknown
     return other
 
 
@@ -55,6 +56,7 @@ def fit_to_spaces(
 ) -> None:
     """Give `buffer` these spaces, or say which of its fields does not fit them. Floats keep their dtype."""
     storage = _steps(buffer)
+    check_action_scale(storage, action_space)
     stored_spaces = {"obs": buffer.observation_space, "act": buffer.action_space}
     if not storage.spaces_inferred and stored_spaces == {"obs": observation_space, "act": action_space}:
         return

@@ -62,6 +62,7 @@ class Storage:
         # An env's oldest row may gain a history, and the row being added needs a history and a final frame.
         reserve = 0 if store_obs_next else (num_envs + 1) * frame_stack + 1
         self.spaces_inferred = False  # from an imported file's arrays; binding then replaces them
+        self.action_scale_unknown = False  # whether actions may be in [-1, 1], and not as the env took them
         self._check_fits(layout, reserve, prioritized)
         ring = r.Ring(
             columns=np.zeros((0, 3), np.int64),

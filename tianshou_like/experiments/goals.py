@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
+from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -15,6 +16,7 @@ from tianshou_like.envs import EnvPool, make_envs
 from tianshou_like.envs.changes import Request, is_plain, private_copy
 from tianshou_like.envs.faults import layers
 from tianshou_like.envs.local import LocalPool
+from tianshou_like.envs.masks import random_actions
 
 _ADVICE = "give sampler=tl.Hindsight(compute_reward, compute_terminated) in place of hindsight"
 _CALLS_A_COPY = 200
@@ -46,8 +48,10 @@ def goal_functions(
             f"hindsight needs the env's compute_reward(achieved_goal, desired_goal, info), which "
             f"{type(spare.unwrapped).__name__} lacks; add it, or {_ADVICE}"
         )
+    _check_wrappers(pool)
+    has_endings = spare.has_wrapper_attr("compute_terminated")
+    ends_above = None if has_endings else _reward_that_ends(pool)
     pool.reset()
-    _check_wrappers(spare)
     mirror = None if envs is None else stack.enter_context(closing(_Mirror(envs, pool)))
     owner, wrappers = _owner(spare, "compute_reward")
 
@@ -56,8 +60,11 @@ def goal_functions(
             mirror.catch_up()
         return _through(wrappers, owner.compute_reward(*args))
 
-    if not spare.has_wrapper_attr("compute_terminated"):
-        return compute_reward, None
+    if not has_endings:
+        return (
+            compute_reward,
+            None if ends_above is None else lambda *x: owner.compute_reward(*x) >= ends_above,
+        )
     judge, _ = _owner(spare, "compute_terminated")
     return compute_reward, lambda *args: judge.compute_terminated(*args)  # looked up anew: it may be replaced
 
@@ -90,22 +97,55 @@ def _through(wrappers: list[Any], reward: Any) -> Any:
     return reward
 
 
-def _check_wrappers(env: gym.Env[Any, Any]) -> None:
+def _first_step(pool: LocalPool, owner: Any, name: str, stand_in: Callable[..., Any]) -> Any:
+    """The result of an episode's first step, always the same one, with a stand-in for a method of `owner`."""
+    pool.reset(seed=0)
+    mask = pool.board.now.mask if pool.masked else None
+    (action,) = random_actions(pool.action_space, 1, np.random.default_rng(0), mask)
+    method = getattr(owner, name)
+    setattr(owner, name, partial(stand_in, method))
+    result = pool.env(0).step(action)
+    setattr(owner, name, method)
+    return result
+
+
+def _reward_that_ends(pool: LocalPool) -> float | None:
+    """The least result of `compute_reward` that ends an episode, if the env's `step` goes by that."""
+    owner, _ = _owner(pool.env(0), "compute_reward")
+    rewards = []
+
+    def ends(nearness: float) -> bool:
+        def nearer(function: Any, achieved_goal: Any, desired_goal: Any, *info: Any, **more: Any) -> Any:
+            own, best = (function(achieved_goal, x, *info, **more) for x in (desired_goal, achieved_goal))
+            rewards.append((1 - nearness) * own + nearness * best)
+            return rewards[-1]
+
+        return bool(_first_step(pool, owner, "compute_reward", nearer)[2])
+
+    far, near = 0.0, 1.0
+    if not ends(near) or ends(far):
+        return None
+    for _ in range(20):
+        middle = (far + near) / 2
+        far, near = (far, middle) if ends(middle) else (middle, near)
+    ends(near)
+    return float(np.squeeze(rewards[-1]))
+
+
+def _check_wrappers(pool: LocalPool) -> None:
     """Take a step that pays a large prize, and refuse wrappers that change the prize or the achieved goal."""
-    owner, wrappers = _owner(env, "compute_reward")
+    owner, wrappers = _owner(pool.env(0), "compute_reward")
     names = [type(x).__name__ for x in wrappers if type(x).__module__ != gym.wrappers.TimeLimit.__module__]
     if not names:
         return
-    step, goals = owner.step, []
+    goals = []
 
-    def pay_prize(action: Any) -> Any:
+    def pay_prize(step: Any, action: Any) -> Any:
         obs, _, *rest = step(action)
         goals.append(np.array(obs.get(ACHIEVED) if isinstance(obs, Mapping) else None))
         return obs, _PRIZE, *rest
 
-    owner.step = pay_prize
-    obs, reward, *_ = env.step(env.action_space.sample())
-    owner.step = step
+    obs, reward, *_ = _first_step(pool, owner, "step", pay_prize)
     # Where a wrapper makes the goal or lays it out anew, compute_reward may have been written for that.
     is_comparable = goals[-1].dtype != object and goals[-1].shape == np.shape(obs[ACHIEVED])
     is_goal_changed = is_comparable and not np.allclose(goals[-1], obs[ACHIEVED], rtol=1e-3)
@@ -129,6 +169,13 @@ class _Mirror:
         self._layers = list(layers(spare.env(0)))
         self._played = list(layers(envs.env(0))) if isinstance(envs, LocalPool) else []
         self._own = [dict(vars(layer)) for layer in self._layers]
+        # For each attribute of plain data, the outermost layer that holds it.
+        self._holders = {
+            name: layer
+            for layer in reversed(self._layers)
+            for name, value in vars(layer).items()
+            if value is not None and is_plain(value)
+        }
         self._done: list[Request] = []
         self._calls, self._length = 0, -1
 
@@ -145,15 +192,11 @@ class _Mirror:
         self._calls += 1
         if is_due and not envs.closed:
             self._length = envs.length(0)
-            for name in self._plain_names():
+            for name, layer in self._holders.items():
                 if is_plain(value := envs.get_attr(name)[0]):
-                    self._layers[0].set_wrapper_attr(name, private_copy(value))
+                    vars(layer)[name] = private_copy(value)
         for layer, played in zip(self._layers, self._played):  # in one process, numbers can follow at once
             vars(layer).update({name: x for name, x in vars(played).items() if type(x) in (float, int, bool)})
-
-    def _plain_names(self) -> set[str]:
-        pairs = (pair for own in self._own for pair in own.items())
-        return {name for name, value in pairs if value is not None and is_plain(value)}
 
     def close(self) -> None:
         """Close the spare env with its own attributes, as a copied number may be a simulator's handle."""

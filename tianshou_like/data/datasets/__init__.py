@@ -2,12 +2,15 @@
 
 import warnings
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
+from gymnasium.spaces import Box
 
 from tianshou_like.core import hdf5
 from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.core.files import PathLike, blaming
+from tianshou_like.data import edits
 from tianshou_like.data.buffer import CachedReplayBuffer, storage_of
 from tianshou_like.data.datasets.d4rl import read_d4rl
 from tianshou_like.data.datasets.minari import export_minari, find_minari_file, read_minari
@@ -18,7 +21,9 @@ from tianshou_like.data.storage import Storage
 __all__ = ["describe", "export_minari", "import_dataset"]
 
 
-def import_dataset(path: PathLike, *, compact: bool = False) -> CachedReplayBuffer:
+def import_dataset(
+    path: PathLike, *, scale_actions: Box | Literal[False] | None = None, compact: bool = False
+) -> CachedReplayBuffer:
     """Read a dataset into a buffer of just its size.
 
     A step that is not terminal, and whose next observation the file lacks, is left out with a warning.
@@ -26,9 +31,20 @@ def import_dataset(path: PathLike, *, compact: bool = False) -> CachedReplayBuff
     Args:
         path: A Tianshou buffer's HDF5 file, a D4RL or d3rlpy 1 file, a Minari dataset's folder or HDF5
             file, or a buffer or checkpoint of this library's.
+        scale_actions: The env's action space, to map actions from [-1, 1] to its bounds, or False if they are
+            as the env took them. Tianshou's files need one of the two, unless those bounds are [-1, 1].
         compact: Whether the buffer stores each observation once, if the file does.
     """
-    path = Path(path).expanduser()
+    buffer = _read(Path(path).expanduser(), compact)
+    storage = storage_of(buffer)
+    if storage is not None and scale_actions is not None:
+        if scale_actions is not False:
+            edits.scale_actions(storage, scale_actions)
+        storage.action_scale_unknown = False
+    return buffer
+
+
+def _read(path: Path, compact: bool) -> CachedReplayBuffer:
     if path.is_dir():
         path = find_minari_file(path)
     with hdf5.open_file(path) as file, blaming(path, usage_errors=True):
@@ -51,8 +67,10 @@ def import_dataset(path: PathLike, *, compact: bool = False) -> CachedReplayBuff
                 f"a foreign HDF5 file, not a Tianshou, Minari or D4RL dataset; it holds {sorted(names)[:8]}"
             )
         buffer, left_out = to_buffer(rows, store_obs_next=not compact or "obs_next" in rows, caveat=caveat)
+    if "_meta" in names and (storage := storage_of(buffer)):
+        storage.action_scale_unknown = storage.named["act"].dtype.kind == "f"
     if doubts or left_out:
-        warnings.warn(f"{path}: {'; '.join(doubts + left_out)}", stacklevel=2)
+        warnings.warn(f"{path}: {'; '.join(doubts + left_out)}", stacklevel=3)
     return buffer
 
 

@@ -37,6 +37,7 @@ from tianshou_like.data.batch import Batch
 from tianshou_like.data.buffer import CachedReplayBuffer, storage_of
 from tianshou_like.data.datasets.steps import as_flags, as_vector, follows, open_tree, read_whole, to_buffer
 from tianshou_like.data.edits import check_contents
+from tianshou_like.data.file import masked_spec
 from tianshou_like.data.layout import SPACES
 from tianshou_like.data.storage import Storage
 
@@ -222,7 +223,7 @@ def export_minari(
             **{name: json.dumps(_to_minari(getattr(buffer, name))) for name in SPACES},
         }
         if env_spec is not None:
-            metadata["env_spec"] = env_spec
+            metadata["env_spec"] = masked_spec(env_spec)
         write_text(temporary / "data" / _METADATA, json.dumps(metadata))
         os.replace(temporary, target)
     finally:
