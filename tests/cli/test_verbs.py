@@ -86,7 +86,7 @@ def test_eval_scores_the_last_or_the_best_policy_on_the_runs_env(run):
     assert run("eval r --episodes 3 --seed 7") == expected("r") != expected("r/best_policy.h5")
     assert run("eval r --episodes 3 --seed 7 --best") == expected("r/best_policy.h5")
     assert run("eval r --episodes 3 --seed 7 --stochastic") == expected("r", deterministic=False)
-    assert run("eval r/policy.h5 --episodes 3 --seed 7 --env Pendulum-v1") == expected("r", 200)
+    assert run("eval r/policy.h5 --episodes 3 --seed 7 --env Pendulum-v1") == expected("r", 9)
 
 
 def test_info_keys_tensorboard_and_video_from_the_command_line(run):

@@ -139,3 +139,12 @@ def test_mlflow_goes_on_in_its_relative_store_from_another_folder_and_takes_any_
     metrics = client.get_run(run_id).data.metrics
     assert sorted(value for name, value in metrics.items() if name.startswith("train_")) == [0, 1, 2, 3]
     assert not list((tmp_path / "elsewhere").iterdir())
+
+
+def test_wandb_gets_no_secret_from_the_command_line(tmp_path, monkeypatch):
+    words = ["train", "--env-kwargs", '{"api_key": "hunter2", "g": "visible"}', "--token", "hunter2"]
+    monkeypatch.setattr(sys, "argv", words)
+    train("dqn", tmp_path / "run", total_steps=8, loggers=[tl.WandbLogger()])
+    (path,) = tmp_path.glob("run/wandb/offline-run-*/*.wandb")
+    assert (b"visible" in path.read_bytes(), b"hunter2" in path.read_bytes()) == (True, False)
+    assert sys.argv is words

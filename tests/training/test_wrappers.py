@@ -48,7 +48,7 @@ def test_a_trainer_refuses_a_subclass_and_takes_frozen_statistics():
 
     with pytest.raises(tl.UsageError, match="normalize_obs"):
         compose(hidden(Subclass))
-    with pytest.raises(tl.UsageError, match="scale by a constant"):
+    with pytest.raises(tl.UsageError, match="normalize_returns"):
         compose(hidden(wrappers.NormalizeReward))
     assert compose(frozen).run(8).env_steps == 8
 

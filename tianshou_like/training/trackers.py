@@ -17,6 +17,7 @@ import numpy as np
 
 from tianshou_like.core.errors import UsageError, require
 from tianshou_like.core.files import blaming, naming, write_text
+from tianshou_like.core.masking import mask_secrets
 from tianshou_like.training.logs import ENV_STEPS, UPDATES, read_log, read_text, unit_of_record
 from tianshou_like.training.rundir import RunDir
 
@@ -173,7 +174,11 @@ class WandbLogger(_Tracker):
         }
         options |= self._options
         options["config"] = {**self._settings, **self._options.get("config", {})}
-        self.run = wandb.init(**options)
+        arguments, sys.argv = sys.argv, _masked_arguments(sys.argv)  # W&B sends the command line along
+        try:
+            self.run = wandb.init(**options)
+        finally:
+            sys.argv = arguments
         self._keep_id(self.run.id)
         # W&B's own step may never go back, as the env step of a resumed run does.
         self.run.define_metric("*", step_metric=self._unit.column)
@@ -281,6 +286,12 @@ class MLflowLogger(_Tracker):
                 raise
             experiment_id = experiment.experiment_id
         return self._client.create_run(experiment_id, tags=self._tags, run_name=self._run_name).info.run_id
+
+
+def _masked_arguments(words: list[str]) -> list[str]:
+    """A command line with secrets masked, also where a flag such as --api-key names the word after it."""
+    flags = (word if word.startswith("--") and "=" not in word else "" for word in ["", *words])
+    return [mask_secrets({flag: word})[flag] for flag, word in zip(flags, words)]
 
 
 def _local_store(uri: str) -> tuple[str, Path | None]:

@@ -24,7 +24,7 @@ def check_stateless(envs: EnvPool, *, can_normalize_returns: bool) -> None:
     if found:
         advice = "set normalize_returns=True"
         if not can_normalize_returns:
-            advice = "if need be scale by a constant, as normalize_returns is for on-policy algorithms"
+            advice = "if need be scale by a constant, as this algorithm has no normalize_returns"
         raise UsageError(
             "the env is wrapped in NormalizeReward, whose scale keeps changing, so returns could not be "
             f"compared; remove it and {advice}"
