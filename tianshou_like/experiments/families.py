@@ -68,7 +68,7 @@ def _own_defaults(cls: type[Policy]) -> set[str]:
         if "__init__" in vars(base):
             parameters = inspect.signature(vars(base)["__init__"], follow_wrapped=True).parameters
             names |= {name for name, one in parameters.items() if one.default is not one.empty}
-    built_in = next((base for base in cls.__mro__ if base in ALGORITHMS.values()), cls)
+    built_in: Any = next((base for base in cls.__mro__ if base in ALGORITHMS.values()), cls)
     return names | {
         name for name, value in vars(cls.defaults).items() if value != vars(built_in.defaults)[name]
     }

@@ -231,7 +231,7 @@ def resume(
     may_change = changes.keys() & {*STORED_SETTINGS, *adjustable(cls)} | (
         {"callbacks"} if callbacks is None else set()
     )
-    options = {"run_dir": run_dir, "resume": True, "may_change": may_change, "trust": trust}
+    options: dict[str, Any] = {"run_dir": run_dir, "resume": True, "may_change": may_change, "trust": trust}
     env = recipe.env if env is None else env
     with compose(cls, env, recipe.seed, everything, make_policy, **options) as trainer:
         trainer.composed_from = recipe.revised(changes, stretched=stretched)
@@ -264,7 +264,7 @@ def _stretched(recipe: Recipe, given: Mapping[str, Any]) -> dict[str, Schedule]:
     They are the preset's, and any learning rate that was to reach 0 just as the run ends.
     """
     budget = recipe.unit.budget
-    rates = {name: recipe.settings.get(name) for name in ("lr", "critic_lr")}
+    rates: dict[str, Any] = {name: recipe.settings.get(name) for name in ("lr", "critic_lr")}
     spanning = [
         name
         for name, rate in rates.items()
