@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 
-import gymnasium as gym
 import h5py
 import numpy as np
 import pytest
@@ -21,7 +20,7 @@ from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.core.files import replacing
 from tianshou_like.core.hdf5 import read_state, write_state
 from tianshou_like.data import Batch, CachedReplayBuffer, export_minari, import_dataset, offline
-from tianshou_like.envs import make_envs
+from tianshou_like.experiments.buffers import spaces_of
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX modes and locks")
 
@@ -67,20 +66,6 @@ def test_no_file_holds_a_secret_of_the_env(path, tmp_path):
     assert "hunter2" in buffer.env_spec_json
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
-def test_a_forked_worker_can_read_an_open_file_but_keeps_no_lock_on_it(path):
-    def build():
-        env = gym.make("CartPole-v1")
-        env.unwrapped.count_rewards = lambda: len(file["rewards"][:])
-        return env
-
-    with h5py.File(write(path, d4rl())) as file:
-        envs = make_envs(build, workers=1)
-    with envs:
-        h5py.File(path, "r+").close()
-        assert envs.call("count_rewards") == (7,)
-
-
 @pytest.mark.parametrize(("start", "total"), [(100, 1), (2, 6)], ids=["elsewhere", "following"])
 def test_a_rebuilt_run_joins_a_running_episode_only_where_it_follows_on(start, total):
     first, second = make(), make()
@@ -102,6 +87,8 @@ def test_tianshous_actions_need_their_units_named_for_an_env_with_other_bounds(p
                 buffer = import_dataset(source, scale_actions=scale)
                 fit(buffer, NUMBER, torque)
                 assert buffer.transitions().act[:, 0] == pytest.approx(expected)
+    with pytest.raises(UsageError, match="scale_actions=False"):
+        spaces_of(import_dataset(path))  # without an env, the bounds are not known
     import_dataset(path).bind(NUMBER, Box(-1, 1, (1,)))
     with pytest.raises(UsageError, match="scale_actions must be False, or a bounded Box"):
         import_dataset(path, scale_actions=True)

@@ -9,11 +9,9 @@ import io
 import json
 import math
 import os
-import stat
-import sys
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -33,7 +31,6 @@ State: TypeAlias = dict[str, Any]
 
 _PREFIX = "tianshou_like."
 _CHUNK_BYTES = 2**18
-_OPEN: list[int] = []  # the descriptors of the HDF5 files that were open at the latest fork
 _WRITING: ContextVar["_DeferredErrors | None"] = ContextVar("the file being written", default=None)
 
 
@@ -96,29 +93,6 @@ def _open(path: Path) -> h5py.File:
     if is_system_error(errors[-1]):
         raise errors[-1]
     raise FileFormatError(f"{path} is cut off, damaged or still being written: {errors[0]}") from errors[0]
-
-
-def _note_open_files() -> None:
-    files = h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE)
-    _OPEN[:] = [x.get_vfd_handle() for x in files if x.get_access_plist().get_driver() == h5py.h5fd.SEC2]
-
-
-def _drop_inherited_locks() -> None:
-    """In a forked child, open each HDF5 file anew under the same descriptor, so that it stays readable.
-
-    A lock lasts until every copy of its descriptor is closed, so the child would hold it for the parent.
-    """
-    for descriptor in _OPEN:
-        with suppress(OSError):
-            path = f"/proc/self/fd/{descriptor}"
-            is_writable = os.lstat(path).st_mode & stat.S_IWUSR
-            with open(path, "r+b" if is_writable else "rb", buffering=0) as again:
-                again.seek(os.lseek(descriptor, 0, os.SEEK_CUR))
-                os.dup2(again.fileno(), descriptor, inheritable=False)
-
-
-if sys.platform == "linux":
-    os.register_at_fork(before=_note_open_files, after_in_child=_drop_inherited_locks)
 
 
 def mark(group: h5py.Group, kind: str, version: int) -> None:

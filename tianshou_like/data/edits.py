@@ -109,16 +109,17 @@ def foreign_starts(storage: Storage, given: dict[str, Tree]) -> Array | None:
     return starts
 
 
-def check_action_scale(storage: Storage, space: Space[Any]) -> None:
-    """Refuse actions that may be in [-1, 1] for an env that has other bounds."""
-    if storage.action_scale_unknown and isinstance(space, Box) and space.is_bounded():
-        low, high = bounds(space)
-        if (low != -1).any() or (high != 1).any():
-            raise UsageError(
-                f"Tianshou stores actions before it scales them from [-1, 1] to the env's {space}, unless "
-                "action_scaling was off. Say which: give the result of tl.import_dataset with "
-                "scale_actions=env.action_space or scale_actions=False, or a file from its save_hdf5"
-            )
+def check_action_scale(storage: Storage, space: Space[Any] | None) -> None:
+    """Refuse actions that may be in [-1, 1] for an env whose `space` has other bounds, or is not known."""
+    if not storage.action_scale_unknown:
+        return
+    is_bounded = isinstance(space, Box) and space.is_bounded()
+    if space is None or (is_bounded and (np.transpose(bounds(space)) != [-1, 1]).any()):
+        raise UsageError(
+            f"Tianshou stores actions before it scales them from [-1, 1] to the env's {space or 'bounds'}, "
+            "unless action_scaling was off. Say which: give the result of tl.import_dataset with "
+            "scale_actions=env.action_space or scale_actions=False, or a file from its save_hdf5"
+        )
 
 
 def scale_actions(storage: Storage, space: Any) -> None:

@@ -77,7 +77,8 @@ def fit_to_spaces(
 
 
 def action_range(buffer: CachedReplayBuffer) -> tuple[Array, Array]:
-    """The lowest and the highest stored value of each dimension of the action."""
+    """The lowest and the highest stored value of each dimension of the action, in the env's units."""
+    check_action_scale(_steps(buffer), None)
     return _range(_steps(buffer), "act")
 
 
