@@ -98,7 +98,7 @@ def unrepeatable():
     [
         (lambda: make_envs(pendulum, 2, seed=0), "replay is off"),
         (lambda: make_envs("Pendulum-v1", 2, seed=0, replay=False), "replay is off"),
-        (lambda: make_envs(gym.make_vec("Pendulum-v1", 2), seed=0), "replay is off"),
+        (lambda: make_envs(gym.make_vec("Pendulum-v1", 2), seed=0), "state cannot be saved"),
         (lambda: make_envs(unrepeatable, 2, seed=0, replay=True), "env 0 did not repeat"),
     ],
 )

@@ -161,5 +161,5 @@ def test_a_vector_env_in_the_style_of_supersuit_is_pointed_to_the_parallel_env()
     class Concatenated(gym.vector.VectorEnv):
         num_envs, observation_space, action_space = 4, gym.spaces.Discrete(2), gym.spaces.Discrete(2)
 
-    with pytest.raises(UsageError, match="give a factory of the PettingZoo parallel env"):
+    with pytest.raises(UsageError, match="a factory of the PettingZoo parallel env"):
         make_envs(Concatenated())

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tianshou_like.collect.stepper import Stepper, check_actor, quotas, take
+from tianshou_like.collect.stepper import Stepper, among, check_actor, quotas, take
 from tianshou_like.core.acting import Actor, Column
 from tianshou_like.core.errors import DivergenceError, UsageError, check_count
 from tianshou_like.core.hdf5 import State
@@ -16,9 +16,9 @@ from tianshou_like.core.seeding import derive_seed, generator
 from tianshou_like.core.spaces import Array
 from tianshou_like.data import Batch, CachedReplayBuffer
 from tianshou_like.envs.board import LIFE_LOST
-from tianshou_like.envs.episodes import ENV, LENGTH, RETURN, board_columns, check_log_info
+from tianshou_like.envs.episodes import ENV, LENGTH, MISSED, RETURN, board_columns, check_log_info
 from tianshou_like.envs.local import LocalPool
-from tianshou_like.envs.pool import EnvPool
+from tianshou_like.envs.pool import EnvPool, Ids
 from tianshou_like.envs.snapshot import restore, snapshot
 from tianshou_like.envs.team_pool import TeamPool, teams_of
 
@@ -40,6 +40,7 @@ class CollectResult:
         returns: The sum of raw rewards of each, including steps from earlier calls. Empty if none ended.
         lengths: The number of steps of each.
         info: For each name given to `Collector.log_info`, its value in each. Without keys if none ended.
+        is_whole: Whether each was played from its start. A simulator's first episodes may begin midway.
     """
 
     n_step: int
@@ -47,6 +48,7 @@ class CollectResult:
     returns: Array
     lengths: Array
     info: dict[str, Array] = field(default_factory=dict)
+    is_whole: Array = field(default_factory=lambda: np.empty(0, bool))
 
 
 class Collector:
@@ -159,7 +161,8 @@ class Collector:
         episodes = ended[0] if len(ended) == 1 else np.concatenate(ended)
         returns, lengths = episodes[:, RETURN].copy(), episodes[:, LENGTH].astype(np.int64)
         info = teams_of(envs).totals.logged_info(episodes, self._logged) if self._logged else {}
-        return CollectResult(self.env_steps - before, len(episodes), returns, lengths, info)
+        is_whole = episodes[:, MISSED] == 0
+        return CollectResult(self.env_steps - before, len(episodes), returns, lengths, info, is_whole)
 
     def log_info(self, names: Sequence[str]) -> None:
         """Report values of `info` for each episode from now on. A change of keys cuts running episodes.
@@ -240,7 +243,7 @@ class Collector:
                 self._stepper.act(envs.ids, self._rng, random)
                 self._store(envs.ids)
         while remaining:
-            if not envs.stepped:
+            if not len(envs.stepped):
                 ids = envs.ready()
                 room = remaining - len(envs.stepping)
                 if room < len(ids) and self._sends_only_the_count:
@@ -248,7 +251,7 @@ class Collector:
                 self._stepper.act(ids, self._rng, random)
                 self._wait()
             # Steps beyond the count stay on the board for the next call.
-            if ids := envs.stepped[:remaining]:  # none, if the envs were only being reset
+            if len(ids := envs.stepped[:remaining]):  # none, if the envs were only being reset
                 remaining -= len(ids)
                 self._store(ids)
 
@@ -257,18 +260,18 @@ class Collector:
         size = self.envs.team_size
         left = quotas(n_episode, envs.num_envs // size, self._cursor // size)
         self._cursor = (self._cursor + n_episode * size) % envs.num_envs
-        while any(left):
-            if ids := [i for i in envs.stepped if left[i // size]]:
+        while n_episode:
+            if len(ids := among(envs.stepped, left, size)):
                 seen = len(self._ended)
                 self._store(ids)
                 if len(self._ended) > seen:
-                    for i in self._ended[-1][:, ENV].tolist():
-                        left[int(i)] -= 1
+                    left[self._ended[-1][:, ENV].astype(np.intp)] -= 1
+                    n_episode -= len(self._ended[-1])
                 continue
             if envs.can_step_subset:
-                ids = [i for i in envs.ready() if left[i // size]]
+                ids = among(envs.ready(), left, size)
             else:  # envs that have met their quota must step along, unrecorded
-                if envs.stepped:
+                if len(envs.stepped):
                     self._stepper.advance(envs.stepped)
                     dropped = True
                 ids = envs.ready()
@@ -292,14 +295,14 @@ class Collector:
         if self.envs.started:
             self.buffer.cut(self._stepper.take_started())
 
-    def _store(self, ids: list[int]) -> None:
+    def _store(self, ids: Ids) -> None:
         """Add the steps of `ids` to the buffer, and move their envs on."""
         env_steps, n_episode = self.env_steps, self.n_episode
         try:
             if ids is self.envs.ids or len(ids) == self.envs.num_envs:
                 self.buffer.add(self._rows)
             else:
-                self.buffer.add(Batch(**take(vars(self._rows), np.array(ids, np.intp))))
+                self.buffer.add(Batch(**take(vars(self._rows), np.asarray(ids, np.intp))))
             self.env_steps += len(ids)
             ended = self._stepper.advance(ids)
             if ended is not None:

@@ -17,7 +17,7 @@ from tianshou_like.core.errors import UsageError, check_count, check_flag
 from tianshou_like.core.seeding import derive_seed, generator
 from tianshou_like.core.spaces import Array, tree_leaves, tree_map
 from tianshou_like.envs.board import put
-from tianshou_like.envs.episodes import ENV, LENGTH, RETURN, board_columns, check_log_info
+from tianshou_like.envs.episodes import ENV, LENGTH, MISSED, RETURN, board_columns, check_log_info
 from tianshou_like.envs.generators import seeded_process
 from tianshou_like.envs.make import make_envs
 from tianshou_like.envs.pool import EnvPool
@@ -132,7 +132,7 @@ def _play(
     agents = envs.agents if isinstance(envs, TeamPool) else ()
     reward_keys = {agent: f"{REWARD_OF}{k}" for k, agent in enumerate(agents)}
     columns = board_columns([*log_info, *reward_keys.values()])
-    left = quotas(n_episode, teams.num_envs)
+    left = quotas(n_episode, teams.num_envs).tolist()
     played: list[list[Array]] = [[] for _ in left]
     playing: set[int] = set()
     n_capped = n_round = 0
@@ -165,9 +165,10 @@ def _play(
             stepper.take_started()
         envs.check(envs.stepped)
         ended = stepper.advance(envs.stepped)
-        for episode in () if ended is None else ended:
-            if int(episode[ENV]) in playing:
-                record(int(episode[ENV]), episode)
+        if ended is not None:
+            for episode in ended[(ended[:, ENV] < n_episode) & (ended[:, MISSED] == 0)]:
+                if int(episode[ENV]) in playing:
+                    record(int(episode[ENV]), episode)
         n_round += 1
         if cap is None and n_round == _MAX_STEPS:
             max_steps = max(_MAX_STEPS, teams.time_limit() or 0)

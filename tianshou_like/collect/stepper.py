@@ -16,19 +16,26 @@ from tianshou_like.core.spaces import Array, Tree, tree_map
 from tianshou_like.envs.board import is_finite, put
 from tianshou_like.envs.episodes import ENV
 from tianshou_like.envs.masks import MASK, allows_an_action, mask_sizes, random_actions
-from tianshou_like.envs.pool import EnvPool
+from tianshou_like.envs.pool import EnvPool, Ids
 
 _AUDITS = 200
 """How many of a policy's first decisions are compared with their masks."""
 
 
-def quotas(n_episode: int, num_envs: int, cursor: int = 0) -> list[int]:
+def quotas(n_episode: int, num_envs: int, cursor: int = 0) -> Array:
     """How many episodes each env plays, with any remainder going to the envs from `cursor` on.
 
     Episodes that finish first are the short ones, so each env gets its quota beforehand.
     """
     each, rest = divmod(n_episode, num_envs)
-    return [each + ((i - cursor) % num_envs < rest) for i in range(num_envs)]
+    return each + ((np.arange(num_envs) - cursor) % num_envs < rest)
+
+
+def among(ids: Ids, is_wanted: Array, team_size: int) -> Ids:
+    """Those of the rows `ids` whose envs have a true value in `is_wanted`."""
+    return (
+        [i for i in ids if is_wanted[i // team_size]] if isinstance(ids, list) else ids[is_wanted[ids] != 0]
+    )
 
 
 def check_actor(policy: Any, envs: Any, *, is_function: bool = False) -> None:
@@ -70,14 +77,14 @@ class Stepper:
     def _allocate(self, columns: Mapping[str, Column]) -> dict[str, Array]:
         return {key: np.zeros((self.envs.num_envs, *shape), dtype) for key, (shape, dtype) in columns.items()}
 
-    def act(self, ids: list[int], rng: np.random.Generator | None, random: bool = False) -> None:
+    def act(self, ids: Ids, rng: np.random.Generator | None, random: bool = False) -> None:
         """Choose an action for each of `ids`, from the policy or at random, and send it."""
         envs = self.envs
-        if not ids:  # every env of a vector env can be waiting for the step that resets it
+        if not len(ids):  # every env of a vector env can be waiting for the step that resets it
             envs.send(ids)
             return
         board = envs.board
-        rows = None if ids is envs.ids or len(ids) == envs.num_envs else np.array(ids, np.intp)
+        rows = None if ids is envs.ids or len(ids) == envs.num_envs else np.asarray(ids, np.intp)
         mask = self._mask(ids, rows) if envs.masked else None
         if random:
             assert rng is not None
@@ -102,7 +109,7 @@ class Stepper:
                 )
         envs.send(ids)
 
-    def advance(self, ids: list[int]) -> Array | None:
+    def advance(self, ids: Ids) -> Array | None:
         """As `EnvPool.advance`, and move the policy's state on too."""
         ended = self.envs.advance(ids)
         if self.state:
@@ -133,11 +140,11 @@ class Stepper:
         self._forget(started)
         return started
 
-    def _forget(self, ids: list[int] | Array) -> None:
+    def _forget(self, ids: Ids) -> None:
         for array in self.state.values():
             array[ids] = 0
 
-    def _mask(self, ids: list[int], rows: Array | None) -> Array:
+    def _mask(self, ids: Ids, rows: Array | None) -> Array:
         mask = take(self.envs.board.now.mask, rows)
         possible = allows_an_action(mask, self.envs.action_space).tolist()
         if not all(possible):
@@ -148,7 +155,7 @@ class Stepper:
             )
         return mask
 
-    def _audit(self, ids: list[int]) -> None:
+    def _audit(self, ids: Ids) -> None:
         """Warn, once, of a policy that ignores its masks."""
         self._audits_left -= 1
         board = self.envs.board
@@ -164,7 +171,7 @@ class Stepper:
                 stacklevel=2,
             )
 
-    def _act_randomly(self, ids: list[int], mask: Array | None, rng: np.random.Generator) -> None:
+    def _act_randomly(self, ids: Ids, mask: Array | None, rng: np.random.Generator) -> None:
         self.envs.board.act[ids] = random_actions(self.envs.action_space, len(ids), rng, mask)
         for array in self.extras.values():
             array[ids] = np.nan if array.dtype.kind == "f" else 0

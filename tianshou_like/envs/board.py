@@ -79,7 +79,7 @@ class Frame:
         self.tree = assemble(space, self.arrays)
         self.mask = allocate((n_action,), bool)
 
-    def write(self, rows: Rows, obs: Tree) -> None:
+    def write(self, rows: Rows | None, obs: Tree) -> None:
         """Copy `obs` in leaf by leaf, since an env may go on to change the arrays that it returned."""
         for leaf, name, array in zip(self.leaves, self.names, self.arrays):
             put(array, rows, leaf.pick(obs), name)
@@ -137,6 +137,7 @@ class Board:
         self.tallied = dict(zip(self._tallied_keys, self.tallied_values.T))
         # Views that every step needs, made once. One number is reached faster through a memoryview.
         self.outcome: tuple[Any, Any, Any] = self.rew.data, self.terminated.data, self.truncated.data
+        self.all_rows = np.arange(num_envs)  # as the rows of a step, this very array is written as a slice
         self.is_last_episode: Any = self.last_episode.data
         self.act_bytes = [row.data for row in self.act.reshape(num_envs, -1).view(np.uint8)]
         size, memory_view = self._frame_size, memoryview(self._memory)
@@ -171,9 +172,9 @@ class Board:
         if masked:
             self._put_mask(self.first.mask, rows, (obs if self._mask_in_obs else info)[MASK])
 
-    def gave_masks(self, ids: list[int], earlier: bool | None, name: Callable[[int], str]) -> bool:
+    def gave_masks(self, ids: list[int] | Array, earlier: bool | None, name: Callable[[int], str]) -> bool:
         """Whether the last resets of `ids` gave masks. All must agree, also with `earlier`."""
-        gave = list(map(self.masked.item, ids))
+        gave = self.masked.take(ids).tolist()
         masked = gave[0] if earlier is None else earlier
         if (not masked) in gave:
             raise UsageError(
@@ -186,12 +187,13 @@ class Board:
         self, rows: Rows, obs: Tree, rew: Any, terminated: Any, truncated: Any, info: Mapping[str, Any]
     ) -> None:
         """Record what `step` returned."""
-        self.next.write(rows, obs)
+        target = None if rows is self.all_rows else rows
+        self.next.write(target, obs)
         if isinstance(rows, int):  # envs often return these three as arrays of one element
             rew, terminated, truncated = (_scalar(value) for value in (rew, terminated, truncated))
-        put(self.rew, rows, rew, "rew")
-        put(self.terminated, rows, terminated, "terminated")
-        put(self.truncated, rows, truncated, "truncated")
+        put(self.rew, target, rew, "rew")
+        put(self.terminated, target, terminated, "terminated")
+        put(self.truncated, target, truncated, "truncated")
         self.write_info(rows, obs, info)
 
     def write_info(self, rows: Rows, obs: Tree, info: Mapping[str, Any]) -> None:

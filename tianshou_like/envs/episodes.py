@@ -17,8 +17,8 @@ from tianshou_like.envs.board import TALLIED, Board
 MAX_REPLAY_STEPS = 10_000
 """The longest running episode that a checkpoint can restore."""
 
-ENV, RETURN, LENGTH, _TALLIES = range(4)
-"""The columns of `Totals`."""
+ENV, RETURN, LENGTH, MISSED, _TALLIES = range(5)
+"""The columns of `Totals`. `MISSED` counts the steps of an episode from before the pool joined it."""
 
 _SUMMARIES = ("last", "sum", "mean", "max")
 
@@ -48,8 +48,8 @@ class Totals:
     """Adds up the steps on `board`, for the running episode of each env.
 
     Attributes:
-        running: A row for each env. Its columns are `ENV`, `RETURN` and `LENGTH`, and then the count, sum,
-            last and largest of the values that each key of `board.tallied` has had.
+        running: A row for each env. Its columns are `ENV`, `RETURN`, `LENGTH` and `MISSED`, and then the
+            count, sum, last and largest of the values that each key of `board.tallied` has had.
     """
 
     def __init__(self, board: Board) -> None:

@@ -35,6 +35,9 @@ def check_built(env: Any) -> gym.Env[Any, Any]:
     """`env`, if it is one that a pool can hold."""
     if not isinstance(env, gym.Env):
         hint = "; call the class" if isinstance(env, type) else ""
+        hint = (
+            "; give a vector env or a simulator itself, not a factory" if hasattr(env, "num_envs") else hint
+        )
         got = env if isinstance(env, type) else type(env).__name__
         raise UsageError(f"a factory must return a gymnasium.Env, got {got}{hint}")
     for name in ("observation_space", "action_space"):

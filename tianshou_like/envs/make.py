@@ -12,12 +12,13 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, load_env_
 from tianshou_like.core.errors import UsageError, missing_extra, require, unknown
 from tianshou_like.core.imports import Imported, import_path, is_path
 from tianshou_like.core.settings import declared, keywords
-from tianshou_like.envs.adapters import EnvpoolAdapter, VectorAdapter, is_envpool
 from tianshou_like.envs.atari import build_game, check_preprocessed_once, is_game
+from tianshou_like.envs.envpool import EnvpoolAdapter, is_envpool
 from tianshou_like.envs.faults import check_built, time_limit
 from tianshou_like.envs.local import LocalPool
 from tianshou_like.envs.mujoco_batch import MujocoPool, find_obstacle
 from tianshou_like.envs.pool import NO_LIMIT, EnvPool
+from tianshou_like.envs.simulators import adapter_for, count_envs
 from tianshou_like.envs.team_env import TeamEnv, TeamSpace, is_pettingzoo
 from tianshou_like.envs.team_pool import TeamPool
 from tianshou_like.envs.worker_pool import WorkerPool
@@ -30,13 +31,14 @@ def make_envs(env: Any, num_envs: int = 1, **settings: Any) -> EnvPool:
 
     Args:
         env: A Gymnasium id, a factory, "package.module:factory", a list of those (one env each),
-            a Gymnasium `VectorEnv`, "envpool:" followed by an id, or an envpool pool. The id of an Atari
-            game gives preprocessed frames, unless `env_kwargs` has `preprocess=False`. A factory may build a
-            PettingZoo parallel env; the pool's `num_envs` then counts each possible agent of each env.
-        num_envs: How many envs to build. A list, a `VectorEnv` and an envpool pool bring their own number.
+            "envpool:" followed by an id, an envpool pool, or a batched simulator: a Gymnasium `VectorEnv` of
+            arrays or tensors, an env in the style of Isaac Lab or mjlab, or an rsl_rl `VecEnv`. The id of an
+            Atari game gives preprocessed frames, unless `env_kwargs` has `preprocess=False`. A factory may
+            build a PettingZoo parallel env; the pool's `num_envs` then counts all possible agents.
+        num_envs: How many envs to build. A list, a simulator and an envpool pool bring their own number.
         **settings: The other settings of `EnvPool`: `seed`, `max_episode_steps`, `env_kwargs`, `wrappers`,
-            `replay`, `batched`, `workers`, `start_method`, `step_timeout` and `max_restarts`. With
-            `batched=True` there is also `threads`, the number of threads that step the envs.
+            `replay`, `batched`, `action_bound`, `stagger`, `workers`, `start_method`, `step_timeout` and
+            `max_restarts`. With `batched=True` there is also `threads`, the threads that step the envs.
     """
     known = declared(MujocoPool)  # those of every pool, and `threads`
     for name in settings.keys() - known.keys():
@@ -51,15 +53,17 @@ def make_envs(env: Any, num_envs: int = 1, **settings: Any) -> EnvPool:
         raise UsageError(f"batched=True cannot be used with {obstacle}; give batched=False")
     if not settings["workers"]:
         _refuse(settings, "without workers", "step_timeout", "max_restarts")
+    if not is_simulator(env):
+        _refuse(settings, "without a batched simulator; give the env a bounded action space", "action_bound")
 
     if isinstance(env, str) and env.startswith("envpool:"):
         _refuse(settings, "with envpool", "workers", "replay", "wrappers")
         return EnvpoolAdapter.from_id(env.removeprefix("envpool:"), **settings)
-    if is_envpool(env) or isinstance(env, gym.vector.VectorEnv):
+    if is_envpool(env) or is_simulator(env):
         building = "workers", "max_episode_steps", "env_kwargs", "replay", "wrappers"
         _refuse(settings, "with envs that are already built", *building)
-        settings["num_envs"] = _check_size(num_envs, len(env) if is_envpool(env) else env.num_envs)
-        return EnvpoolAdapter(env, **settings) if is_envpool(env) else VectorAdapter(env, **settings)
+        settings["num_envs"] = _check_size(num_envs, len(env) if is_envpool(env) else count_envs(env) or 0)
+        return (EnvpoolAdapter if is_envpool(env) else adapter_for(env))(env, **settings)
 
     if isinstance(env, list | tuple):
         settings["num_envs"] = _check_size(num_envs, len(env))
@@ -78,6 +82,11 @@ def make_envs(env: Any, num_envs: int = 1, **settings: Any) -> EnvPool:
     return TeamPool(pool) if isinstance(pool.observation_space, TeamSpace) else pool
 
 
+def is_simulator(env: Any) -> bool:
+    """Whether `env` is a vector env or another batched simulator."""
+    return count_envs(env) is not None and not is_envpool(env)
+
+
 def batching_obstacle(env: Any, settings: Mapping[str, Any]) -> str | None:
     """What `batched=True` cannot serve in `env` or in these settings of `make_envs` or `train`, or None."""
     is_name = isinstance(env, str) and not env.startswith("envpool:")
@@ -90,7 +99,9 @@ def _source(env: Any) -> Any:
     if isinstance(env, gym.Env) or is_pettingzoo(env):
         raise UsageError(f"got the env {env} itself; give its id or a factory, such as lambda: MyEnv()")
     if not (callable(env) or isinstance(env, EnvSpec)):
-        raise UsageError(f"env must be an id, a factory, a list of them or a VectorEnv, got {env!r:.80}")
+        raise UsageError(
+            f"env must be an id, a factory, a list of them or a batched simulator, got {env!r:.80}"
+        )
     return env
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import filterfalse
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from gymnasium import Space
@@ -33,6 +33,9 @@ from tianshou_like.envs.episodes import ENV, LENGTH, MAX_REPLAY_STEPS, RETURN, E
 NO_LIMIT = -1
 """As `max_episode_steps`, it takes an id's time limit away, as in `gymnasium.make`."""
 
+Ids: TypeAlias = Any
+"""The indices of some envs: a list, which is quicker for a few, or for a batched simulator an array."""
+
 
 def env_seed(seed: int, *keys: str | int) -> int:
     """A seed for an env. Many hand it to a generator that takes no more than 31 bits."""
@@ -47,6 +50,12 @@ def _check_kwargs(kwargs: Any) -> Mapping[str, Any] | None:
     if not isinstance(kwargs, Mapping | None):
         raise UsageError(f"env_kwargs must be a dict, got {kwargs!r}")
     return kwargs
+
+
+def _without(ids: Ids, gone: Ids) -> Ids:
+    if isinstance(ids, list):
+        return list(filterfalse(set(gone).__contains__, ids))
+    return ids[np.isin(ids, gone, invert=True)]
 
 
 _fixed = partial(setting, fixed=True, advice="give it to make_envs")
@@ -65,6 +74,9 @@ class EnvPool(ABC):
         can_step_subset: Whether `send` may leave out envs that are ready.
         can_reset_subset: Whether envs can be left without an episode.
         can_pause: Whether `wait` can leave no step under way, as on-policy learning needs.
+        is_simulator: Whether the envs are those of a vector env or of another batched simulator.
+        metrics: For each name in a simulator's `extras["log"]`, the sum and the count of its values since the
+            caller last emptied this dict.
         histories: What `call` and `set_attr` did to each env. A PettingZoo env has one for all its agents.
         team_size: The rows of each env: 1, or the possible agents of a PettingZoo env.
         stepping: The envs whose step is under way.
@@ -79,7 +91,7 @@ class EnvPool(ABC):
 
     num_envs: int = _fixed(
         1,
-        "How many envs to build. A list, a `VectorEnv` and an envpool pool have their own number.",
+        "How many envs to build. A list, a batched simulator and an envpool pool have their own number.",
         at_least=1,
     )
     seed: int | None = _fixed(
@@ -110,6 +122,17 @@ class EnvPool(ABC):
         affects="running",
         formerly=False,
     )
+    action_bound: float | None = _fixed(
+        None,
+        "Give a batched simulator's unbounded actions the range from minus this to this. Replay algorithms "
+        "need one, and for them `train` takes 1.",
+        above=0,
+    )
+    stagger: bool = _fixed(
+        False,
+        "Start the first episodes of a simulator that has an `episode_length_buf` at random steps, so that "
+        "they do not all time out together.",
+    )
     workers: int = _fixed(
         0,
         "The number of processes to spread the envs over, at most one an env; 0 steps them in this one.",
@@ -138,6 +161,7 @@ class EnvPool(ABC):
     can_step_subset = True
     can_reset_subset = False
     can_pause = True
+    is_simulator = False
     team_size = 1
 
     def __init__(self, **settings: Any) -> None:
@@ -148,7 +172,8 @@ class EnvPool(ABC):
         self.episodes = [Episode() for _ in self.ids]
         self.histories = [History(keeps_calls=bool(self.replay)) for _ in self.ids]
         self.stepping: set[int] = set()
-        self.stepped: list[int] = []
+        self.stepped: Ids = []
+        self.metrics: dict[str, tuple[float, int]] = {}
         self.resetting: set[int] = set()
         self.idle: set[int] = set()
         self.started: list[int] = []
@@ -173,6 +198,11 @@ class EnvPool(ABC):
     def _apply_setting(self, name: str, value: Any) -> None:
         if value and not self.workers:
             raise UsageError(f"{name} cannot be used without workers")
+
+    @property
+    def may_lack_final_obs(self) -> bool:
+        """Whether the envs may lose the observation that ends an episode."""
+        return False
 
     def reset(self, seed: int | None = None, *, options: dict[str, Any] | None = None) -> Tree:
         """Start a new episode in every env, and return the observations, one row an env.
@@ -335,13 +365,13 @@ class EnvPool(ABC):
         self.board.last_episode[i] = self.can_reset_subset
 
     @abstractmethod
-    def send(self, ids: list[int]) -> None:
+    def send(self, ids: Ids) -> None:
         """Start a step of the ready envs `ids`, in ascending order, with their rows of `board.act`."""
 
     def wait(self, everything: bool = True) -> None:  # noqa: B027
         """Wait for all that is under way, or with `everything=False` for at least one result."""
 
-    def ready(self) -> list[int]:
+    def ready(self) -> Ids:
         """The envs that wait for an action."""
         if not (self.stepping or self.stepped or self.resetting or self.idle):
             return self.ids
@@ -368,11 +398,11 @@ class EnvPool(ABC):
                 return max(limit or 0 for limit in self.get_attr(name))
         return None
 
-    def count_endings(self, ids: list[int]) -> int:
+    def count_endings(self, ids: Ids) -> int:
         """How many episodes end with the steps of `ids`."""
         return int((self.board.terminated | self.board.truncated)[ids].sum())
 
-    def check(self, ids: list[int]) -> None:
+    def check(self, ids: Ids) -> None:
         """Refuse a NaN or an infinity in the steps of `ids`."""
         if all(map(is_finite, (self.board.rew, *self.board.next.arrays))):
             return
@@ -385,7 +415,7 @@ class EnvPool(ABC):
                     f"at step {self.length(i) + 1} of its episode"
                 ) from None
 
-    def advance(self, ids: list[int]) -> Array | None:
+    def advance(self, ids: Ids) -> Array | None:
         """Move the stepped envs `ids` on to their next observation.
 
         Returns the `totals` of the episodes that ended, a row for each, or None if none did.
@@ -396,10 +426,9 @@ class EnvPool(ABC):
             board.now_bytes[:] = board.next_bytes
             self.stepped = []
         else:
-            rows = np.array(ids, np.intp)
+            rows = np.asarray(ids, np.intp)
             board.now.copy_from(board.next, rows, self.masked)
-            is_all = len(ids) == len(self.stepped)
-            self.stepped = [] if is_all else list(filterfalse(set(ids).__contains__, self.stepped))
+            self.stepped = [] if len(ids) == len(self.stepped) else _without(self.stepped, ids)
         if self.replay:
             for i in ids:
                 episode = self.episodes[i]
@@ -409,20 +438,24 @@ class EnvPool(ABC):
                         episode.actions = None
         ended = self.totals.add(rows)
         if ended is not None:
-            starting = []
-            for i in map(int, ended[:, ENV].tolist()):
-                if board.is_last_episode[i]:
-                    self.idle.add(i)
-                elif i not in self.resetting:
-                    starting.append(i)
-            if starting:
-                self._begin_episodes(starting)
+            self._follow_endings(ended[:, ENV])
         return ended
 
-    def _begin_episodes(self, ids: list[int]) -> None:
+    def _follow_endings(self, ended: Array) -> None:
+        """Let each of these envs, whose indices come as floats, become idle or begin its next episode."""
+        starting = []
+        for i in map(int, ended.tolist()):
+            if self.board.is_last_episode[i]:
+                self.idle.add(i)
+            elif i not in self.resetting:
+                starting.append(i)
+        if starting:
+            self._begin_episodes(starting)
+
+    def _begin_episodes(self, ids: Ids) -> None:
         """Let these envs act on what their last reset returned."""
         board = self.board
-        rows = ids[0] if len(ids) == 1 else np.array(ids)  # an int is the faster index
+        rows = ids[0] if len(ids) == 1 else np.asarray(ids)  # an int is the faster index
         if board.first.non_finite(rows):
             i = next(filter(board.first.non_finite, ids))
             raise DivergenceError(

@@ -33,7 +33,7 @@ def snapshot(pool: EnvPool) -> State:
 
 def _snapshot(pool: EnvPool, started: list[int], held: Collection[int]) -> State:
     if not pool.replay:
-        return {"obstacle": _OFF}
+        return {"obstacle": "a batched simulator's state cannot be saved" if pool.is_simulator else _OFF}
     if pool.resetting or started:
         return {"obstacle": f"env {min(pool.resetting or started)} was being reset"}
     episodes = []

@@ -4,9 +4,9 @@ from contextlib import suppress
 
 from tianshou_like.core.errors import EnvError, UsageError
 from tianshou_like.envs import EnvPool
-from tianshou_like.envs.adapters import VectorAdapter
 from tianshou_like.envs.changes import Request
 from tianshou_like.envs.faults import layers
+from tianshou_like.envs.vector import VectorAdapter
 
 # The single and the vector form of each wrapper, and their subclasses, have these attributes.
 _STATISTICS = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}
