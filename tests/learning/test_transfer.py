@@ -92,3 +92,16 @@ def test_an_actor_that_would_act_otherwise_is_refused(first, then, settings, mes
     with pytest.raises(tl.UsageError, match=message):
         policy.load_weights(tmp_path / "p.h5")
     assert_same_weights(policy, make(then, **settings))
+
+
+@pytest.mark.parametrize("then", ["td3", "ppo"])
+def test_train_builds_networks_that_fit_the_policy_that_it_starts_from(then, tmp_path):
+    with tl.make_envs("Pendulum-v1") as envs:
+        spaces = envs.observation_space, envs.action_space
+    source = make("td3", *spaces, activation="elu", normalize_obs=False)
+    source.save(tmp_path / "p.h5")
+    options = {"total_steps": 16, "lr": 1e-12, "eval_every": None, "progress": False}
+    tl.train(then, "Pendulum-v1", init_from=tmp_path / "p.h5", run_dir=tmp_path / "run", **options)
+    obs = batch_for(source).obs
+    for policy in (tl.load_policy(tmp_path / "run"), tl.resume(tmp_path / "run", total_steps=32).policy):
+        np.testing.assert_allclose(policy.predict_batch(obs), source.predict_batch(obs), atol=1e-5)

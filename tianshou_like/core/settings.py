@@ -21,6 +21,7 @@ import numpy as np
 
 from tianshou_like.core.errors import UsageError, check_choice, check_count, check_flag, check_number, unknown
 from tianshou_like.core.imports import is_path, path_of
+from tianshou_like.core.other_names import refuse_other_names
 from tianshou_like.core.schedule import Schedule, check_schedule
 
 CUSTOM = "<custom>"
@@ -172,6 +173,7 @@ def init_settings(instance: Any, given: Mapping[str, Any]) -> None:
     """Give a new `instance` its settings: those in `given`, once checked, and the defaults for the rest."""
     known = declared(type(instance))
     for name in given.keys() - known.keys():
+        refuse_other_names(given, known)
         raise unknown(f"{type(instance).__name__} setting", name, known)
     for name, one in _all_settings(type(instance).__mro__).items():
         value = given.get(name, one.default)

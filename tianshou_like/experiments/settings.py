@@ -9,6 +9,7 @@ from typing import Any
 from tianshou_like.core.catalog import VARIANTS
 from tianshou_like.core.errors import UsageError, check_choice, unknown
 from tianshou_like.core.imports import import_path, is_path
+from tianshou_like.core.other_names import refuse_other_names
 from tianshou_like.core.settings import Setting, declared, setting
 from tianshou_like.data import CachedReplayBuffer
 from tianshou_like.data.hindsight import STRATEGIES
@@ -183,6 +184,7 @@ def check_given(
     The error names the algorithms that have such a setting, as far as `serves(class, name)` holds.
     """
     valid = defaults(cls)
+    refuse_other_names(given, valid)
     for name, value in given.items():
         if name not in valid:
             others = [other for other, known in ALGORITHMS.items() if name in policy_defaults(known)]

@@ -16,6 +16,7 @@ from torch import nn
 
 from tianshou_like.core.acting import Action
 from tianshou_like.core.errors import UsageError, unknown
+from tianshou_like.core.other_names import refuse_other_names
 from tianshou_like.core.settings import Setting, declared, document_settings, keywords, setting
 from tianshou_like.core.spaces import Array, Tree
 from tianshou_like.data import Batch
@@ -75,6 +76,7 @@ def _construct(policy: AnyPolicy, init: Callable[..., None], /, *args: Any, **kw
     """Check and note the keywords, and finish the policy once its own constructor has returned."""
     cls, signature = type(policy), inspect.signature(init)
     for name in kwargs.keys() - cls._keywords.keys() - signature.parameters.keys():
+        refuse_other_names(kwargs, cls._keywords)
         raise unknown(f"{cls.__name__} setting", name, cls._keywords)
     init(policy, *args, **kwargs)
     given = signature.bind(policy, *args, **kwargs).arguments | kwargs

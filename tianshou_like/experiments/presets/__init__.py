@@ -30,6 +30,8 @@ from tianshou_like.experiments.settings import (
     defaults,
     unit_of,
 )
+from tianshou_like.learning import files
+from tianshou_like.learning.transfer import starting_settings
 from tianshou_like.policy import ALGORITHMS, Policy
 from tianshou_like.training.logs import ENV_STEPS, UPDATES, Unit
 
@@ -44,7 +46,7 @@ class ResolvedSettings:
     """The settings of a new run, and where they came from.
 
     Args:
-        settings: Every setting: those given, then the preset's, then the defaults.
+        settings: Every setting: those given, those that fit `init_from`, the preset's, and the defaults.
         chosen: The names of those that the user or the preset gave.
         asked: The preset that was asked for, or else the env's family.
         preset: The preset in use. Where "fast" has nothing for the algorithm it is the env's family, and
@@ -77,12 +79,15 @@ def resolve(cls: type[Policy], env: object, given: Mapping[str, Any]) -> Resolve
             if faster := _fast_presets().get(name, {}).get(algorithm):
                 preset |= faster
                 in_use = FAST
-    if given.get("init_from") is not None:
+    starting: dict[str, Any] = {}
+    if RUN_SETTINGS["init_from"].check(given.get("init_from")) is not None:
+        starting = starting_settings(cls, files.read(files.locate(given["init_from"])))
         preset["start_steps"] = 0
     preset = copy.deepcopy(applicable(preset, unit))
     if unit is ENV_STEPS:
         preset.pop("total_updates", None)
-    settings = applicable(defaults(cls) | preset | dict(given) | _settings_of_own_buffer(given), unit)
+    settings = defaults(cls) | preset | starting | dict(given) | _settings_of_own_buffer(given)
+    settings = applicable(settings, unit)
     if unit is UPDATES and settings["total_updates"] is None:
         settings["total_updates"] = preset.get("total_updates", _TOTAL_UPDATES)
     budget = check_count(unit.budget, settings[unit.budget])
