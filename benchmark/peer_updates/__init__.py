@@ -8,6 +8,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+RAW = {"normalize_obs": False, "normalize_rewards": False}
+"""The peers learn from observations and rewards as they are."""
+
 
 @dataclass(frozen=True)
 class Agreement:

@@ -10,7 +10,7 @@ from sb3_contrib.common.torch_layers import BatchRenorm as TheirRenorm
 from soft_agreement import ENV, EPS, EXACT_SLOPE, LR, ROWS, difference, paired, paired_actors
 
 import tianshou_like as tl
-from peer_updates import Agreement
+from peer_updates import RAW, Agreement
 from tianshou_like.nets import BatchRenorm
 
 ALWAYS = (
@@ -43,6 +43,7 @@ def _difference(*, is_warm: bool) -> float:
         actor_every=1,
         activation=activation,
         seed=0,
+        **RAW,
     )
     ours.optimizers["critic"].eps = 2 * EPS
     peer = CrossQ(

@@ -18,7 +18,7 @@ from tianshou.algorithm.optim import AdamOptimizerFactory
 from torch import nn
 
 import tianshou_like as tl
-from peer_updates import Agreement
+from peer_updates import RAW, Agreement
 
 ALPHA, RATIO, TAU = 0.5, 0.8, 0.1
 
@@ -26,7 +26,7 @@ ALPHA, RATIO, TAU = 0.5, 0.8, 0.1
 def compare() -> list[Agreement]:
     """With a learned temperature."""
     settings = {"initial_alpha": ALPHA, "target_entropy_ratio": RATIO, "tau": TAU}
-    settings |= {"lr": LR, "optimizer_eps": EPS}
+    settings |= {"lr": LR, "optimizer_eps": EPS, **RAW}
     ours, other = (tl.DiscreteSACPolicy(OBSERVATIONS, ACTIONS, seed=seed, **settings) for seed in (0, 1))
     adam = AdamOptimizerFactory(lr=LR, eps=EPS)
     actor = ForTianshou(ours.actor, lambda logits: (logits, None))

@@ -9,14 +9,14 @@ from stable_baselines3.common.logger import Logger
 from torch import Tensor, nn
 
 import tianshou_like as tl
-from peer_updates import Agreement
+from peer_updates import RAW, Agreement
 
 QUANTILES = 25
 
 
 def compare() -> list[Agreement]:
     """With the two libraries' default networks."""
-    settings = {"n_quantiles": QUANTILES, "lr": LR, "optimizer_eps": EPS}
+    settings = {"n_quantiles": QUANTILES, "lr": LR, "optimizer_eps": EPS, **RAW}
     ours, other = (tl.QRDQNPolicy(OBSERVATIONS, ACTIONS, seed=seed, **settings) for seed in (0, 1))
     ours.q_net_target.load_state_dict(other.q_net.state_dict())  # so that the network cannot pass for it
     options = {

@@ -23,6 +23,7 @@ def compare() -> list[Agreement]:
     """Rewards move some returns beyond the support."""
     settings = {"double": True, "dueling": False, "noisy": False, "n_step": 1, "max_grad_norm": None}
     settings |= {"n_atoms": ATOMS, "lr": LR, "optimizer_eps": EPS}
+    settings |= {"v_min": -10.0, "v_max": 10.0, "normalize_obs": False}
     ours, other = (tl.RainbowPolicy(OBSERVATIONS, ACTIONS, seed=seed, **settings) for seed in (0, 1))
     model = ForTianshou(ours.q_net, lambda out: (out.reshape(len(out), -1, ATOMS).softmax(2), None))
     peer = C51(

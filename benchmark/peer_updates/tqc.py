@@ -5,7 +5,7 @@ from sb3_contrib import TQC
 from soft_agreement import ENV, EPS, EXACT_SLOPE, LR, ROWS, difference, paired, paired_actors
 
 import tianshou_like as tl
-from peer_updates import Agreement
+from peer_updates import RAW, Agreement
 
 
 def compare() -> list[Agreement]:
@@ -16,7 +16,7 @@ def compare() -> list[Agreement]:
 
 def _difference(n_critics: int, n_dropped: int) -> float:
     env = gym.make(ENV)
-    settings = {"n_critics": n_critics, "n_dropped": n_dropped, "lr": LR, "optimizer_eps": EPS}
+    settings = {"n_critics": n_critics, "n_dropped": n_dropped, "lr": LR, "optimizer_eps": EPS, **RAW}
     ours, other = (tl.TQCPolicy(env.observation_space, env.action_space, seed=s, **settings) for s in (0, 1))
     peer = TQC(
         "MlpPolicy",

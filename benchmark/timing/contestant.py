@@ -4,6 +4,7 @@ Run by speed.py as `python contestant.py LIBRARY THREADS`, with the interpreter 
 """
 
 import importlib.metadata
+import inspect
 import json
 import sys
 import time
@@ -99,7 +100,7 @@ def ours(name: str, work: Work, backend: str, threads: int | None) -> Advance:
         "pong": (tl.PPOPolicy, plain_ppo | {"hidden_sizes": (), "frame_stack": 4, "reward_clip": 1.0}),
     }[name]
     options = {"hidden_sizes": (work.hidden,) * 2, "lr": LR, "seed": 0, "backend": backend} | options
-    policy = cls(envs.observation_space, envs.action_space, **options)
+    policy = cls(envs.observation_space, envs.action_space, **_as_the_peers(cls) | options)
     loop = {"update_per_step": 1 / work.step_per_collect}
     if policy.on_policy:
         loop = {"repeat": 10 if name == "ppo" else 4}
@@ -111,8 +112,15 @@ def ours_beside_contrib(name: str, work: Work, backend: str, threads: int | None
 
     envs, equal = tl.make_envs(work.env, work.num_envs, seed=0), CONTRIB[name]
     options = {"hidden_sizes": (work.hidden,) * 2, "seed": 0, "backend": backend} | equal.policy
-    policy = getattr(tl, f"{equal.cls}Policy")(envs.observation_space, envs.action_space, **options)
+    cls = getattr(tl, f"{equal.cls}Policy")
+    policy = cls(envs.observation_space, envs.action_space, **_as_the_peers(cls) | options)
     return _our_loop(policy, envs, work, threads, equal.trainer)
+
+
+def _as_the_peers(cls: type) -> dict[str, Any]:
+    """No normalisers, and DQN's Huber loss. An older release of ours may lack some of these settings."""
+    plain = {"normalize_obs": False, "normalize_rewards": False, "huber_delta": 1.0}
+    return {name: value for name, value in plain.items() if name in inspect.signature(cls).parameters}
 
 
 def _our_loop(policy: Any, envs: Any, work: Work, threads: int | None, loop: dict[str, Any]) -> Advance:

@@ -33,7 +33,8 @@ def resolve(cls, env, given):
         (tl.PPOPolicy, "Hopper-v5", 1e7, 10**7),
         (tl.A2CPolicy, "Hopper-v5", 10**7, 10**7),
         (tl.PPOPolicy, "ALE/Pong-v5", 4 * 10**7, 4 * 10**7),
-        (tl.DQNPolicy, "CartPole-v1", 10**6, 100_000),  # it ends above 0
+        (tl.DQNPolicy, "CartPole-v1", 10**6, 10**6),
+        (tl.DiscreteSACPolicy, "CartPole-v1", 10**6, 50_000),  # it ends above 0
     ],
 )
 def test_a_presets_rate_lasts_as_long_as_the_budget(cls, env, total_steps, horizon):

@@ -3,6 +3,7 @@
 import tianshou_like as tl
 from tests.formats.envs import NOISE, Noise
 from tests.formats.records import greedy_actions, numbers, policy_record
+from tests.raw_units import raw_units
 
 # Batch norm cancels the bias ahead of it, whose gradient is then rounding alone. Adam would magnify that.
 BATCH_NORM = {"norm": "batch", "optimizer_eps": 1e-2}
@@ -156,7 +157,14 @@ CASES = {
 
 def play(cls, options, backend):
     """Collect and update by turns, and return the record of what happened."""
-    settings = {"hidden_sizes": (6, 5), "lr": 3e-3, "seed": 3, "backend": backend, **options}
+    settings = {
+        "hidden_sizes": (6, 5),
+        "lr": 3e-3,
+        "seed": 3,
+        "backend": backend,
+        **raw_units(cls),
+        **options,
+    }
     act = "discrete" if issubclass(cls, DISCRETE_ONLY) else "box"
     env_kwargs = {"act": settings.pop("act", act)}
     env_kwargs |= {name: settings.pop(name) for name in ("obs", "masked") if name in settings}

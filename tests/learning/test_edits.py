@@ -21,6 +21,7 @@ from tests.policy.helpers import (
     make,
     weights,
 )
+from tests.raw_units import RAW
 from tianshou_like.learning import BoxActions, Choices
 
 PICTURE = Box(0, 255, (36, 36, 1), np.uint8)
@@ -158,12 +159,12 @@ def test_fused_raises_where_it_cannot_serve_and_the_policy_can_still_be_saved(tm
         def loss(self, q, target, weight):
             return super().loss(q, target, weight) * (1 if q.mean().item() > 0 else 2)
 
-    policy = make(Branching, backend="fused")
+    policy = make(Branching, backend="fused", **RAW)
     with pytest.raises(tl.UsageError, match=r"backend='fused' cannot serve.*test_edits.py.*item\(\)"):
         learn(policy)
-    assert_same_weights(policy, make("dqn"))
+    assert_same_weights(policy, make("dqn", **RAW))
     policy.to(torch.float64).save(tmp_path / "p.h5")
-    assert_same_weights(tl.load_policy(tmp_path / "p.h5", cls=Branching), make("dqn"))
+    assert_same_weights(tl.load_policy(tmp_path / "p.h5", cls=Branching), make("dqn", **RAW))
     with pytest.raises(tl.UsageError, match="it has a CNN"):
         make("dqn", PICTURE, backend="fused")
 

@@ -25,7 +25,7 @@ def test_q_values_are_those_of_the_envs_actions():
     assert (dqn.predict_q(obs, np.full(40, 7)) == q[:, 2]).all()
     assert (dqn.predict_value(obs) == q.max(1)).all()
 
-    sac = learn(make("sac", normalize_obs=True))
+    sac = learn(make("sac", normalize_obs=True, normalize_rewards=False))
     inputs = sac.inputs(sac.features(obs)), torch.ones(40, 3)
     wanted = torch.minimum(sac.critic1(*inputs), sac.critic2(*inputs))[:, 0].detach()
     np.testing.assert_allclose(sac.predict_q(obs, np.tile(BOX.high, (40, 1))), wanted, atol=1e-6)

@@ -58,7 +58,7 @@ def test_an_assigned_setting_acts_as_a_given_one_and_is_saved(name, changes, bac
         ("betas", (2, 0), "betas"),
         ("optimizer", "rmsprop", "optimizer cannot be changed"),
         ("activation", "elu", "activation cannot be changed"),
-        ("normalize_obs", True, "normalize_obs cannot be changed"),
+        ("normalize_obs", False, "normalize_obs cannot be changed"),
         ("encoder", nn.Identity, "encoder cannot be changed"),
         ("device", "meta", r"policy.to\(device\)"),
     ],

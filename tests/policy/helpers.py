@@ -5,6 +5,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 import tianshou_like as tl
+from tests.raw_units import raw_units
 from tianshou_like.core.spaces import assemble, leaves
 from tianshou_like.learning.settings import declared
 from tianshou_like.policy import ALGORITHMS
@@ -22,6 +23,11 @@ def make(name, obs=OBS, act=None, **settings):
     if act is None:
         act = BOX if _takes_box(cls) else Discrete(4)
     return cls(obs, act, **{**narrow(cls, (24, 16)), "seed": 3, **settings})
+
+
+def make_raw(name, obs=OBS, act=None, **settings):
+    """As `make`, but it learns from the numbers as they are, so that they can be followed on paper."""
+    return make(name, obs, act, **raw_units(ALGORITHMS.get(name, name)) | settings)
 
 
 @functools.cache

@@ -6,7 +6,7 @@ import torch
 from gymnasium.spaces import Box
 
 import tianshou_like as tl
-from tests.policy.helpers import BACKENDS, make
+from tests.policy.helpers import BACKENDS, make_raw
 
 UNIT = Box(-1, 1, (1,), np.float32)
 LINE = Box(-np.inf, np.inf, (1,), np.float32)
@@ -30,7 +30,7 @@ def one_step(rew=0.0, terminated=False, **extras):
 
 def linear(name, act=PLANE, **settings):
     """A policy on one raw number, with no hidden layer. It stands still unless it is given a rate."""
-    return make(name, LINE, act, **{"hidden_sizes": (), "normalize_obs": False, "lr": 0, **settings})
+    return make_raw(name, LINE, act, **{"hidden_sizes": (), "normalize_obs": False, "lr": 0, **settings})
 
 
 def assign(net, weight, bias):

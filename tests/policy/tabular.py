@@ -5,13 +5,14 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 import tianshou_like as tl
+from tests.raw_units import raw_units
 
 STATES = np.eye(2, dtype=np.float32)
 
 
 def tabular(cls, n_action=2, **settings):
     """A policy with gamma = 0.5 and linear networks."""
-    defaults = {"hidden_sizes": (), "gamma": 0.5, "seed": 0}
+    defaults = {"hidden_sizes": (), "gamma": 0.5, "seed": 0, **raw_units(cls)}
     return cls(Box(0, 1, (2,)), Discrete(n_action), **defaults | settings)
 
 

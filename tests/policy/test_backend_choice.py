@@ -19,6 +19,7 @@ from tests.policy.helpers import (
     batch_for,
     main_net,
     make,
+    make_raw,
     weights,
 )
 
@@ -137,19 +138,21 @@ def test_hooks_and_replaced_networks_are_honoured():
 @algorithms
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_non_finite_loss_is_named_and_moves_nothing(name, backend):
-    policy = make(name, backend=backend, **({"normalize_returns": False} if name in ("ppo", "a2c") else {}))
+    policy = make_raw(
+        name, backend=backend, **({"normalize_returns": False} if name in ("ppo", "a2c") else {})
+    )
     batch = batch_for(policy)
     batch.rew[3] = np.nan
     with pytest.raises(tl.DivergenceError, match=r"the (Q|critic|actor-critic) loss is nan"):
         policy.update(batch)
-    assert_same_weights(policy, make(name))
+    assert_same_weights(policy, make_raw(name))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_non_finite_gradient_under_a_finite_loss_is_named(backend):
-    policy = make("dqn", hidden_sizes=(), max_grad_norm=1, backend=backend)
+    policy = make_raw("dqn", hidden_sizes=(), max_grad_norm=1, backend=backend)
     batch = batch_for(policy)
     batch.obs[0] = 1e30
     with pytest.raises(tl.DivergenceError, match="the Q gradient is not finite"):
         policy.update(batch)
-    assert_same_weights(policy, make("dqn", hidden_sizes=()))
+    assert_same_weights(policy, make_raw("dqn", hidden_sizes=()))

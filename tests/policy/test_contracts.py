@@ -31,6 +31,7 @@ from tests.policy.helpers import (
     refusal,
     weights,
 )
+from tests.raw_units import raw_units
 from tests.toy_envs import Masked
 from tests.training.helpers import rows, state_in, tiny
 from tianshou_like.core.spaces import space_from_json
@@ -312,8 +313,9 @@ def test_importance_weights_change_the_step_unless_the_docstring_says_that_it_us
     assert differ(weighted, learn(make(name, kind), batch, weight=None)) != uses_none
     if not uses_none:
         batch.weight[:5] = 0
+        raw = raw_units(ALGORITHMS[name])  # the rewards' unit follows all rows
         other_rew = batch.rew + 3 * (batch.weight == 0)
-        first, second = (learn(make(name, kind), batch, rew=rew) for rew in (batch.rew, other_rew))
+        first, second = (learn(make(name, kind, **raw), batch, rew=rew) for rew in (batch.rew, other_rew))
         # Not the buffers, which may hold statistics of all rows.
         assert all(a.equal(b) for a, b in zip(first.parameters(), second.parameters(), strict=True))
 
@@ -323,7 +325,8 @@ def test_a_priority_follows_the_reward_of_its_row_and_not_the_weight(name, kind)
     batch = batch_for(make(name, kind))
 
     def priorities(**fields):
-        return update(make(name, kind), tl.Batch(**vars(batch) | fields)).priorities
+        policy = make(name, kind, **raw_units(ALGORITHMS[name]))  # the rewards' unit follows all rows
+        return update(policy, tl.Batch(**vars(batch) | fields)).priorities
 
     plain = priorities()
     if not learns_from_rewards(name):

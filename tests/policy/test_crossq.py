@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import tianshou_like as tl
-from tests.policy.helpers import BACKENDS, assert_same_weights, learn, make, weights
+from tests.policy.helpers import BACKENDS, assert_same_weights, learn, make, make_raw, weights
 from tests.policy.paper import UNIT
 from tianshou_like.learning.settings import search_space
 from tianshou_like.nets import BatchRenorm
@@ -19,7 +19,7 @@ backends = pytest.mark.parametrize("backend", BACKENDS)
 def linear_crossq(**settings):
     """With z the normalised observation, the critics are z and 3 z + 1, and the action is tanh(noise)."""
     still = {"alpha": 0.0, "gamma": 0.5, "lr": 0, "hidden_sizes": ()}
-    policy = make("crossq", UNIT, UNIT, **still | settings)
+    policy = make_raw("crossq", UNIT, UNIT, **still | settings)
     lines = {
         "actor": ([[0.0], [0.0]], [0.0, 0.0]),
         "critic1": ([[1.0, 0]], [0.0]),
@@ -74,7 +74,7 @@ def test_the_critics_judge_the_actor_by_their_running_statistics(backend):
 
 @backends
 def test_the_actor_and_its_statistics_move_only_at_every_third_update(backend):
-    policy, moved = make("crossq", backend=backend), []
+    policy, moved = make_raw("crossq", backend=backend), []
     for seed in range(6):
         before = weights(policy)
         after = weights(learn(policy, [seed]))

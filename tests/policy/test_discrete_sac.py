@@ -99,5 +99,5 @@ def test_predictions_use_the_lower_critic_and_the_likeliest_action():
 
 
 def test_a_box_is_refused_with_advice():
-    with pytest.raises(tl.UsageError, match=r"DiscreteSAC needs a Discrete.*SAC, TD3"):
+    with pytest.raises(tl.UsageError, match=r"DiscreteSAC needs a Discrete.*SAC or PPO"):
         tl.DiscreteSACPolicy(Box(0, 1, (2,)), Box(-1, 1, (1,)))

@@ -115,7 +115,9 @@ def test_without_noise_it_explores_by_epsilon():
 
 
 def test_a_users_network_becomes_noisy():
-    policy = tl.RainbowPolicy(Box(0, 1, (2,)), Discrete(2), n_atoms=3, q_net=nn.Linear(2, 9))
+    policy = tl.RainbowPolicy(
+        Box(0, 1, (2,)), Discrete(2), n_atoms=3, q_net=nn.Linear(2, 9), normalize_obs=False
+    )
     before = policy.q_net.weight_sigma.detach().clone()
     policy.update(step())
     assert not torch.equal(policy.q_net.weight_sigma, before)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import tianshou_like as tl
-from tests.policy.helpers import BACKENDS, assert_same_weights, batch_for, learn, make, weights
+from tests.policy.helpers import BACKENDS, assert_same_weights, batch_for, learn, make, make_raw, weights
 from tests.policy.paper import UNIT, one_step, set_outputs
 
 backends = pytest.mark.parametrize("backend", BACKENDS)
@@ -19,7 +19,7 @@ REDQ = {"n_critics": 5, "n_target_critics": 2, "actor_every": 2, "actor_q": "mea
 def constant_sac(values, targets, **settings):
     """Each critic gives a fixed value, and nothing learns."""
     still = {"alpha": 0.0, "gamma": 1, "lr": 0, "tau": 1e-30, "hidden_sizes": ()}
-    policy = make("sac", UNIT, UNIT, n_critics=len(values), **still | settings)
+    policy = make_raw("sac", UNIT, UNIT, n_critics=len(values), **still | settings)
     for number, (value, target) in enumerate(zip(values, targets), 1):
         set_outputs(getattr(policy, f"critic{number}"), [value])
         set_outputs(getattr(policy, f"critic{number}_target"), [target])
@@ -69,7 +69,7 @@ def test_droqs_layers_are_in_the_critics_alone():
 
 @backends
 def test_the_actor_and_the_temperature_wait_and_the_targets_do_not(backend):
-    policy, moved = make("sac", actor_every=3, backend=backend), []
+    policy, moved = make_raw("sac", actor_every=3, backend=backend), []
     for seed in range(6):
         before = weights(policy)
         after = weights(learn(policy, [seed]))

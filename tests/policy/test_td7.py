@@ -8,6 +8,7 @@ from gymnasium.spaces import Box
 
 import tianshou_like as tl
 from tests.policy.helpers import BACKENDS
+from tests.raw_units import RAW
 from tianshou_like.learning import Judge
 from tianshou_like.nets.embeddings import avg_l1_norm
 
@@ -16,7 +17,7 @@ LINE = Box(-1, 1, (1,), np.float32)
 
 def linear(**settings):
     """Each network is one linear layer, and all weights are 0. An embedding has two numbers."""
-    policy = tl.TD7Policy(LINE, LINE, hidden_sizes=(), embedding_size=2, gamma=0.5, seed=0, **settings)
+    policy = tl.TD7Policy(LINE, LINE, hidden_sizes=(), embedding_size=2, gamma=0.5, seed=0, **RAW | settings)
     for parameter in policy.parameters():
         parameter.data.zero_()
     return policy

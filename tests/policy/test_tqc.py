@@ -9,7 +9,7 @@ from torch import nn
 
 import tianshou_like as tl
 from examples.tqc import TQC
-from tests.policy.helpers import BACKENDS, assert_same_weights, batch_for, learn, make
+from tests.policy.helpers import BACKENDS, assert_same_weights, batch_for, learn, make, make_raw
 from tests.policy.paper import UNIT, one_step, set_outputs
 from tianshou_like.learning import files
 
@@ -19,7 +19,7 @@ backends = pytest.mark.parametrize("backend", BACKENDS)
 def constant_tqc(quantiles, targets, **settings):
     """Each critic gives fixed quantiles, and the actor a standard normal before the squashing."""
     sizes = {"n_critics": len(quantiles), "n_quantiles": len(quantiles[0]), "hidden_sizes": ()}
-    policy = make("tqc", UNIT, UNIT, **{"alpha": 0.0, "gamma": 0.5, "lr": 0, **sizes, **settings})
+    policy = make_raw("tqc", UNIT, UNIT, **{"alpha": 0.0, "gamma": 0.5, "lr": 0, **sizes, **settings})
     set_outputs(policy.actor, [0.0, 0.0])
     nets = policy.critics.networks() + policy.critics.networks(target=True)
     for net, values in zip(nets, quantiles + targets):

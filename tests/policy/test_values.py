@@ -8,7 +8,7 @@ import torch
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
 import tianshou_like as tl
-from tests.policy.helpers import BACKENDS, batch_for, inputs, make, weights
+from tests.policy.helpers import BACKENDS, batch_for, inputs, make, make_raw, weights
 from tests.toy_envs import Counter
 
 LINE = Box(0, np.inf, (1,), np.float32)
@@ -91,7 +91,7 @@ def test_the_critics_unit_comes_from_each_envs_discounted_rewards_and_never_from
 
 def dqn_with(q_next, backend, online_next=None, **settings):
     """Q is 0 at observation 0, so the TD error of `one_step` is its target."""
-    policy = make("dqn", LINE, Discrete(3), hidden_sizes=(), gamma=0.9, backend=backend, **settings)
+    policy = make_raw("dqn", LINE, Discrete(3), hidden_sizes=(), gamma=0.9, backend=backend, **settings)
     set_linear(policy.q_net_target, [[q] for q in q_next], [0.0] * len(q_next))
     set_linear(policy.q_net, [[q] for q in online_next or q_next], [0.0] * len(q_next))
     return policy
@@ -155,7 +155,7 @@ def test_epsilon_follows_its_schedule_over_legal_actions(backend):
 @pytest.mark.parametrize(("name", "target"), [("ddpg", 1 + 0.9 * 6), ("td3", 1 + 0.9 * 4)])
 def test_deterministic_targets_on_paper(backend, name, target):
     quiet = {"target_noise": 0} if name == "td3" else {}
-    policy = make(name, LINE, Box(0, 10, (1,)), hidden_sizes=(), gamma=0.9, backend=backend, **quiet)
+    policy = make_raw(name, LINE, Box(0, 10, (1,)), hidden_sizes=(), gamma=0.9, backend=backend, **quiet)
     set_linear(policy.actor_target, [[math.atanh(0.5)]], [0.0])
     for critic, slope in zip(["critic"] if name == "ddpg" else ["critic1", "critic2"], (8.0, 4.0)):
         set_linear(getattr(policy, critic + "_target"), [[2.0, slope]], [0.0])
@@ -165,7 +165,7 @@ def test_deterministic_targets_on_paper(backend, name, target):
 
 @backends
 def test_td3_delays_its_actor_and_targets(backend):
-    policy = make("td3", actor_every=3, backend=backend)
+    policy = make_raw("td3", actor_every=3, backend=backend)
     changed = []
     for _ in range(3):
         before = weights(policy)
@@ -181,7 +181,7 @@ def test_td3_delays_its_actor_and_targets(backend):
 
 @backends
 def test_sac_target_is_the_lower_critic_plus_entropy(backend):
-    policy = make("sac", LINE, Box(-3, 3, (1,)), hidden_sizes=(), gamma=0.9, alpha=0.5, backend=backend)
+    policy = make_raw("sac", LINE, Box(-3, 3, (1,)), hidden_sizes=(), gamma=0.9, alpha=0.5, backend=backend)
     set_linear(policy.actor, [[0.3], [-1.0]], [0.0, 0.0])
     for critic, value in (("critic1", 7.0), ("critic2", 5.0)):
         set_linear(getattr(policy, critic + "_target"), [[value, 0.0]], [0.0])

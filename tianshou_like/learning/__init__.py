@@ -16,6 +16,7 @@ from tianshou_like.learning.continuous import (
     ContinuousPolicy,
     DeterministicPolicy,
     SoftPolicy,
+    critic_sizes,
     learning_rates,
     lowest_q,
 )
@@ -47,9 +48,18 @@ from tianshou_like.learning.losses import (
 from tianshou_like.learning.observations import Features
 from tianshou_like.learning.on_policy import OnPolicy
 from tianshou_like.learning.policy import Policy, Update, build_mlp, network_inputs
-from tianshou_like.learning.replay import Judge, Replay, ReplayHooks, to_replay
+from tianshou_like.learning.replay import (
+    Judge,
+    Replay,
+    ReplayHooks,
+    RewardScale,
+    add_reward_scale,
+    normalizing_as,
+    reward_unit,
+    to_replay,
+)
 from tianshou_like.learning.rollout import Minibatch, Rollout, gae
-from tianshou_like.learning.settings import CommonSettings, TrainingDefaults, refuse_unused
+from tianshou_like.learning.settings import CommonSettings, TrainingDefaults, refuse_unused, wrong_actions
 from tianshou_like.learning.subclassing import greedy_actions
 from tianshou_like.learning.trust_region import ActorWeights, conjugate_gradient
 
@@ -70,11 +80,13 @@ __all__ = [
     "QLearningPolicy",
     "Replay",
     "ReplayHooks",
+    "RewardScale",
     "Rollout",
     "SoftPolicy",
     "TrainingDefaults",
     "Update",
     "action_codec",
+    "add_reward_scale",
     "add_temperature",
     "at_actions",
     "best_legal",
@@ -85,6 +97,7 @@ __all__ = [
     "compiled",
     "conjugate_gradient",
     "critic_ensemble",
+    "critic_sizes",
     "discrete_choices",
     "epsilon_greedy",
     "gae",
@@ -98,11 +111,13 @@ __all__ = [
     "network_inputs",
     "noise_columns",
     "noisy_action",
+    "normalizing_as",
     "project_onto_support",
     "q_of_actions",
     "q_of_many",
     "quantile_huber_loss",
     "refuse_unused",
+    "reward_unit",
     "setting",
     "squared_td_loss",
     "standardized",
@@ -110,4 +125,5 @@ __all__ = [
     "temperature",
     "temperature_loss",
     "to_replay",
+    "wrong_actions",
 ]

@@ -6,12 +6,13 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from tianshou_like.core.acting import Action
 from tianshou_like.core.errors import UsageError
+from tianshou_like.core.hdf5 import State
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.settings import setting
 from tianshou_like.core.spaces import Array, Tree
@@ -20,7 +21,8 @@ from tianshou_like.learning.critics import Critics, temperature
 from tianshou_like.learning.exploration import noise_columns, noisy_action
 from tianshou_like.learning.losses import squared_td_loss, temperature_loss
 from tianshou_like.learning.policy import Policy
-from tianshou_like.learning.settings import CommonSettings, TrainingDefaults
+from tianshou_like.learning.replay import add_reward_scale, normalizing_as, reward_unit
+from tianshou_like.learning.settings import CommonSettings, TrainingDefaults, wrong_actions
 from tianshou_like.learning.subclassing import greedy_actions
 from tianshou_like.nets.distributions import mean_and_log_std, squashed_gaussian
 from tianshou_like.nets.modules import acting, frozen_copy
@@ -30,24 +32,28 @@ class ContinuousPolicy(Policy):
     """The base of off-policy actor-critic algorithms on a bounded Box. A subclass calls `add_critics`."""
 
     hidden_sizes: Sequence[int] = CommonSettings.hidden_sizes.changed(default=(256, 256))
+    critic_hidden_sizes: Sequence[int] | None = setting(
+        None, "The critics' hidden layers; None for `hidden_sizes`.", fixed=True
+    )
     critic_lr: float | Schedule | None = CommonSettings.critic_lr
     n_step: int = CommonSettings.n_step
     tau: float = CommonSettings.tau.changed(search={"low": 2e-3, "high": 0.05, "log": True})
+    normalize_obs = CommonSettings.normalize_obs
+    normalize_rewards: bool = CommonSettings.normalize_rewards
 
+    reward_unit = property(reward_unit)
     defaults = TrainingDefaults(update_per_step=1.0, batch_size=256, start_steps=1000)
     trainer_search: ClassVar[Mapping[str, Any]] = {"batch_size": [64, 128, 256]}
 
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
         if not (isinstance(action_space, Box) and self.actions.is_bounded):
-            advice = "use DQN, PPO or A2C" if isinstance(action_space, Discrete) else "use PPO or A2C"
-            if isinstance(action_space, Box):
-                advice = f"give it bounds less than {MAX_WIDTH:g} apart, or {advice}"
-            name = type(self).__name__.removesuffix("Policy")
-            raise UsageError(f"{name} needs a bounded Box action space, not {action_space}; {advice}")
+            raise wrong_actions(self, f"a bounded Box action space, less than {MAX_WIDTH:g} wide")
+        add_reward_scale(self)
 
     def add_critics(self, critics: int | dict[str, Any], **options: Any) -> Critics:
         """Build the critics that `q_values` asks. The arguments are those of `Critics`."""
+        options.setdefault("hidden_sizes", critic_sizes(self))
         self.critics = Critics(self, critics, self.actions.size, **options)
         return self.critics
 
@@ -61,11 +67,16 @@ class ContinuousPolicy(Policy):
 
     def predict_q(self, obs: Tree, act: Array | None = None) -> Array:
         """The lowest critic's Q(s, a) for raw observations and the env's actions. Quantiles are averaged."""
-        return lowest_q(self, self.q_values, obs, act)
+        return lowest_q(self, self.q_values, obs, act) * self.reward_unit
 
     def predict_value(self, obs: Tree) -> Array:
         """`predict_q` of the greedy action."""
         return self.predict_q(obs, greedy_actions(self, obs))
+
+    def set_state(self, state: State) -> None:
+        """As for any policy. A normaliser that `state` lacks goes off, unless it was asked for."""
+        with normalizing_as(self, state):
+            super().set_state(state)
 
 
 class DeterministicPolicy(ContinuousPolicy):
@@ -120,7 +131,7 @@ class SoftPolicy(ContinuousPolicy):
         None, "A module from observations to the means and then the log standard deviations; None for an MLP."
     )
     alpha: float | str = CommonSettings.alpha
-    initial_alpha: float = setting(1.0, "Where a learned temperature starts.", above=0, fixed=True)
+    initial_alpha: float = CommonSettings.initial_alpha
     target_entropy: float = setting(None, "The entropy that it aims at; None for minus the action's size.")
     log_alpha: nn.Parameter
 
@@ -131,8 +142,8 @@ class SoftPolicy(ContinuousPolicy):
 
     @property
     def temperature(self) -> Tensor:
-        """The present value of alpha."""
-        return temperature(self.log_alpha, self.alpha)
+        """The present value of alpha, in `reward_unit` as the critics' values are."""
+        return temperature(self.log_alpha, self.alpha, self.reward_unit)
 
     def explore(self, obs: Tree, noise: Tensor) -> Tensor:
         """A sample of the squashed Gaussian."""
@@ -162,6 +173,11 @@ class SoftPolicy(ContinuousPolicy):
         mean, log_std = mean_and_log_std(torch.from_numpy(self.infer("actor", self.features(obs))))
         self.actions.check_mask(mask, len(mean))
         return box_distribution(self.actions, mean, log_std, squashed=True)
+
+
+def critic_sizes(policy: ContinuousPolicy) -> Sequence[int]:
+    """The widths of the default critics' hidden layers."""
+    return policy.hidden_sizes if policy.critic_hidden_sizes is None else policy.critic_hidden_sizes
 
 
 def learning_rates(policy: Any) -> tuple[float, float]:

@@ -173,6 +173,6 @@ def add_temperature(policy: Policy, initial: float) -> None:
     policy.add_optimizer("temperature", "log_alpha")
 
 
-def temperature(log_alpha: Tensor, alpha: float | str) -> Tensor:
-    """The present alpha as a 0-d tensor: the learned one for "auto", and otherwise the setting."""
-    return log_alpha.detach().exp()[0] if isinstance(alpha, str) else log_alpha.new_full((), alpha)
+def temperature(log_alpha: Tensor, alpha: float | str, unit: float = 1.0) -> Tensor:
+    """The present alpha as a 0-d tensor: the learned one for "auto", and otherwise the setting in `unit`."""
+    return log_alpha.detach().exp()[0] if isinstance(alpha, str) else log_alpha.new_full((), alpha) / unit

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from tianshou_like.compiler import compiled
 from tianshou_like.core.acting import Action
 from tianshou_like.core.errors import UsageError
+from tianshou_like.core.hdf5 import State
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.settings import setting
 from tianshou_like.core.spaces import Array, Tree
@@ -18,7 +19,8 @@ from tianshou_like.learning.actions import Choices, legal_actions
 from tianshou_like.learning.critics import move_target
 from tianshou_like.learning.exploration import best_legal, epsilon_greedy, gaussian_noise
 from tianshou_like.learning.policy import Policy, network_inputs
-from tianshou_like.learning.settings import CommonSettings, TrainingDefaults
+from tianshou_like.learning.replay import add_reward_scale, normalizing_as, reward_unit
+from tianshou_like.learning.settings import CommonSettings, TrainingDefaults, wrong_actions
 from tianshou_like.nets.modules import acting, frozen_copy
 from tianshou_like.nets.noisy import perturbed
 
@@ -57,7 +59,10 @@ class QLearningPolicy(Policy):
     )
     lr = setting(1e-3)
     hidden_sizes = CommonSettings.hidden_sizes
+    normalize_obs = CommonSettings.normalize_obs
+    normalize_rewards: bool = CommonSettings.normalize_rewards
 
+    reward_unit = property(reward_unit)
     defaults = TrainingDefaults(step_per_collect=4, update_per_step=0.25, batch_size=64, start_steps=1000)
     trainer_search: ClassVar[Mapping[str, Any]] = {"batch_size": [64, 128, 256]}
 
@@ -68,6 +73,7 @@ class QLearningPolicy(Policy):
         self.noise_size = 0  # the numbers that perturb any noisy layers of `q_net`
         if self.target_every is None:
             self.target_every = 250 if self.tau == 1 else 1
+        add_reward_scale(self)
 
     def add_q_net(self, net: nn.Module) -> None:
         """Make `net` the policy's `q_net`, with a target `q_net_target` and an optimiser "Q"."""
@@ -118,22 +124,24 @@ class QLearningPolicy(Policy):
     def predict_q(self, obs: Tree, act: Array | None = None) -> Array:
         """Q(s, a) for a batch of raw observations and the env's actions; without those, every action's."""
         with acting(self.q_net):
-            return q_of_actions(self.choices, self.greedy(self.inputs(self.features(obs))), act)
+            q = self.greedy(self.inputs(self.features(obs)))
+        return q_of_actions(self.choices, q, act) * self.reward_unit
 
     def predict_value(self, obs: Tree) -> Array:
         """The highest Q(s, .), among the actions that an observation's `action_mask` allows."""
         q, legal = self.predict_q(obs), legal_actions(self.choices, obs, None)
         return (q if legal is None else np.where(legal, q, -np.inf)).max(1)
 
+    def set_state(self, state: State) -> None:
+        """As for any policy. A normaliser that `state` lacks goes off, unless it was asked for."""
+        with normalizing_as(self, state):
+            super().set_state(state)
+
 
 def discrete_choices(policy: Policy) -> Choices:
     """The actions of `policy`. Any space but a Discrete one is refused."""
     if not isinstance(policy.action_space, Discrete):
-        name = type(policy).__name__.removesuffix("Policy")
-        raise UsageError(
-            f"{name} needs a Discrete action space, not {policy.action_space}; "
-            "PPO and A2C also serve Box, MultiDiscrete and MultiBinary, and SAC, TD3 and DDPG a Box"
-        )
+        raise wrong_actions(policy, "a Discrete action space")
     return Choices(policy.action_space)
 
 

@@ -28,21 +28,22 @@ def huber_td_loss(q: Tensor, td_target: Tensor, weight: Tensor, delta: float | N
     return (weight * functional.huber_loss(q, td_target, reduction="none", delta=delta)).mean()
 
 
-def quantile_huber_loss(quantiles: Tensor, td_target: Tensor, weight: Tensor) -> Tensor:
-    """The mean of |tau - 1(u < 0)| huber(u) over all pairs u = y - quantile (Dabney et al. 2018).
+def quantile_huber_loss(quantiles: Tensor, td_target: Tensor, weight: Tensor, delta: float = 1.0) -> Tensor:
+    """The mean of |tau - 1(u < 0)| huber(u) / delta over all pairs u = y - quantile (Dabney et al. 2018).
 
     Args:
         quantiles: Of shape (..., rows, N), for the fractions tau = (i + 0.5) / N.
         td_target: Samples y of the return, of shape (rows, M).
         weight: Each row's importance weight.
+        delta: Where the loss turns linear. The larger it is, the further their mean may be from the return's.
     """
     _check_rows(quantiles=quantiles[..., 0], td_target=td_target[..., 0], weight=weight)
     count = quantiles.shape[-1]
     tau = (torch.arange(count, dtype=quantiles.dtype, device=quantiles.device)[:, None] + 0.5) / count
     estimate, sample = torch.broadcast_tensors(quantiles[..., None], td_target[:, None])
-    huber = functional.huber_loss(estimate, sample, reduction="none")
+    huber = functional.huber_loss(estimate, sample, reduction="none", delta=delta)
     pairs = (torch.where(sample < estimate, 1 - tau, tau) * huber).flatten(-2)
-    return (weight * pairs.sum(-1)).mean() / pairs.shape[-1]
+    return (weight * pairs.sum(-1)).mean() / (pairs.shape[-1] * delta)
 
 
 def temperature_loss(log_alpha: Tensor, entropy: float | Tensor, target_entropy: float | Tensor) -> Tensor:

@@ -1,11 +1,16 @@
-"""Learning from replay: what a loss needs of a sample, and how an algorithm hears from the trainer."""
+"""Learning from replay: the rewards' unit, what a loss needs of a sample, and the trainer's hooks."""
 
 import functools
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor, nn
 
+from tianshou_like.compiler import live_number
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.hdf5 import State
 from tianshou_like.core.spaces import Array
@@ -14,6 +19,74 @@ from tianshou_like.learning.policy import Policy, network_inputs
 
 EASING = 0.1
 """The share by which the bar drops when a verdict starts to take more episodes."""
+_NORMALIZERS = {"normalize_obs": "obs_moments", "normalize_rewards": "reward_scale"}
+
+
+class RewardScale(nn.Module):
+    """The root mean square of all sampled rewards but the zeros. A module, so that `state_dict` holds it.
+
+    Leaving out the zeros gives a sparse reward of 1 the scale 1, however rare it is.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.total, self.count = 0.0, 0
+
+    @property
+    def unit(self) -> float:
+        """What rewards are divided by. It is 1 until a reward is seen."""
+        return math.sqrt(self.total / self.count) if self.total else 1.0
+
+    def observe(self, rew: Array, discount: Array) -> None:
+        """Take in the rows of a sample. One with a NaN is left out, or it would spoil all later ones."""
+        wide = rew.astype(np.float64)
+        if math.isfinite(squares := float(wide.dot(wide))):
+            vars(self).update(total=self.total + squares, count=self.count + np.count_nonzero(rew))
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor([self.total, self.count], dtype=torch.float64, device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.total, self.count = state.tolist()
+
+
+def add_reward_scale(policy: Policy) -> None:
+    """With `normalize_rewards`, give `policy` a `reward_scale`, by which `to_replay` then divides rewards."""
+    if policy.normalize_rewards:
+        policy.reward_scale = RewardScale()
+
+
+def reward_unit(policy: Any) -> float:
+    """The reward that a network's value of 1 stands for; when compiled, as a 0-d tensor."""
+    return live_number(lambda: policy.reward_scale.unit) if "reward_scale" in policy._modules else 1.0
+
+
+@contextmanager
+def normalizing_as(policy: Policy, state: State) -> Iterator[None]:
+    """For `set_state`: switch off a normaliser that `state` lacks, unless the constructor was asked for it.
+
+    So a policy with the defaults can take over one that learned from raw numbers, as in the MuJoCo presets.
+    """
+    before = policy.state_dict()
+    _keep_normalizers(policy, state["weights"])
+    try:
+        yield
+    except BaseException:
+        _keep_normalizers(policy, before)
+        raise
+
+
+def _keep_normalizers(policy: Policy, weights: State) -> None:
+    set_aside = vars(policy).setdefault("_set_aside", {})
+    for name, part in _NORMALIZERS.items():
+        is_saved = f"{part}._extra_state" in weights
+        if is_saved and part in set_aside:
+            setattr(policy, part, set_aside.pop(part).to(policy.device))
+            vars(policy)[name] = True
+        elif not is_saved and getattr(policy, name) and name not in policy._arguments:
+            set_aside[part] = getattr(policy, part)
+            delattr(policy, part)
+            vars(policy)[name] = False
 
 
 class Replay(NamedTuple):
@@ -22,7 +95,7 @@ class Replay(NamedTuple):
     Args:
         obs: The networks' inputs.
         act: In [-1, 1], or an index from 0.
-        rew: The reward, or the discounted sum of several.
+        rew: The reward, or the discounted sum of several, in the policy's `reward_unit` if it has one.
         discount: gamma to the power of the rewards summed, or 0 after a terminal state.
         obs_next: The networks' inputs for the observation to bootstrap from.
         weight: The importance weights, which are 1 without priorities.
@@ -57,6 +130,9 @@ def to_replay(policy: Policy, batch: Batch, act: Array) -> Replay:
         raise UsageError(f"each field needs one row a step, with one number a row in rew; got {batch}")
     if not len(obs):
         raise UsageError("cannot update on an empty batch")
+    if isinstance(scale := policy._modules.get("reward_scale"), RewardScale):
+        scale.observe(rew, discount)
+        rew /= scale.unit
     return Replay(network_inputs(policy, obs), act, rew, discount, network_inputs(policy, obs_next), weight)
 
 

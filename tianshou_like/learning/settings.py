@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from gymnasium.spaces import Box, Discrete
 from torch import nn
 
 from tianshou_like.core.errors import UsageError
@@ -36,10 +37,13 @@ class CommonSettings:
 
     Attributes:
         hidden_sizes: With the widths that `tune` tries for an algorithm that learns from replay.
+        normalize_obs: On by default, for an algorithm that learns values from replay.
+        normalize_rewards: Likewise. It needs `add_reward_scale`.
         n_step: The rewards in a target.
         tau: The step of Polyak averaging.
         critic_lr: The critics' own learning rate.
         alpha: The temperature of a maximum-entropy algorithm.
+        initial_alpha: Where a learned one starts.
         actor: A deterministic actor's module.
         critic: The module of a critic Q(s, a).
         twin: That of a second one.
@@ -53,6 +57,15 @@ class CommonSettings:
     """
 
     hidden_sizes = setting(None, search=[[64, 64], [128, 128], [256, 256]])
+    normalize_obs = setting(True, formerly=False)
+    normalize_rewards = setting(
+        True,
+        "Let the networks learn values in units of a typical reward: the root mean square of those that are "
+        "not 0. Predictions and the logs' `q` stay in the env's units.",
+        fixed=True,
+        must_match=True,
+        formerly=False,
+    )
     n_step = setting(1, "How many rewards a target sums before it bootstraps.", at_least=1, search=[1, 3, 5])
     tau = setting(0.005, "How far a target network moves towards its network each time.", above=0, at_most=1)
     critic_lr = setting(None, "The critics' learning rate; None for `lr`.", at_least=0)
@@ -61,6 +74,9 @@ class CommonSettings:
         'The temperature, which weighs entropy against reward; "auto" learns it.',
         at_least=0,
         choices=["auto"],
+    )
+    initial_alpha = setting(
+        1.0, "Where a learned temperature starts, in the unit that the critics learn in.", above=0, fixed=True
     )
     actor = setting(
         None, "A module from observations to one unsquashed number an action dimension; None for an MLP."
@@ -97,6 +113,19 @@ def refuse_unused(policy: Any, names: Iterable[str], reason: str) -> None:
     for name in names:
         if not is_same(current[name], known[name].default):
             raise UsageError(f"{name} would do nothing, as {reason}; leave it out")
+
+
+def wrong_actions(policy: Any, needed: str) -> UsageError:
+    """The error for a `policy` that needs another kind of action space, with algorithms that do serve."""
+    space, online, offline = policy.action_space, "PPO", "BC"
+    if isinstance(space, Discrete):
+        online, offline = "DQN or PPO", "CQL or BC"
+    elif isinstance(space, Box) and policy.actions.is_bounded:
+        online, offline = "SAC or PPO", "IQL or BC"
+    return UsageError(
+        f"{type(policy).__name__.removesuffix('Policy')} needs {needed}, not {space}; "
+        f"with an env use {online}, and with a dataset {offline}"
+    )
 
 
 def search_space(cls: type, total_steps: int) -> dict[str, Any]:

@@ -86,9 +86,7 @@ class CQLPolicy(Policy):
         super().__init__(observation_space, action_space, **settings)
         is_box = isinstance(action_space, Box) and self.actions.is_bounded
         if not (is_box or isinstance(action_space, Discrete)):
-            raise UsageError(
-                f"CQL needs a bounded Box or a Discrete action space, not {action_space}; use BC"
-            )
+            raise learning.wrong_actions(self, "a bounded Box or a Discrete action space")
         learning.refuse_unused(
             self, DISCRETE_ONLY if is_box else BOX_ONLY, f"the action space is {action_space}"
         )

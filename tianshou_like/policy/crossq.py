@@ -1,7 +1,6 @@
 """CrossQ (Bhatt et al. 2024): soft actor-critic with batch renormalisation in place of target networks."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,9 +20,6 @@ class CrossQPolicy(SoftPolicy):
 
     critic1: nn.Module = CommonSettings.critic
     critic2: nn.Module = CommonSettings.twin
-    critic_hidden_sizes: Sequence[int] | None = setting(
-        None, "The critics' hidden layers; None for `hidden_sizes`.", fixed=True
-    )
     actor_every: int = setting(
         3,
         "The critic updates for each update of the actor and the temperature.",
@@ -54,8 +50,7 @@ class CrossQPolicy(SoftPolicy):
         )
         self.add_optimizer("actor", "actor")
         twins = {name: self.given_networks[name] for name in ("critic1", "critic2")}
-        sizes = self.hidden_sizes if self.critic_hidden_sizes is None else self.critic_hidden_sizes
-        self.add_critics(twins, targets=False, hidden_sizes=sizes, input_norm=renorm)
+        self.add_critics(twins, targets=False, input_norm=renorm)
         learning.add_temperature(self, self.initial_alpha)
 
     def q_values(self, obs: Tree, act: Tensor, *, target: bool = False) -> Tensor:
@@ -96,7 +91,11 @@ class CrossQPolicy(SoftPolicy):
         td_target = replay.rew + replay.discount * next_value
         critic_loss = self.critic_loss(q, td_target, replay.weight)
         self.optimizers["critic"].minimize(critic_loss, critic_lr)
-        metrics = {"critic_loss": critic_loss, "q": q.mean(), "alpha": self.temperature}
+        metrics = {
+            "critic_loss": critic_loss,
+            "q": q.mean() * self.reward_unit,
+            "alpha": self.temperature * self.reward_unit,
+        }
         return metrics, (q - td_target).abs().mean(0)
 
     @compiled(numpy=True)
@@ -107,4 +106,8 @@ class CrossQPolicy(SoftPolicy):
         with self.critics.judging(self.actor):
             actor_loss = self.actor_loss(obs, act, log_prob)
         self.optimizers["actor"].minimize(actor_loss, lr)
-        return {"actor_loss": actor_loss} | self.learn_temperature(log_prob, lr) | {"alpha": self.temperature}
+        return (
+            {"actor_loss": actor_loss}
+            | self.learn_temperature(log_prob, lr)
+            | {"alpha": self.temperature * self.reward_unit}
+        )

@@ -55,5 +55,5 @@ class DDPGPolicy(DeterministicPolicy):
 
         learning.move_target(self.actor_target, self.actor, tau)
         critics.move_targets(tau)
-        metrics = {"critic_loss": critic_loss, "q": q.mean(), "actor_loss": actor_loss}
+        metrics = {"critic_loss": critic_loss, "q": q.mean() * self.reward_unit, "actor_loss": actor_loss}
         return metrics, (q - td_target).abs().mean(0)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from tianshou_like import learning
+from tianshou_like.core.hdf5 import State
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.spaces import Array, Tree
 from tianshou_like.data import Batch
@@ -33,7 +34,7 @@ class DiscreteSACPolicy(Policy):
     critic1: nn.Module = setting(None, "A module from observations to one value an action; None for an MLP.")
     critic2: nn.Module = CommonSettings.twin
     alpha: float | str = CommonSettings.alpha
-    initial_alpha: float = setting(1.0, "Where a learned temperature starts.", above=0, fixed=True)
+    initial_alpha: float = CommonSettings.initial_alpha
     target_entropy_ratio: float = setting(
         0.8,
         "The entropy that it aims at, as a share of the log of the number of legal actions.",
@@ -47,8 +48,11 @@ class DiscreteSACPolicy(Policy):
     tau: float = CommonSettings.tau.changed(search={"low": 2e-3, "high": 0.05, "log": True})
     target_every: int = setting(1, "The updates between the targets' moves.", at_least=1)
     hidden_sizes = CommonSettings.hidden_sizes
+    normalize_obs = CommonSettings.normalize_obs
+    normalize_rewards: bool = CommonSettings.normalize_rewards
 
     log_alpha: nn.Parameter
+    reward_unit = property(learning.reward_unit)
     edits_itself = False
     defaults = TrainingDefaults(step_per_collect=4, update_per_step=0.25, batch_size=64, start_steps=1000)
     trainer_search: ClassVar[Mapping[str, Any]] = {"batch_size": [64, 128, 256]}
@@ -62,11 +66,12 @@ class DiscreteSACPolicy(Policy):
         twins = {name: self.given_networks[name] for name in ("critic1", "critic2")}
         self.critics = Critics(self, twins, 0, out_size=self.n_action)
         learning.add_temperature(self, self.initial_alpha)
+        learning.add_reward_scale(self)
 
     @property
     def temperature(self) -> Tensor:
-        """The present value of alpha."""
-        return learning.temperature(self.log_alpha, self.alpha)
+        """The present value of alpha, in `reward_unit` as the critics' values are."""
+        return learning.temperature(self.log_alpha, self.alpha, self.reward_unit)
 
     def greedy(self, obs: Tree) -> Tensor:
         """The actor's logits."""
@@ -124,8 +129,13 @@ class DiscreteSACPolicy(Policy):
             alpha_loss = learning.temperature_loss(self.log_alpha, entropy, self.target_entropy_ratio * most)
             self.optimizers["temperature"].minimize(alpha_loss, lr)
 
-        metrics = {"critic_loss": critic_loss, "q": q.mean(), "actor_loss": actor_loss, "entropy": entropy}
-        return metrics | {"alpha": self.temperature}, (q - td_target).abs().mean(0)
+        metrics = {
+            "critic_loss": critic_loss,
+            "q": q.mean() * self.reward_unit,
+            "actor_loss": actor_loss,
+            "entropy": entropy,
+        }
+        return metrics | {"alpha": self.temperature * self.reward_unit}, (q - td_target).abs().mean(0)
 
     @compiled
     def _move_targets(self, tau: float) -> None:
@@ -134,9 +144,8 @@ class DiscreteSACPolicy(Policy):
     def predict_q(self, obs: Tree, act: Array | None = None) -> Array:
         """The lower critic's Q(s, a) for raw observations and the env's actions, or for every action."""
         with acting(self):
-            return learning.q_of_actions(
-                self.choices, self.q_values(self.inputs(self.features(obs))).amin(0), act
-            )
+            q = self.q_values(self.inputs(self.features(obs))).amin(0)
+        return learning.q_of_actions(self.choices, q, act) * self.reward_unit
 
     def predict_value(self, obs: Tree) -> Array:
         """`predict_q` of the greedy action, among those that an observation's `action_mask` allows."""
@@ -150,3 +159,8 @@ class DiscreteSACPolicy(Policy):
         return learning.choice_distribution(
             self.choices, logits, learning.legal_actions(self.choices, obs, mask)
         )
+
+    def set_state(self, state: State) -> None:
+        """As for any policy. A normaliser that `state` lacks goes off, unless it was asked for."""
+        with learning.normalizing_as(self, state):
+            super().set_state(state)

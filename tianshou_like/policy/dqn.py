@@ -21,7 +21,7 @@ class DQNPolicy(QLearningPolicy):
     )
     dueling: bool = setting(False, "Learn Q as V + A - mean(A).", fixed=True)
     huber_delta: float | None = setting(
-        1.0, "Beyond this TD error the loss is linear; None for never.", above=0
+        None, "Beyond this TD error the loss is linear, and Q no longer a mean; None for never.", above=0
     )
 
     edits_itself = False
@@ -42,8 +42,11 @@ class DQNPolicy(QLearningPolicy):
         return replay.rew + replay.discount * next_q.gather(1, learning.best_legal(chooser, mask_next))[:, 0]
 
     def loss(self, q: Tensor, target: Tensor, weight: Tensor) -> Tensor:
-        """The mean over rows of the importance `weight` times the Huber loss of `q` less `target`."""
-        return learning.huber_td_loss(q, target, weight, self.huber_delta)
+        """mean(`weight` (`q` - `target`)^2) / 2; with `huber_delta`, the Huber loss."""
+        if self.huber_delta is None or not self.normalize_rewards:
+            return learning.huber_td_loss(q, target, weight, self.huber_delta)
+        unit = self.reward_unit  # `huber_delta` is in the env's units
+        return learning.huber_td_loss(q * unit, target * unit, weight, self.huber_delta) / (unit * unit)
 
     def update(self, batch: Batch) -> Update:
         """One gradient step on `batch`, a sample of the buffer."""
@@ -62,4 +65,4 @@ class DQNPolicy(QLearningPolicy):
             q = self.q_values(self.q_net, replay.obs).gather(1, replay.act[:, None])[:, 0]
         loss = self.loss(q, td_target, replay.weight)
         self.optimizers["Q"].minimize(loss, lr)
-        return loss, q.mean(), (q - td_target).abs()
+        return loss, q.mean() * self.reward_unit, (q - td_target).abs()

@@ -39,7 +39,7 @@ class IQLPolicy(ContinuousPolicy):
     critic2: nn.Module = CommonSettings.twin
     value_net: nn.Module = setting(None, "A module from observations to one value; None for an MLP.")
     critic_lr = setting(None, "The learning rate of the critics and the value; None for `lr`.")
-    normalize_obs = setting(True)
+    normalize_rewards = setting(False)
 
     edits_itself = False
 
@@ -106,11 +106,12 @@ class IQLPolicy(ContinuousPolicy):
 
         self.critics.move_targets(tau)
         losses = {"value_loss": value_loss, "critic_loss": critic_loss, "actor_loss": actor_loss}
-        return losses | {"q": q.mean(), "value": value.mean()}, (q - td_target).abs().mean(0)
+        values = {"q": q.mean() * self.reward_unit, "value": value.mean() * self.reward_unit}
+        return losses | values, (q - td_target).abs().mean(0)
 
     def predict_value(self, obs: Tree) -> Array:
         """V(s), for a batch of raw observations."""
-        return self.infer("value_net", self.features(obs))[:, 0]
+        return self.infer("value_net", self.features(obs))[:, 0] * self.reward_unit
 
     def predict_distribution(self, obs: Tree, *, mask: Array | None = None) -> Distribution:
         """The Gaussian over the env's actions, before clipping, for a batch of raw observations."""

@@ -51,7 +51,8 @@ class QRDQNPolicy(QLearningPolicy):
 
     def loss(self, quantiles: Tensor, td_target: Tensor, weight: Tensor) -> Tensor:
         """The quantile Huber loss, summed over the `quantiles` and averaged over the targets and rows."""
-        return self.n_quantiles * learning.quantile_huber_loss(quantiles, td_target, weight)
+        delta = 0.1 if self.normalize_rewards else 1.0  # well below a typical reward, or it would bias Q
+        return self.n_quantiles * learning.quantile_huber_loss(quantiles, td_target, weight, delta)
 
     def update(self, batch: Batch) -> Update:
         """One gradient step on `batch`, a sample of the buffer."""
@@ -71,4 +72,4 @@ class QRDQNPolicy(QLearningPolicy):
         loss = self.loss(quantiles, td_target, replay.weight)
         self.optimizers["Q"].minimize(loss, lr)
         q = quantiles.mean(1)
-        return loss, q.mean(), (q - td_target.mean(1)).abs()
+        return loss, q.mean() * self.reward_unit, (q - td_target.mean(1)).abs()

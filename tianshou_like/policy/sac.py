@@ -95,7 +95,7 @@ class SACPolicy(SoftPolicy):
             q = self.q_values(replay.obs, replay.act)
         critic_loss = self.critic_loss(q, td_target, replay.weight)
         self.optimizers["critic"].minimize(critic_loss, critic_lr)
-        metrics = {"critic_loss": critic_loss, "q": q.mean()}
+        metrics = {"critic_loss": critic_loss, "q": q.mean() * self.reward_unit}
 
         # The actor climbs the critics plus its own entropy (equation 9).
         if noise is not None:
@@ -107,4 +107,4 @@ class SACPolicy(SoftPolicy):
             metrics |= {"actor_loss": actor_loss} | self.learn_temperature(log_prob, lr)
 
         critics.move_targets(tau)
-        return metrics | {"alpha": self.temperature}, (q - td_target).abs().mean(0)
+        return metrics | {"alpha": self.temperature * self.reward_unit}, (q - td_target).abs().mean(0)

@@ -57,7 +57,7 @@ class TD3Policy(DeterministicPolicy):
             q = self.q_values(replay.obs, replay.act)
         critic_loss = self.critic_loss(q, td_target, replay.weight)
         self.optimizers["critic"].minimize(critic_loss, critic_lr)
-        return {"critic_loss": critic_loss, "q": q.mean()}, (q - td_target).abs().mean(0)
+        return {"critic_loss": critic_loss, "q": q.mean() * self.reward_unit}, (q - td_target).abs().mean(0)
 
     @compiled(numpy=True)
     def learn_actor(self, obs: Tree, lr: float, tau: float) -> Any:

@@ -31,7 +31,7 @@ class TD3BCPolicy(DeterministicPolicy):
         2, "The critic updates for each move of the actor and the targets.", at_least=1
     )
     noise_std = setting(0.1, search=None)  # offline, nothing explores
-    normalize_obs = setting(True)
+    normalize_rewards = setting(False)
 
     edits_itself = False
 
@@ -68,7 +68,7 @@ class TD3BCPolicy(DeterministicPolicy):
             q = self.q_values(replay.obs, replay.act)
         critic_loss = self.critic_loss(q, td_target, replay.weight)
         self.optimizers["critic"].minimize(critic_loss, critic_lr)
-        return {"critic_loss": critic_loss, "q": q.mean()}, (q - td_target).abs().mean(0)
+        return {"critic_loss": critic_loss, "q": q.mean() * self.reward_unit}, (q - td_target).abs().mean(0)
 
     @compiled(numpy=True)
     def learn_actor(self, obs: Tree, data_act: Tensor, weight: Tensor, lr: float, tau: float) -> Any:

@@ -92,7 +92,8 @@ class TD7Policy(ContinuousPolicy, ReplayHooks):
     def _new_critic(self, name: str) -> WithEmbeddings:
         width = self.embedding_size
         stem = self.network(f"{name} stem", None, width, hidden_sizes=(), extra_inputs=self.actions.size)
-        return WithEmbeddings(stem, learning.build_mlp(self, name, 3 * width, 1))
+        head = learning.build_mlp(self, name, 3 * width, 1, hidden_sizes=learning.critic_sizes(self))
+        return WithEmbeddings(stem, head)
 
     def explore(self, obs: Tree, noise: Tensor) -> Tensor:
         """The present actor's action, and not the checkpoint's, plus noise."""
@@ -154,7 +155,11 @@ class TD7Policy(ContinuousPolicy, ReplayHooks):
         self.seen_range.copy_(
             torch.stack([lowest.minimum(td_target.min()), highest.maximum(td_target.max())])
         )
-        metrics = {"embedding_loss": embedding_loss, "critic_loss": critic_loss, "q": q.mean()}
+        metrics = {
+            "embedding_loss": embedding_loss,
+            "critic_loss": critic_loss,
+            "q": q.mean() * self.reward_unit,
+        }
 
         # The actor climbs the mean of the critics, also through the state-action embedding.
         if with_actor:

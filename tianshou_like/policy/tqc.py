@@ -1,6 +1,5 @@
 """Truncated quantile critics (Kuznetsov et al. 2020)."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -26,9 +25,6 @@ class TQCPolicy(SoftPolicy):
         at_least=0,
         search=[0, 1, 2, 3, 5],
     )
-    critic_hidden_sizes: Sequence[int] | None = setting(
-        None, "The critics' hidden layers; None for `hidden_sizes`.", fixed=True
-    )
     critic1: nn.Module = setting(
         None, "A module from observations and actions in [-1, 1] to `n_quantiles` values; None for an MLP."
     )
@@ -43,11 +39,8 @@ class TQCPolicy(SoftPolicy):
             "actor", self.given_networks["actor"], 2 * self.actions.size, trains_encoder=False
         )
         self.add_optimizer("actor", "actor")
-        sizes = self.hidden_sizes if self.critic_hidden_sizes is None else self.critic_hidden_sizes
         self.add_critics(
-            learning.critic_ensemble(self.n_critics, self.given_networks),
-            out_size=self.n_quantiles,
-            hidden_sizes=sizes,
+            learning.critic_ensemble(self.n_critics, self.given_networks), out_size=self.n_quantiles
         )
         learning.add_temperature(self, self.initial_alpha)
 
@@ -72,7 +65,8 @@ class TQCPolicy(SoftPolicy):
 
     def critic_loss(self, q: Tensor, target: Tensor, weight: Tensor) -> Tensor:
         """The quantile Huber loss, averaged over rows, critics, quantiles and the target's samples."""
-        return learning.quantile_huber_loss(q, target, weight)
+        delta = 0.1 if self.normalize_rewards else 1.0  # well below a typical reward, or it would bias Q
+        return learning.quantile_huber_loss(q, target, weight, delta)
 
     def actor_loss(self, obs: Tree, act: Tensor, log_prob: Tensor) -> Tensor:
         """mean(alpha `log_prob`) less the mean of all quantiles, of which none is dropped here."""
@@ -107,6 +101,6 @@ class TQCPolicy(SoftPolicy):
 
         self.critics.move_targets(tau)
         q = quantiles.mean(2)
-        metrics = {"critic_loss": critic_loss, "q": q.mean(), "actor_loss": actor_loss}
-        metrics |= self.learn_temperature(log_prob, lr) | {"alpha": self.temperature}
+        metrics = {"critic_loss": critic_loss, "q": q.mean() * self.reward_unit, "actor_loss": actor_loss}
+        metrics |= self.learn_temperature(log_prob, lr) | {"alpha": self.temperature * self.reward_unit}
         return metrics, (q - td_target.mean(1)).abs().mean(0)
