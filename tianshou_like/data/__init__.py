@@ -5,6 +5,7 @@ from tianshou_like.data.buffer import CachedReplayBuffer
 from tianshou_like.data.datasets import describe, export_minari, import_dataset
 from tianshou_like.data.hindsight import Hindsight
 from tianshou_like.data.samplers import BufferView, Sampler
+from tianshou_like.data.windows import Windows
 
 __all__ = [
     "Batch",
@@ -12,6 +13,7 @@ __all__ = [
     "CachedReplayBuffer",
     "Hindsight",
     "Sampler",
+    "Windows",
     "describe",
     "export_minari",
     "import_dataset",

@@ -27,6 +27,7 @@ from tianshou_like.data.layout import (
 )
 from tianshou_like.data.samplers import BufferView, Sampler, check_sample, describe_sampler, restore_sampler
 from tianshou_like.data.storage import Storage
+from tianshou_like.data.windows import NO_WINDOWS, sample_windows
 
 _SAMPLER = "sampler_state"  # the group in a file
 _STORAGE_SETTINGS = ("size", "num_envs", "cache_size", "prioritized", "store_obs_next", "frame_stack")
@@ -255,6 +256,8 @@ class CachedReplayBuffer:
         gamma: float | None = None,
         beta: float = 1.0,
         reward_clip: float | None = None,
+        seq_len: int | None = None,
+        burn_in: int = 0,
     ) -> Batch:
         """Draw rows with replacement. A prioritised buffer adds `weight`, `row_index` and `row_serial`.
 
@@ -267,6 +270,9 @@ class CachedReplayBuffer:
                 those of their last step, and the extra `discount` is the factor for the value of `obs_next`.
             beta: The exponent of the importance weights, whose largest in a batch is 1.
             reward_clip: Clips each reward to [-reward_clip, reward_clip] before it is summed.
+            seq_len: If given, each so many rows are consecutive steps of one episode, and the extra
+                `windows` holds what a recurrent policy needs of the steps around them.
+            burn_in: How many earlier steps each of those windows begins with.
         """
         batch_size, n_step = check_count("batch_size", batch_size), check_count("n_step", n_step)
         beta = check_number("beta", beta, 0, 1)
@@ -279,6 +285,14 @@ class CachedReplayBuffer:
         if not storage:
             raise UsageError("cannot sample from an empty buffer; collect or add steps first")
         exponent = beta if self.prioritized else None
+        if seq_len is not None:
+            if self.sampler is not None:
+                raise UsageError(NO_WINDOWS)
+            view = BufferView(storage, self._rng, n_step, gamma, exponent, clip)
+            lengths = check_count("seq_len", seq_len), check_count("burn_in", burn_in, 0)
+            return sample_windows(view, storage, exponent, batch_size, *lengths)
+        if burn_in:
+            raise UsageError("burn_in needs seq_len, the steps of a window that follow it")
         if self.sampler is not None:
             view = BufferView(storage, self._rng, n_step, gamma, exponent, clip)
             return check_sample(self.sampler.sample(view, batch_size), self.sampler, view)
