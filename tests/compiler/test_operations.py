@@ -351,3 +351,21 @@ def test_polyak_steps_follow_tau(name):
 
     torch.manual_seed(0)
     assert_replays(move, calls("s"), nn.ModuleList([nn.Linear(3, 4), nn.Linear(3, 4)]))
+
+
+@pytest.mark.parametrize("function", [torch.std, torch.var, lambda x: torch.std_mean(x, 1)])
+def test_a_spread_near_the_root_of_the_largest_float_does_not_overflow(function):
+    values = torch.tensor([[1.5e19, -1.5e19, 1e19, 0], [3, 1, 2, 2]])
+    assert_replays(function, [[values * scale] for scale in (1e-19, 1, -1)])
+    assert Program(torch.std).run(values[0]).item() == pytest.approx(1.3229e19, rel=1e-4)
+
+
+def test_the_logit_of_bytes_does_not_wrap():
+    assert_replays(torch.logit, [[torch.tensor(x, dtype=torch.uint8)] for x in ([0, 1, 1], [2, 200, 0])])
+
+
+def test_a_probability_too_small_for_a_normal_float_is_zero_but_log_softmax_is_exact():
+    policy = Program(lambda x: (x.softmax(0).log(), x.log_softmax(0)), backend="fused")
+    by_two, by_one = policy.run(torch.tensor([0.0, -86.0, -90.0]))
+    assert by_two.tolist() == pytest.approx([0, -86, -np.inf])
+    assert by_one.tolist() == pytest.approx([0, -86, -90])

@@ -556,3 +556,13 @@ def test_a_mode_of_torch_that_is_switched_on_later_is_honoured(mode):
     with mode(), torch.no_grad():
         for _ in range(3):
             torch.testing.assert_close(auto.run(*arguments), plain.run(*arguments))
+
+
+def test_a_name_of_the_package_may_be_loaded_inside_a_method_and_is_then_watched(monkeypatch):
+    assert tl.Schedule
+    monkeypatch.delitem(vars(tl), "Schedule")
+    policy = reading(lambda: tl.Schedule(2.0, 0.0, 10)(0))
+    assert policy.run(X).tolist() == [2, 2]
+    assert policy.backend_reason is None
+    monkeypatch.setattr(tl, "Schedule", lambda *_: lambda _: 3.0)
+    assert policy.run(X).tolist() == [3, 3]

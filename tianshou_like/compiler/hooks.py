@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -20,6 +21,14 @@ MODES = [torch._C._is_any_autocast_enabled, torch._C.is_inference_mode_enabled, 
 
 _DEFINED_BY_OTHERS = torch._C.DispatchKey.CompositeImplicitAutograd
 _VIEWS_IN_ALL_BUT_NAME = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+
+# `torch.autograd.grad` without its call of the hooks, so that they stay on during the backward pass.
+# `torch.overrides.redispatch_function` does the same, but only from torch 2.13 on.
+_grad = FunctionType(
+    torch.autograd.grad.__code__,
+    vars(torch.autograd) | {"has_torch_function": lambda _: False},
+    argdefs=torch.autograd.grad.__defaults__,
+)
 
 
 @dataclass
@@ -139,4 +148,4 @@ class FunctionHook(TorchFunctionMode):
         if function is not torch.autograd.grad:
             return self._handle(function, args, kwargs or {})
         with self:  # a backward pass may run a user's Python
-            return torch.overrides.redispatch_function(function, types, args, kwargs or {})
+            return _grad(*args, **(kwargs or {}))

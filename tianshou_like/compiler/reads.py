@@ -35,13 +35,14 @@ _TRUSTED = {
     *("torch", "numpy", "abc", "argparse", "bisect", "builtins", "cmath", "collections", "contextlib"),
     *("contextvars", "copy", "dataclasses", "enum", "fractions", "functools", "heapq", "inspect"),
     *("itertools", "math", "numbers", "operator", "re", "statistics", "string", "types", "typing"),
+    "typing_extensions",  # it patches `typing`
 }
 _IMPURE_MODULES = ("numpy.random", "torch.jit", "torch.serialization")
 _IMPURE_NAMES = {
     *("breakpoint", "eval", "exec", "globals", "input", "print", "__import__", "datetime64", "initial_seed"),
     *("from_file", "fromfile", "genfromtxt", "load", "loadtxt", "memmap", "save", "savetxt"),
 }
-_COMPILER = "tianshou_like.compiler"
+_PACKAGE, _COMPILER = "tianshou_like", "tianshou_like.compiler"
 _NOT_THE_METHOD = ("tianshou_like.core.interrupts", "importlib")  # they run signal handlers and lazy imports
 _REFLECTION = {"getattr", "hasattr", "setattr", "attrgetter", "vars", "__dict__"}
 _MODULE_PLUMBING = {"_call_impl", "_compiled_call_impl", "children", "named_children", "named_modules"}
@@ -133,7 +134,7 @@ class Reads:
         if self._is_paused:
             return None
         module, code = str(frame.f_globals.get("__name__")), frame.f_code
-        if module.startswith(_NOT_THE_METHOD):
+        if module.startswith(_NOT_THE_METHOD) or (module, code.co_name) == (_PACKAGE, "__getattr__"):
             self._is_paused = True
             return self._until_return
         if _is_library(module) or module.startswith("namedtuple_"):  # Python generates their constructors
@@ -156,7 +157,10 @@ class Reads:
         return self._on_line
 
     def _until_return(self, frame: types.FrameType, event: str, _: Any) -> Any:
-        self._is_paused = event != "return"
+        if event == "return":
+            if frame.f_globals["__name__"] == _PACKAGE:  # a name has been loaded, and is watched from here on
+                self._add(dict.get, frame.f_globals, frame.f_locals["name"])
+            self._is_paused = False
         return self._until_return
 
     def _on_line(self, frame: types.FrameType, event: str, _: Any) -> Any:

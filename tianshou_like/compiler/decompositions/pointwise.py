@@ -56,6 +56,7 @@ def _clamp(x: Tensor, low: Any, high: Any) -> Tensor:
 
 
 def _logit(x: Tensor, eps: float | None) -> Tensor:
+    x = x if x.is_floating_point() else x.float()
     x = x if eps is None else x.clamp(eps, 1 - eps)
     return (x / (1 - x)).log()
 

@@ -27,10 +27,10 @@ def _mean(x: Tensor, *options: Any) -> Tensor:
 
 
 def _var(x: Tensor, axes: Axes, correction: float | None, keepdim: bool) -> Tensor:
-    """The mean is taken in float64, as in torch, so that equal values have no variance."""
+    """In float64, as in torch, so that equal values have no variance and large ones do not overflow."""
     mean = x.sum(axes, True, dtype=torch.float64) / _count(x, axes)
     freedom = _count(x, axes) - (1 if correction is None else correction)
-    return (x - mean.to(x.dtype)).square().sum(axes, keepdim) / max(freedom, 0)
+    return (x.double() - mean).square().sum(axes, keepdim) / max(freedom, 0)
 
 
 def _extreme(of_all: Callable[..., Tensor], find: Callable[..., Tensor]) -> Callable[..., Any]:
