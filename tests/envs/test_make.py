@@ -66,7 +66,11 @@ ONE = Counter()
         ("tests.toy_envs:Countr", {}, "did you mean 'Counter'"),
         ("no_such_module:Env-v0", {}, "cannot import 'no_such_module'"),
         ("CartPole-v1", {"env_kwargs": {"gravty": 1}}, "refuses env_kwargs.*gravty"),
-        (Counter(), {}, "give its id or a factory"),
+        (
+            Counter(),
+            {"env_kwargs": {"length": 3}},
+            "env_kwargs cannot be used with an env that is already built",
+        ),
         (3, {}, "env must be an id"),
         ([], {}, "empty"),
         ([Counter] * 2, {"num_envs": 3}, "num_envs is 3, but 2"),

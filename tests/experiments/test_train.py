@@ -224,7 +224,6 @@ def test_given_settings_beat_the_preset_which_beats_the_defaults(tmp_path):
     [
         ("sca", {}, "did you mean 'sac'"),
         ("ppo", {"env": "Cartpole-v1"}, "did you mean 'CartPole-v1'"),
-        ("ppo", {"env": Counter()}, "give its id or a factory"),
         ("ppo", {"gama": 0.9}, "did you mean 'gamma'"),
         ("ppo", {"double": True}, "a setting of dqn, qrdqn, rainbow, not of PPOPolicy"),
         ("sac", {}, "SAC needs a bounded Box action space, not Discrete"),

@@ -9,7 +9,7 @@ from operator import itemgetter
 from typing import Any
 
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.spaces import Box
 
 from tianshou_like.collect.stepper import Stepper, check_actor, quotas
 from tianshou_like.core.acting import Action, Actor, Column
@@ -19,7 +19,7 @@ from tianshou_like.core.spaces import Array, tree_leaves, tree_map
 from tianshou_like.envs.board import put
 from tianshou_like.envs.episodes import ENV, LENGTH, MISSED, RETURN, board_columns, check_log_info
 from tianshou_like.envs.generators import seeded_process
-from tianshou_like.envs.make import make_envs
+from tianshou_like.envs.make import borrow_envs, is_simulator
 from tianshou_like.envs.pool import EnvPool
 from tianshou_like.envs.team_env import REWARD_OF
 from tianshou_like.envs.team_pool import TeamPool, teams_of
@@ -81,8 +81,9 @@ def evaluate(
     Args:
         policy: The policy to score, or a function from one observation to one action. A function with a
             parameter named `mask` is also given the action mask, or None.
-        envs: A pool from `make_envs`, best one that no collector uses. Or an id or a factory, from which
-            one env is built with the seed 0, and closed afterwards; or a list of those.
+        envs: A pool from `make_envs`, best one that no collector uses. Or anything that `make_envs`
+            takes, which gets the seed 0. An env or a simulator that you built is left open, and an env that
+            is in training is copied.
         n_episode: The number of episodes.
         deterministic: Whether to take the greedy action. Otherwise the policy explores as in training.
         seed: Seeds the envs and any exploration. None takes the pool's seed, so that a call repeats exactly.
@@ -108,10 +109,11 @@ def evaluate(
         "wrappers": wrappers,
     }
     with ExitStack() as stack:
-        if isinstance(envs, str | EnvSpec | list | tuple) or callable(envs):
-            envs = stack.enter_context(make_envs(envs, seed=0, replay=False, **building))
-        elif not isinstance(envs, EnvPool):
-            raise UsageError(f"envs must come from make_envs, or be an id or a factory, got {envs!r:.80}")
+        if not isinstance(envs, EnvPool):
+            actions = getattr(policy, "action_space", None)
+            if is_simulator(envs) and isinstance(actions, Box) and actions.is_bounded():
+                building["action_bound"] = float(abs(actions.high).max()) or None  # as it was trained with
+            envs = stack.enter_context(borrow_envs(envs, seed=0, replay=False, **building))
         elif given := [name for name, value in building.items() if value]:
             raise UsageError(
                 f"{given[0]} cannot be used with envs that are already built; give it to make_envs"

@@ -236,6 +236,11 @@ def _quiet_mujoco() -> Iterator[None]:
             warnings.warn(f"MuJoCo: {message}", stacklevel=2)
 
 
+def is_held(env: object) -> bool:
+    """Whether an open pool of this process steps `env`."""
+    return id(env) in _HOLDERS
+
+
 class Claims:
     """The envs that one pool holds, so that no other open pool of this process steps them too."""
 
@@ -249,9 +254,9 @@ class Claims:
         if _HOLDERS.get(id(env)) is self:
             self.release()
             raise UsageError("the factory returned the same env again; it must build a new one each call")
-        if id(env) in _HOLDERS:
+        if is_held(env):
             gc.collect()  # the other pool may have been dropped
-        if id(env) in _HOLDERS:
+        if is_held(env):
             self.release()
             raise UsageError(
                 f"another open pool holds the same env, a {type(env).__name__}, and each would disturb the "

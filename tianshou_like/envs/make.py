@@ -17,6 +17,7 @@ from tianshou_like.envs.envpool import EnvpoolAdapter, is_envpool
 from tianshou_like.envs.faults import check_built, time_limit
 from tianshou_like.envs.local import LocalPool
 from tianshou_like.envs.mujoco_batch import MujocoPool, find_obstacle
+from tianshou_like.envs.objects import ObjectFactory, is_env_object
 from tianshou_like.envs.pool import NO_LIMIT, EnvPool
 from tianshou_like.envs.simulators import adapter_for, count_envs
 from tianshou_like.envs.team_env import TeamEnv, TeamSpace, is_pettingzoo
@@ -30,11 +31,12 @@ def make_envs(env: Any, num_envs: int = 1, **settings: Any) -> EnvPool:
     """Build a pool of envs for a collector or for `evaluate`.
 
     Args:
-        env: A Gymnasium id, a factory, "package.module:factory", a list of those (one env each),
+        env: A Gymnasium id, a factory, "package.module:factory", an env, a list of those (one env each),
             "envpool:" followed by an id, an envpool pool, or a batched simulator: a Gymnasium `VectorEnv` of
             arrays or tensors, an env in the style of Isaac Lab or mjlab, or an rsl_rl `VecEnv`. The id of an
             Atari game gives preprocessed frames, unless `env_kwargs` has `preprocess=False`. A factory may
             build a PettingZoo parallel env; the pool's `num_envs` then counts all possible agents.
+            An env object is the first env and is left open; any others are copies of it.
         num_envs: How many envs to build. A list, a simulator and an envpool pool bring their own number.
         **settings: The other settings of `EnvPool`: `seed`, `max_episode_steps`, `env_kwargs`, `wrappers`,
             `replay`, `batched`, `action_bound`, `stagger`, `workers`, `start_method`, `step_timeout` and
@@ -71,6 +73,8 @@ def make_envs(env: Any, num_envs: int = 1, **settings: Any) -> EnvPool:
     else:
         sources = [_source(env)] * settings["num_envs"]
     limit, env_kwargs = settings["max_episode_steps"], dict(settings["env_kwargs"] or {})
+    if any(isinstance(source, ObjectFactory) for source in sources):
+        _refuse(settings, "with an env that is already built", "env_kwargs")
     # A factory holds an id's spec and not its name, which a new process may not have registered.
     factories = [functools.partial(_build, source, limit, env_kwargs, wrappers) for source in sources]
     if settings["replay"] is None:
@@ -80,6 +84,13 @@ def make_envs(env: Any, num_envs: int = 1, **settings: Any) -> EnvPool:
     settings["workers"] = min(settings["workers"], len(factories))
     pool = WorkerPool(factories, **settings) if settings["workers"] else LocalPool(factories, **settings)
     return TeamPool(pool) if isinstance(pool.observation_space, TeamSpace) else pool
+
+
+def borrow_envs(env: Any, num_envs: int = 1, **settings: Any) -> EnvPool:
+    """As `make_envs`, but closing the pool leaves a simulator open for whoever built it."""
+    pool = make_envs(env, num_envs, **settings)
+    pool.closes_simulator = False
+    return pool
 
 
 def is_simulator(env: Any) -> bool:
@@ -96,11 +107,13 @@ def batching_obstacle(env: Any, settings: Mapping[str, Any]) -> str | None:
 def _source(env: Any) -> Any:
     if isinstance(env, str):
         return resolve(env)
-    if isinstance(env, gym.Env) or is_pettingzoo(env):
+    if is_env_object(env):
+        return ObjectFactory(env)
+    if is_pettingzoo(env):
         raise UsageError(f"got the env {env} itself; give its id or a factory, such as lambda: MyEnv()")
     if not (callable(env) or isinstance(env, EnvSpec)):
         raise UsageError(
-            f"env must be an id, a factory, a list of them or a batched simulator, got {env!r:.80}"
+            f"env must be an id, a factory, an env, a list of them or a batched simulator, got {env!r:.80}"
         )
     return env
 

@@ -75,6 +75,7 @@ class EnvPool(ABC):
         can_reset_subset: Whether envs can be left without an episode.
         can_pause: Whether `wait` can leave no step under way, as on-policy learning needs.
         is_simulator: Whether the envs are those of a vector env or of another batched simulator.
+        closes_simulator: Whether `close` then closes that too.
         metrics: For each name in a simulator's `extras["log"]`, the sum and the count of its values since the
             caller last emptied this dict.
         histories: What `call` and `set_attr` did to each env. A PettingZoo env has one for all its agents.
@@ -162,6 +163,7 @@ class EnvPool(ABC):
     can_reset_subset = False
     can_pause = True
     is_simulator = False
+    closes_simulator = True
     team_size = 1
 
     def __init__(self, **settings: Any) -> None:

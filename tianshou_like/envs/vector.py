@@ -284,7 +284,7 @@ class VectorAdapter(EnvPool):
 
     def _close(self) -> None:
         self._claims.release()
-        if hasattr(self._env, "close"):
+        if self.closes_simulator and hasattr(self._env, "close"):
             self._env.close()
 
 

@@ -15,7 +15,9 @@ from tianshou_like.core.masking import mask_secrets
 from tianshou_like.core.schedule import Schedule, is_schedule_table
 from tianshou_like.core.seeding import derive_seed
 from tianshou_like.core.settings import CUSTOM, as_data, declared, differences, names_affecting
-from tianshou_like.envs import EnvPool, make_envs
+from tianshou_like.envs import EnvPool
+from tianshou_like.envs.make import borrow_envs
+from tianshou_like.envs.objects import is_env_object
 from tianshou_like.envs.team_pool import teams_of
 from tianshou_like.experiments.buffers import (
     Spaces,
@@ -122,7 +124,7 @@ def _first_envs(env: Any, seed: int, settings: Mapping[str, Any], stack: ExitSta
         n_env = check_count("num_envs", settings["num_envs"])
         check_memory(f"num_envs={n_env:,}", _BYTES_AN_ENV * n_env)
         options = {name: settings[name] for name in POOL_NAMES}
-        return stack.enter_context(make_envs(env, seed=derive_seed(seed, "train envs"), **options))
+        return stack.enter_context(borrow_envs(env, seed=derive_seed(seed, "train envs"), **options))
     if env is not None or settings["test_env"] is not None:
         return _evaluation_envs(env, seed, settings, stack)
     if unused := [name for name in (*_NEED_AN_ENV, *_OF_WORKERS) if settings[name]]:
@@ -151,7 +153,7 @@ def build_policy(
 
 def is_one_kind(env: Any) -> bool:
     """Whether any number of envs can be built from `env`."""
-    return isinstance(env, str | EnvSpec) or callable(env)
+    return isinstance(env, str | EnvSpec) or callable(env) or is_env_object(env)
 
 
 def _is_built(env: Any) -> bool:
@@ -175,6 +177,7 @@ def _evaluation_envs(env: Any, seed: int, settings: Mapping[str, Any], stack: Ex
     source = env if settings["test_env"] is None else settings["test_env"]
     asked = settings["eval_num_envs"]
     needs_many = is_one_kind(source) and settings["eval_every"] is not None  # or else only their spaces
+    needs_many = needs_many and not is_env_object(settings["test_env"])  # which may be impossible to copy
     count = asked or (min(check_count("eval_episodes", settings["eval_episodes"]), 10) if needs_many else 1)
     options = {"env_kwargs": evaluation_kwargs(env, settings), "wrappers": settings["wrappers"]}
     if settings["env_kwargs"] and options["env_kwargs"] is None and _takes_keywords(source):
@@ -189,7 +192,7 @@ def _evaluation_envs(env: Any, seed: int, settings: Mapping[str, Any], stack: Ex
         if unit_of(settings) is UPDATES or asked or settings["step_timeout"] or settings["max_restarts"]:
             options |= {name: settings[name] for name in _OF_WORKERS}
     envs = stack.enter_context(
-        make_envs(source, count, seed=derive_seed(seed, "test envs"), replay=False, **options)
+        borrow_envs(source, count, seed=derive_seed(seed, "test envs"), replay=False, **options)
     )
     if asked is not None and (built := teams_of(envs).num_envs) != count:
         raise UsageError(f"eval_num_envs is {count}, but {built} envs were given; leave it out")
@@ -197,4 +200,8 @@ def _evaluation_envs(env: Any, seed: int, settings: Mapping[str, Any], stack: Ex
 
 
 def _takes_keywords(source: Any) -> bool:
-    return bool(inspect.signature(source).parameters) if callable(source) else not _is_built(source)
+    return (
+        bool(inspect.signature(source).parameters)
+        if callable(source)
+        else isinstance(source, str | EnvSpec | list | tuple)
+    )

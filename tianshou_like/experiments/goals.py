@@ -17,6 +17,7 @@ from tianshou_like.envs.changes import Request, is_plain, private_copy
 from tianshou_like.envs.faults import layers
 from tianshou_like.envs.local import LocalPool
 from tianshou_like.envs.masks import random_actions
+from tianshou_like.envs.objects import is_env_object
 
 _ADVICE = "give sampler=tl.Hindsight(compute_reward, compute_terminated) in place of hindsight"
 _CALLS_A_COPY = 200
@@ -72,7 +73,7 @@ def goal_functions(
 def _build_one(env: Any, settings: Mapping[str, Any]) -> LocalPool:
     source = env[0] if isinstance(env, list | tuple) else env
     is_id = isinstance(source, str) and not source.startswith("envpool:")
-    if not (is_id or callable(source) or isinstance(source, EnvSpec)):
+    if not (is_id or callable(source) or isinstance(source, EnvSpec) or is_env_object(source)):
         raise UsageError(
             f"hindsight needs an env to ask for rewards, and cannot build {env!r:.60}; {_ADVICE}"
         )
