@@ -11,6 +11,7 @@ ALGORITHM_PATHS = {
     "ddpg": "tianshou_like.policy.ddpg:DDPGPolicy",
     "discrete_sac": "tianshou_like.policy.discrete_sac:DiscreteSACPolicy",
     "dqn": "tianshou_like.policy.dqn:DQNPolicy",
+    "flash_sac": "tianshou_like.policy.flash_sac:FlashSACPolicy",
     "iql": "tianshou_like.policy.iql:IQLPolicy",
     "ppo": "tianshou_like.policy.ppo:PPOPolicy",
     "qrdqn": "tianshou_like.policy.qrdqn:QRDQNPolicy",

@@ -346,6 +346,11 @@ class CachedReplayBuffer:
         steps._starts = np.roll(steps.last, 1)
         return steps
 
+    def newest_rewards(self, count: int) -> Batch:
+        """`rew`, `env_id` and `ended` (by a flag or a cut) of the last `count` steps, in the order added."""
+        count = check_count("count", count, 0)
+        return Batch() if self._storage is None else self._storage.newest_rewards(count)
+
     def episodes(self) -> list[Batch]:
         """`transitions()`, split after each `last`. A run of steps may lack its episode's start or end."""
         if not len(self):

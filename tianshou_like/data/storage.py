@@ -203,6 +203,17 @@ class Storage:
         """Whether each of `rows` has no successor."""
         return self.ring.links[rows, r.NEXT] == r.NONE
 
+    def newest_rewards(self, count: int) -> Batch:
+        """As `CachedReplayBuffer.newest_rewards`."""
+        ring = self.ring
+        rows = read_kernels.find_newest(
+            ring.state, ring.envs, ring.serial, min(count, ring.state.item(r.ADDED))
+        )
+        rows = rows[ring.serial[rows].argsort()]
+        env_id = self.arrays[r.ENV_ID][rows]
+        ended = self.is_last(rows) & (rows != ring.envs[env_id, r.TAIL])
+        return Batch(rew=self.named["rew"][rows], env_id=env_id, ended=ended)
+
     @cached_property
     def span_index(self) -> tuple[Array, Array]:
         """The `spans` and `indexed` that `move_rows` keeps. Allocated only if a sampler asks."""

@@ -94,7 +94,14 @@ class NetworkBuilder:
         check_memory(what, _BYTES_A_WEIGHT * self._n_weight)
 
     def network(
-        self, name: str, custom: Any, out_size: int, extra_inputs: int, trains_encoder: bool, **options: Any
+        self,
+        name: str,
+        custom: Any,
+        out_size: int,
+        extra_inputs: int,
+        trains_encoder: bool,
+        default: Callable[..., nn.Module] | None = None,
+        **options: Any,
     ) -> nn.Module:
         """As `Policy.network`."""
         codec, seed = self._codecs[_role(name)], self.seed_of(name)
@@ -103,7 +110,7 @@ class NetworkBuilder:
         if self._encoder is not None or self._shares:
             encoder, width = self.encoder(name, orthogonal)
         if custom is None:
-            net: nn.Module = self.mlp(name, width + extra_inputs, out_size, **options)
+            net: nn.Module = (default or self.mlp)(name, width + extra_inputs, out_size, **options)
         else:
             spaces = {"observation_space": codec.space, "action_space": self._action_space}
             net = self._build(name, custom, seed, in_size=width + extra_inputs, out_size=out_size, **spaces)

@@ -363,7 +363,8 @@ class Policy(nn.Module):
             out_size: The number of outputs.
             extra_inputs: The width of a second input, such as a critic's action.
             trains_encoder: Whether this network's gradient reaches an encoder that it shares.
-            **options: Arguments of `MLP` that differ from the policy's.
+            **options: Arguments of `MLP` that differ from the policy's. Or `default`, a function from the
+                name and the numbers of inputs and outputs to a module that takes the MLP's place.
         """
         return self._builder.network(name, custom, int(out_size), extra_inputs, trains_encoder, **options)
 

@@ -147,6 +147,9 @@ class ReplayHooks:
     In a loop of your own, call them yourself.
     """
 
+    def on_steps(self, buffer: CachedReplayBuffer, n_step: int) -> None:
+        """Called after each collect with the steps that it added to `buffer`, and with 0 for a dataset."""
+
     def on_episodes(self, returns: Array, lengths: Array) -> None:
         """Called with the training episodes that one collect ended, once learning has begun.
 

@@ -12,7 +12,7 @@ from tianshou_like.nets.distributions import (
     squashed_gaussian,
 )
 from tianshou_like.nets.embeddings import Embeddings, WithEmbeddings
-from tianshou_like.nets.mlp import ACTIVATIONS, MLP, NORMS, Encoded
+from tianshou_like.nets.mlp import ACTIVATIONS, MLP, NORMS, Encoded, join_rows
 from tianshou_like.nets.modules import acting, dropout_on, frozen_copy, seeded, training_mode
 from tianshou_like.nets.noisy import NoisyLinear, make_noisy, noise_size, perturbed
 from tianshou_like.nets.normalize import BatchRenorm
@@ -36,6 +36,7 @@ __all__ = [
     "frozen_copy",
     "gaussian",
     "gaussian_kl",
+    "join_rows",
     "log_softmaxes",
     "make_noisy",
     "mean_and_log_std",

@@ -91,11 +91,16 @@ class MLP(nn.Module):
 
     def forward(self, *inputs: Tree) -> Tensor:
         """The outputs, of shape (rows, out_size), for all tensors in `inputs` flattened and joined."""
-        if len(inputs) == 1 and type(inputs[0]) is Tensor and inputs[0].ndim == 2:
-            return self.layers(inputs[0])
-        # len(part) would fix the batch size of an exported model.
-        parts = [part if part.ndim == 2 else part.reshape(part.shape[0], -1) for part in tree_leaves(inputs)]
-        return self.layers(torch.cat(parts, 1))
+        return self.layers(join_rows(inputs))
+
+
+def join_rows(inputs: Sequence[Tree]) -> Tensor:
+    """All tensors in `inputs`, flattened and joined to the shape (rows, numbers)."""
+    if len(inputs) == 1 and type(inputs[0]) is Tensor and inputs[0].ndim == 2:
+        return inputs[0]
+    # len(part) would fix the batch size of an exported model.
+    parts = [part if part.ndim == 2 else part.reshape(part.shape[0], -1) for part in tree_leaves(inputs)]
+    return torch.cat(parts, 1)
 
 
 class Encoded(nn.Module):

@@ -114,14 +114,15 @@ class ReturnMoments(RunningMoments):
         super().__init__(np.ones(1, bool))
         self.sums: Array = np.zeros(0)  # by env; episodes outlast a rollout
 
-    def observe(self, rew: Array, ended: Array, env_id: Array, gamma: float) -> None:
-        """Take in a rollout, in which each env's rows are in the order of time."""
+    def observe(self, rew: Array, ended: Array, env_id: Array, gamma: float) -> Array:
+        """Take in a rollout, in which each env's rows are in the order of time. Return each row's sum."""
         env_id = np.array(env_id, np.int64)
         if env_id.min() < 0 or not rew.shape == ended.shape == env_id.shape:
             raise UsageError("each step needs one reward, one flag and an env_id from 0 on")
         self.sums = np.pad(self.sums, (0, max(env_id.max() + 1 - len(self.sums), 0)))
         seen = running_sums(np.array(rew, np.float64), np.array(ended, bool), env_id, gamma, self.sums)
         self.update(seen[:, None])
+        return seen
 
 
 class BatchRenorm(nn.Module):

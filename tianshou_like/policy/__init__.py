@@ -23,6 +23,7 @@ if TYPE_CHECKING:  # for editors, which cannot follow the catalog
     from tianshou_like.policy.ddpg import DDPGPolicy as DDPGPolicy
     from tianshou_like.policy.discrete_sac import DiscreteSACPolicy as DiscreteSACPolicy
     from tianshou_like.policy.dqn import DQNPolicy as DQNPolicy
+    from tianshou_like.policy.flash_sac import FlashSACPolicy as FlashSACPolicy
     from tianshou_like.policy.iql import IQLPolicy as IQLPolicy
     from tianshou_like.policy.ppo import PPOPolicy as PPOPolicy
     from tianshou_like.policy.qrdqn import QRDQNPolicy as QRDQNPolicy

@@ -58,6 +58,8 @@ class EnvSource:
         state.env_steps += result.n_step
         if result.n_episode:
             state.add_episodes(result)
+        if self._hooks is not None:
+            self._hooks.on_steps(collector.buffer, result.n_step)
         if trainer.callbacks:
             for callback in hooked(trainer.callbacks):
                 callback.on_collect(trainer, result)
@@ -114,6 +116,8 @@ class DatasetSource:
         return {"collector": None, "buffer": buffer, "dataset": self._identity()}
 
     def in_use(self) -> AbstractContextManager[None]:
+        if self._hooks is not None:
+            self._hooks.on_steps(self._dataset, 0)
         return standardized_by(self._policy, offline.observations(self._dataset))
 
     def advance(self, trainer: Any, total: int) -> int:
