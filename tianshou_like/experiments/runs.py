@@ -40,7 +40,7 @@ from tianshou_like.training.callbacks import as_list
 from tianshou_like.training.checkpoint import saved_spaces
 from tianshou_like.training.logs import ENV_STEPS, UPDATES
 from tianshou_like.training.progress import describe_backend
-from tianshou_like.training.rundir import RunDir
+from tianshou_like.training.rundir import Record, RunDir, describe_run
 from tianshou_like.training.trainer import STORED_SETTINGS
 
 _FOR_ONE_CALL = ("device", "progress")  # of `resume`; the run records any other change
@@ -94,10 +94,11 @@ def train(
         return trainer.run(resolved.settings[resolved.unit.budget])
 
 
-def rehearse(algorithm: str | Mapping[str, Any] | type[Policy], env: Any, **settings: Any) -> None:
-    """Raise whatever `train` would raise for these arguments before its first step. Nothing is written."""
-    with _new_run(algorithm, env, 0, settings, Path("rehearsal"), resume=True):
-        pass  # a trainer leaves its directory alone until it runs
+def rehearse(algorithm: str | Mapping[str, Any] | type[Policy], env: Any, **settings: Any) -> Record:
+    """The record that `train` would write for these arguments, or the error that it would raise at first."""
+    with _new_run(algorithm, env, 0, settings, Path("rehearsal"), resume=True) as (trainer, resolved):
+        # A trainer leaves its directory alone until it runs.
+        return describe_run(trainer) | {resolved.unit.budget: resolved.settings[resolved.unit.budget]}
 
 
 @contextmanager

@@ -171,6 +171,7 @@ class RunWriter:
             "eval": CsvLog(self.dir.evaluations, state.unit.eval_columns, keep_until=state.evaluated_step),
         }
         self._record[state.unit.budget] = total
+        self._record.pop("stopped", None)
         self.dir.write_settings(self._record, signed=self._is_trusted)
         for log in self.logs.values():
             log.start()
@@ -221,6 +222,9 @@ class RunWriter:
         self._stamp = self._checkpoint_stamp()
         _keep_private(self.dir.checkpoint, saved["policy"])
         write_policy(saved["policy"], self.dir.last)
+        if trainer._stopping and trainer.run_state.clock < self._record[trainer.source.unit.budget]:
+            self._record["stopped"] = True  # on purpose, so a report counts it as finished
+            self.dir.write_settings(self._record, signed=self._is_trusted)
 
     def _take_over(self, trainer: Any, given: Record) -> Record:
         """Restore `trainer` from the run in the directory, and return the record that it goes on with."""

@@ -25,6 +25,7 @@ from tianshou_like.core.settings import differences
 from tianshou_like.core.version import __version__
 from tianshou_like.learning.files import BEST, LAST, is_registered
 from tianshou_like.training.logs import read_text, unit_of_record
+from tianshou_like.training.provenance import provenance
 from tianshou_like.training.trust import sign
 
 Record: TypeAlias = dict[str, Any]
@@ -175,7 +176,7 @@ def describe_run(trainer: Any) -> Record:
         display_name(one) for one in trainer.callbacks if getattr(one, "is_recorded", True)
     ]
     record["loggers"] = [display_name(logger) for logger in trainer.loggers]
-    return as_json(record)
+    return as_json(record | provenance(trainer))
 
 
 def flat_settings(record: Record) -> dict[str, Any]:
@@ -241,6 +242,10 @@ def revised(saved: Record, given: Record, names: Collection[str], clock: int) ->
         for name in settings.keys() & names if part != "buffer" else ():
             before[name] = saved["settings"][part].get(name)
             after[name] = record["settings"][part][name] = settings[name]
+    if "digests" in saved:
+        record["digests"] = saved["digests"] | given["digests"]
+        before |= saved["digests"]
+        after |= record["digests"]
     if changed := sorted(differences(before, after)):
         old, new = ({name: values[name] for name in changed} for values in (before, after))
         change = {unit_of_record(saved).column: clock, "from": old, "to": new}
