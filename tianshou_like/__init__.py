@@ -20,6 +20,7 @@ _EXPORTS = {
     "data": ["Batch", "CachedReplayBuffer", "Hindsight", "Sampler", "export_minari", "import_dataset"],
     "envs": ["EnvPool", "check_env", "make_envs"],
     "experiments": ["export_onnx", "resume", "train"],
+    "experiments.rerun": ["rerun"],
     "learning": [
         *("Agent", "ContinuousPolicy", "OnPolicy", "Policy", "TrainingDefaults", "Update"),
         *("compiled", "gae", "setting"),
@@ -47,6 +48,7 @@ if TYPE_CHECKING:
     from tianshou_like.data import *  # noqa: F403
     from tianshou_like.envs import *  # noqa: F403
     from tianshou_like.experiments import *  # noqa: F403
+    from tianshou_like.experiments.rerun import *  # noqa: F403
     from tianshou_like.learning import *  # noqa: F403
     from tianshou_like.nets import *  # noqa: F403
     from tianshou_like.policy import *  # noqa: F403
