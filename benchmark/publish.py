@@ -9,12 +9,13 @@ from typing import Any
 
 from publishing import protocol, scores, short_table
 from publishing.pictures import small_png
-from publishing.results import ATARI, BENCHMARK, PROTOCOL, PUBLISHED, read_entries, read_result
+from publishing.results import ATARI, BENCHMARK, PROTOCOL, PUBLISHED, read_entries
 from run_mujoco import exit_with
 
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.files import replacing, write_text
 from tianshou_like.studies import figures
+from tianshou_like.studies.baselines import read_result
 from tianshou_like.studies.curves import Cell
 from tianshou_like.training.logs import read_text
 

@@ -5,17 +5,16 @@ interrupted one is resumed. docs/benchmark.md has more.
 """
 
 import argparse
+import functools
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from run_mujoco import HERE, choose, exit_with, library_commit, write_result
+from run_mujoco import HERE, exit_with
 from speed import install_peers, vector_unit
 
+from tianshou_like.studies.benchmark import choose_jobs, run_benchmark
 from tianshou_like.studies.grid import read_sweep
-from tianshou_like.studies.jobs import Job
-from tianshou_like.studies.sweep import run_sweep
-from tianshou_like.studies.text import count, folder_name
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,24 +32,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--commit", help="the library's commit, where neither pip nor git knows it")
     args = parser.parse_args(argv)
 
-    def path_of(job: Job) -> Path:
-        return args.results / f"{job.env}-seed{job.seed}.csv"
-
-    jobs = choose(read_sweep(HERE / "sweeps/fast.toml"), None, args.envs, args.seeds, args.steps)
-    left = [job for job in jobs if not path_of(job).exists()]
-    print(f"{count(len(jobs), 'run')} chosen, {len(jobs) - len(left)} already in {args.results}", flush=True)
-    if not left:
-        return 0
-    commit = args.commit or library_commit()
-    peers = args.peers or install_peers()
-
-    def record(job: Job, run_dir: Path) -> None:
-        facts = {"tianshou_step_seconds": tianshou_pace(peers, job.env), "vectors": vector_unit()}
-        write_result(path_of(job), run_dir, commit, columns=["train_seconds"], **facts)
-
-    folder = args.runs / folder_name(commit)
-    failures = run_sweep(left, folder, workers=args.workers, keep_checkpoints=False, on_finished=record)
-    print(f"{len(left) - len(failures)} finished, {len(failures)} failed")
+    peers = functools.cache(lambda: args.peers or install_peers())
+    failures = run_benchmark(
+        choose_jobs(read_sweep(HERE / "sweeps/fast.toml"), None, args.envs, args.seeds, args.steps),
+        lambda job: args.results / f"{job.env}-seed{job.seed}.csv",
+        args.runs,
+        commit=args.commit,
+        columns=["train_seconds"],
+        facts=lambda job: {
+            "tianshou_step_seconds": tianshou_pace(peers(), job.env),
+            "vectors": vector_unit(),
+        },
+        workers=args.workers,
+    )
     return 1 if failures else 0
 
 

@@ -13,13 +13,14 @@ from pathlib import Path
 
 from benchmark.publishing.lengths import with_longer_runs
 from benchmark.publishing.pictures import small_png
-from benchmark.publishing.results import read_result
 from tianshou_like import Policy, Schedule, TrainingDefaults, UsageError
 from tianshou_like.learning.settings import declared, is_network
 from tianshou_like.policy import ALGORITHMS
 from tianshou_like.studies import figures
+from tianshou_like.studies.baselines import read_result
 from tianshou_like.studies.curves import Cell
-from tianshou_like.studies.report import Table
+from tianshou_like.studies.identity import changes
+from tianshou_like.studies.tables import Table
 
 DOCS = Path(__file__).resolve().parent
 OVERVIEW = DOCS / "algorithms.md"
@@ -84,11 +85,11 @@ def read_cells(folder):
     groups = defaultdict(list)
     for path in sorted(folder.glob("*.csv")):
         run, facts = read_result(path)
-        dataset = facts.get("dataset") or run.settings.get("dataset") or ""
+        dataset = facts.get("dataset") or run.identity.get("dataset") or ""
         groups[-facts[run.unit.budget], run.env, dataset].append(run)
     for first, *others in groups.values():
         for run in others:
-            if run.decisive_settings() != first.decisive_settings():
+            if changes(run.identity, first.identity):
                 raise UsageError(
                     f"{run.path} and {first.path} differ in their settings; remove the stale one"
                 )

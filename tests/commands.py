@@ -78,7 +78,7 @@ def _check_python(*arguments):
     if arguments[:2] == ("-m", "venv"):
         return
     for path in arguments:
-        assert not path.endswith((".py", ".toml")) or (ROOT / path).exists(), path
+        assert not path.endswith((".py", ".toml")) or (ROOT / path).exists() or Path(path).exists(), path
     script, parse_args = ROOT / arguments[0], argparse.ArgumentParser.parse_args
 
     def parse_and_stop(parser, argv=None):

@@ -8,7 +8,7 @@ from typing import Any
 
 from tianshou_like.studies import figures
 from tianshou_like.studies.curves import Run
-from tianshou_like.studies.report import Table, duration
+from tianshou_like.studies.tables import Table, duration
 from tianshou_like.studies.text import count
 
 from .results import PROTOCOL, PUBLISHED, Entry, marked, published
@@ -70,7 +70,7 @@ def game_table(games: Sequence[tuple[Run, dict[str, Any]]]) -> Table:
             run.env,
             str(run.seed),
             f"{run.steps[-1]:,.0f}",
-            f"{run.returns[-1]:.1f}",
+            f"{run.values[-1]:.1f}",
             _times([facts]),
         ]
         for run, facts in games

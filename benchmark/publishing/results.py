@@ -1,16 +1,16 @@
 """Reading our results and the published ones."""
 
-import json
-import re
 import tomllib
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tianshou_like.core.errors import FileFormatError, UsageError
-from tianshou_like.studies.curves import Cell, Run, Score, read_curve
-from tianshou_like.training.logs import ENV_STEPS, read_text, unit_of_record
+from tianshou_like.core.errors import UsageError
+from tianshou_like.studies.baselines import read_result
+from tianshou_like.studies.curves import Cell, Run, Score
+from tianshou_like.studies.identity import decisive
+from tianshou_like.training.logs import ENV_STEPS, read_text
 
 from .lengths import with_longer_runs
 
@@ -19,11 +19,7 @@ PUBLISHED = tomllib.loads(read_text(BENCHMARK / "published.toml"))
 PROTOCOL = tomllib.loads(read_text(BENCHMARK / "sweeps/protocol.toml"))
 ATARI, FAST = "atari", "fast"  # the folders of results/ that are no part of the protocol
 _CHANGED = ("Ant-v4", "Humanoid-v4")  # since the version that the published figures are from
-_FACTS = {
-    **{"algorithm": str, "env": str, "seed": int, "commit": str, "cpu": str},
-    **{"cpu_seconds": float, "wall_seconds": float, "versions": dict, "settings": dict},
-}
-_NOT_CHOSEN = ("total_steps", "target_entropy")  # these follow from the cell and from the env
+_NOT_CHOSEN = ("env", "total_steps", "target_entropy")  # these follow from the cell and from the env
 
 
 @dataclass(frozen=True)
@@ -54,7 +50,7 @@ def read_entries(results: Path) -> list[Entry]:
         is_online = run.unit is ENV_STEPS
         if not (is_online and facts["algorithm"] in PROTOCOL["algorithms"] and run.env in PROTOCOL["envs"]):
             continue
-        for name, value in run.decisive_settings().items():
+        for name, value in decisive(run.identity).items():
             other, where = first.setdefault((run.variant, name), (value, path))
             if other != value and name not in _NOT_CHOSEN:
                 raise UsageError(
@@ -72,28 +68,6 @@ def read_entries(results: Path) -> list[Entry]:
         cells.append(Cell(runs[0].env, runs[0].variant, runs))
         headers.append(list(own_headers))
     return list(map(Entry, with_longer_runs(cells), headers))
-
-
-def read_result(path: Path) -> tuple[Run, dict[str, Any]]:
-    """A file of run_mujoco.py's: its curve, and the facts above it."""
-    try:
-        facts = {name: json.loads(text) for name, text in re.findall(r"(?m)^# (\w+): (.*)$", read_text(path))}
-    except json.JSONDecodeError as error:
-        raise FileFormatError(f"{path} has a damaged header: {error.doc!r:.60} is not JSON") from None
-    unit = unit_of_record(facts)
-    for name, kind in (_FACTS | {unit.budget: int}).items():
-        if not isinstance(facts.get(name), kind):
-            raise FileFormatError(
-                f"{path} lacks a valid line '# {name}: ...'; run_mujoco.py writes these files"
-            )
-    steps, returns = read_curve(path, "return_mean")
-    total, target = facts[unit.budget], facts["settings"].get("target_return")
-    if not len(steps) or (steps[-1] != total and (target is None or returns[-1] < target)):
-        raise FileFormatError(f"{path} is cut off: it has no evaluation at {unit.short} {total:,}")
-    variant = facts["algorithm"].upper()
-    return Run(
-        path, facts["env"], variant, facts["seed"], facts["settings"], steps, returns, unit=unit
-    ), facts
 
 
 def published(algorithm: str, env: str, steps: int) -> dict[str, Any]:

@@ -11,11 +11,13 @@ import numpy as np
 
 from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.studies import figures
+from tianshou_like.studies.baselines import read_result
 from tianshou_like.studies.curves import Cell, Run, read_curve
-from tianshou_like.studies.report import Table
+from tianshou_like.studies.identity import changes
+from tianshou_like.studies.tables import Table
 from tianshou_like.studies.text import count
 
-from .results import FAST, PROTOCOL, PUBLISHED, marked, read_result
+from .results import FAST, PROTOCOL, PUBLISHED, marked
 
 _SEEDS = 3  # that a score must rest on
 _BUDGET = 0.1  # of Tianshou's time
@@ -73,7 +75,7 @@ def read_races(results: Path) -> list[Race]:
 
 
 def _check_alike(first: Run, other: Run) -> None:
-    if first.decisive_settings() != other.decisive_settings() or not np.array_equal(first.steps, other.steps):
+    if changes(first.identity, other.identity) or not np.array_equal(first.steps, other.steps):
         raise UsageError(f"{first.path} and {other.path} differ in their settings; remove the stale one")
 
 

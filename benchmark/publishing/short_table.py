@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from tianshou_like.studies.baselines import runs_within
 from tianshou_like.studies.curves import Cell, Score
 from tianshou_like.studies.grid import read_sweep
-from tianshou_like.studies.report import Table
+from tianshou_like.studies.tables import Table
 from tianshou_like.studies.text import count
 
-from .lengths import runs_within
 from .results import BENCHMARK, PROTOCOL, Entry, marked, published
 
 _BELOW = "▼"

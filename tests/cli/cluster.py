@@ -32,10 +32,11 @@ _LOCAL = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0
 
 
 @contextmanager
-def cluster(folder, n_workers=2, *options):
+def cluster(folder, n_workers=2):
     """The address of a scheduler, and its processes, scheduler first. They all run in `folder`."""
     processes, card = [], Path(folder, "scheduler.json")
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "TMPDIR": str(folder)}
+    environment["XDG_DATA_HOME"] = str(Path(folder, "home"))  # as another machine, it trusts other runs
 
     def dask(*arguments):
         command = [sys.executable, "-c", _GUARDED_DASK, *arguments, *_LOCAL]
@@ -47,7 +48,7 @@ def cluster(folder, n_workers=2, *options):
         wait_for(lambda: card.exists() and card.read_text().endswith("}"))
         address = json.loads(card.read_text())["address"]
         for _ in range(n_workers):
-            dask("worker", address, "--nthreads", "1", "--no-nanny", *options)
+            dask("worker", address, "--nthreads", "1", "--no-nanny")
         wait_for(lambda: Path(folder, "dask.log").read_text().count("Registered to:") == n_workers)
         yield address, processes
     finally:

@@ -189,7 +189,7 @@ def test_an_interrupted_search_carries_on_with_the_same_trials(number):
 def test_a_study_is_carried_on_only_for_the_same_question():
     folder = "o?t 100%"
     search(trials=1, out=folder)
-    with pytest.raises(UsageError, match="total_steps = 100, which is now 200"):
+    with pytest.raises(UsageError, match="total_steps=100, which is now 200"):
         search(trials=2, out=folder, total_steps=200)
     with pytest.raises(UsageError, match="the space of gamma"):
         search(trials=2, out=folder, space={"gamma": [0.5]})

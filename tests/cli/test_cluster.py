@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 import sys
@@ -123,6 +124,26 @@ def test_a_large_checkpoint_goes_both_ways_without_filling_a_workers_memory(tmp_
     [checkpoint] = Path("runs").rglob("checkpoint.h5")
     assert 1000 * int(re.search(r"VmHWM:\s*(\d+)", status)[1]) < checkpoint.stat().st_size
     assert (there / "starts").read_text().split() == ["0", "60"]
+
+
+def test_a_worker_with_other_data_or_code_at_the_same_path_trains_on_neither(tmp_path):
+    there = tmp_path / "there"
+    for folder, seed in ((Path(), 0), (there, 1)):
+        with tl.make_envs("CartPole-v1", seed=seed) as envs:
+            policy = tl.BCPolicy(envs.observation_space, envs.action_space, seed=0)
+            tl.record_dataset(policy, envs, 20, seed=seed).save_hdf5(folder / "data.h5")
+        (folder / "on_a_cluster.py").write_text(f"def nothing(trainer):\n    return {seed}")
+    config = {"algorithms": ["bc"], "envs": ["CartPole-v1"], "dataset": "data.h5", "total_updates": 2}
+    config |= {"eval_episodes": 1, "backend": "torch", "callbacks": ["on_a_cluster:nothing"]}
+    sys.path.append(os.getcwd())
+    with cluster(there, 1) as (address, _):
+        for file, cause in (("data.h5", "its dataset"), ("on_a_cluster.py", "its callbacks")):
+            [reason] = tl.sweep(config, scheduler=address, progress=False).failures.values()
+            assert f"{cause} is not what it was" in reason
+            assert not Path("runs").exists()
+            shutil.copy(file, there)
+        [run] = tl.sweep(config, scheduler=address, progress=False).runs
+    assert tl.resume(run, total_updates=3).updates == 3  # it is the user's own, and needs no trust
 
 
 @pytest.mark.parametrize(

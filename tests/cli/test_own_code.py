@@ -74,9 +74,9 @@ def test_a_callback_runs_once_a_collect_in_a_run_that_fails_and_is_resumed():
 
 def test_runs_with_other_code_are_never_mixed():
     [run_dir] = tl.sweep(CORRIDOR, progress=False).runs
-    record = json.loads((run_dir / "job.json").read_text())
-    del record["settings"]["wrappers"]  # as in a sweep from before there were any
-    (run_dir / "job.json").write_text(json.dumps(record))
+    record = json.loads((run_dir / "settings.json").read_text())
+    del record["train"]["settings"]["wrappers"]  # as in a sweep from before there were any
+    (run_dir / "settings.json").write_text(json.dumps(record))
     changes = {
         f"algorithm=a2c, which is now {MY}:A2CPolicy": {"algorithms": [own_code.A2CPolicy]},
         f"wrappers=none, which is now {MY}:Paid": {"wrappers": [own_code.Paid]},

@@ -16,7 +16,9 @@ import numpy as np
 import pytest
 
 import tianshou_like as tl
+from tianshou_like.studies.benchmark import choose_jobs
 from tianshou_like.studies.grid import read_sweep
+from tianshou_like.training.provenance import library_commit
 
 ROOT = Path(__file__).parents[2]
 
@@ -72,25 +74,27 @@ def test_the_protocol_takes_the_presets_and_the_slice_keeps_its_order():
 
 def test_filters_narrow_a_sweep():
     jobs = read_sweep(ROOT / "benchmark/sweeps/protocol.toml")
-    chosen = run_mujoco.choose(jobs, ["SAC"], ["hopper", "Ant-v4"], ["1-2"], 5e4)
+    chosen = choose_jobs(jobs, ["SAC"], ["hopper", "Ant-v4"], ["1-2"], 5e4)
     assert [(job.env, job.seed) for job in chosen] == [
         (e, s) for s in (1, 2) for e in ("Ant-v4", "Hopper-v4")
     ]
     assert {(job.algorithm, job.settings["total_steps"]) for job in chosen} == {("sac", 50_000)}
     with pytest.raises(tl.UsageError, match="did you mean 'hopper'"):
-        run_mujoco.choose(jobs, None, ["Hoper"], None, None)
+        choose_jobs(jobs, None, ["Hoper"], None, None)
     with pytest.raises(tl.UsageError, match="no seed 100"):
-        run_mujoco.choose(jobs, None, None, ["100"], None)
+        choose_jobs(jobs, None, None, ["100"], None)
 
 
 def test_a_run_becomes_a_result_that_is_skipped_anywhere_and_published(tmp_path, page, capsys):
     pytest.importorskip("mujoco")
-    arguments = ["--algorithms", "sac", "--envs", "InvertedPendulum", "--seeds", "3", "--steps", "50"]
+    arguments = ["--algorithms", "sac", "--envs", "InvertedPendulum", "--seeds", "3", "--steps", "10001"]
     arguments += ["--results", str(tmp_path / "results"), "--runs", str(tmp_path / "runs"), "--commit", "abc"]
     assert run_mujoco.main(arguments) == 0
-    run, facts = results.read_result(tmp_path / "results/sac/InvertedPendulum-v4-50-seed3.csv")
+    run, facts = results.read_result(tmp_path / "results/sac/InvertedPendulum-v4-10001-seed3.csv")
     [log] = tmp_path.rglob("eval.csv")
-    assert run.returns.tolist() == pytest.approx([float(log.read_text().split()[1].split(",")[1])])
+    assert run.values.tolist() == pytest.approx(
+        [float(row.split(",")[1]) for row in log.read_text().split()[1:]]
+    )
     assert (facts["commit"], facts["seed"], facts["settings"]["start_steps"]) == ("abc", 3, 10_000)
     assert "mujoco" in facts["versions"]
     assert min(facts["cpu_seconds"], facts["wall_seconds"]) > 0
@@ -98,12 +102,12 @@ def test_a_run_becomes_a_result_that_is_skipped_anywhere_and_published(tmp_path,
 
     shutil.rmtree(tmp_path / "runs")
     assert run_mujoco.main(arguments) == 0
-    assert "1 run chosen, 1 already in" in capsys.readouterr().out
+    assert "1 run chosen, 1 already recorded" in capsys.readouterr().out
     assert not (tmp_path / "runs").exists()
-    assert "| InvertedPendulum-v4 | 50 | 1 |" in page()
+    assert "| InvertedPendulum-v4 | 10,001 | 1 |" in page()
 
 
-def test_the_commit_is_that_of_the_library_in_use(tmp_path, monkeypatch):
+def test_the_commit_is_that_of_the_library_in_use(tmp_path):
     def git(*arguments):
         command = ["git", "-C", tmp_path, "-c", "user.name=a", "-c", "user.email=a@example.com", *arguments]
         return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
@@ -111,19 +115,18 @@ def test_the_commit_is_that_of_the_library_in_use(tmp_path, monkeypatch):
     source = tmp_path / "tianshou_like/__init__.py"
     source.parent.mkdir()
     source.touch()
-    monkeypatch.setattr(tl, "__file__", str(source))
+    commit = functools.partial(library_commit.__wrapped__, source.parent)
     git("init")
     git("commit", "--allow-empty", "-m", "A checkout that only surrounds the library")
-    with pytest.raises(tl.UsageError, match="--commit"):
-        run_mujoco.library_commit()
+    assert commit() is None
     git("add", "tianshou_like")
     git("commit", "-m", "The library")
-    assert run_mujoco.library_commit() == git("rev-parse", "HEAD")
+    assert commit() == git("rev-parse", "HEAD")
     source.write_text("edited = True")
-    assert run_mujoco.library_commit() == git("rev-parse", "HEAD") + "-dirty"
+    assert commit() == git("rev-parse", "HEAD") + "-dirty"
     (tmp_path / "tianshou_like-1.dist-info").mkdir()
     (tmp_path / "tianshou_like-1.dist-info/direct_url.json").write_text('{"vcs_info": {"commit_id": "f00"}}')
-    assert run_mujoco.library_commit() == "f00"
+    assert commit() == "f00"
 
 
 def test_without_results_the_page_claims_none(page, tmp_path):
@@ -203,7 +206,7 @@ def test_a_score_is_reached_when_the_mean_of_three_seeds_has_it_in_time(add_race
     for seed in range(3):
         add_race("Hopper-v4", seed, [3000, 3541], [1, 2])  # short of it
         add_race("Walker2d-v4", seed, [0, 6000], [1, 51])  # late
-    add_race("Ant-v4", 0, [6000], [1])  # too few
+    add_race("Ant-v4", 0, [6000], [1], lr=0.1)  # too few
     text = page()
     assert "**1 of the 6 scores are reached" in text
     assert (

@@ -16,35 +16,7 @@ import tianshou_like as tl
 from tianshou_like import FileFormatError, UsageError
 from tianshou_like.studies import figures
 from tianshou_like.studies.comparison import compare, normalized_scores
-from tianshou_like.studies.curves import Cell, Run, find_runs, group, read_curve
-
-
-@pytest.fixture
-def add(tmp_path):
-    def add_run(curve, *, seed=0, name="ppo", env="A", total=100, **settings):
-        path = tmp_path / "runs" / str(len(list(tmp_path.glob("runs/*"))))
-        path.mkdir(parents=True)
-        record = {"format": "tianshou_like.run", "format_version": 1, "total_steps": total}
-        record["settings"] = {"policy": {"class": "PPOPolicy"}}
-        record["train"] = {"env": env, "seed": seed, "settings": settings}
-        (path / "settings.json").write_text(json.dumps(record))
-        (path / "job.json").write_text(json.dumps({"variant": name}))
-        rows = "".join(f"{step},{value},0\n" for step, value in curve.items())
-        (path / "eval.csv").write_text("env_step,return_mean,return_std\n" + rows)
-        (path / "progress.csv").write_text(f"env_step,wall_time\n{total},{total / 10}\n")
-        return path
-
-    return add_run
-
-
-@pytest.fixture
-def load(tmp_path):
-    def load_cells():
-        runs, notes = find_runs([tmp_path / "runs"])
-        cells, more = group(runs)
-        return cells, " ".join(notes + more)
-
-    return load_cells
+from tianshou_like.studies.curves import Cell, Run, read_curve
 
 
 def test_the_peak_is_that_of_the_mean_curve_and_the_final_return_that_of_the_last_tenth(add, load):
@@ -151,7 +123,7 @@ def test_the_peak_of_uneven_runs_is_the_highest_of_all_their_evaluations(n_run):
     cell = uneven_cell(n_run)
     start = max(run.steps[0] for run in cell.runs)
     steps = [step for run in cell.runs for step in run.steps if start <= step <= cell.steps]
-    means = np.mean([np.interp(steps, run.steps, run.returns) for run in cell.runs], axis=0)
+    means = np.mean([np.interp(steps, run.steps, run.values) for run in cell.runs], axis=0)
     assert cell.peak().mean == pytest.approx(means.max())
 
 
@@ -243,7 +215,7 @@ def test_names_stay_text_and_decide_no_path(add, tmp_path):
 
     assert sorted(path.name for path in (tmp_path / "deep").rglob("*") if path.is_file()) == [
         *("aggregate.csv", "aggregate.png", "curves.png", "improvement.csv", "index.html", "returns.csv"),
-        "tables.md",
+        *("tables.md", "tables.tex"),
     ]
     page = (out / "index.html").read_text()
     assert "<script" not in page + markdown

@@ -1,4 +1,4 @@
-"""The verbs for many runs: `sweep`, `tune` and `report`."""
+"""The verbs for many runs: `sweep`, `tune`, `report` and `rerun`."""
 
 import shlex
 import sys
@@ -13,7 +13,7 @@ from tianshou_like.studies.text import count
 def sweep(file: str, *, dry_run: bool = False, **options: Any) -> int:
     """Run what is left of a sweep, and return 1 if a run failed."""
     if dry_run:
-        _list_runs(file, options.get("out"), remote="scheduler" in options)
+        _list_runs(file, options.get("out"), remote="scheduler" in options, same_code="same_code" in options)
         return 0
     with _advice_if_stopped():
         result = tl.sweep(file, **options)
@@ -22,12 +22,12 @@ def sweep(file: str, *, dry_run: bool = False, **options: Any) -> int:
     return 1 if result.failures else 0
 
 
-def _list_runs(file: str, out: str | None, *, remote: bool) -> None:
+def _list_runs(file: str, out: str | None, **options: bool) -> None:
     from tianshou_like.studies.jobs import is_finished
     from tianshou_like.studies.sweep import plan_sweep, validate
 
     jobs, folder = plan_sweep(file, out)
-    validate(jobs, folder, remote=remote)
+    validate(jobs, folder, **options)
     finished = [is_finished(folder / job.folder) for job in jobs]
     for job, is_done in zip(jobs, finished):
         print(f"{'finished' if is_done else 'to do':10}{job}, {job.budget():,} {job.unit.noun}s")
@@ -47,6 +47,11 @@ def report(folders: list[str], **options: Any) -> None:
     result = tl.report(folders, **options)
     print(result)
     print(f"figures and tables: {result.page}")
+
+
+def rerun(run: str, **options: Any) -> None:
+    """Train a run again."""
+    print(f"run directory: {tl.rerun(run, **options).run_dir}")
 
 
 @contextmanager

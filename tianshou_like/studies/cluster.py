@@ -1,6 +1,7 @@
 """Handing a sweep's jobs to a Dask scheduler, and storing what its workers send back."""
 
 import fnmatch
+import json
 import re
 import secrets
 import shutil
@@ -15,6 +16,7 @@ from typing import Any
 
 from tianshou_like.core.errors import UsageError, require
 from tianshou_like.core.files import replacing, write_text
+from tianshou_like.core.masking import mask_secrets
 from tianshou_like.studies.dask_worker import (
     PIECE,
     Outcome,
@@ -28,6 +30,7 @@ from tianshou_like.studies.jobs import RECORD, is_finished
 from tianshou_like.studies.launcher import Failure, in_one_line
 from tianshou_like.training.rundir import RunDir
 from tianshou_like.training.trackers import EVENT_FILES
+from tianshou_like.training.trust import is_signed, sign
 
 _RETRIES = 3
 _MOST_SUBMISSIONS = 25  # workers may keep being lost before the job begins
@@ -140,6 +143,7 @@ class Cluster:
         task.submissions += 1
         task.fetch = None
         options = self._options | {"key": key, "priority": task.priority, "retries": _RETRIES}
+        options["trust"] = run.settings.exists() and is_signed(run.read_settings())
         with warnings.catch_warnings():
             # Dask advises scattering the files, but scattered data is lost with its worker.
             warnings.filterwarnings("ignore", "Sending large graph")
@@ -221,6 +225,12 @@ def store(files: Mapping[str, bytes], run_dir: Path) -> None:
     with run.locked():
         if is_finished(run.path):  # by another sweep meanwhile
             return
+        if run.settings.name in files:
+            record = json.loads(files[run.settings.name])
+            if mask_secrets(record) != record:
+                run.path.chmod(0o700)
+            if not run.settings.exists() or is_signed(run.read_settings()):  # it is still the user's own run
+                sign(record)
         if RECORD in files and not (run.path / RECORD).exists():
             write_text(
                 run.path / RECORD, files[RECORD].decode().replace('"finished": true', '"finished": false')

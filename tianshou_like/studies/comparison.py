@@ -8,12 +8,13 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
 
-from tianshou_like.studies.curves import Cell
+from tianshou_like.studies.curves import RETURN, Cell
+from tianshou_like.studies.text import show
 
 Scores: TypeAlias = Sequence[np.ndarray]  # for each env, (seeds,)
 Counts: TypeAlias = Sequence[np.ndarray]  # for each env, (seeds, draws)
@@ -87,6 +88,15 @@ def estimate(statistic: Callable[..., np.ndarray], *samples: Scores) -> Estimate
     return Estimate(value, (float(low), float(high)), seeds)
 
 
+def interval_radius(values: np.ndarray) -> np.ndarray:
+    """Half the width of Student's 95% interval for the mean over the first axis, which holds the seeds."""
+    # With t = sqrt(n - 1) tan(angle), Student's density is proportional to cos(angle) ** (n - 2).
+    n, edges = len(values), np.linspace(0, np.pi / 2, 20_001)
+    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (n - 2))
+    t = np.sqrt(n - 1) * np.tan(np.interp(0.95 * mass[-1], mass, edges[1:]))
+    return t * values.std(axis=0, ddof=1) / np.sqrt(n)
+
+
 def _once_each(scores: Scores) -> Counts:
     return [np.ones(len(env)) for env in scores]
 
@@ -106,13 +116,16 @@ class Duel:
     second: str
     n_env: int
     probability: Estimate
+    higher_is_better: bool = True
 
     @property
     def verdict(self) -> str:
         """What the interval allows one to say."""
         if self.probability.interval is None or self.probability.seeds < ENOUGH_SEEDS:
             return TOO_FEW
-        return f"{self.first} is better" if self.probability.interval[0] > 0.5 else "no clear difference"
+        if self.probability.interval[0] <= 0.5:
+            return "no clear difference"
+        return f"{self.first} is {'better' if self.higher_is_better else 'higher'}"
 
 
 @dataclass(frozen=True)
@@ -147,6 +160,9 @@ def compare(cells: Sequence[Cell]) -> Comparison:
             notes.append(
                 f"On {env} the variants are compared after different numbers of {own[0].unit.noun}s."
             )
+        for name in ("dataset", "wrappers"):
+            if len({show(cell.runs[0].identity.get(name) or None) for cell in own}) > 1:
+                notes.append(f"On {env} the variants differ in their {name}.")
 
     if len(scores) <= _MOST_PAIRED:
         pairs = list(itertools.combinations(means or scores, 2))
@@ -160,6 +176,7 @@ def compare(cells: Sequence[Cell]) -> Comparison:
         pairs = _pairs_with_the_best(by_env)
         notes.append("As there are many variants, only the best on each env is set against the others.")
     duels = [_duel(*pair, scores) for pair in pairs if scores[pair[0]].keys() & scores[pair[1]].keys()]
+    duels = [replace(duel, higher_is_better=cells[0].metric == RETURN) for duel in duels]
     return Comparison(envs, means, duels, notes)
 
 
@@ -170,7 +187,7 @@ def normalized_scores(cells: Sequence[Cell]) -> dict[str, dict[str, np.ndarray]]
     """
     scores: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
     for env, own in _by_env(cells).items():
-        seen = np.concatenate([run.returns for cell in own for run in cell.runs])
+        seen = np.concatenate([run.values for cell in own for run in cell.runs])
         lowest, span = seen.min(), np.ptp(seen)
         for cell in own:
             finals = cell.final_returns()

@@ -1,80 +1,79 @@
 """The learning curves in run directories, finished or not, grouped by env and variant."""
 
 import json
+import math
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tianshou_like.core.errors import FileFormatError, UsageError, check_count
-from tianshou_like.core.settings import declared, differences
-from tianshou_like.studies.text import count, label, show
+from tianshou_like.core.errors import FileFormatError, UsageError, unknown
+from tianshou_like.core.masking import mask_secrets
+from tianshou_like.core.settings import differences
+from tianshou_like.studies.identity import (
+    UNNAMED,
+    Identity,
+    algorithm_name,
+    changes,
+    evaluated_task,
+    identity_of,
+    is_code_digest,
+)
+from tianshou_like.studies.text import count, label
 from tianshou_like.training.logs import ENV_STEPS, UPDATES, Unit, read_log, read_text, unit_of_record
 
-_UNNAMED = "unnamed env"
+RETURN = "return_mean"
+_TRAINING = "train/"  # before a column of progress.csv that eval.csv has too
 _MOST_POINTS = 1000  # of a drawn curve, unless a single run has more evaluations
 _LARGEST = 1e100  # a standard deviation squares it
 
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """One run's evaluations.
+    """One run's curve: its evaluation returns, or another column of its logs.
 
     Args:
         path: Where it was read from.
         env: The env's name.
         variant: The algorithm's name, or the name that a sweep gave the run.
         seed: Its seed, if that is known.
-        settings: What it was run with, its budget included.
-        steps: The clock at each evaluation, ascending.
-        returns: The mean return of each.
+        identity: All that made it.
+        steps: The clock at each point, ascending.
+        values: The value at each.
         seconds: The wall time of each, or None where that was not logged.
-        finished: Whether it reached its budget.
+        finished: Whether it reached its budget, or stopped on purpose.
         unit: What its clock counts.
+        versions: Those of the libraries, and our commit, where they are known.
     """
 
     path: Path
     env: str
     variant: str
     seed: int | None
-    settings: dict[str, Any]
+    identity: Identity
     steps: np.ndarray
-    returns: np.ndarray
+    values: np.ndarray
     seconds: np.ndarray | None = None
     finished: bool = True
     unit: Unit = ENV_STEPS
-
-    def decisive_settings(self) -> dict[str, Any]:
-        """The settings that affect what it learns."""
-        incidental, optional = _kinds_of_settings()
-        settings = self.settings | {name: self.settings.get(name) or None for name in optional}
-        return {name: value for name, value in settings.items() if name not in incidental}
+    versions: dict[str, str] = field(default_factory=dict)
 
 
-@cache
-def _kinds_of_settings() -> tuple[set[str], set[str]]:
-    """The settings that do not affect learning, and those that are off unless a run records them."""
-    # These import torch, which a report on runs that differ only in their seeds does without.
-    from tianshou_like.experiments.settings import RunSettings, declarations
-    from tianshou_like.policy import ALGORITHMS
-
-    known = declarations(*ALGORITHMS.values())
-    incidental = {name for name, one in known.items() if one.affects != "learning"}
-    optional = {name for name, one in declared(RunSettings).items() if not one.default}
-    return incidental, optional | {"callbacks", "encoder", "normalize_obs", "weight_decay", "wrappers"}
-
-
-def find_runs(folders: Sequence[Path], *, timed: bool = False) -> tuple[list[Run], list[str]]:
+def find_runs(
+    folders: Sequence[Path], *, metric: str = RETURN, timed: bool = False, same_code: bool = False
+) -> tuple[list[Run], list[str]]:
     """Every run at any depth of `folders`, and a note on each that had to be left out.
 
     Args:
         folders: Where to look.
+        metric: The column to read.
         timed: Leave out the runs that logged no wall times.
+        same_code: Take no notice of differences in the user's own code.
     """
     paths: dict[Path, Path] = {}
     for folder in folders:
@@ -91,26 +90,35 @@ def find_runs(folders: Sequence[Path], *, timed: bool = False) -> tuple[list[Run
     runs, notes = [], []
     for path in paths.values():
         try:
-            run = read_run(path)
+            run = read_run(path, metric, same_code)
             if timed and run.seconds is None:
                 raise UsageError(f"{path} has no wall times in a progress.csv; plot it over {run.unit.noun}s")
             runs.append(run)
         except (UsageError, OSError) as error:
-            notes.append(f"Left out: {error}.")
+            notes.append(f"Left out: {error}.".replace("?.", "?"))
     if not runs:
         raise UsageError(f"there is nothing to report. {notes[0]}")
-    if sum(run.env == _UNNAMED for run in runs) > 1:
-        notes.append("Runs whose env was a Python object do not record it, and are taken to share one env.")
-    return _apart_by_unit(runs), notes
+    if sum(run.env == UNNAMED for run in runs) > 1:
+        notes.append("Older runs whose env was a Python object do not record it, and are taken to share one.")
+    return _apart_by_task(runs), notes
 
 
-def _apart_by_unit(runs: list[Run]) -> list[Run]:
-    """Where an env has runs of both kinds, its offline runs get a name, and so axes, of their own."""
+def _apart_by_task(runs: list[Run]) -> list[Run]:
+    """Runs whose scores cannot be compared get envs with different names, and so axes of their own."""
     online = {run.env for run in runs if run.unit is ENV_STEPS}
-    return [
-        replace(run, env=f"{run.env} (offline)") if run.unit is UPDATES and run.env in online else run
-        for run in runs
-    ]
+    tasks = [evaluated_task(run.identity) for run in runs]
+    first: dict[str, dict[str, Any]] = {}
+    differing: dict[str, set[str]] = defaultdict(set)
+    for run, task in zip(runs, tasks):
+        differing[run.env] |= differences(first.setdefault(run.env, task), task).keys()
+    seen: dict[str, list[Any]] = {}
+    renamed = []
+    for run, task in zip(runs, tasks):
+        env = label(run.env, {name: task[name] for name in differing[run.env]}, seen)
+        renamed.append(
+            replace(run, env=f"{env} (offline)" if run.unit is UPDATES and run.env in online else env)
+        )
+    return renamed
 
 
 def run_directories(folder: Path) -> list[Path]:
@@ -123,38 +131,64 @@ def run_directories(folder: Path) -> list[Path]:
     ]
 
 
-def read_run(path: Path) -> Run:
-    """The run in the directory `path`."""
+def read_run(path: Path, metric: str = RETURN, same_code: bool = False) -> Run:
+    """The run in the directory `path`. The other arguments are those of `find_runs`."""
     if not (path / "settings.json").exists():
         raise UsageError(f"{path} has not started, or failed at its start")
     record = read_json(path / "settings.json")
     if record.get("format") != "tianshou_like.run" or record.get("format_version") != 1:
         raise FileFormatError(f"{path / 'settings.json'} is a foreign file, or that of a newer release")
+    job = read_json(path / "job.json") if (path / "job.json").exists() else {}
+    unit = unit_of_record(record)
     try:
-        env, variant, seed, settings = _describe(record)
+        identity = identity_of(record, same_code=same_code)
+        variant = mask_secrets(str(job.get("variant") or algorithm_name(record)))
+        seed = (record.get("train") or record["settings"]["policy"]).get("seed")
+        seed = None if seed is None else int(seed)
+        total = int(np.int64(identity[unit.budget]))
+        versions = record.get("versions", {}) | ({"commit": record["commit"]} if record.get("commit") else {})
     except (KeyError, TypeError, AttributeError, ValueError, OverflowError, RecursionError) as error:
         raise FileFormatError(f"{path / 'settings.json'} is damaged: {error!r}") from None
-    if (path / "job.json").exists():
-        job = read_json(path / "job.json")
-        variant = str(job.get("variant", variant))
-        env = str(job.get("env_label") or env)
-    steps, returns = read_curve(path / "eval.csv", "return_mean")
-    if not len(steps):
-        raise UsageError(f"{path} has no evaluation")
-    if max(steps[-1], np.abs(returns).max()) > _LARGEST:
-        raise FileFormatError(f"{path / 'eval.csv'} holds a number that is too large to average")
-    seconds = None
+    steps, values = read_curve(path / "eval.csv", RETURN)
+    target = identity.get("target_return")
+    is_on_target = isinstance(target, int | float) and len(values) and float(values[-1]) >= target
+    end = steps[-1] if len(steps) else 0
+    logged = times = np.empty(0)
     if (path / "progress.csv").exists():
         logged, times = read_curve(path / "progress.csv", "wall_time")
-        seconds = np.interp(steps, [0, *logged], [0, *times]) if len(logged) else None
-    unit = unit_of_record(record)
-    total, target = settings[unit.budget], settings.get("target_return")
-    if isinstance(target, int | float) and float(returns[-1]) >= target and steps[-1] < total:
+    if metric != RETURN:
+        steps, values = _read_metric(path, metric, unit)
+        end = max([end, *logged[-1:]])
+    if not len(steps):
+        raise UsageError(f"{path} has no evaluation")
+    if max(steps[-1], np.abs(values).max()) > _LARGEST:
+        raise FileFormatError(f"{path} has a {metric} or a step that is too large to average")
+    seconds = np.interp(steps, [0, *logged], [0, *times]) if len(logged) else None
+    has_stopped = is_on_target or record.get("stopped") is True or job.get("finished") is True
+    if has_stopped and end < total:
         # It stopped on purpose, and its policy stays as it is for the rest of its budget.
         later = np.linspace(steps[-1], total, 21)[1:]
-        steps, returns = np.append(steps, later), np.pad(returns, (0, len(later)), "edge")
+        steps, values, end = np.append(steps, later), np.pad(values, (0, len(later)), "edge"), total
         seconds = None if seconds is None else np.pad(seconds, (0, len(later)), "edge")
-    return Run(path, env, variant, seed, settings, steps, returns, seconds, bool(steps[-1] >= total), unit)
+    env = mask_secrets(str(job.get("env_label") or identity["env"]))
+    return Run(path, env, variant, seed, identity, steps, values, seconds, bool(end >= total), unit, versions)
+
+
+def _read_metric(path: Path, metric: str, unit: Unit) -> tuple[np.ndarray, np.ndarray]:
+    """The clock and a column of eval.csv, or else of progress.csv, in the rows that have a value."""
+    known = []
+    for file, prefix in (("eval.csv", ""), ("progress.csv", ""), ("progress.csv", _TRAINING)):
+        rows = read_log(path / file) if (path / file).exists() else []
+        known += [name for name in (rows[0] if rows else ()) if not prefix]
+        column = metric.removeprefix(prefix)
+        if points := {row[unit.column]: row[column] for row in rows if row.get(column) is not None}:
+            for step, value in points.items():
+                if isinstance(value, str) or not math.isfinite(value):
+                    raise FileFormatError(
+                        f"{path / file} has {column}={value!r:.40} at {unit.short} {step:,}"
+                    )
+            return np.array(list(points), float), np.array(list(points.values()), float)
+    raise UsageError(f"{path}: {unknown('column', metric, set(known) - {metric})}")
 
 
 def read_curve(path: Path, column: str) -> tuple[np.ndarray, np.ndarray]:
@@ -174,30 +208,6 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(record, dict):
         raise FileFormatError(f"{path} is damaged: it holds no JSON object")
     return record
-
-
-def _describe(record: dict[str, Any]) -> tuple[str, str, int | None, dict[str, Any]]:
-    """The env, the algorithm, the seed and the flat settings in a run's settings.json."""
-    parts, recipe = record["settings"], record.get("train")
-    algorithm = parts["policy"]["class"].removesuffix("Policy").lower() or "policy"
-    if recipe:
-        env, seed = recipe["env"], recipe["seed"]
-        # Two classes may share a name.
-        settings = recipe["settings"] | {"algorithm": recipe.get("algorithm", algorithm)}
-    else:  # composed by hand
-        env, seed = _UNNAMED, parts["policy"].get("seed")
-        settings = parts["buffer"] | parts["trainer"] | parts["policy"]
-    seed = None if seed is None else int(seed)
-    env = env or settings.get("test_env")
-    env = _UNNAMED if env == "<custom>" else show(env)
-    if "dataset" in record:  # its folder does not matter, and its contents do
-        name = os.path.basename(settings.get("dataset", "<custom>")).replace("<custom>", "buffer")
-        settings = settings | {"dataset": f"{name}@{record['dataset']['checksum'][:8]}"}
-    budget = unit_of_record(record).budget
-    total = check_count(budget, record[budget], 0)
-    if total >= 2**63:
-        raise ValueError(f"{budget} is too large")
-    return env, algorithm, seed, settings | {budget: total}
 
 
 def _walk(folder: Path, seen: set[Path]) -> list[Path]:
@@ -236,12 +246,14 @@ class Cell:
         variant: The variant's name.
         runs: The runs that count: the finished ones, or all if none has finished.
         unfinished: The runs that do not count.
+        metric: The name of what their curves show.
     """
 
     env: str
     variant: str
     runs: tuple[Run, ...]
     unfinished: tuple[Run, ...] = ()
+    metric: str = RETURN
 
     @property
     def finished(self) -> bool:
@@ -264,7 +276,7 @@ class Cell:
         most = max(_MOST_POINTS, *map(len, points))
         if len(grid) > most:
             grid = grid[np.linspace(0, len(grid) - 1, most).round().astype(int)]
-        return grid, np.array([np.interp(grid, own, run.returns) for own, run in zip(points, self.runs)])
+        return grid, np.array([np.interp(grid, own, run.values) for own, run in zip(points, self.runs)])
 
     @cached_property
     def steps(self) -> int:
@@ -278,20 +290,20 @@ class Cell:
         # without interpolating every run at the steps of every other.
         bends = np.zeros(len(grid) + 1)
         for run in self.runs:
-            slopes = np.diff(run.returns) / np.diff(run.steps)
+            slopes = np.diff(run.values) / np.diff(run.steps)
             np.add.at(bends, np.searchsorted(grid, run.steps), np.diff(slopes, prepend=0, append=0))
         rises = np.cumsum(bends[:-2]) * np.diff(grid)
         heights = np.concatenate([[0], np.cumsum(rises)])
         first_highest = np.argmax(heights >= heights.max() - 1e-9 * np.ptp(heights))  # ties, within rounding
         step = grid[first_highest]
-        return Score.of(np.array([np.interp(step, run.steps, run.returns) for run in self.runs]))
+        return Score.of(np.array([np.interp(step, run.steps, run.values) for run in self.runs]))
 
     def final_returns(self) -> np.ndarray:
         """Each run's mean over its evaluations in the last tenth of the steps."""
         finals = []
         for run in self.runs:
-            late = run.returns[(run.steps > 0.9 * self.steps) & (run.steps <= self.steps)]
-            finals.append(late.mean() if len(late) else np.interp(self.steps, run.steps, run.returns))
+            late = run.values[(run.steps > 0.9 * self.steps) & (run.steps <= self.steps)]
+            finals.append(late.mean() if len(late) else np.interp(self.steps, run.steps, run.values))
         return np.array(finals)
 
     def final(self) -> Score:
@@ -308,9 +320,9 @@ class Cell:
 
 def group(runs: Sequence[Run]) -> tuple[list[Cell], list[str]]:
     """The cells, by env and then variant, and notes on the runs that do not count in full."""
-    notes = []
+    variants, notes = _variants(runs)
     seeds: dict[tuple[str, str], dict[object, Run]] = defaultdict(dict)
-    for run, variant in sorted(zip(runs, _variants(runs)), key=lambda pair: -pair[0].steps[-1]):
+    for run, variant in sorted(zip(runs, variants), key=lambda pair: -pair[0].steps[-1]):
         kept = seeds[run.env, variant].setdefault(run.path if run.seed is None else run.seed, run)
         if kept is not run:
             notes.append(f"Left out: {run.path} repeats the settings and the seed of {kept.path}.")
@@ -340,19 +352,20 @@ def _shared_grid(points: Sequence[np.ndarray]) -> np.ndarray:
     return grid[(start <= grid) & (grid <= end)]
 
 
-def _variants(runs: Sequence[Run]) -> list[str]:
-    """Each run's name, with any setting in which runs of that name differ on one env."""
-    by_name: dict[tuple[str, str], list[Run]] = defaultdict(list)
-    for run in runs:
-        by_name[run.variant, run.env].append(run)
+def _variants(runs: Sequence[Run]) -> tuple[list[str], list[str]]:
+    """Each run's name, with whatever differs among runs of that name on one env; and notes on their code."""
+    merged: dict[tuple[str, str], Identity] = {}
     differing: dict[str, set[str]] = defaultdict(set)
-    for (variant, _), own in by_name.items():
-        if all(run.settings == own[0].settings for run in own):
-            continue
-        seen: dict[str, Any] = {}
-        for settings in map(Run.decisive_settings, own):
-            differing[variant] |= differences(seen, settings).keys()
-            seen = settings | seen
-    return [
-        label(run.variant, {name: run.settings.get(name) for name in differing[run.variant]}) for run in runs
+    for run in runs:
+        known = merged.setdefault((run.variant, run.env), run.identity)
+        differing[run.variant] |= changes(known, run.identity).keys()
+        merged[run.variant, run.env] = run.identity | known
+    notes = [
+        f"The runs of {variant} are kept apart, as the code of their {name.removesuffix('_digest')} differs. "
+        "If that changed no result, pass same_code=True or --same-code."
+        for variant, names in differing.items()
+        for name in sorted(filter(is_code_digest, names))
     ]
+    seen: dict[str, list[Any]] = {}
+    shown = [{name: run.identity.get(name) for name in differing[run.variant]} for run in runs]
+    return [label(run.variant, settings, seen) for run, settings in zip(runs, shown)], notes

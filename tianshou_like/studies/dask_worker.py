@@ -1,6 +1,7 @@
 """What a sweep runs on a Dask worker. The scheduler imports this module too, so it imports no torch."""
 
 import hashlib
+import json
 import multiprocessing
 import shutil
 import tempfile
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from tianshou_like.studies.launcher import LOG, Child, run_pickled_job
+from tianshou_like.training.trust import sign
 
 PIECE = 2**24
 """The most bytes of a file that are sent at once. A whole checkpoint may not fit a worker's memory."""
@@ -36,7 +38,9 @@ class Outcome:
     folder: str = ""
 
 
-def run_on_worker(job: bytes, files: Files, *, digest: str, keep_checkpoint: bool, topic: str) -> Outcome:
+def run_on_worker(
+    job: bytes, files: Files, *, digest: str, keep_checkpoint: bool, topic: str, trust: bool = False
+) -> Outcome:
     """Bring a run to its end in a scratch folder.
 
     Args:
@@ -45,6 +49,7 @@ def run_on_worker(job: bytes, files: Files, *, digest: str, keep_checkpoint: boo
         digest: The `source_digest` of the submitting machine.
         keep_checkpoint: Whether a finished run's checkpoint is sent back.
         topic: Where the task's key is published: with its worker and folder first, and then with its steps.
+        trust: Whether the submitting user made or trusted the settings among `files`.
     """
     from distributed import get_worker
 
@@ -66,6 +71,8 @@ def run_on_worker(job: bytes, files: Files, *, digest: str, keep_checkpoint: boo
         for name, data in files.items():
             if data is not None:
                 write_piece(run_dir / name, data, is_last=True)
+        if trust:
+            sign(json.loads((run_dir / "settings.json").read_bytes()))
         worker.log_event(topic, (key, (worker.address, str(run_dir))))
         while not all((run_dir / name).exists() for name in files) and is_wanted(0):
             time.sleep(0.2)  # the sweep is sending the large ones

@@ -11,6 +11,7 @@ from typing import Any
 
 from tianshou_like.core.errors import UsageError, check_count
 from tianshou_like.core.files import PathLike
+from tianshou_like.core.masking import mask_secrets
 from tianshou_like.experiments.presets import AUTO, settle_auto
 from tianshou_like.experiments.settings import algorithm_label, policy_class
 from tianshou_like.studies.config import (
@@ -40,7 +41,7 @@ def read_sweep(source: PathLike | Mapping[str, Any]) -> list[Job]:
     try:
         return _jobs(table)
     except UsageError as error:
-        raise UsageError(f"{source}: {error}") from None
+        raise UsageError(mask_secrets(f"{source}: {error}")) from None
 
 
 def parse_seeds(value: Any) -> list[int]:
@@ -83,8 +84,8 @@ class _Part:
         n_point = math.prod(len(values) for values in self.grid.values())
         return len(self.algorithms) * len(self.envs) * len(self.seeds) * n_point
 
-    def variants(self, labels: Mapping[str, str]) -> Iterator[Job]:
-        """Its runs with the seed 0, given what each algorithm is called."""
+    def variants(self, labels: Mapping[str, str], seen: dict[str, list[Any]]) -> Iterator[Job]:
+        """Its runs with the seed 0, given what each algorithm is called. `seen` is for `label`."""
         env_keys = [key for key in self.grid if key.startswith(_ENV_KEY)]
         for (algorithm, own), env, *values in itertools.product(
             self.algorithms, self.envs, *self.grid.values()
@@ -95,19 +96,20 @@ class _Part:
             if env_point:
                 settings["env_kwargs"] = _env_kwargs(settings) | env_point
             name = labels[algorithm] if self.name is None else f"{labels[algorithm]} {self.name}"
-            env_label = label(env, env_point) if env_point else None
+            env_label = label(env, env_point, seen) if env_point else None
             chosen, settings = settle_auto(algorithm, env, settings)
-            yield Job(chosen, env, 0, settings, label(name, own | point), env_label)
+            yield Job(chosen, env, 0, settings, label(name, own | point, seen), env_label)
 
 
 def _jobs(table: dict[str, Any]) -> list[Job]:
     parts = _parts(table)
     labels = _labels({algorithm for part in parts for algorithm, _ in part.algorithms})
+    seen: dict[str, list[Any]] = {}
     variants: dict[str, Job] = {}
     jobs: dict[tuple[Path, int], Job] = {}
     for part in parts:
         folders = {}
-        for job in part.variants(labels):
+        for job in part.variants(labels, seen):
             folder = job.folder.parent
             # Where case does not count, as on macOS, two names that differ only in case share a folder.
             other = variants.setdefault(str(folder).lower(), job)

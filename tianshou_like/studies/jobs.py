@@ -5,8 +5,8 @@ import os
 import platform
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +15,26 @@ import torch
 
 from tianshou_like.core.errors import FileFormatError, UsageError, check_count
 from tianshou_like.core.files import write_text
-from tianshou_like.core.settings import differences
+from tianshou_like.core.masking import mask_secrets
+from tianshou_like.core.settings import differences, with_former_values
 from tianshou_like.experiments.presets import resolve
 from tianshou_like.experiments.runs import rehearse, resume, train
 from tianshou_like.experiments.settings import declarations, defaults, policy_class, unit_of
 from tianshou_like.studies.curves import read_json
-from tianshou_like.studies.text import folder_name, show
+from tianshou_like.studies.identity import (
+    ChangedInputError,
+    Identity,
+    check_unchanged,
+    digests_of,
+    identity_of,
+)
+from tianshou_like.studies.text import folder_name
 from tianshou_like.training import Trainer
 from tianshou_like.training.callbacks import as_list
 from tianshou_like.training.logs import Unit
 from tianshou_like.training.rundir import RunDir, as_json
 from tianshou_like.training.settings import thread_limit
+from tianshou_like.training.trust import check_trust, recipe_code
 
 RECORD = "job.json"
 MOST_RUNS = 100_000
@@ -47,6 +56,8 @@ class Job:
         settings: Keywords of `train`, as plain data. The preset fills in the rest.
         variant: What a report calls this algorithm with these settings.
         env_label: What a report calls the env, where the sweep varies its arguments.
+        suffix: Added to the name of the variant's folder.
+        digests: Those of the code and the files that it was planned with. It refuses to run with others.
     """
 
     algorithm: str
@@ -55,11 +66,14 @@ class Job:
     settings: dict[str, Any]
     variant: str
     env_label: str | None = None
+    suffix: str = ""
+    digests: dict[str, str] = field(default_factory=dict, compare=False)
 
     @property
     def folder(self) -> Path:
         """The run's directory, relative to the sweep's."""
-        return Path(folder_name(self.env_label or self.env), folder_name(self.variant), f"seed{self.seed}")
+        names = (self.env_label or self.env, self.variant + self.suffix, f"seed{self.seed}")
+        return Path(*map(folder_name, names))
 
     @property
     def title(self) -> str:
@@ -91,12 +105,32 @@ class Job:
         free = {name for name, one in declarations(cls).items() if one.affects == "running"}
         return {name: value for name, value in resolved.items() if name not in free}
 
-    def changes_since(self, old: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-        """The old and the new value of each setting that differs from an earlier result of `resolved`."""
-        # A setting that `old` lacks is newer than it, and so had its default then.
-        default = defaults(policy_class(self.algorithm))
-        earlier = {name: default.get(name) for name in self.settings}
-        return differences(earlier | dict(old), self.resolved())
+    def identify(self, *, remote: bool = False) -> Identity:
+        """Build its run without starting it, and return its identity. If it is `remote`, on the CPU."""
+        settings = self.settings
+        if remote and _names_a_device(settings.get("device")):
+            settings = settings | {"device": "cpu"}
+        self.resolved()  # which refuses what is not plain data
+        with thread_limit(1):
+            identity = identity_of(rehearse(self.algorithm, self.env, **settings))
+        for name in differences(self.digests, digests_of(identity)):
+            raise ChangedInputError(
+                f"its {name.removesuffix('_digest')} is not what it was when and where the runs were planned"
+            )
+        own = declarations(policy_class(self.algorithm))
+        return {
+            name: value
+            for name, value in identity.items()
+            if name not in own or own[name].affects != "running"
+        }
+
+    def check_unchanged(self, old: Identity, new: Identity, subject: object, advice: str) -> None:
+        """As `identity.check_unchanged`, where `old` had the default of any setting that it lacks."""
+        cls = policy_class(self.algorithm)
+        then = defaults(cls) | with_former_values(cls, {})
+        check_unchanged(
+            {name: then[name] for name in self.settings.keys() & then} | old, new, subject, advice
+        )
 
     def __str__(self) -> str:
         return f"{self.title}, seed {self.seed}"
@@ -116,7 +150,11 @@ def run_job(
     run = RunDir(run_dir)
     if not is_finished(run_dir):
         started = run.settings.exists()
-        fresh = vars(job) | {"settings": job.resolved(), "cpu_seconds": 0.0, "wall_seconds": 0.0}
+        if job.digests:
+            job.identify()
+        fresh = mask_secrets(
+            vars(job) | {"settings": job.resolved(), "cpu_seconds": 0.0, "wall_seconds": 0.0}
+        )
         tracker = _JobTracker(run_dir, read_record(run_dir) if started else fresh, tell)
         try:
             with thread_limit(1):
@@ -136,30 +174,28 @@ def run_job(
         run.checkpoint.unlink(missing_ok=True)
 
 
-def check_jobs(jobs: Sequence[Job], folder: Path, remote: bool, tell: object = None) -> None:
-    """Raise if any of `jobs` could not start, or has other settings than the runs of its variant so far.
+def check_runs(job: Job, identity: Identity, folder: Path, *, same_code: bool) -> None:
+    """Refuse to add `job`, which has `identity`, to runs of its variant in `folder` that have another."""
+    advice = "choose another output folder, or delete the old runs"
+    for run in map(RunDir, sorted((folder / job.folder.parent).glob("seed*"))):
+        if run.holds_run() and not (run.path / RECORD).exists():
+            raise UsageError(f"{run.path} holds a run that no sweep made; {advice}")
+        if run.holds_run():
+            record = run.read_settings()
+            old = identity_of(record, same_code=True)
+            job.check_unchanged(old, identity, run.path, advice)
+            # One that has yet to save anything starts again, as after a bug was mended.
+            if not same_code and run.last.exists():
+                hint = "; if the edit changes no result, give sweep same_code=True or --same-code"
+                job.check_unchanged(identity_of(record), identity, run.path, advice + hint)
 
-    Args:
-        jobs: The runs.
-        folder: The sweep's directory. Nothing is written.
-        remote: Whether they will run on other machines, whose devices this one may lack.
-        tell: What a `Child` passes. There is no progress to report.
-    """
-    variants = {job.folder.parent: job for job in jobs}  # their seeds differ in nothing else
-    pending = {job.folder.parent for job in jobs if not is_finished(folder / job.folder)}
-    for path, job in variants.items():
-        try:
-            job.resolved()
-            for run_dir in sorted((folder / path).glob("seed*")):
-                _check_unchanged(job, run_dir)
-            if path in pending:
-                settings = job.settings
-                if remote and _names_a_device(settings.get("device")):
-                    settings = settings | {"device": "cpu"}
-                with thread_limit(1):
-                    rehearse(job.algorithm, job.env, **settings)
-        except UsageError as error:
-            raise UsageError(f"{job.title}: {error}") from None
+
+def check_trusted(folder: Path, trust: bool) -> None:
+    """Refuse a folder with an unfinished run that names code and is not the user's own, unless `trust`."""
+    for run in (RunDir(path.parent) for path in folder.rglob(RECORD)):
+        if run.settings.exists() and not is_finished(run.path):
+            record = run.read_settings()
+            check_trust(run.path, record, recipe_code(record), trust)
 
 
 def is_finished(run_dir: Path) -> bool:
@@ -174,18 +210,6 @@ def read_record(run_dir: Path) -> dict[str, Any]:
         if not isinstance(record.get(key), kind):
             raise FileFormatError(f"{run_dir / RECORD} is damaged: {key!r} is missing or of the wrong type")
     return record
-
-
-def _check_unchanged(job: Job, run_dir: Path) -> None:
-    if not (RunDir(run_dir).holds_run() or is_finished(run_dir)):
-        return
-    advice = "choose another output folder, or delete the old runs"
-    if not (run_dir / RECORD).exists():
-        raise UsageError(f"{run_dir} holds a run that no sweep made; {advice}")
-    record = read_record(run_dir)
-    changes = differences(record, {"algorithm": job.algorithm}) | job.changes_since(record["settings"])
-    for name, (old, new) in changes.items():
-        raise UsageError(f"{run_dir} was run with {name}={show(old)}, which is now {show(new)}; {advice}")
 
 
 def _names_a_device(value: Any) -> bool:

@@ -18,6 +18,8 @@ from pathlib import Path
 from typing import Any
 
 from tianshou_like.core.errors import DivergenceError, UsageError, check_count
+from tianshou_like.core.masking import mask_secrets
+from tianshou_like.studies.identity import ChangedInputError
 
 LOG = "output.log"
 
@@ -192,9 +194,9 @@ def check_workers(workers: int | None) -> int:
 
 
 def in_one_line(error: Exception) -> str:
-    """The first and the last line of an error."""
+    """The first and the last line of an error, with secrets masked."""
     text = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
-    lines = text.strip().splitlines() or [""]
+    lines = mask_secrets(text).strip().splitlines() or [""]
     return " ... ".join(dict.fromkeys([lines[0], lines[-1]]))[:1000]
 
 
@@ -220,6 +222,7 @@ def _has_used_a_gpu() -> bool:
 def _failure_of(error: Exception) -> Failure:
     causes = (error, error.__cause__, error.__context__)
     temporary = any(isinstance(cause, OSError) and cause.errno in _OUT_OF_RESOURCES for cause in causes)
+    temporary |= isinstance(error, ChangedInputError)
     return Failure(in_one_line(error), isinstance(error, DivergenceError), temporary)
 
 

@@ -1,22 +1,21 @@
 """`report`: tables and figures in files with fixed names, so that no user's text decides a path."""
 
 import base64
-import csv
 import html
-import io
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tianshou_like.core.errors import UsageError, check_choice, require
+from tianshou_like.core.errors import UsageError, check_choice, check_flag, require, unknown
 from tianshou_like.core.files import PathLike, replacing
 from tianshou_like.studies import figures
+from tianshou_like.studies.baselines import baseline_cells
 from tianshou_like.studies.comparison import ENOUGH_SEEDS, TOO_FEW, Comparison, Duel, Estimate, compare
-from tianshou_like.studies.curves import Cell, Score, find_runs, group
+from tianshou_like.studies.curves import RETURN, Cell, Score, find_runs, group
+from tianshou_like.studies.tables import Table, as_csv, duration, escape_markdown
 from tianshou_like.studies.text import check_path, count
 from tianshou_like.training.logs import UPDATES
 
@@ -59,6 +58,7 @@ class Returns:
         peak_std: The sample standard deviation there; None for one seed.
         wall_seconds: The mean time of one run; None where it was not logged.
         updates: Offline, the update at which they are scored; otherwise None.
+        metric: The column that the scores are of.
     """
 
     env: str
@@ -72,6 +72,7 @@ class Returns:
     peak_std: float | None
     wall_seconds: float | None
     updates: int | None = None
+    metric: str = RETURN
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class Report:
 
     Args:
         page: The HTML page, beside which lie the figures and the CSV files.
-        returns: One row for each env and variant. `pandas.DataFrame` takes them as they are.
+        returns: One row for each env, variant and metric. `pandas.DataFrame` takes them as they are.
         aggregate: Each variant's interquartile mean across envs, the highest first, with its `value`,
             `interval` and `seeds`.
         improvements: Pairs of variants, with `first`, `second`, the `probability` that a run of the first
@@ -106,70 +107,6 @@ class Report:
 
 
 @dataclass(frozen=True)
-class Table:
-    """Text under a header.
-
-    Args:
-        header: The columns' names.
-        rows: One text for each column.
-        numeric: The names of the columns to align right.
-    """
-
-    header: Sequence[str]
-    rows: Sequence[Sequence[str]]
-    numeric: Sequence[str] = ()
-
-    def markdown(self) -> str:
-        """With padded columns, so that it reads well in a terminal too."""
-        lines = [[escape_markdown(text) for text in row] for row in [self.header, *self.rows]]
-        widths = [max(3, *map(len, column)) for column in zip(*lines)]
-        right = [name in self.numeric for name in self.header]
-        lines.insert(1, ["-" * (width - 1) + (":" if flag else "-") for width, flag in zip(widths, right)])
-        padded = [
-            [t.rjust(w) if flag else t.ljust(w) for t, w, flag in zip(row, widths, right)] for row in lines
-        ]
-        return "\n".join(f"| {' | '.join(row)} |" for row in padded)
-
-    def html(self) -> str:
-        """As a table element, whose numeric cells have the class "n"."""
-        marks = [' class="n"' if name in self.numeric else "" for name in self.header]
-
-        def line(tag: str, row: Sequence[str]) -> str:
-            return "".join(f"<{tag}{mark}>{html.escape(text)}</{tag}>" for text, mark in zip(row, marks))
-
-        body = "\n".join(f"<tr>{line('td', row)}</tr>" for row in self.rows)
-        return f"<table><thead><tr>{line('th', self.header)}</tr></thead>\n<tbody>{body}</tbody></table>"
-
-
-def as_csv(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    """Numbers in full and None as an empty cell. Text that a spreadsheet would run gets a leading quote."""
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(header)
-    for row in rows:
-        writer.writerow(
-            f"'{v}" if isinstance(v, str) and re.match(r"\s*[=+@-]|[\t\r]", v) else v for v in row
-        )
-    return text.getvalue()
-
-
-def escape_markdown(text: str) -> str:
-    """`text` on one line, without markup. An underscore inside a word is no markup, so it stays."""
-    text = re.sub(r"[\x00-\x1f\x7f]", " ", text)
-    text = re.sub(r"[\\`*\[\]|$~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
-    return html.escape(text, quote=False)
-
-
-def duration(seconds: float | None) -> str:
-    """Such as "45 s", "3.2 min" or "1.5 h"; empty for None."""
-    if seconds is None:
-        return ""
-    if seconds < 100:
-        return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
-
-
-@dataclass(frozen=True)
 class _Section:
     name: str  # of its CSV file
     title: str
@@ -181,7 +118,16 @@ class _Section:
 
 
 def report(
-    folders: PathLike | Sequence[PathLike], *, out: PathLike = "report", x: str = "steps", format: str = "png"
+    folders: PathLike | Sequence[PathLike],
+    *,
+    out: PathLike = "report",
+    x: str = "steps",
+    format: str = "png",
+    baselines: str | Sequence[str] = (),
+    metric: str | Sequence[str] = RETURN,
+    labels: Mapping[str, str] | Sequence[str] = (),
+    band: str = "std",
+    same_code: bool = False,
 ) -> Report:
     """Plot, tabulate and compare runs, and write one self-contained page on them.
 
@@ -190,38 +136,111 @@ def report(
         out: The folder to write to.
         x: What the curves run over: "steps", which offline are updates, or "time".
         format: The figures' format: "png", "svg" or "pdf".
+        baselines: Algorithms whose benchmark runs are added, on the envs and within the steps of yours.
+        metric: A column of eval.csv or else of progress.csv, or a list of them. "train/" before a name takes
+            it from progress.csv. Variants are compared by the return, or without that by the first.
+        labels: What to call variants, envs and metrics: a dict, or a list of texts such as "sac=SAC".
+        band: What is shaded around a mean: "std" for a standard deviation, "ci" for its 95% interval.
+        same_code: Take runs whose own code differs, or has wrappers that a baseline lacks, for the same.
     """
+    band = check_choice("band", band, figures.BANDS)
+    same_code = check_flag("same_code", same_code)
+    baselines, metrics = _listed(baselines), _listed(metric) or [RETURN]
+    metrics = list(dict.fromkeys([RETURN] * (bool(baselines) or RETURN in metrics) + metrics))
+    if baselines and x == "time":
+        raise UsageError("the baselines ran on other machines, so they can only be plotted over steps")
     x = check_choice("x", x, ("steps", "time"))
     kind = check_choice("format", format, _KINDS)
-    names = list(folders) if isinstance(folders, Iterable) and not isinstance(folders, str) else [folders]
-    if not names:
+    paths = [check_path("each of folders", name) for name in _listed(folders)]
+    if not paths:
         raise UsageError("folders is empty; give at least one folder of runs")
-    paths = [check_path("each of folders", name) for name in names]
     out = check_path("out", out)
     require("matplotlib", "plot")
     if out.exists() and not out.is_dir():
         raise UsageError(f"{out} is a file; a report needs a directory")
 
-    runs, run_notes = find_runs(paths, timed=x == "time")
-    cells, cell_notes = group(runs)
+    cells, notes = _read_cells(paths, metrics, timed=x == "time", same_code=same_code)
+    theirs, baseline_notes = baseline_cells(baselines, [c for c in cells if c.metric == RETURN], same_code)
+    names = _new_names(labels, cells + theirs)
+    all_cells = [
+        replace(cell, env=names[cell.env], variant=names[cell.variant])
+        for cell in sorted(cells + theirs, key=lambda cell: cell.env)
+    ]
+    cells = [cell for cell in all_cells if cell.metric == metrics[0]]
     comparison = compare(cells)
     drawn, figure_notes = _choose_drawn(cells)
-    notes = run_notes + cell_notes + comparison.notes + figure_notes
+    notes += baseline_notes + _on_versions(cells) + comparison.notes + figure_notes
     if few := sum(len(cell.runs) < ENOUGH_SEEDS for cell in cells):
         notes[:0] = [
             f"There are {TOO_FEW} variants apart in {few} of the {count(len(cells), 'row')} of returns: "
             f"with under {ENOUGH_SEEDS}, spreads and intervals are too narrow, and with one there are none."
         ]
     looks = figures.styles(sorted({cell.variant for cell in drawn}))
-    rows = [_row(cell) for cell in cells]
-    draw = partial(figures.draw_curves, cells=drawn, looks=looks, x="steps" if x == "steps" else "seconds")
-    sections = [_returns(rows, draw)]
+    rows = [_row(cell) for cell in all_cells]
+    shown = {(cell.env, cell.variant) for cell in drawn}
+    drawn = [replace(c, metric=names[c.metric]) for c in all_cells if (c.env, c.variant) in shown]
+    clock = "steps" if x == "steps" else "seconds"
+    sections = [
+        _returns(rows, names, partial(figures.draw_curves, cells=drawn, looks=looks, x=clock, band=band))
+    ]
     if comparison.means:
         sections.append(_means(comparison, looks))
     if comparison.duels:
         sections.append(_duels(comparison))
     texts = _write(sections, notes, out, kind)
     return Report(out / _PAGE, tuple(rows), comparison.means, tuple(comparison.duels), tuple(notes), *texts)
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def _read_cells(paths: list[Path], metrics: list[str], **options: bool) -> tuple[list[Cell], list[str]]:
+    """The cells of each metric in turn, and notes. The first metric decides which runs there are."""
+    for metric in metrics:
+        if not isinstance(metric, str):
+            raise UsageError(f"a metric is the name of a column, got {metric!r:.80}")
+    runs, notes = find_runs(paths, metric=metrics[0], **options)
+    first, cell_notes = group(runs)
+    cells = [replace(cell, metric=metrics[0]) for cell in first]
+    for metric in metrics[1:]:
+        found = {run.path: run for run in find_runs(paths, metric=metric, **options)[0]}
+        for cell in first:
+            if own := tuple(found[run.path] for run in cell.runs if run.path in found):
+                cells.append(Cell(cell.env, cell.variant, own, metric=metric))
+            if missing := len(cell.runs) - len(own):
+                notes.append(
+                    f"{cell.variant} on {cell.env}: {metric} is missing from {count(missing, 'run')}."
+                )
+    return cells, notes + cell_notes
+
+
+def _new_names(labels: Mapping[str, str] | Sequence[str], cells: Sequence[Cell]) -> dict[str, str]:
+    """What to show for the name of each env, variant and metric."""
+    names = {name: name for cell in cells for name in (cell.variant, cell.env, cell.metric)}
+    pairs = (
+        [f"{old}={new}" for old, new in labels.items()] if isinstance(labels, Mapping) else _listed(labels)
+    )
+    for pair in map(str, pairs):
+        # Both sides may have an "=" of their own.
+        old = max((name for name in names if pair.startswith(f"{name}=")), key=len, default=None)
+        if old is None:
+            raise UsageError(
+                f"a label is NAME=LABEL; {unknown('name', pair.rpartition('=')[0] or pair, names)}"
+            )
+        names[old] = pair.removeprefix(f"{old}=")
+    for name, uses in Counter(names.values()).items():
+        if uses > 1:
+            raise UsageError(f"the label {name!r} stands for two names, which must stay apart")
+    return names
+
+
+def _on_versions(cells: Sequence[Cell]) -> list[str]:
+    found = Counter(
+        name for name, _ in {(k, str(v)) for c in cells for run in c.runs for k, v in run.versions.items()}
+    )
+    names = ", ".join(sorted(name for name, n_value in found.items() if n_value > 1))
+    return [f"The runs were made with different versions of the libraries: {names}."] * bool(names)
 
 
 def _write(sections: Sequence[_Section], notes: Sequence[str], out: Path, kind: str) -> tuple[str, str]:
@@ -243,6 +262,8 @@ def _write(sections: Sequence[_Section], notes: Sequence[str], out: Path, kind: 
         markdown += [f"## {section.title}", escape_markdown(section.text), section.table.markdown()]
         files[f"{section.name}.csv"] = section.csv.encode(errors="replace")
     files[_PAGE] = "\n".join([_HEAD, *page, "</html>\n"]).encode(errors="replace")
+    latex = [f"% {section.title}\n{section.table.latex()}\n" for section in sections]
+    files["tables.tex"] = "\n".join(latex).encode(errors="replace")
     files["tables.md"] = ("\n\n".join(markdown) + "\n").encode(errors="replace")
 
     # Delete the files of an earlier report that this one does not replace.
@@ -286,7 +307,9 @@ def _row(cell: Cell) -> Returns:
     peak = cell.peak()
     scores = (final.mean, final.std, peak.mean, peak.std, cell.wall_time())
     env_steps, updates = (0, cell.steps) if cell.unit is UPDATES else (cell.steps, None)
-    return Returns(cell.env, cell.variant, len(cell.runs), env_steps, cell.finished, *scores, updates)
+    return Returns(
+        cell.env, cell.variant, len(cell.runs), env_steps, cell.finished, *scores, updates, cell.metric
+    )
 
 
 def _clock_of(row: Returns) -> str:
@@ -294,27 +317,31 @@ def _clock_of(row: Returns) -> str:
     return "env_steps" if row.updates is None else "updates"
 
 
-def _returns(rows: Sequence[Returns], draw: Callable[[Any], object]) -> _Section:
+def _returns(rows: Sequence[Returns], names: Mapping[str, str], draw: Callable[[Any], object]) -> _Section:
     titles = {"env_steps": "Env steps", "updates": "Updates"}
     used = {_clock_of(row) for row in rows}
     clocks = [name for name in titles if name in used]
-    header = ["Env", "Variant", "Seeds", *map(titles.__getitem__, clocks)]
-    header += ["Final return", "Peak return", "Wall time"]
-    columns = [column.name for column in fields(Returns) if column.name != "updates" or "updates" in used]
+    has_metrics = any(row.metric != RETURN for row in rows)
+    texts = ["Env", "Variant", *["Metric"] * has_metrics]
+    scores = ["Final", "Peak"] if has_metrics else ["Final return", "Peak return"]
+    numbers = ["Seeds", *map(titles.__getitem__, clocks), *scores, "Wall time"]
+    needed = {"updates": "updates" in used, "metric": has_metrics}
+    columns = [column.name for column in fields(Returns) if needed.get(column.name, True)]
     shown = []
     for row in rows:
         mark = "" if row.finished else " (unfinished)"
         steps = [f"{getattr(row, name):,}{mark}" if name == _clock_of(row) else "" for name in clocks]
         final = str(Score(row.final_mean, row.final_std))
         peak = str(Score(row.peak_mean, row.peak_std))
-        shown.append([row.env, row.variant, str(row.seeds), *steps, final, peak, duration(row.wall_seconds)])
+        what = [row.env, row.variant, names[row.metric]][: len(texts)]
+        shown.append([*what, str(row.seeds), *steps, final, peak, duration(row.wall_seconds)])
     return _Section(
         "returns",
         "Returns",
-        "Means over seeds, ± one standard deviation over seeds; no curve is smoothed. The final return is "
+        "Means over seeds, ± one standard deviation over seeds; no curve is smoothed. The final score is "
         "the mean over the last tenth of the run. The peak is the highest point of the mean curve, and "
         "flatters where seeds are few. The wall time is that of one run.",
-        Table(header, shown, header[2:]),
+        Table(texts + numbers, shown, numbers),
         as_csv(columns, [[getattr(row, name) for name in columns] for row in rows]),
         draw,
         "curves",
@@ -333,7 +360,7 @@ def _means(comparison: Comparison, looks: dict[str, Any]) -> _Section:
     return _Section(
         "aggregate",
         "Across envs",
-        f"The mean of the middle half of the final returns on {', '.join(comparison.envs)}. On each env, "
+        f"The mean of the middle half of the final scores on {', '.join(comparison.envs)}. On each env, "
         "0 is the lowest and 1 the highest evaluation of any finished run here, so the figures compare only "
         "within this report. Intervals are from a bootstrap over the seeds of each env. Seeds are the fewest "
         "of any env.",
@@ -352,8 +379,8 @@ def _duels(comparison: Comparison) -> _Section:
     return _Section(
         "improvement",
         "Probability of improvement",
-        "The chance that a run of A has a higher final return than a run of B, on one of the envs that they "
-        "share. A tie counts half. A is called better where the whole interval is above 0.5; that takes no "
+        "The chance that a run of A has a higher final score than a run of B, on one of the envs that they "
+        "share. A tie counts half. A wins where the whole interval is above 0.5; that takes no "
         "account of how many pairs are compared, or of how large the difference is.",
         Table(header, shown, header[2:6]),
         as_csv(["a", "b", "probability", "low", "high", "seeds", "envs", "verdict"], exact),

@@ -8,18 +8,20 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
+from tianshou_like.core.digests import code_digest
 from tianshou_like.core.errors import UsageError, check_flag
 from tianshou_like.core.files import PathLike
 from tianshou_like.core.interrupts import deferred_signals
 from tianshou_like.studies.cluster import Cluster, check_address
 from tianshou_like.studies.grid import read_sweep
-from tianshou_like.studies.jobs import RECORD, Job, check_jobs, is_finished, run_job
+from tianshou_like.studies.identity import Identity, digests_of
+from tianshou_like.studies.jobs import RECORD, Job, check_runs, check_trusted, is_finished, run_job
 from tianshou_like.studies.launcher import LOG, Child, Failure, LocalWorkers, check_workers
 from tianshou_like.studies.text import check_path, count
 
@@ -56,6 +58,8 @@ def sweep(
     workers: int | None = None,
     scheduler: str | None = None,
     delete_checkpoints: bool = False,
+    same_code: bool = False,
+    trust: bool = False,
     progress: bool = True,
 ) -> SweepResult:
     """Run a grid of algorithms, envs, seeds and settings. Call it again to carry on.
@@ -69,16 +73,22 @@ def sweep(
         workers: How many runs go at a time, each in a process of its own; None for one a core.
         scheduler: The address of a Dask scheduler, whose workers then run the jobs in place of this machine.
         delete_checkpoints: Delete a run's checkpoint once it has finished.
+        same_code: Go on though your own code has changed since the earlier runs, as that changes no result.
+        trust: Resume unfinished runs that name code, though you did not make them. Once is enough.
         progress: Show one progress bar for all runs.
     """
     keep = not check_flag("delete_checkpoints", delete_checkpoints)
     progress = check_flag("progress", progress)
     jobs, folder = plan_sweep(config, out)
+    check_trusted(folder, trust)
     run_dirs = [folder / job.folder for job in jobs]
     skipped = tuple(filter(is_finished, run_dirs))
-    failed = run_sweep(
-        jobs, folder, workers=workers, scheduler=scheduler, keep_checkpoints=keep, progress=progress
-    )
+    options: dict[str, Any] = {
+        "keep_checkpoints": keep,
+        "same_code": check_flag("same_code", same_code),
+        "progress": progress,
+    }
+    failed = run_sweep(jobs, folder, workers=workers, scheduler=scheduler, **options)
     failures = {folder / job.folder: f"{job}: {reason}" for job, reason in failed}
     return SweepResult(folder, tuple(path for path in run_dirs if path not in failures), skipped, failures)
 
@@ -98,16 +108,40 @@ def plan_sweep(config: PathLike | Mapping[str, Any], out: PathLike | None) -> tu
     return jobs, folder
 
 
-def validate(jobs: Sequence[Job], folder: Path, *, remote: bool = False) -> None:
-    """Refuse a sweep in which any job cannot start, or differs from the runs of its variant in `folder`."""
-    if folder.exists() and not folder.is_dir():
-        raise UsageError(f"{folder} is a file; a sweep needs a directory")
-    # Building envs and policies can start threads or CUDA, after which this process could not fork safely.
-    check = functools.partial(check_jobs, jobs, folder, remote)
-    with Child(check, Path(os.devnull)) as child, deferred_signals(active=True) as signals:
+def identify_variants(jobs: Sequence[Job], *, remote: bool = False) -> dict[Path, Identity]:
+    """The identity of each variant among `jobs`, by its folder. Raise if any could not start."""
+    variants = {job.folder.parent: job for job in jobs}  # their seeds differ in nothing else
+    for job in variants.values():
+        code_digest([job.algorithm, job.env, job.settings])  # notes the source of what this process imported
+    # In another process, as envs and policies may start threads or a GPU, or never release what they hold.
+    identify = functools.partial(_identify, variants, remote)
+    with Child(identify, Path(os.devnull)) as child, deferred_signals(active=True) as signals:
         child.wait_while(lambda: not signals)
     if child.failure is not None:
         raise UsageError(f"nothing was run: {child.failure.reason}")
+    return dict(child.result)
+
+
+def _identify(variants: Mapping[Path, Job], remote: bool, tell: object) -> dict[Path, Identity]:
+    identities = {}
+    for path, job in variants.items():
+        try:
+            identities[path] = job.identify(remote=remote)
+        except UsageError as error:
+            raise UsageError(f"{job.title}: {error}") from None
+    return identities
+
+
+def validate(
+    jobs: Sequence[Job], folder: Path, *, remote: bool = False, same_code: bool = False
+) -> list[Job]:
+    """`jobs` with their digests. Raise if any cannot start, or differs from its seeds in `folder`."""
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"{folder} is a file; a sweep needs a directory")
+    identities = identify_variants(jobs, remote=remote)
+    for path, job in {job.folder.parent: job for job in jobs}.items():
+        check_runs(job, identities[path], folder, same_code=same_code)
+    return [replace(job, digests=digests_of(identities[job.folder.parent])) for job in jobs]
 
 
 def run_sweep(
@@ -117,6 +151,7 @@ def run_sweep(
     workers: int | None = None,
     scheduler: str | None = None,
     keep_checkpoints: bool = True,
+    same_code: bool = False,
     progress: bool = True,
     on_finished: Callable[[Job, Path], object] | None = None,
 ) -> list[tuple[Job, str]]:
@@ -132,7 +167,7 @@ def run_sweep(
     address = None if scheduler is None else check_address(scheduler)
     size = check_workers(workers)
     if jobs:
-        validate(jobs, folder, remote=address is not None)
+        jobs = validate(jobs, folder, remote=address is not None, same_code=same_code)
 
     def finish(job: Job) -> None:
         run_job(job, folder / job.folder, keep_checkpoint=keep_checkpoints)  # at most deletes the checkpoint

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tianshou_like.core.errors import UsageError
+from tianshou_like.core.masking import mask_secrets
 
 
 def check_path(name: str, value: Any) -> Path:
@@ -17,9 +18,18 @@ def check_path(name: str, value: Any) -> Path:
     return Path(value).expanduser()
 
 
-def label(name: str, settings: Mapping[str, Any]) -> str:
-    """A variant's name with the settings that set it apart, such as "ppo hidden_sizes=64,64 lr=0.001"."""
-    return " ".join([name, *(f"{key}={show(settings[key])}" for key in sorted(settings))])
+def label(name: str, settings: Mapping[str, Any], seen: dict[str, list[Any]] | None = None) -> str:
+    """A variant's name with the settings that set it apart, such as "ppo hidden_sizes=64,64 lr=0.001".
+
+    Secrets are masked. Names that differ only in those are numbered, among the calls that share `seen`.
+    """
+    masked = mask_secrets(settings)
+    text = " ".join([name, *(f"{key}={show(masked[key])}" for key in sorted(masked))]).lstrip()
+    if seen is None or masked == settings:
+        return text
+    if settings not in seen.setdefault(text, []):
+        seen[text].append(settings)
+    return f"{text} #{seen[text].index(settings) + 1}"
 
 
 def show(value: Any) -> str:

@@ -16,9 +16,9 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from tianshou_like.core.errors import FileFormatError, UsageError
+from tianshou_like.core.masking import mask_secrets
 from tianshou_like.core.schedule import is_schedule_table
 from tianshou_like.core.seeding import derive_seed
-from tianshou_like.core.settings import differences
 from tianshou_like.experiments.runs import train
 from tianshou_like.experiments.settings import algorithm_label, policy_class
 from tianshou_like.studies.curves import read_curve
@@ -26,7 +26,7 @@ from tianshou_like.studies.jobs import Job
 from tianshou_like.studies.launcher import LOG, Child, Failure, LocalWorkers, Tell
 from tianshou_like.studies.search_space import Choice, Space, suggest
 from tianshou_like.studies.sweep import run_jobs, run_sweep
-from tianshou_like.studies.text import label, show
+from tianshou_like.studies.text import label
 from tianshou_like.training import Trainer
 from tianshou_like.training.callbacks import as_list
 from tianshou_like.training.rundir import RunDir
@@ -95,19 +95,19 @@ def _check_same(
                 f"{run_dir} belongs to a search whose study.db is gone; choose another output folder, "
                 "or delete this one"
             )
-    start = evaluated(start, {})
-    question: dict[str, Any] = {"algorithm": start.algorithm, "env": start.env, "seed": start.seed}
-    question["trial_minutes"] = trial_minutes
-    question["search space"] = sorted(space)
+    job = evaluated(start, {})
+    question: dict[str, Any] = {"algorithm": job.algorithm, "env": job.env, "search's seed": job.seed}
+    question |= {"trial_minutes": trial_minutes, "search space": sorted(space)}
     question |= {f"the space of {name}": str(dimension) for name, dimension in space.items()}
+    # The checksum stands for a dataset, which may move.
+    question = mask_secrets(question | job.resolved() | {"dataset": None} | job.digests)
     if "question" not in study.user_attrs:
-        study.set_user_attr("question", question | start.resolved())
-    old = {"trial_minutes": None} | study.user_attrs["question"]
-    for name, (was, now) in (differences(old, question) or start.changes_since(old)).items():
-        raise UsageError(
-            f"{folder} holds a search with {name} = {show(was)}, which is now {show(now)}; "
-            "choose another output folder, or delete this one"
-        )
+        study.set_user_attr("question", question)
+    old = {"trial_minutes": None} | mask_secrets(study.user_attrs["question"]) | {"dataset": None}
+    old.setdefault("search's seed", old.get("seed"))  # as an older study calls it
+    job.check_unchanged(
+        old, question, f"the search in {folder}", "choose another output folder, or delete this one"
+    )
 
 
 def trial_job(start: Job, trial: optuna.Trial | FrozenTrial) -> Job:
@@ -118,7 +118,10 @@ def trial_job(start: Job, trial: optuna.Trial | FrozenTrial) -> Job:
 
 def evaluated(start: Job, changes: Mapping[str, Any]) -> Job:
     """`start` with `changes`. Unless it says how often to evaluate, that is once for each rung."""
-    job = replace(start, settings={**start.settings, **changes})
+    digests = {
+        name: one for name, one in start.digests.items() if name.removesuffix("_digest") not in changes
+    }
+    job = replace(start, settings={**start.settings, **changes}, digests=digests)
     return replace(job, settings={"eval_every": math.ceil(job.budget() / _RUNGS)} | job.settings)
 
 

@@ -11,11 +11,12 @@ from typing import Any
 
 from tianshou_like.core.errors import UsageError, check_count, check_flag, check_number, require
 from tianshou_like.core.files import PathLike, write_text
+from tianshou_like.core.masking import mask_secrets
 from tianshou_like.experiments.presets import settle_auto
 from tianshou_like.experiments.settings import algorithm_label, defaults, policy_class
 from tianshou_like.learning import Policy
 from tianshou_like.studies.config import as_plain, as_toml, read_config, split_algorithm
-from tianshou_like.studies.jobs import MOST_RUNS, Job
+from tianshou_like.studies.jobs import MOST_RUNS, Job, check_trusted
 from tianshou_like.studies.launcher import check_workers
 from tianshou_like.studies.search_space import corners, make_space
 from tianshou_like.studies.sweep import validate
@@ -77,6 +78,7 @@ def tune(
     finalists: int = 5,
     check_seeds: int = 3,
     seed: int | None = None,
+    trust: bool = False,
     progress: bool = True,
     **settings: Any,
 ) -> TuneResult:
@@ -101,6 +103,7 @@ def tune(
             With 1, the best trial wins at once.
         check_seeds: On how many fresh seeds the best and the starting settings are trained; 0 for none.
         seed: Seeds the search and every trial; None for the one in `config`, or 0.
+        trust: Resume unfinished runs that name code, though you did not make them. Once is enough.
         progress: Print the search space and a line for each trial.
         **settings: Settings of `train`, such as each trial's `total_steps`, or `dataset` and
             `total_updates`. They are the starting settings: trials keep those that are not in the search
@@ -135,13 +138,18 @@ def tune(
         replace(start, settings=start.settings | point, variant=f"point {i} of the search space")
         for i, point in enumerate(corners(dimensions), 1)
     ]
-    validate([replace(start, variant=algorithm_label(cls)), *probes], folder)
+    checked, *_ = validate([replace(start, variant=algorithm_label(cls)), *probes], folder)
+    start = replace(start, digests=checked.digests)
+    check_trusted(folder, trust)
 
     def say(line: str) -> None:
         if progress:
-            print(line, file=sys.stderr, flush=True)
+            print(mask_secrets(line), file=sys.stderr, flush=True)
 
     with RunDir(folder).locked():
+        searched = {name: dimension.values for name, dimension in dimensions.items()}
+        if mask_secrets([given, searched]) != [given, searched]:
+            folder.chmod(0o700)  # best.toml and study.db must hold those secrets
         with open_study(folder / "study.db", start, dimensions, trial_minutes) as study:
             length = f"{trial_minutes:g} min" if trial_minutes else f"{start.budget():,} {start.unit.noun}s"
             say(f"{length} a trial, in {folder}, searching:")
