@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from publishing import protocol, scores, short_table
+from publishing import protocol, scores
 from publishing.pictures import small_png
-from publishing.results import ATARI, BENCHMARK, PROTOCOL, PUBLISHED, read_entries
+from publishing.results import ATARI, BENCHMARK, PROTOCOL, PUBLISHED, cells_of, read_protocol
 from run_mujoco import exit_with
 
 from tianshou_like.core.errors import UsageError
@@ -50,15 +50,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         text = "\n\n".join([before + begin, *blocks, END + after])
 
     for old in args.page.parent.iterdir():
-        is_ours = re.fullmatch(rf"{re.escape(args.page.stem)}-(\d+|pong|fast)\.png", old.name)
+        is_ours = re.fullmatch(rf"{re.escape(args.page.stem)}-(\d+|table|pong|fast)\.png", old.name)
         if is_ours and old.name not in images:
             old.unlink()
     for name, image in images.items():
         with replacing(args.page.parent / name) as temporary:
             temporary.write_bytes(image)
     write_text(args.page, text)
-    for blocks in parts.values():
-        print(blocks[0])
+    print(*(block for blocks in parts.values() for block in blocks if block.startswith("**")), sep="\n")
     return 0
 
 
@@ -73,32 +72,35 @@ def score_blocks(results: Path, picture: Picture) -> list[str]:
 
 def protocol_blocks(results: Path, picture: Picture) -> list[str]:
     """The paragraphs on the published settings, and what every run was made with."""
-    entries = read_entries(results)
-    blocks = [protocol.headline(entries)]
-    for steps in sorted({entry.cell.steps for entry in entries}, reverse=True):
-        draw = partial(protocol.draw, [entry for entry in entries if entry.cell.steps == steps])
-        blocks.append(picture(str(steps), f"Evaluation returns over {steps:,} env steps", draw))
-    if entries:
-        blocks.append(
-            "Lines are means over seeds, unsmoothed, and bands are one standard deviation. The hollow mark "
-            "at a panel's right edge is Tianshou's peak for the algorithm with that mark."
-        )
-    blocks += ["### Off-policy algorithms on shorter runs", *short_table.blocks(entries)]
+    found = read_protocol(results)
+    short, full = cells_of(found, protocol.SHORT), cells_of(found, protocol.FULL)
+    blocks = ["## SAC, TD3 and DDPG on nine envs", protocol.headline(short, len(protocol.SHORT))]
+    if short:
+        figure = picture("table", "Our curves in front of Tianshou's", partial(protocol.draw_short, short))
+        blocks += [protocol.short_table(short).markdown(), figure]
+    steps = PROTOCOL["total_steps"]
+    blocks += [f"## Five algorithms at {steps:,} env steps", protocol.headline(full, len(protocol.FULL))]
+    if full:
+        caption = f"Evaluation returns over {steps:,} env steps"
+        blocks.append(picture(str(steps), caption, partial(protocol.draw_full, full)))
+        blocks.append("The hollow mark at a panel's right edge is Tianshou's peak for that algorithm.")
+    by_path = {run.path: facts for run, facts in found.items()}
     for algorithm in PROTOCOL["algorithms"]:
-        blocks += [f"### {algorithm.upper()}", protocol.table(algorithm, entries).markdown()]
-        if algorithm in PUBLISHED["papers"]:
-            blocks.append(f"Paper: {PUBLISHED['papers'][algorithm]}.")
+        if own := [cell for cell in full if cell.variant == algorithm.upper()]:
+            blocks += [f"### {algorithm.upper()}", protocol.full_table(own, by_path).markdown()]
+            if algorithm in PUBLISHED["papers"]:
+                blocks.append(f"Paper: {PUBLISHED['papers'][algorithm]}.")
     if games := [read_result(path) for path in sorted(results.glob(f"{ATARI}/*/*.csv"))]:
         cells = [Cell(run.env, f"{run.variant}, seed {run.seed}", (run,)) for run, _ in games]
         looks = figures.styles([cell.variant for cell in cells])
         figure = picture(
             "pong", "Evaluation returns on Pong", partial(figures.draw_curves, cells=cells, looks=looks)
         )
-        blocks += ["### Pong", figure, protocol.game_table(games).markdown()]
-    headers = [facts for group in (*scores.read_races(results), *entries) for facts in group.facts]
-    headers += [facts for _, facts in games]
+        blocks += ["## Pong", figure, protocol.game_table(games).markdown()]
+    headers = [facts for race in scores.read_races(results) for facts in race.facts]
+    headers += [*found.values(), *(facts for _, facts in games)]
     if headers:
-        blocks += ["### Code and hardware", protocol.provenance(headers).markdown()]
+        blocks += ["## Hardware", protocol.machines(headers).markdown()]
     return blocks
 
 

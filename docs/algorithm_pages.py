@@ -11,7 +11,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from benchmark.publishing.lengths import with_longer_runs
+from benchmark.publishing.lengths import trained, with_longer_runs
 from benchmark.publishing.pictures import small_png
 from tianshou_like import Policy, Schedule, TrainingDefaults, UsageError
 from tianshou_like.learning.settings import declared, is_network
@@ -110,7 +110,7 @@ def curves_section(name, cells):
         [
             cell.env,
             *([cell.variant] if datasets else []),
-            *(f"{cell.steps:,}", str(len(cell.runs)), str(cell.peak()), str(cell.final())),
+            *(f"{cell.steps:,}", str(len(cell.runs)), str(trained(cell).peak()), str(cell.final())),
         ]
         for cell in cells
     ]

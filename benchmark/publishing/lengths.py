@@ -1,4 +1,4 @@
-"""A long run also counts as a shorter one, so that no score leaves out a seed that got as far."""
+"""The part of each run that counts towards a published score."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,3 +21,17 @@ def with_longer_runs(cells: Sequence[Cell]) -> list[Cell]:
         ]
         widened.append(replace(cell, runs=runs_within(alike, cell.steps)))
     return widened
+
+
+def random_steps(cell: Cell) -> int:
+    """The env steps that its runs take before their first update."""
+    return cell.runs[0].identity.get("start_steps") or 0
+
+
+def trained(cell: Cell) -> Cell:
+    """`cell` without the evaluations before the first update, which on Ant may be its best."""
+    runs = []
+    for run in cell.runs:
+        kept = run.steps > random_steps(cell)
+        runs.append(replace(run, steps=run.steps[kept], values=run.values[kept]))
+    return replace(cell, runs=tuple(runs))

@@ -1,108 +1,136 @@
 """The tables and figures of the runs with the published settings."""
 
-import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+from matplotlib.patches import Patch
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
 from tianshou_like.studies import figures
-from tianshou_like.studies.curves import Run
+from tianshou_like.studies.curves import Cell, Run
+from tianshou_like.studies.grid import read_sweep
 from tianshou_like.studies.tables import Table, duration
-from tianshou_like.studies.text import count
 
-from .results import PROTOCOL, PUBLISHED, Entry, marked, published
+from .lengths import random_steps
+from .results import BENCHMARK, PROTOCOL, PUBLISHED, PUBLISHED_CURVES, made_by, marked, plain, published
+
+# The env steps of each env and algorithm, in the order of the tables.
+FULL = {(env, name): PROTOCOL["total_steps"] for env in PROTOCOL["envs"] for name in PROTOCOL["algorithms"]}
+_JOBS = {(job.env, job.algorithm): job for job in read_sweep(BENCHMARK / "sweeps/table.toml")}
+SHORT = {key: _JOBS[key].budget() for key in FULL if key in _JOBS}
+
+_BELOW = "▼"
+_LOOKS = figures.styles([name.upper() for name in PROTOCOL["algorithms"]])
+_SCORES = ["Seeds", "Peak", "Tianshou's peak", "Last tenth"]
+_QUOTED = {"spinning_up": "Spinning Up", "paper": "Paper"}
 
 
-def headline(entries: Sequence[Entry]) -> str:
-    """How much has been run, and how it stands. A cell with runs of several lengths counts once."""
-    if not entries:
-        return "**No run has been recorded yet.** The tables hold only the published figures."
-    best_last = sorted(entries, key=lambda e: (e.cell.steps == PROTOCOL["total_steps"], e.cell.steps))
-    entries = list({(entry.cell.variant, entry.cell.env): entry for entry in best_last}.values())
-    full = [entry for entry in entries if entry.cell.steps == PROTOCOL["total_steps"]]
-    seeds = sorted({len(entry.cell.runs) for entry in entries})
-    spread = count(seeds[0], "seed") if len(seeds) == 1 else f"{seeds[0]} to {seeds[-1]} seeds"
-    shorter = f", and {len(entries) - len(full)} more at another length" if full != entries else ""
-    text = (
-        f"**{len(full)} of the {len(PROTOCOL['algorithms']) * len(PROTOCOL['envs'])} cells have been run at "
-        f"{PROTOCOL['total_steps']:,} env steps{shorter}**, with {spread} each where Tianshou has 10."
+def headline(cells: Sequence[Cell], n_cell: int) -> str:
+    """How many of `n_cell` cells have been run, and how they stand."""
+    few = sum(len(cell.runs) < 3 for cell in cells)
+    return (
+        f"**Of the {n_cell} cells, {len(cells) - few} have at least three seeds, {few} have fewer, and "
+        f"{n_cell - len(cells)} have not been run.** {_BELOW} marks a peak below Tianshou's mean less one "
+        f"standard deviation, which {sum(map(_is_below, cells))} of them have."
     )
-    judged = [(entry, entry.reference.mean) for entry in entries if entry.reference]
-    if judged:
-        above = sum(round(entry.cell.peak().mean, 1) > mean for entry, mean in judged)
-        level = sum(round(entry.cell.peak().mean, 1) == mean for entry, mean in judged)
-        text += (
-            f" Of {count(len(judged), 'cell')} with a published figure, the peak is above Tianshou's mean "
-            f"in {above}, equal to it in {level} and below it in {len(judged) - above - level}."
-        )
-    return text
 
 
-def table(algorithm: str, entries: Sequence[Entry]) -> Table:
-    """A row for each env at the protocol's length, and one for each other length that was run."""
-    header = ["Env", "Steps", "Seeds", "Peak", "Last tenth", "Wall (CPU) time", "Tianshou"]
-    versions = PUBLISHED["versions"]
-    quoted = {"spinning_up": "Spinning Up", "paper": "Paper"} if algorithm in PUBLISHED["papers"] else {}
+def short_table(cells: Sequence[Cell]) -> Table:
+    """A row for each env and off-policy algorithm."""
+    numbers = ["Updates", *_SCORES]
+    rows = [
+        [marked(c.env), c.variant, f"{c.steps - random_steps(c):,}", *_scores(c), made_by(c.runs)]
+        for c in cells
+    ]
+    return Table(["Env", "Algorithm", *numbers, "Version"], rows, numbers)
+
+
+def full_table(cells: Sequence[Cell], headers: Mapping[Any, dict[str, Any]]) -> Table:
+    """A row for each env of one algorithm. `headers` has that of each run's file, by its path."""
+    sources = [source for source in _QUOTED if any(source in published(cell) for cell in cells)]
+    quoted = [f"{_QUOTED[source]} ({PUBLISHED['versions'][source]})" for source in sources]
+    numbers = [*_SCORES, *quoted, "CPU time"]
     rows = []
-    for env in PROTOCOL["envs"]:
-        ours = {e.cell.steps: e for e in entries if (e.cell.variant, e.cell.env) == (algorithm.upper(), env)}
-        for steps in sorted({PROTOCOL["total_steps"], *ours}, reverse=True):
-            theirs, entry = published(algorithm, env, steps), ours.get(steps)
-            version = "v2" if env.partition("-")[0] in versions["tianshou_v2"] else versions["tianshou"]
-            tianshou = "{} ± {} ({})".format(*theirs["tianshou"], version) if theirs else ""
-            results = ["0", "not run", "", ""]
-            if entry:
-                scores = [str(entry.cell.peak()), str(entry.cell.final())]
-                results = [str(len(entry.cell.runs)), *scores, _times(entry.facts)]
-            others = [theirs.get(source, "") for source in quoted]
-            rows.append([marked(env), f"{steps:,}", *results, tianshou, *others])
-    header += [f"{name} ({versions[source]})" for source, name in quoted.items()]
-    return Table(header, rows, header[1:])
+    for cell in cells:
+        others = [published(cell).get(source, "") for source in sources]
+        time = duration(fmean(headers[run.path]["cpu_seconds"] for run in cell.runs))
+        rows.append([marked(cell.env), *_scores(cell), *others, time, made_by(cell.runs)])
+    return Table(["Env", *numbers, "Version"], rows, numbers)
+
+
+def _scores(cell: Cell) -> list[str]:
+    peak = f"{_BELOW} {cell.peak()}" if _is_below(cell) else str(cell.peak())
+    theirs = published(cell).get("tianshou")
+    return [str(len(cell.runs)), peak, "{} ± {}".format(*theirs) if theirs else "", str(cell.final())]
+
+
+def _is_below(cell: Cell) -> bool:
+    mean, std = published(cell).get("tianshou", (-np.inf, 0))
+    return round(cell.peak().mean, 1) < round(mean - std, 1)  # as the published figures are rounded
 
 
 def game_table(games: Sequence[tuple[Run, dict[str, Any]]]) -> Table:
     """A row for each Atari run."""
-    header = ["Algorithm", "Env", "Seed", "Steps", "Last evaluation", "Wall (CPU) time"]
-    rows = [
-        [
-            run.variant,
-            run.env,
-            str(run.seed),
-            f"{run.steps[-1]:,.0f}",
-            f"{run.values[-1]:.1f}",
-            _times([facts]),
-        ]
-        for run, facts in games
-    ]
-    return Table(header, rows, header[2:])
+    numbers = ["Seed", "Steps", "Last evaluation", "CPU time"]
+    rows = []
+    for run, facts in games:
+        scores = [f"{run.steps[-1]:,.0f}", f"{run.values[-1]:.1f}", duration(facts["cpu_seconds"])]
+        rows.append([run.variant, run.env, str(run.seed), *scores, made_by([run])])
+    return Table(["Algorithm", "Env", *numbers, "Version"], rows, numbers)
 
 
-def provenance(headers: Sequence[dict[str, Any]]) -> Table:
-    """What the runs were made with."""
-    times: dict[tuple[str, str, str], list[float]] = defaultdict(list)
+def machines(headers: Sequence[dict[str, Any]]) -> Table:
+    """The processors and the other libraries that the runs were made with."""
+    times: dict[tuple[str, str], list[float]] = defaultdict(list)
     for facts in headers:
-        versions = ", ".join(f"{name} {version}" for name, version in facts["versions"].items())
-        commit = re.sub(r"^([0-9a-f]{10})[0-9a-f]+", r"\1", facts["commit"])
-        times[commit, facts["cpu"], versions].append(facts["cpu_seconds"])
+        others = [f"{name} {one}" for name, one in facts["versions"].items() if name != "tianshou_like"]
+        times[facts["cpu"], ", ".join(others)].append(facts["cpu_seconds"])
     rows = [[str(len(seconds)), duration(sum(seconds)), *key] for key, seconds in sorted(times.items())]
-    return Table(["Runs", "CPU time", "Commit", "Processor", "Versions"], rows, ["Runs", "CPU time"])
+    return Table(["Runs", "CPU time", "Processor", "Libraries"], rows, ["Runs", "CPU time"])
 
 
-def draw(entries: Sequence[Entry], figure: Any) -> None:
+def draw_full(cells: Sequence[Cell], figure: Any) -> None:
     """Our curves, with Tianshou's peaks at the right edge."""
-    looks = figures.styles([algorithm.upper() for algorithm in PROTOCOL["algorithms"]])
-    panels = figures.draw_curves(figure, [entry.cell for entry in entries], looks)
-    for env, axes in panels.items():
-        axes.set_title(marked(env))
-    for entry in entries:
-        if entry.reference:
-            axes, edge = panels[entry.cell.env], 1.06 * entry.cell.steps
-            hollow: dict[str, Any] = looks[entry.cell.variant] | {"markersize": 6, "fillstyle": "none"}
-            axes.plot(edge, entry.reference.mean, **hollow, clip_on=False)
-            axes.set_xlim(0, edge)
+    panels = figures.draw_curves(figure, cells, _LOOKS)
+    for cell in cells:
+        axes, edge = panels[cell.env], 1.06 * cell.steps
+        axes.set(title=marked(cell.env), xlim=(0, edge))
+        if theirs := published(cell).get("tianshou"):
+            hollow: dict[str, Any] = _LOOKS[cell.variant] | {"markersize": 6, "fillstyle": "none"}
+            axes.plot(edge, theirs[0], **hollow, clip_on=False)
 
 
-def _times(headers: Sequence[dict[str, Any]]) -> str:
-    wall, cpu = (fmean(facts[key] for facts in headers) for key in ("wall_seconds", "cpu_seconds"))
-    return f"{duration(wall)} ({duration(cpu)})"
+def draw_short(cells: Sequence[Cell], figure: Any) -> None:
+    """A panel for each cell, with our curve in front of Tianshou's. An env is a row."""
+    envs = list(dict.fromkeys(cell.env for cell in cells))
+    names = [name for name in _LOOKS if any(cell.variant == name for cell in cells)]
+    figure.set_size_inches(3.1 * len(names), 1.4 * len(envs) + 0.7)
+    panels = figure.subplots(len(envs), len(names), squeeze=False)
+    for cell in cells:
+        axes = panels[envs.index(cell.env), names.index(cell.variant)]
+        theirs = PUBLISHED_CURVES[cell.variant.lower()][plain(cell.env)]
+        updates = theirs["every"] * np.arange(1, len(theirs["mean"]) + 1)
+        _draw_band(axes, updates, np.array(theirs["mean"]), np.array(theirs["std"]), "0.45")
+        steps, returns = cell.curves()
+        std = returns.std(axis=0, ddof=1) if len(returns) > 1 else 0
+        _draw_band(axes, steps - random_steps(cell), returns.mean(axis=0), std, _LOOKS[cell.variant]["color"])
+        axes.set(title=f"{cell.variant} on {marked(cell.env)}", xlim=(0, cell.steps - random_steps(cell)))
+        axes.xaxis.set(major_formatter=EngFormatter(sep=""), major_locator=MaxNLocator(5, steps=[1, 2, 5]))
+    for axes in panels[-1]:
+        axes.set_xlabel("Updates")
+    figure.supylabel("Evaluation return", size="medium")
+    handles = [Patch(color=_LOOKS[name]["color"], label=f"Our {name}") for name in names]
+    figure.legend(
+        handles=[*handles, Patch(color="0.45", label="Tianshou, 10 seeds")],
+        title=f"Lines: the mean over seeds. Bands: {figures.BANDS['std']}.",
+        loc="outside lower center",
+        ncols=len(names) + 1,
+    )
+
+
+def _draw_band(axes: Any, x: np.ndarray, mean: np.ndarray, radius: np.ndarray | float, color: str) -> None:
+    axes.fill_between(x, mean - radius, mean + radius, color=color, alpha=0.2, linewidth=0)
+    axes.plot(x, mean, color=color, linewidth=1.1)

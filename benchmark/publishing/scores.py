@@ -17,7 +17,7 @@ from tianshou_like.studies.identity import changes
 from tianshou_like.studies.tables import Table
 from tianshou_like.studies.text import count
 
-from .results import FAST, PROTOCOL, PUBLISHED, marked
+from .results import FAST, PROTOCOL, PUBLISHED, made_by, marked, plain
 
 _SEEDS = 3  # that a score must rest on
 _BUDGET = 0.1  # of Tianshou's time
@@ -33,7 +33,7 @@ class Race:
     @property
     def score(self) -> int:
         """The return to reach."""
-        return PUBLISHED["scores"][self.cell.env.partition("-")[0]]
+        return PUBLISHED["scores"][plain(self.cell.env)]
 
     @property
     def tianshou_seconds(self) -> float:
@@ -101,8 +101,8 @@ def table(races: Sequence[Race]) -> Table:
             times = [f"{seconds / 60:.1f}", theirs, f"{race.tianshou_seconds / seconds:.0f}", f"{steps:,}"]
         what = [marked(cell.env), cell.variant, str(len(cell.runs)), str(race.score)]
         whole = f"{cell.wall_time() / 60:.1f} min"
-        rows.append([*what, *times, str(cell.peak()), str(cell.final()), whole])
-    return Table(header, rows, header[2:])
+        rows.append([*what, *times, str(cell.peak()), str(cell.final()), whole, made_by(cell.runs)])
+    return Table([*header, "Version"], rows, header[2:])
 
 
 def draw(races: Sequence[Race], figure: Any) -> None:

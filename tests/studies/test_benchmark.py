@@ -14,6 +14,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
 import tianshou_like as tl
 from tianshou_like.studies.benchmark import choose_jobs
@@ -49,7 +50,7 @@ def page(tmp_path):
 def add(tmp_path):
     def add_result(algorithm, env, seed, curve, steps=None, folder="", **settings):
         facts = {"algorithm": algorithm, "env": env, "seed": seed, "total_steps": steps or max(curve)}
-        facts |= {"commit": "abc", "cpu": "abacus", "versions": {}, "settings": settings}
+        facts |= {"commit": "abc", "cpu": "abacus", "versions": {"tianshou_like": "9"}, "settings": settings}
         facts |= {"cpu_seconds": 60.0, "wall_seconds": 120.0}
         lines = [f"# {name}: {json.dumps(value)}" for name, value in facts.items()]
         lines += ["env_step,return_mean", *(f"{step},{value}" for step, value in curve.items())]
@@ -69,7 +70,9 @@ def test_the_protocol_takes_the_presets_and_the_slice_keeps_its_order():
         assert (job.resolved()["eval_every"], job.resolved()["eval_episodes"]) == (every, 10)
     stages = groupby(part, lambda job: (job.algorithm in ("ppo", "a2c"), job.settings["total_steps"]))
     assert [len(list(jobs)) for _, jobs in stages] == [45, 3, 27, 6, 27, 1]
-    assert all(results.published(job.algorithm, job.env, job.settings["total_steps"]) for job in part)
+    for job in part:
+        updates = job.budget() - job.resolved()["start_steps"]
+        assert results.plain(job.env) in results.PUBLISHED["returns"][job.algorithm][str(updates)]
 
 
 def test_filters_narrow_a_sweep():
@@ -85,7 +88,7 @@ def test_filters_narrow_a_sweep():
         choose_jobs(jobs, None, None, ["100"], None)
 
 
-def test_a_run_becomes_a_result_that_is_skipped_anywhere_and_published(tmp_path, page, capsys):
+def test_a_run_becomes_a_result_that_is_skipped_anywhere(tmp_path, capsys):
     pytest.importorskip("mujoco")
     arguments = ["--algorithms", "sac", "--envs", "InvertedPendulum", "--seeds", "3", "--steps", "10001"]
     arguments += ["--results", str(tmp_path / "results"), "--runs", str(tmp_path / "runs"), "--commit", "abc"]
@@ -104,7 +107,9 @@ def test_a_run_becomes_a_result_that_is_skipped_anywhere_and_published(tmp_path,
     assert run_mujoco.main(arguments) == 0
     assert "1 run chosen, 1 already recorded" in capsys.readouterr().out
     assert not (tmp_path / "runs").exists()
-    assert "| InvertedPendulum-v4 | 10,001 | 1 |" in page()
+    found = results.read_protocol(tmp_path / "results")
+    [cell] = results.cells_of(found, {("InvertedPendulum-v4", "sac"): 10_001})
+    assert (cell.peak().mean, results.made_by(cell.runs)) == (run.values[-1], f"{tl.__version__} (abc)")
 
 
 def test_the_commit_is_that_of_the_library_in_use(tmp_path):
@@ -132,59 +137,48 @@ def test_the_commit_is_that_of_the_library_in_use(tmp_path):
 def test_without_results_the_page_claims_none(page, tmp_path):
     (tmp_path / "page-1000.png").touch()
     text = page()
-    assert "No run has been recorded" in text
-    assert text.count("not run") == 45 + 27
+    assert "27 have not been run" in text
+    assert "45 have not been run" in text
     assert (text[:5], text[-6:], "stale" in text) == ("above", "below\n", False)
     assert not list(tmp_path.glob("*.png"))
 
 
-def test_cells_stand_beside_the_published_figure_at_their_own_length(add, page, tmp_path):
+def test_cells_stand_beside_the_published_figures(add, page, tmp_path):
     add("ppo", "Hopper-v4", 0, {500_000: 2000, 10**6: 1000})
     add("ppo", "Hopper-v4", 1, {500_000: 1800, 10**6: 2000})
-    add("td3", "Ant-v4", 0, {300_000: 0, 10**6: 3600})
-    add("sac", "Reacher-v4", 0, {50_000: -4.2})
-    add("sac", "Reacher-v4", 1, {50_000: -4.3})
+    add("td3", "Ant-v4", 0, {300_000: 0, 10**6: 4300}, start_steps=25_000)
     text = page()
-    time = "2.0 min (60 s)"
-    assert f"| 2 | 1900 ± 141 | 1500 ± 707 | {time} | 2609.3 ± 700.8 (v3) | \\~1850 |" in text
-    assert f"| Ant-v4 † | 1,000,000 | 1 | 3600 | 3600 | {time} | 5116.4 ± 799.9 (v3) |" in text
-    assert f"| 50,000 | 2 | -4.25 ± 0.07 | -4.25 ± 0.07 | {time} | -3.9 ± 0.2 (v2) |" in text
-    assert text.count("not run") == 43 + 26
-    assert "2 of the 45 cells" in text
-    assert "the peak is above Tianshou's mean in 0, equal to it in 0 and below it in 3." in text
-    assert sorted(path.name for path in tmp_path.glob("*.png")) == ["page-1000000.png", "page-50000.png"]
+    assert "| 2 | ▼ 1900 ± 141 | 2609.3 ± 700.8 | 1500 ± 707 | \\~1850 | \\~2330 | 60 s | 9 (abc) |" in text
+    assert "| Ant-v4 † | 1 | 4300 | 5053.9 ± 762.4 | 4300 |" in text
+    assert "Of the 45 cells, 0 have at least three seeds, 2 have fewer, and 43 have not been run" in text
+    assert "| 3 | 3.0 min | abacus |" in text  # each run's time counts once
+    assert sorted(path.name for path in tmp_path.glob("*.png")) == ["page-1000000.png", "page-table.png"]
 
 
-def test_the_headline_counts_a_cell_once_at_its_longest(add, page):
-    add("td3", "Hopper-v4", 0, {300_000: 700, 10**6: 3600})
-    add("td3", "Hopper-v4", 1, {300_000: 700})
-    add("sac", "Reacher-v4", 0, {50_000: -9}, folder="shorter")
-    add("sac", "Reacher-v4", 0, {100_000: -3.5})
+def test_the_table_compares_trained_policies_after_as_many_updates(add, page):
+    add("sac", "Hopper-v4", 0, {100_000: 3000, 300_000: 3300, 10**6: 9000}, start_steps=10_000)
+    add("sac", "Hopper-v4", 1, {100_000: 3900, 300_000: 3310}, start_steps=10_000)
+    add("sac", "Hopper-v4", 2, {100_000: 3000, 300_000: 3320}, start_steps=10_000)
+    add("ddpg", "Ant-v4", 0, {25_000: 1000, 30_000: -194, 300_000: -300}, start_steps=25_000)
+    add("ddpg", "Hopper-v4", 0, {50_000: 3000}, start_steps=25_000)
+    add("td3", "Hopper-v4", 0, {300_000: 1}, start_steps=5)
     text = page()
-    assert "1 of the 45 cells have been run at 1,000,000 env steps, and 1 more at another length" in text
-    assert "the peak is above Tianshou's mean in 1, equal to it in 1 and below it in 0." in text
+    assert "| Hopper-v4 | SAC | 290,000 | 3 | 3310 ± 10 | 3385.8 ± 131.3 | 3310 ± 10 | 9 (abc) |" in text
+    assert "| Ant-v4 † | DDPG | 275,000 | 1 | ▼ -194.0 | -102.3 ± 91.2 |" in text
+    assert "| Hopper-v4 | TD3 | 299,995 | 1 | 1.00 | | 1.00 |" in text
+    assert "Of the 27 cells, 1 have at least three seeds, 2 have fewer, and 24 have not been run" in text
 
 
-def test_a_shorter_row_includes_the_seeds_of_longer_runs(add, page):
-    add("td3", "Hopper-v4", 0, {300_000: 400, 10**6: 3600})
-    add("td3", "Hopper-v4", 1, {300_000: 1600})
-    text = page()
-    assert "| Hopper-v4 | 1,000,000 | 1 | 3600 |" in text
-    assert "| Hopper-v4 | 300,000 | 2 | 1000 ± 849 |" in text
-    assert "| 2 | 2.0 min | abc | abacus |" in text  # each run's time counts once
-
-
-def test_the_short_table_cuts_longer_runs_and_marks_what_is_below(add, page):
-    add("td3", "Hopper-v4", 0, {300_000: 700, 10**6: 3400})
-    add("sac", "Hopper-v4", 0, {100_000: 3000, 300_000: 3300, 10**6: 9000})
-    add("sac", "Hopper-v4", 1, {100_000: 3900, 300_000: 3310})
-    add("sac", "Hopper-v4", 2, {100_000: 3000, 300_000: 3320})
-    add("sac", "Hopper-v4", 3, {100_000: 0, 300_000: 0})
-    add("ddpg", "Hopper-v4", 0, {50_000: 3000})
-    text = page()
-    cells = "3310 ± 10 | 3403 ± 95 | 700.0 (1 seed) ▼ | 1697 ± 968 | not run | 2055 ± 796"
-    assert f"| Hopper-v4 | 300,000 | {cells} |" in text
-    assert "Of the 27 cells, 1 have all three seeds, 1 have fewer, and 25 have none. ▼ marks the 1 " in text
+def test_tianshous_curve_lies_behind_ours_on_one_axis_of_updates(add, tmp_path):
+    add("td3", "Hopper-v4", 0, {25_000: 9, 35_000: 1, 300_000: 2}, start_steps=25_000)
+    figure = Figure(layout="constrained")
+    found = results.read_protocol(tmp_path / "results")
+    publish.protocol.draw_short(results.cells_of(found, publish.protocol.SHORT), figure)
+    [axes] = figure.axes
+    theirs, ours = (line.get_xydata().tolist() for line in axes.lines)
+    assert ours == [[10_000, 1], [275_000, 2]]
+    assert theirs[0] == [10_000, results.PUBLISHED_CURVES["td3"]["Hopper"]["mean"][0]]
+    assert axes.get_xlim() == (0, 275_000)
 
 
 @pytest.fixture
@@ -214,7 +208,7 @@ def test_a_score_is_reached_when_the_mean_of_three_seeds_has_it_in_time(add_race
         in text
     )
     assert "| Hopper-v4 | PPO | 3 | 3542 | not reached | 500 | | | 3541 ± 0 |" in text
-    assert "No run has been recorded" in text  # of the protocol
+    assert "45 have not been run" in text  # of the protocol
     add_race("Ant-v4", 1, [6000], [1], lr=1)
     with pytest.raises(tl.UsageError, match="differ in their settings"):
         page()
@@ -255,8 +249,8 @@ def test_a_game_that_stopped_at_its_target_stands_apart_from_the_protocol(add, p
         page()
     add("ppo", "PongNoFrameskip-v4", 0, {1000: -21, 2000: 16.5}, **game)
     text = page()
-    assert "| PPO | PongNoFrameskip-v4 | 0 | 2,000 | 16.5 | 2.0 min (60 s) |" in text
-    assert text.count("not run") == 45 + 27
+    assert "| PPO | PongNoFrameskip-v4 | 0 | 2,000 | 16.5 | 60 s | 9 (abc) |" in text
+    assert "45 have not been run" in text
 
 
 def test_results_that_are_cut_off_or_of_mixed_settings_are_refused(add, page):
@@ -272,8 +266,8 @@ def test_results_that_are_cut_off_or_of_mixed_settings_are_refused(add, page):
 def test_a_compact_figure_is_smaller_and_looks_the_same():
     from matplotlib.image import imread
 
-    entries = publish.read_entries(ROOT / "benchmark/results/td3")[:2]
-    draw = functools.partial(publish.protocol.draw, entries)
+    cells = results.cells_of(results.read_protocol(ROOT / "benchmark/results/td3"), publish.protocol.FULL)
+    draw = functools.partial(publish.protocol.draw_full, cells[:2])
     full, small = publish.figures.render(draw, "png"), pictures.small_png(draw)
     before, after = (imread(io.BytesIO(png))[..., :3] for png in (full, small))
     assert len(small) < 0.6 * len(full)
