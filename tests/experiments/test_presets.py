@@ -135,7 +135,7 @@ def test_a_published_variant_is_answered_with_settings_that_work(name, env):
 
 def test_another_algorithms_setting_is_answered_with_algorithms_that_take_it():
     with pytest.raises(tl.UsageError, match="'recurrent' is a setting of") as caught:
-        rehearse("sac", "Pendulum-v1", recurrent="lstm")
+        rehearse("crossq", "Pendulum-v1", recurrent="lstm")
     for name in re.search(r"setting of (.*), not of", str(caught.value))[1].split(", "):
         rehearse(name, "Pendulum-v1", recurrent="lstm", eval_every=None)
     with pytest.raises(tl.UsageError, match="no algorithm takes this value of it on this env"):

@@ -22,6 +22,7 @@ from tianshou_like.envs.board import MASK
 from tianshou_like.learning import Policy
 from tianshou_like.learning.actions import BoxActions, Choices
 from tianshou_like.learning.agent import first_state
+from tianshou_like.learning.memory import STATE
 from tianshou_like.learning.observations import is_discrete
 from tianshou_like.learning.on_policy import OnPolicy
 
@@ -117,8 +118,9 @@ class Graph(nn.Module):
                 state[f"state.{input_name(leaf)}"] = Port(
                     (policy.frame_stack - 1, *leaf.shape), _working(leaf)
                 )
-        if isinstance(policy, OnPolicy) and policy.recurrent:
-            state["state.memory"] = Port(policy.state_columns["actor_state"].shape, np.dtype("float32"))
+        if policy._memory or (isinstance(policy, OnPolicy) and policy.recurrent):
+            column = policy.state_columns[STATE if policy._memory else "actor_state"]
+            state["state.memory"] = Port(column.shape, np.dtype("float32"))
         self.inputs |= state
         self.outputs = {"action": Port(space.shape, np.dtype(space.dtype))}
         self.outputs |= {f"next_{name}": port for name, port in state.items()}
@@ -144,9 +146,15 @@ class Graph(nn.Module):
             x = body.encode(x)
             if self.policy.recurrent:
                 x, results["next_state.memory"] = _remember(body.actor_core, x, given["state.memory"])
+        if memory := self.policy._memory:
+            x, after = memory.step(x, given["state.memory"])
         mask = given[self.mask_name].bool().flatten(1) if self.mask_name else None
         shape, dtype = self.outputs["action"]
-        act = self.actions.decode(self.policy.greedy(x), mask)
+        outputs = self.policy.greedy(x)
+        act = self.actions.decode(outputs, mask)
+        if memory:
+            taken = self.actions.one_hot(act, after.dtype) if isinstance(self.actions, Choices) else outputs
+            results["next_state.memory"] = torch.cat([after, taken], 1)
         results["action"] = act.to(_in_torch(dtype)).reshape(-1, *shape)
         return tuple(results[name] for name in self.outputs)
 

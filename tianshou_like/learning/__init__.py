@@ -45,6 +45,7 @@ from tianshou_like.learning.losses import (
     standardized,
     temperature_loss,
 )
+from tianshou_like.learning.memory import MEMORY_SETTINGS, add_memory
 from tianshou_like.learning.observations import Features
 from tianshou_like.learning.on_policy import OnPolicy
 from tianshou_like.learning.policy import Policy, Update, build_mlp, network_inputs
@@ -64,6 +65,7 @@ from tianshou_like.learning.subclassing import greedy_actions
 from tianshou_like.learning.trust_region import ActorWeights, conjugate_gradient
 
 __all__ = [
+    "MEMORY_SETTINGS",
     "ActorWeights",
     "Agent",
     "BoxActions",
@@ -86,6 +88,7 @@ __all__ = [
     "TrainingDefaults",
     "Update",
     "action_codec",
+    "add_memory",
     "add_reward_scale",
     "add_temperature",
     "at_actions",

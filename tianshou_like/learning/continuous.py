@@ -20,6 +20,7 @@ from tianshou_like.learning.actions import MAX_WIDTH, box_distribution
 from tianshou_like.learning.critics import Critics, temperature
 from tianshou_like.learning.exploration import noise_columns, noisy_action
 from tianshou_like.learning.losses import squared_td_loss, temperature_loss
+from tianshou_like.learning.memory import MEMORY_SETTINGS, add_memory
 from tianshou_like.learning.policy import Policy
 from tianshou_like.learning.replay import add_reward_scale, normalizing_as, reward_unit
 from tianshou_like.learning.settings import CommonSettings, TrainingDefaults, wrong_actions
@@ -89,9 +90,11 @@ class DeterministicPolicy(ContinuousPolicy):
     noise: str = CommonSettings.noise
     noise_std: float | Schedule = CommonSettings.noise_std
     noise_theta: float = CommonSettings.noise_theta
+    recurrent, recurrent_size, seq_len, burn_in = MEMORY_SETTINGS
 
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
+        add_memory(self, "actor")
         self.state_columns = noise_columns(self.noise, self.actions.size)
         self.actor = self.network(
             "actor", self.given_networks["actor"], self.actions.size, trains_encoder=False

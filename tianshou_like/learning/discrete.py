@@ -18,6 +18,7 @@ from tianshou_like.core.spaces import Array, Tree
 from tianshou_like.learning.actions import Choices, legal_actions
 from tianshou_like.learning.critics import move_target
 from tianshou_like.learning.exploration import best_legal, epsilon_greedy, gaussian_noise
+from tianshou_like.learning.memory import MEMORY_SETTINGS, add_memory
 from tianshou_like.learning.policy import Policy, network_inputs
 from tianshou_like.learning.replay import add_reward_scale, normalizing_as, reward_unit
 from tianshou_like.learning.settings import CommonSettings, TrainingDefaults, wrong_actions
@@ -61,6 +62,7 @@ class QLearningPolicy(Policy):
     hidden_sizes = CommonSettings.hidden_sizes
     normalize_obs = CommonSettings.normalize_obs
     normalize_rewards: bool = CommonSettings.normalize_rewards
+    recurrent, recurrent_size, seq_len, burn_in = MEMORY_SETTINGS
 
     reward_unit = property(reward_unit)
     defaults = TrainingDefaults(step_per_collect=4, update_per_step=0.25, batch_size=64, start_steps=1000)
@@ -74,6 +76,7 @@ class QLearningPolicy(Policy):
         if self.target_every is None:
             self.target_every = 250 if self.tau == 1 else 1
         add_reward_scale(self)
+        add_memory(self, "q_net")
 
     def add_q_net(self, net: nn.Module) -> None:
         """Make `net` the policy's `q_net`, with a target `q_net_target` and an optimiser "Q"."""
@@ -94,7 +97,7 @@ class QLearningPolicy(Policy):
         mask = self.choices.check_mask(mask, len(features))
         is_noisy = rng is not None and self.noise_size
         noise = gaussian_noise(rng, (len(features), self.noise_size)) if is_noisy else None
-        index = self._best(network_inputs(self, features), mask, noise)
+        index = self._best(network_inputs(self, features, state), mask, noise)
         if rng is not None:
             epsilon_greedy(index, self.n_action, mask, self.now(self.epsilon), rng)
         return Action(self.choices.to_env(index))

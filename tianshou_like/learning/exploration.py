@@ -51,6 +51,7 @@ def noisy_action(
     `policy` has an `actor`, `BoxActions` as `actions`, and the three noise settings of `CommonSettings`.
     """
     features = policy.features(obs)
+    inputs = network_inputs(policy, features, state)
     policy.actions.check_mask(mask, len(features))
     noise = gaussian_noise(rng, (len(features), policy.actions.size))
     if rng is not None:
@@ -59,7 +60,7 @@ def noisy_action(
             keep = 1 - policy.noise_theta
             noise = math.sqrt(1 - keep**2) * noise + (keep * state["noise"] if state else 0)
             state = {"noise": noise}
-    return Action(policy.actions.cast(_add_to_action(policy, network_inputs(policy, features), noise)), state)
+    return Action(policy.actions.cast(_add_to_action(policy, inputs, noise)), state)
 
 
 @compiled(numpy=True, per_row=True)

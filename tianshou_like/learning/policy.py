@@ -54,6 +54,8 @@ from tianshou_like.nets.optim import DEFAULT_EPS, Optimizer, to_array
 
 IMAGE_ROWS = 128
 """The most images that are turned into floats at once, outside a minibatch."""
+SUMMARY = "summary"
+"""The key under which `act` of a policy with `add_memory` finds its networks' inputs in the state."""
 _SHAPES_WEIGHTS: dict[str, Any] = {"fixed": True, "must_match": True}
 _OPTIMIZER_OPTIONS = {  # by the setting that holds each
     "optimizer_eps": "eps",
@@ -235,6 +237,7 @@ class Policy(nn.Module):
     _keywords: ClassVar[dict[str, inspect.Parameter]]
     _outermost: ClassVar[set[Callable[..., Any]]]
     _is_built = False
+    _memory: Any = None  # the `EpisodeMemory` from `add_memory`
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -308,7 +311,7 @@ class Policy(nn.Module):
         features = self.features(obs)
         mask = self.actions.check_mask(mask, len(features))
         noise = None if rng is None else self.draw_noise(rng, len(features))
-        return Action(self.actions.cast(self._decide(network_inputs(self, features), mask, noise)))
+        return Action(self.actions.cast(self._decide(network_inputs(self, features, state), mask, noise)))
 
     @compiled(numpy=True, per_row=True)
     def _decide(self, obs: Tree, mask: Tensor | None, noise: Tensor | None) -> Tensor:
@@ -366,7 +369,8 @@ class Policy(nn.Module):
             **options: Arguments of `MLP` that differ from the policy's. Or `default`, a function from the
                 name and the numbers of inputs and outputs to a module that takes the MLP's place.
         """
-        return self._builder.network(name, custom, int(out_size), extra_inputs, trains_encoder, **options)
+        builder = self._memory or self._builder
+        return builder.network(name, custom, int(out_size), extra_inputs, trains_encoder, **options)
 
     def add_optimizer(self, name: str, *attributes: str) -> Optimizer:
         """An optimiser of the policy's kind, which is saved with it.
@@ -619,8 +623,13 @@ class Policy(nn.Module):
 prepare_class(Policy)
 
 
-def network_inputs(policy: Policy, features: Features) -> Any:
-    """`features` as an argument for a compiled method, which receives `policy.inputs(features)`."""
+def network_inputs(policy: Policy, features: Features, state: dict[str, Array] | None = None) -> Any:
+    """`features` as an argument for a compiled method, which receives `policy.inputs(features)`.
+
+    In `act`, pass its `state` too. After `add_memory`, that has the summary which the networks then take.
+    """
+    if state and policy._memory:
+        return state[SUMMARY]
     return Deferred("inputs", (features.arrays,))
 
 

@@ -93,7 +93,7 @@ class Replay(NamedTuple):
     """Sampled steps, which a compiled method receives as tensors.
 
     Args:
-        obs: The networks' inputs.
+        obs: The networks' inputs; with `recurrent`, a `History`.
         act: In [-1, 1], or an index from 0.
         rew: The reward, or the discounted sum of several, in the policy's `reward_unit` if it has one.
         discount: gamma to the power of the rewards summed, or 0 after a terminal state.
@@ -133,6 +133,9 @@ def to_replay(policy: Policy, batch: Batch, act: Array) -> Replay:
     if isinstance(scale := policy._modules.get("reward_scale"), RewardScale):
         scale.observe(rew, discount)
         rew /= scale.unit
+    if policy._memory:
+        history, history_next = policy._memory.histories(batch)
+        return Replay(history, act, rew, discount, history_next, weight)
     return Replay(network_inputs(policy, obs), act, rew, discount, network_inputs(policy, obs_next), weight)
 
 

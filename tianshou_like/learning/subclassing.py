@@ -90,8 +90,8 @@ def _construct(policy: AnyPolicy, init: Callable[..., None], /, *args: Any, **kw
     ) and not policy._builder.encoders:
         raise UsageError(f"{cls.__name__} builds no network with `network`, so it takes no encoder")
     _settle_integer_ids(policy)
-    if policy._frames:
-        policy.state_columns = {**policy.state_columns, **policy._frames.columns}
+    for part in filter(None, (policy._frames, policy._memory)):
+        policy.state_columns = {**policy.state_columns, **part.columns}
     policy._is_built = True
     policy.eval().to(policy.device)
     policy.executor.reason(policy)  # under "fused", raises if the kernels cannot serve
@@ -110,7 +110,12 @@ def _settle_integer_ids(policy: AnyPolicy) -> None:
 
 
 def _act_on_stacks(policy: AnyPolicy, act: Callable[..., Action], /, obs: Tree, **options: Any) -> Action:
-    """With `frame_stack`, turn the caller's frames into stacks, and keep them in the state."""
+    """With `frame_stack`, turn the caller's frames into stacks, and keep them in the state.
+
+    After `add_memory`, the acting network's core then reads the observation.
+    """
+    if policy._memory:
+        act = functools.partial(policy._memory.act, act)
     frames = policy._frames
     if frames is None:
         return act(policy, obs, **options)

@@ -34,13 +34,7 @@ class Recurrent(nn.Module):
         self.state_size = 2 * size if kind == "lstm" else size
         with seeded(seed):
             self.rnn = KINDS[kind](in_size, size, batch_first=True)
-            for name, parameter in self.rnn.named_parameters():
-                if name.startswith("weight"):
-                    make_orthogonal(parameter)
-                else:
-                    nn.init.zeros_(parameter)
-        with torch.no_grad():  # the forget or update gate starts mostly open (Jozefowicz et al. 2015)
-            self.rnn.get_parameter("bias_ih_l0")[size : 2 * size] = 1
+            initialize(self.rnn)
 
     def forward(self, x: Tensor, first: Tensor, state: Tensor) -> tuple[Tensor, Tensor | None]:
         """The output of each row; and if every row is a sequence of its own, as in acting, its next state.
@@ -89,6 +83,17 @@ class Recurrent(nn.Module):
         out, end = self.rnn(padded, start)
         end = torch.cat(end, 2) if self.kind == "lstm" else end
         return out.flatten(0, 1)[places], end[0].detach().float() if first.all() else None
+
+
+def initialize(core: nn.RNNBase | nn.RNNCellBase) -> None:
+    """Give an LSTM or a GRU orthogonal weights. Its forget or update gate starts mostly open."""
+    for name, parameter in core.named_parameters():
+        if name.startswith("weight"):
+            make_orthogonal(parameter)
+        else:
+            nn.init.zeros_(parameter)
+        if name.startswith("bias_ih"):  # Jozefowicz et al. 2015
+            nn.init.ones_(parameter[core.hidden_size : 2 * core.hidden_size])
 
 
 def _unroll(gates: Array, weight: Any, bias: Any, first: Array, state: Array) -> tuple[Array, ...]:

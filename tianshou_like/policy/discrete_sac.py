@@ -50,6 +50,7 @@ class DiscreteSACPolicy(Policy):
     hidden_sizes = CommonSettings.hidden_sizes
     normalize_obs = CommonSettings.normalize_obs
     normalize_rewards: bool = CommonSettings.normalize_rewards
+    recurrent, recurrent_size, seq_len, burn_in = learning.MEMORY_SETTINGS
 
     log_alpha: nn.Parameter
     reward_unit = property(learning.reward_unit)
@@ -61,6 +62,7 @@ class DiscreteSACPolicy(Policy):
         super().__init__(observation_space, action_space, **settings)
         self.choices = learning.discrete_choices(self)
         self.n_action = self.choices.n_output
+        learning.add_memory(self, "actor")
         self.actor = self.network("actor", self.given_networks["actor"], self.n_action, trains_encoder=False)
         self.add_optimizer("actor", "actor")
         twins = {name: self.given_networks[name] for name in ("critic1", "critic2")}

@@ -33,6 +33,7 @@ class SACPolicy(SoftPolicy):
     )
     actor_every: int = setting(1, "The critic updates for each of the actor and the temperature.", at_least=1)
     actor_q: str = setting("min", "What the actor climbs of the critics' values.", choices=("min", "mean"))
+    recurrent, recurrent_size, seq_len, burn_in = learning.MEMORY_SETTINGS
 
     edits_itself = False
 
@@ -45,6 +46,7 @@ class SACPolicy(SoftPolicy):
             learning.refuse_unused(
                 self, ["critic_dropout", "critic_norm"], "the critics are your own modules"
             )
+        learning.add_memory(self, "actor")
         self.actor = self.network("actor", given["actor"], 2 * self.actions.size, trains_encoder=False)
         self.add_optimizer("actor", "actor")
         critics = learning.critic_ensemble(self.n_critics, given)

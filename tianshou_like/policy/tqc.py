@@ -29,12 +29,14 @@ class TQCPolicy(SoftPolicy):
         None, "A module from observations and actions in [-1, 1] to `n_quantiles` values; None for an MLP."
     )
     critic2: nn.Module = CommonSettings.further_critics
+    recurrent, recurrent_size, seq_len, burn_in = learning.MEMORY_SETTINGS
 
     edits_itself = False
 
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
         self._apply_setting("n_dropped", self.n_dropped)
+        learning.add_memory(self, "actor")
         self.actor = self.network(
             "actor", self.given_networks["actor"], 2 * self.actions.size, trains_encoder=False
         )

@@ -167,6 +167,7 @@ def _update_on_sample(trainer: Any, buffer: CachedReplayBuffer, hooks: ReplayHoo
         gamma=policy.gamma,
         beta=_beta(trainer) if is_prioritized else 1.0,
         reward_clip=policy.reward_clip,
+        **(policy._memory.window if policy._memory else {}),
     )
     update = policy.update(batch)
     if is_prioritized:
