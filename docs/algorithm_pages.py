@@ -14,6 +14,7 @@ from pathlib import Path
 from benchmark.publishing.lengths import trained, with_longer_runs
 from benchmark.publishing.pictures import small_png
 from tianshou_like import Policy, Schedule, TrainingDefaults, UsageError
+from tianshou_like.core.other_names import NAMES
 from tianshou_like.learning.settings import declared, is_network
 from tianshou_like.policy import ALGORITHMS
 from tianshou_like.studies import figures
@@ -24,6 +25,7 @@ from tianshou_like.studies.tables import Table
 
 DOCS = Path(__file__).resolve().parent
 OVERVIEW = DOCS / "algorithms.md"
+MIGRATING = DOCS / "migrating.md"
 RESULTS = DOCS.parent / "benchmark/results"
 END = "<!-- end -->"
 MOST_PANELS = 3
@@ -36,6 +38,17 @@ def page_path(name):
 def current_overview():
     """The text of algorithms.md, with the settings that every policy has."""
     return filled(_read(OVERVIEW), "settings", settings_table(declared(Policy)))
+
+
+def current_migrating():
+    """The text of migrating.md, with the names that the errors translate."""
+    rows = ["| There | Here | Difference |", "|---|---|---|"]
+    for row in NAMES:
+        theirs = f"`{row.theirs}`" + (f" ({row.only_in})" if row.only_in else "")
+        ours = ", ".join(f"`{name}`" for name in row.ours.split(", ") if name)
+        difference = row.difference[:1].upper() + row.difference[1:].replace("*", r"\*")
+        rows.append(f"| {theirs} | {ours or 'None'} | {difference} |")
+    return filled(_read(MIGRATING), "names", "\n".join(rows))
 
 
 def current_page(name):
@@ -162,6 +175,7 @@ def main(argv=None):
         if name not in ALGORITHMS or not page_path(name).exists():
             parser.error(f"{name} needs a line in core/catalog.py, and the page {page_path(name)}")
     OVERVIEW.write_text(current_overview(), encoding="utf-8")
+    MIGRATING.write_text(current_migrating(), encoding="utf-8")
     for name in names:
         page_path(name).write_text(current_page(name), encoding="utf-8")
         plot = page_path(name).with_suffix(".png")

@@ -21,6 +21,7 @@ _EXPORTS = {
     "envs": ["EnvPool", "check_env", "make_envs"],
     "experiments": ["export_onnx", "resume", "train"],
     "experiments.rerun": ["rerun"],
+    "experiments.sb3": ["import_sb3"],
     "learning": [
         *("Agent", "ContinuousPolicy", "OnPolicy", "Policy", "TrainingDefaults", "Update"),
         *("compiled", "gae", "setting"),
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
     from tianshou_like.envs import *  # noqa: F403
     from tianshou_like.experiments import *  # noqa: F403
     from tianshou_like.experiments.rerun import *  # noqa: F403
+    from tianshou_like.experiments.sb3 import *  # noqa: F403
     from tianshou_like.learning import *  # noqa: F403
     from tianshou_like.nets import *  # noqa: F403
     from tianshou_like.policy import *  # noqa: F403

@@ -7,6 +7,7 @@ from gymnasium.spaces import Box, Discrete
 from torch import nn
 
 import tianshou_like as tl
+from docs import algorithm_pages as pages
 from tianshou_like.core.other_names import NAMES
 from tianshou_like.experiments.settings import defaults
 from tianshou_like.policy import ALGORITHMS
@@ -93,3 +94,7 @@ def test_each_of_our_names_is_a_setting():
     valid = {name for cls in ALGORITHMS.values() for name in defaults(cls)}
     assert {name for row in NAMES if row.ours for name in row.ours.split(", ")} <= valid
     assert not {row.theirs for row in NAMES} & valid
+
+
+def test_the_docs_have_the_same_table():
+    assert pages.MIGRATING.read_text(encoding="utf-8") == pages.current_migrating(), "run: make publish"

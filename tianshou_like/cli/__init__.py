@@ -195,6 +195,16 @@ _VERBS = {
             _switch("--float32", "take float64 observations as float32"),
         ],
     ),
+    "import-sb3": _Verb(
+        "policies:import_sb3",
+        "write a model of Stable-Baselines3 as a policy file",
+        [
+            _argument("model", "the zip that model.save wrote"),
+            _argument("env", _ENV),
+            _argument("target", "an .h5 file that does not exist yet"),
+            _text("--vec-normalize", "FILE", "what VecNormalize.save wrote, if the model had one"),
+        ],
+    ),
     "sweep": _Verb(
         "studies:sweep",
         "run a grid of algorithms, envs, seeds and settings",

@@ -1,6 +1,7 @@
-"""The verbs that take a saved policy: `eval`, `collect` and `export`."""
+"""The verbs that take a saved policy: `eval`, `collect`, `export` and `import-sb3`."""
 
 import json
+import shlex
 import sys
 import warnings
 from collections.abc import Sequence
@@ -105,6 +106,14 @@ def export(run: str, target: str, mask: bool | None = None, float32: bool = Fals
             layout = port.type.tensor_type
             shape = ", ".join(str(axis.dim_param or axis.dim_value) for axis in layout.shape.dim)
             print(f"{kind:8}{port.name}: {onnx.helper.tensor_dtype_to_np_dtype(layout.elem_type)} [{shape}]")
+
+
+def import_sb3(model: str, env: str, target: str, vec_normalize: str | None = None) -> None:
+    """Write a model of Stable-Baselines3 as a policy file."""
+    refuse_existing(target)
+    policy = tl.import_sb3(model, env, vec_normalize=vec_normalize)
+    policy.save(target)
+    print(f"wrote {target}; to score it, run: tianshou-like eval {shlex.join([target, '--env', env])}")
 
 
 def _parse_env_flags(options: dict[str, Any]) -> None:
