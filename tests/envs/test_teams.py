@@ -194,9 +194,7 @@ def changed(**attributes):
 @pytest.mark.parametrize(
     ("env", "options", "message"),
     [
-        (turn_based, {}, "turn-based .*parallel_env.*aec_to_parallel"),
-        (turn_based, {"workers": 1}, "turn-based"),
-        (lambda: turn_based_aec_to_parallel(turn_based()), {}, "turn-based"),
+        (lambda: turn_based_aec_to_parallel(turn_based()), {}, "turn-based.*without that wrapper"),
         (lambda: changed(action_space=lambda k: Discrete(2 + k)), {}, r"1 has .*Discrete\(3\).*pad_action"),
         (lambda: changed(observation_space=lambda k: Box(0, 1, (k + 1,))), {}, "equal spaces.*pad_obs"),
         (lambda: changed(observation_space=Discrete(2)), {}, "must be a method"),

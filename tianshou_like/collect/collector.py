@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tianshou_like.collect.past import PastCopies
 from tianshou_like.collect.stepper import Stepper, among, check_actor, quotas, take
 from tianshou_like.core.acting import Actor, Column
 from tianshou_like.core.errors import DivergenceError, UsageError, check_count
@@ -102,6 +103,7 @@ class Collector:
         sends_ahead = bool(envs.workers) and not (self._waits_for_all or policy.on_policy)
         self._sends_only_the_count = envs.can_step_subset and not sends_ahead
         self._rng = generator(seed, "collector")
+        self._past = PastCopies(policy, envs) if isinstance(envs, TeamPool) and envs.opened.has_past else None
         self._cursor = 0
         self._used = False
         self._token = object()  # stands for this collector where a reference would keep it alive
@@ -128,6 +130,8 @@ class Collector:
             raise UsageError(f"give exactly one of n_step and n_episode, got {n_step} and {n_episode}")
         count = check_count("n_episode", n_episode) if n_step is None else check_count("n_step", n_step)
         envs, before = self.envs, self.env_steps
+        if self._past:
+            self._past.update(before)
         if envs.owner is not self._token:
             # The run's first seed would repeat its episodes, and so would what an evaluation left.
             seed = derive_seed(envs.root_seed, "afresh", self.env_steps) if self._used else None
@@ -180,6 +184,8 @@ class Collector:
         Args:
             options: Passed to each env's `reset`.
         """
+        if self._past:
+            self._past.update(self.env_steps)
         self._begin(None, self.envs.unplayed_options if options is None else options)
         self._wait(everything=True)
         self.envs.owner = self._token
@@ -200,6 +206,8 @@ class Collector:
         }
         if isinstance(self.envs, TeamPool):
             state["held"] = self._stepper.get_held()
+        if self._past:
+            state["past"] = self._past.get_state()
         return state
 
     def set_state(self, state: State) -> None:
@@ -218,6 +226,8 @@ class Collector:
         self._cursor, self._used = state["cursor"], state["used"]
         self._rng.bit_generator.state = state["rng"]
         self.envs.owner = None
+        if self._past and "past" in state:
+            self._past.set_state(state["past"])
         changes = state.get("changes", [])
         if not self._used:
             self.envs.apply_changes(changes)

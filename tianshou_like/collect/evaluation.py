@@ -1,9 +1,8 @@
 """Scoring a policy on a fixed number of episodes."""
 
-import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any
@@ -20,6 +19,7 @@ from tianshou_like.envs.board import put
 from tianshou_like.envs.episodes import ENV, LENGTH, MISSED, RETURN, board_columns, check_log_info
 from tianshou_like.envs.generators import seeded_process
 from tianshou_like.envs.make import borrow_envs, is_simulator
+from tianshou_like.envs.opponents import takes_mask
 from tianshou_like.envs.pool import EnvPool
 from tianshou_like.envs.team_env import REWARD_OF
 from tianshou_like.envs.team_pool import TeamPool, teams_of
@@ -31,7 +31,7 @@ _MAX_STEPS = 30_000  # of an episode, unless the envs have a longer time limit
 class Evaluation:
     """The episodes of one evaluation, ordered by env and then by time.
 
-    In PettingZoo envs a return is the sum over all agents, and a length counts rounds.
+    In PettingZoo envs a return is the sum over all agents but the opponents, and a length counts rounds.
 
     Args:
         returns: The sum of raw rewards of each episode.
@@ -75,6 +75,7 @@ def evaluate(
     max_episode_steps: int | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] | None = None,
+    opponents: Any = None,
 ) -> Evaluation:
     """Reset `envs` and play `n_episode` episodes, shared out evenly among them beforehand.
 
@@ -94,6 +95,7 @@ def evaluate(
         max_episode_steps: As for `make_envs`, if the envs are built here.
         env_kwargs: Likewise.
         wrappers: Likewise.
+        opponents: Likewise.
     """
     n_episode = check_count("n_episode", n_episode)
     max_steps = None if max_steps is None else check_count("max_steps", max_steps)
@@ -107,6 +109,7 @@ def evaluate(
         "max_episode_steps": max_episode_steps,
         "env_kwargs": env_kwargs,
         "wrappers": wrappers,
+        "opponents": opponents,
     }
     with ExitStack() as stack:
         if not isinstance(envs, EnvPool):
@@ -216,10 +219,7 @@ class PlayOnly:
         self.state_columns: Mapping[str, Column] = {} if self._is_function else policy.state_columns
         self._policy = policy
         self._deterministic = check_flag("deterministic", deterministic)
-        self._takes_mask = False
-        if self._is_function:
-            with suppress(ValueError):  # a built-in may have no signature
-                self._takes_mask = "mask" in inspect.signature(policy).parameters
+        self._takes_mask = self._is_function and takes_mask(policy)
 
     def act(self, obs: Any, *, state: Any = None, mask: Array | None = None, rng: Any = None) -> Action:
         """As `Actor.act`."""

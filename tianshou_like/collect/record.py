@@ -33,6 +33,7 @@ from tianshou_like.core.files import PathLike, replacing
 from tianshou_like.core.spaces import Array, leaves
 from tianshou_like.data import CachedReplayBuffer
 from tianshou_like.envs.make import as_gymnasium, creator_of, make_envs, resolve, resolve_wrappers
+from tianshou_like.envs.opponents import Opponents
 from tianshou_like.envs.pool import EnvPool
 
 # What every player opens: H.264 in yuv420p, which needs even sides.
@@ -94,6 +95,7 @@ def record_video(
     max_episode_steps: int | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     wrappers: Sequence[Any] | None = None,
+    opponents: Any = None,
 ) -> Evaluation:
     """Play episodes one after another, write a frame for each reset and step, and return their scores.
 
@@ -110,6 +112,7 @@ def record_video(
         max_episode_steps: As for `make_envs`.
         env_kwargs: As for `make_envs`. An env that takes a `render_mode` is given "rgb_array".
         wrappers: As for `make_envs`.
+        opponents: As for `make_envs`.
     """
     n_episode = check_count("n_episode", n_episode)
     fps = None if fps is None else check_number("fps", fps, 0, 1000, above=True)
@@ -119,12 +122,13 @@ def record_video(
     if not (isinstance(env, str | EnvSpec) or callable(env)) or str(env).startswith("envpool:"):
         raise UsageError(f"a video needs a Gymnasium id or a factory to build its env from, got {env!r:.80}")
     options = dict(env_kwargs or {}) | ({"render_mode": "rgb_array"} if _takes_render_mode(env) else {})
+    opened = Opponents(opponents)
     with ExitStack() as stack:
         target = stack.enter_context(replacing(path))
         stack.enter_context(_headless())  # an env may set up its renderer as it is built
 
         def camera(env: Any) -> _Camera:
-            return _Camera(as_gymnasium(env, max_episode_steps), stack, target, fps)
+            return _Camera(as_gymnasium(env, max_episode_steps, opened), stack, target, fps)
 
         building: dict[str, Any] = {"max_episode_steps": max_episode_steps, "env_kwargs": options}
         envs = make_envs(env, seed=0, wrappers=[*resolve_wrappers(wrappers), camera], **building)

@@ -124,15 +124,22 @@ class Stepper:
         return ended
 
     def get_held(self) -> State:
-        """What the policy gave with the actions of the steps that lie on the board."""
-        rows = np.array(self.envs.stepped, np.intp)
-        return {"extras": take(self.extras, rows), "state": take(self._next_state, rows)}
+        """What the policy gave with the actions of the steps that are not stored yet."""
+        rows = self._held_rows()
+        held = {"extras": take(self.extras, rows), "state": take(self._next_state, rows)}
+        return held | ({"act": self.envs.board.act.copy()} if self.envs.in_turns else {})
 
     def set_held(self, held: State) -> None:
         """Take back a result of `get_held`, once the same steps lie on the board."""
         for arrays, saved in ((self.extras, held["extras"]), (self._next_state, held["state"])):
             for key, array in arrays.items():
-                array[self.envs.stepped] = saved[key]
+                array[self._held_rows()] = saved[key]
+        if "act" in held:
+            self.envs.board.act[...] = held["act"]
+
+    def _held_rows(self) -> Array:
+        """Those that lie on the board. Where agents move in turns, any may be waiting for its next turn."""
+        return np.array(self.envs.ids if self.envs.in_turns else self.envs.stepped, np.intp)
 
     def take_started(self) -> list[int]:
         """The envs in `envs.started`, whose policy state is zeroed. It empties that list."""

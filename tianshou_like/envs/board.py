@@ -19,6 +19,9 @@ LIFE_LOST = "life_lost"
 TALLIED = "tallied:"
 """Put before a key of `info` that episodes are to keep totals of. A step may leave such a key out."""
 
+NO_VALUE = object()
+"""In the place of a stored value of `info`, for a round of a game that finishes no agent's step."""
+
 Rows = int | list[int] | Array
 """One env's index, or several."""
 
@@ -212,7 +215,8 @@ class Board:
                 raise UsageError(f"info[{MASK!r}] came from reset but not from step")
         for key, array in self.info.items():
             if key in info:
-                put(array, rows, info[key], f"info[{key!r}]")
+                if (value := info[key]) is not NO_VALUE:
+                    put(array, rows, value, f"info[{key!r}]")
             elif key == LIFE_LOST:
                 array[rows] = 0
             else:

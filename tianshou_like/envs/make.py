@@ -18,16 +18,18 @@ from tianshou_like.envs.faults import check_built, time_limit
 from tianshou_like.envs.local import LocalPool
 from tianshou_like.envs.mujoco_batch import MujocoPool, find_obstacle
 from tianshou_like.envs.objects import ObjectFactory, is_env_object
+from tianshou_like.envs.opponents import Opponents
 from tianshou_like.envs.pool import NO_LIMIT, EnvPool
 from tianshou_like.envs.simulators import adapter_for, count_envs
 from tianshou_like.envs.team_env import TeamEnv, TeamSpace, is_pettingzoo
 from tianshou_like.envs.team_pool import TeamPool
+from tianshou_like.envs.turn_env import TurnEnv
 from tianshou_like.envs.worker_pool import WorkerPool
 
 Wrapper = Callable[[Any], Any]
 
 
-def make_envs(env: Any, num_envs: int = 1, **settings: Any) -> EnvPool:
+def make_envs(env: Any, num_envs: int = 1, *, trust: bool = False, **settings: Any) -> EnvPool:
     """Build a pool of envs for a collector or for `evaluate`.
 
     Args:
@@ -35,12 +37,14 @@ def make_envs(env: Any, num_envs: int = 1, **settings: Any) -> EnvPool:
             "envpool:" followed by an id, an envpool pool, or a batched simulator: a Gymnasium `VectorEnv` of
             arrays or tensors, an env in the style of Isaac Lab or mjlab, or an rsl_rl `VecEnv`. The id of an
             Atari game gives preprocessed frames, unless `env_kwargs` has `preprocess=False`. A factory may
-            build a PettingZoo parallel env; the pool's `num_envs` then counts all possible agents.
+            build a PettingZoo env; the pool's `num_envs` then counts all possible agents but the opponents.
             An env object is the first env and is left open; any others are copies of it.
         num_envs: How many envs to build. A list, a simulator and an envpool pool bring their own number.
+        trust: Import and call what the run of an opponent names, though you did not make it. Once is enough.
         **settings: The other settings of `EnvPool`: `seed`, `max_episode_steps`, `env_kwargs`, `wrappers`,
-            `replay`, `batched`, `action_bound`, `stagger`, `workers`, `start_method`, `step_timeout` and
-            `max_restarts`. With `batched=True` there is also `threads`, the threads that step the envs.
+            `opponents`, `past_every`, `past_copies`, `replay`, `batched`, `action_bound`, `stagger`,
+            `workers`, `start_method`, `step_timeout` and `max_restarts`. With `batched=True` there is also
+            `threads`, the threads that step the envs.
     """
     known = declared(MujocoPool)  # those of every pool, and `threads`
     for name in settings.keys() - known.keys():
@@ -48,6 +52,10 @@ def make_envs(env: Any, num_envs: int = 1, **settings: Any) -> EnvPool:
     settings["num_envs"] = num_envs
     settings = {name: one.check(settings.get(name, one.default)) for name, one in known.items()}
     wrappers = resolve_wrappers(settings["wrappers"])
+    opponents = Opponents(settings["opponents"], trust)
+    for name in ("past_every", "past_copies"):
+        if settings[name] != known[name].default and not opponents.has_past:
+            raise UsageError(f'{name} needs an opponent that is "past"')
     if not settings["batched"]:
         _refuse(settings, "without batched=True", "threads")
         del settings["threads"]
@@ -59,10 +67,10 @@ def make_envs(env: Any, num_envs: int = 1, **settings: Any) -> EnvPool:
         _refuse(settings, "without a batched simulator; give the env a bounded action space", "action_bound")
 
     if isinstance(env, str) and env.startswith("envpool:"):
-        _refuse(settings, "with envpool", "workers", "replay", "wrappers")
+        _refuse(settings, "with envpool", "workers", "replay", "wrappers", "opponents")
         return EnvpoolAdapter.from_id(env.removeprefix("envpool:"), **settings)
     if is_envpool(env) or is_simulator(env):
-        building = "workers", "max_episode_steps", "env_kwargs", "replay", "wrappers"
+        building = "workers", "max_episode_steps", "env_kwargs", "replay", "wrappers", "opponents"
         _refuse(settings, "with envs that are already built", *building)
         settings["num_envs"] = _check_size(num_envs, len(env) if is_envpool(env) else count_envs(env) or 0)
         return (EnvpoolAdapter if is_envpool(env) else adapter_for(env))(env, **settings)
@@ -76,14 +84,16 @@ def make_envs(env: Any, num_envs: int = 1, **settings: Any) -> EnvPool:
     if any(isinstance(source, ObjectFactory) for source in sources):
         _refuse(settings, "with an env that is already built", "env_kwargs")
     # A factory holds an id's spec and not its name, which a new process may not have registered.
-    factories = [functools.partial(_build, source, limit, env_kwargs, wrappers) for source in sources]
+    factories = [
+        functools.partial(_build, source, limit, env_kwargs, wrappers, opponents) for source in sources
+    ]
     if settings["replay"] is None:
         settings["replay"] = all(isinstance(source, EnvSpec) for source in sources)
     if settings["batched"]:
         return MujocoPool(sources[0], factories[0], **settings)
     settings["workers"] = min(settings["workers"], len(factories))
     pool = WorkerPool(factories, **settings) if settings["workers"] else LocalPool(factories, **settings)
-    return TeamPool(pool) if isinstance(pool.observation_space, TeamSpace) else pool
+    return TeamPool(pool, opponents) if isinstance(pool.observation_space, TeamSpace) else pool
 
 
 def borrow_envs(env: Any, num_envs: int = 1, **settings: Any) -> EnvPool:
@@ -204,13 +214,15 @@ def wrap(env: Any, wrappers: Sequence[Wrapper]) -> Any:
     return env
 
 
-def as_gymnasium(env: Any, max_episode_steps: int | None) -> gym.Env[Any, Any]:
-    """`env` itself, or for a PettingZoo env the `TeamEnv` with this limit that stands for it."""
+def as_gymnasium(env: Any, max_episode_steps: int | None, opponents: Opponents) -> gym.Env[Any, Any]:
+    """`env` itself, or for a PettingZoo env the `TeamEnv` with this limit and these opponents."""
     if not is_pettingzoo(env):
+        if opponents:
+            raise UsageError(f"opponents needs a PettingZoo env, but {env} has one agent; leave it out")
         return check_built(env)
     if max_episode_steps == NO_LIMIT:
         raise UsageError("max_episode_steps=-1 cannot remove a PettingZoo env's own limit; use env_kwargs")
-    return TeamEnv(env, max_episode_steps)
+    return (TurnEnv if hasattr(env, "agent_iter") else TeamEnv)(env, max_episode_steps, opponents)
 
 
 def creator_of(source: EnvSpec | Callable[..., Any]) -> Callable[..., Any]:
@@ -234,7 +246,11 @@ def _registered(name: str) -> EnvSpec | None:
 
 
 def _build(
-    source: Any, max_episode_steps: int | None, env_kwargs: dict[str, Any], wrappers: Sequence[Wrapper]
+    source: Any,
+    max_episode_steps: int | None,
+    env_kwargs: dict[str, Any],
+    wrappers: Sequence[Wrapper],
+    opponents: Opponents,
 ) -> gym.Env[Any, Any]:
     try:
         if isinstance(source, EnvSpec):
@@ -248,11 +264,11 @@ def _build(
         raise
     if is_pettingzoo(env):
         # A wrapper may make the env parallel or its spaces equal, or leave one agent in a Gymnasium env.
-        env = as_gymnasium(wrap(env, wrappers), max_episode_steps)
+        env = as_gymnasium(wrap(env, wrappers), max_episode_steps, opponents)
         return env if isinstance(env.observation_space, TeamSpace) else _with_limit(env, max_episode_steps)
     if not isinstance(source, EnvSpec):
         env = _with_limit(env, max_episode_steps)
-    env = wrap(env, wrappers)
+    env = as_gymnasium(wrap(env, wrappers), None, opponents)
     check_preprocessed_once(env)
     return env
 

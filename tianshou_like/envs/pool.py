@@ -80,6 +80,7 @@ class EnvPool(ABC):
             caller last emptied this dict.
         histories: What `call` and `set_attr` did to each env. A PettingZoo env has one for all its agents.
         team_size: The rows of each env: 1, or the possible agents of a PettingZoo env.
+        in_turns: Whether the agents of a PettingZoo env move one at a time.
         stepping: The envs whose step is under way.
         stepped: The envs whose step lies on the board, oldest first.
         resetting: The envs that do not have the first observation of their episode yet.
@@ -111,6 +112,16 @@ class EnvPool(ABC):
         "What to wrap each env in, in order, on top of its own preprocessing and time limit. Each is a class "
         'or function that takes the env, or an import path: "module:Name", or {"path": ..., "kwargs": ...}.',
     )
+    opponents: Any = _fixed(
+        None,
+        "Agents of a PettingZoo env that become part of the env, as {agent: player}. A player is "
+        '"random", "past", a policy, the path of a run, or a function. One player alone plays all agents '
+        "but one, which is drawn for each episode.",
+    )
+    past_every: int = _fixed(
+        5000, 'The env steps between the copies of the learner that "past" plays.', at_least=1
+    )
+    past_copies: int = _fixed(20, 'How many of the latest copies "past" draws from.', at_least=1)
     replay: bool | None = _fixed(
         None,
         "Whether a resumed run may restore running episodes by sending their actions again. None means yes "
@@ -165,6 +176,7 @@ class EnvPool(ABC):
     is_simulator = False
     closes_simulator = True
     team_size = 1
+    in_turns = False
 
     def __init__(self, **settings: Any) -> None:
         init_settings(self, settings)

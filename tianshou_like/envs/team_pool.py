@@ -10,6 +10,7 @@ from tianshou_like.core.settings import settings_of
 from tianshou_like.core.spaces import Array, leaves
 from tianshou_like.envs.board import TALLIED, Board, Frame
 from tianshou_like.envs.changes import Outcomes, Requests
+from tianshou_like.envs.opponents import Opponents
 from tianshou_like.envs.pool import EnvPool
 from tianshou_like.envs.team_env import EACH, TeamSpace
 
@@ -26,22 +27,25 @@ class TeamPool(EnvPool):
     argument of `advance` count those. Episodes belong to envs: `call`, the `ids` of a reset and the result of
     `advance` count envs. `send` takes whole teams. `advance` may take part of one, which waits for the rest.
 
-    `teams` is the pool that steps the envs, and is closed with this one.
+    Where agents move in turns, a row is stepped only at its agent's next turn, some rounds after it was sent.
+    Until then the board keeps its observation and its action.
+
+    `teams` is the pool that steps the envs, and is closed with this one. `opened` are its envs' opponents.
     """
 
     can_reset_subset = True
     board: "_RowBoard"
 
-    def __init__(self, teams: EnvPool) -> None:
+    def __init__(self, teams: EnvPool, opened: Opponents) -> None:
         assert isinstance(teams.observation_space, TeamSpace)
-        self.teams = teams
-        self.agents = teams.observation_space.agents
+        self.teams, self.opened = teams, opened
+        self.agents, self.in_turns = teams.observation_space.agents, teams.observation_space.in_turns
         self.team_size = len(self.agents)
         super().__init__(**settings_of(teams) | {"num_envs": teams.num_envs * self.team_size})
         self._set_spaces(*teams.observation_space.of_one_agent)
         self.root_seed, self.episodes, self.histories = teams.root_seed, teams.episodes, teams.histories
         self._landed: set[int] = set()  # the stepped envs whose rows have been put in `stepped`
-        self._last_rows: dict[int, int] = {}  # for each env, the last row that acted in its latest round
+        self._last_rows: dict[int, int] = {}  # for each env, the last row that its latest round stepped
 
     def _apply_setting(self, name: str, value: Any) -> None:
         setattr(self.teams, name, value)
@@ -91,10 +95,10 @@ class TeamPool(EnvPool):
         self.teams.stepped = list(self._last_rows)  # a replay leaves them in another order
         self._catch_up()
 
-    def rows(self, teams: Sequence[int]) -> list[int]:
-        """The rows of the agents that act in the current round of the envs `teams`."""
-        size, present = self.team_size, self.board.is_present
-        return [i for team in teams for i in range(team * size, (team + 1) * size) if present[i]]
+    def _rows(self, teams: Sequence[int], flags: Sequence[bool]) -> list[int]:
+        """Those rows of the envs `teams` whose flag is set."""
+        size = self.team_size
+        return [i for team in teams for i in range(team * size, (team + 1) * size) if flags[i]]
 
     def name(self, i: int) -> str:
         return f"agent {self.agents[i % self.team_size]!r} of env {i // self.team_size}"
@@ -107,14 +111,13 @@ class TeamPool(EnvPool):
         return sum(bool(is_over[team]) for team, i in self._last_rows.items() if i in ids)
 
     def ready(self) -> list[int]:
-        return self.rows(self.teams.ready())
+        return self._rows(self.teams.ready(), self.board.is_present)
 
     def send(self, ids: list[int]) -> None:
-        if len(ids) < self.num_envs:  # a checkpoint holds whole rounds of actions, which must not be stale
+        # A checkpoint holds whole rounds of actions, which must not be stale. In turns it holds `act` too.
+        if len(ids) < self.num_envs and not self.in_turns:
             self.board.act[~self.board.present] = 0
-        last_rows = {i // self.team_size: i for i in ids}
-        self._last_rows.update(last_rows)
-        self.teams.send(list(last_rows))
+        self.teams.send(list(dict.fromkeys(i // self.team_size for i in ids)))
 
     def wait(self, everything: bool = True) -> None:
         self.teams.wait(everything=everything)
@@ -135,9 +138,14 @@ class TeamPool(EnvPool):
         """Take in the steps and resets that `teams` have finished, and forget those that a restart lost."""
         teams, size = self.teams, self.team_size
         left = set(self.stepped)
-        self.stepped = [i for i in self.rows(teams.stepped) if i in left or i // size not in self._landed]
-        self._landed = set(teams.stepped)
-        self.stepping = set(self.rows(sorted(teams.stepping)))
+        finished = self._rows(teams.stepped, self.board.is_finished)
+        self.stepped = [i for i in finished if i in left or i // size not in self._landed]
+        self._last_rows.update({i // size: i for i in finished})
+        self._landed = {i // size for i in self.stepped}
+        if opening := [team for team in teams.stepped if team not in self._landed]:
+            teams.check(opening)  # the next to move has not moved before, so there is no step to store
+            teams.advance(opening)
+        self.stepping = set(self._rows(sorted(teams.stepping), self.board.is_present))
         for team in teams.started:
             self.started += range(team * size, (team + 1) * size)
         teams.started = []
@@ -157,7 +165,10 @@ class TeamPool(EnvPool):
 
 
 class _RowBoard(Board):
-    """The teams' board with a row for each agent. `present` says who acts in the current round."""
+    """The teams' board with a row for each agent.
+
+    `present` says who acts in the current round, and `is_finished` whose step that round has finished.
+    """
 
     def __init__(self, source: Board) -> None:
         self.source = source
@@ -165,6 +176,9 @@ class _RowBoard(Board):
         assert isinstance(space, TeamSpace)
         super().__init__(*space.of_one_agent, num_envs * len(space.agents), {})
         self.is_present: Any = self.present.data
+        self.is_finished: Any = (
+            _as_rows(source.next.tree["finished"]).data if space.in_turns else self.is_present
+        )
 
     def _lay_out(self) -> None:
         source = self.source
