@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Dict, Discrete, Text, Tuple
+from gymnasium.spaces import Box, Dict, Text, Tuple
 
 from tests.data.steps import NUMBER, assert_same, counting, make
 from tianshou_like.core.acting import Column
@@ -133,7 +133,7 @@ def test_arrays_in_any_memory_order_and_empty_batches_are_accepted():
         ({"columns": {"life_lost": Column()}}, "'life_lost' must be"),
         ({"info_keys": "speed"}, "info_keys must be a list of names"),
         ({"action_space": None}, "give both"),
-        ({"action_space": Tuple([Discrete(2)])}, "an action must be one array"),
+        ({"action_space": Tuple([])}, "action space Tuple.. holds no array"),
         ({"observation_space": Text(5)}, "is not supported"),
     ],
 )

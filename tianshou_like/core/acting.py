@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 from gymnasium import Space
 
-from tianshou_like.core.spaces import Array
+from tianshou_like.core.spaces import Array, Tree
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,12 @@ class Action(NamedTuple):
     """What a policy decides for a batch of observations.
 
     Args:
-        act: One action a row, as the env takes it.
+        act: One action a row, as the env takes it. For a Dict or Tuple, a dict or tuple of such arrays.
         state: The state to hand back with each row's next observation, or None for a policy without one.
         extras: One array for each of the policy's `extra_columns`, to store beside the step.
     """
 
-    act: Array
+    act: Tree
     state: dict[str, Array] | None = None
     extras: dict[str, Array] | None = None
 
@@ -88,6 +88,6 @@ class Actor(Protocol):
             obs: One observation a row.
             state: Each row's `state_columns`, or None if there are none.
             mask: One row of flags for each observation, or None: the legal choices of a Discrete action,
-                or those of each part of a MultiDiscrete or MultiBinary action in turn.
+                or those of each discrete part of any other action in turn.
             rng: What to explore with.
         """

@@ -46,6 +46,11 @@ class Leaf:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
+    @property
+    def nbytes(self) -> int:
+        """The bytes of one value."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
     def name(self, root: str) -> str:
         """How to spell this leaf in a message, such as obs['arm'][0]."""
         return root + "".join(f"[{key!r}]" for key in self.path)

@@ -12,7 +12,7 @@ class Batch:
 
     Args:
         **fields: Arrays with one row a step: `obs`, `act`, `rew`, `terminated`, `truncated`, `obs_next`,
-            `env_id`, and any extras. A Dict observation is a dict of arrays and a Tuple a tuple.
+            `env_id`, and any extras. A value of a Dict is a dict of arrays, and of a Tuple a tuple.
             Observations and rewards are raw, and `act` is what the env received.
     """
 
@@ -20,7 +20,7 @@ class Batch:
     __slots__ = ("__dict__", "__weakref__", "_starts")
 
     obs: Tree
-    act: Array
+    act: Tree
     rew: Array
     terminated: Array
     truncated: Array

@@ -124,7 +124,8 @@ def check_action_scale(storage: Storage, space: Space[Any] | None) -> None:
 
 def scale_actions(storage: Storage, space: Any) -> None:
     """Clip the stored actions to [-1, 1], and map that to the bounds of `space`, as Tianshou does."""
-    act = storage.named["act"]
+    if (act := storage.named.get("act")) is None:
+        raise UsageError("Tianshou scales no Dict or Tuple of actions; leave scale_actions out")
     is_fitting = isinstance(space, Box) and space.is_bounded() and shapes_agree(space.shape, act.shape[1:])
     if not is_fitting or act.dtype.kind != "f":
         raise UsageError(

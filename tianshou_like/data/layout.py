@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Dict, Tuple
 
 from tianshou_like.core import spaces
 from tianshou_like.core.acting import Column
@@ -88,9 +87,9 @@ class Layout:
         columns: Mapping[str, Column],
         info_keys: Mapping[str, Column],
     ) -> None:
-        if isinstance(action_space, Dict | Tuple):
-            raise UsageError(f"an action must be one array, got the action space {action_space}")
-        (action,) = spaces.leaves(action_space)
+        actions = [(("act", *x.path), x.shape, x.dtype) for x in spaces.leaves(action_space)]
+        if not actions:
+            raise UsageError(f"the action space {action_space} holds no array")
         self.fields: list[Field] = []
         # The outline is nested like a batch, and its leaves are indices into `fields`.
         self.outline: dict[str, Tree] = {
@@ -98,7 +97,7 @@ class Layout:
             "terminated": self._declare(("terminated",), (), bool),
             "truncated": self._declare(("truncated",), (), bool),
             "rew": self._declare(("rew",), (), np.float32),
-            "act": self._declare(("act",), action.shape, action.dtype),
+            "act": self._declare(*actions[0]),
         }
         leaves = spaces.leaves(observation_space)
         if not leaves:
@@ -108,6 +107,9 @@ class Layout:
         for root in ("obs", "obs_next"):
             indices = [self._declare((root, *x.path), x.shape, dtype) for x, dtype in zip(leaves, dtypes)]
             self.outline[root] = spaces.assemble(observation_space, indices)
+        # The kernels expect the observation at a fixed place, so an action's further arrays come after it.
+        self._actions = [self.outline["act"], *(self._declare(*action) for action in actions[1:])]
+        self.outline["act"] = spaces.assemble(action_space, self._actions)
         for name, column in columns.items():
             self.outline[name] = self._declare((name,), *column.as_tuple())
         if info_keys:
@@ -140,8 +142,11 @@ class Layout:
             del given["info"]
         if "env_id" not in given and num_envs == 1:
             given["env_id"] = np.zeros(length_hint(given.get("rew")), np.int64)
-        values: list[Any] = []
+        values: list[Any] = [None] * len(self.fields)
         _collect(self.outline, given, (), values)
+        for i in self._actions:
+            if type(values[i]) is np.ndarray:  # a pool's lie interleaved, and would need converting
+                values[i] = np.asarray(values[i], order="C")
         return values + last
 
 
@@ -256,12 +261,13 @@ def _collect(outline: Tree, value: Any, path: Path, values: list[Any]) -> None:
         if key not in value:
             raise UsageError(f"{_spell((*path, key))} is missing from the batch")
         if type(child) is int:
-            values.append(value[key])
+            values[child] = value[key]
         else:
             _collect(child, value[key], (*path, key), values)
     if len(value) != len(outline):
         surplus = (*path, next(key for key in value if key not in outline))
-        home = "info_keys" if surplus[0] == "info" else "the observation space" if path else "columns"
+        homes: dict[Any, str] = {"info": "info_keys", "act": "the action space"}
+        home = homes.get(surplus[0], "the observation space" if path else "columns")
         raise UsageError(f"{_spell(surplus)} is not a field of this buffer; declare it in {home} or drop it")
 
 

@@ -76,10 +76,10 @@ def fit_to_spaces(
     storage.spaces_inferred = False
 
 
-def action_range(buffer: CachedReplayBuffer) -> tuple[Array, Array]:
-    """The lowest and the highest stored value of each dimension of the action, in the env's units."""
+def action_range(buffer: CachedReplayBuffer, name: str = "act") -> tuple[Array, Array]:
+    """The lowest and the highest stored value of each dimension of an action's array, in the env's units."""
     check_action_scale(_steps(buffer), None)
-    return _range(_steps(buffer), "act")
+    return _range(_steps(buffer), name)
 
 
 def observations(buffer: CachedReplayBuffer) -> Iterator[Tree]:
@@ -169,7 +169,7 @@ def _misfit(storage: Storage, name: str, stored: Leaf, leaf: Leaf) -> str | None
     """Why the field `name`, of the space in `stored`, cannot stand for `leaf`."""
     if not shapes_agree(stored.shape, leaf.shape):
         return f"has the shape {stored.shape}"
-    is_action = name == "act"
+    is_action = name.startswith("act")
     is_float = stored.dtype.kind == "f"
     is_continuous = leaf.dtype.kind == "f"
     if is_action and is_continuous and not is_float:

@@ -17,7 +17,7 @@ from gymnasium.spaces import Box, Discrete
 from gymnasium.utils import env_checker
 
 from tianshou_like.core.errors import UsageError, check_count, check_number
-from tianshou_like.core.spaces import Array, Leaf
+from tianshou_like.core.spaces import Array, Leaf, leaves
 from tianshou_like.envs.board import check_spaces
 from tianshou_like.envs.check_play import Fault, Finding, Player, Seen, action_mask, legal_action
 from tianshou_like.envs.faults import check_built, time_limit
@@ -253,8 +253,7 @@ def _notes(player: Player, n_step: int) -> Iterator[str]:
         yield "Random play earned no reward, so learning needs luck, a shaped reward or demonstrations."
     elif len(ended) >= _EVIDENCE and len({ending.total for ending in ended}) == 1:
         yield f"Every random episode returned {ended[0].total:g}, so learning may be slow to start."
-    space = player.env.action_space
-    if isinstance(space, Box) and not space.is_bounded():
+    if any(isinstance(x.space, Box) and not x.space.is_bounded() for x in leaves(player.env.action_space)):
         yield "The action space is unbounded, which SAC, TD3 and DDPG refuse."
 
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from tianshou_like.core.errors import UsageError
-from tianshou_like.core.spaces import Array
+from tianshou_like.core.spaces import Array, Tree, assemble, leaves, tree_leaves
 
 MASK = "action_mask"
 """The key of a mask in an observation or in `info`."""
@@ -21,6 +21,9 @@ def mask_sizes(space: gym.Space[Any]) -> list[int]:
 
     A part of a MultiBinary has two, 0 and 1. A space that takes no mask has no parts.
     """
+    if isinstance(space, Dict | Tuple):
+        children = space.values() if isinstance(space, Dict) else space
+        return [size for child in children for size in mask_sizes(child)]
     if isinstance(space, Discrete):
         return [int(space.n)]
     if isinstance(space, MultiDiscrete):
@@ -29,13 +32,15 @@ def mask_sizes(space: gym.Space[Any]) -> list[int]:
 
 
 def flat_mask(mask: Any, space: gym.Space[Any]) -> Array:
-    """One env's mask as one row. It may also come as a row for each part of the action."""
+    """One env's mask as one row. It may also come as a row for each part of the action, or nested."""
     sizes = mask_sizes(space)
     if not sizes:
         raise UsageError(
             f"the env gives an action mask, but none can be applied to the action space {space}; "
             "masks need Discrete, MultiDiscrete or MultiBinary actions"
         )
+    if is_nested_mask(mask, space):
+        return joined_mask(mask, space)
     if isinstance(mask, list | tuple) and [np.shape(part) for part in mask] == [(size,) for size in sizes]:
         return np.concatenate(mask)
     try:
@@ -50,6 +55,27 @@ def flat_mask(mask: Any, space: gym.Space[Any]) -> Array:
     return given.ravel()
 
 
+def is_nested_mask(mask: Any, space: gym.Space[Any]) -> bool:
+    """Whether `mask` is a dict or a tuple as `space` is."""
+    return isinstance(mask, dict | tuple) and isinstance(space, Dict | Tuple)
+
+
+def joined_mask(mask: Tree, space: gym.Space[Any], rows: tuple[int, ...] = ()) -> Array:
+    """A mask that is nested like `space` as flat rows. A Box needs no entry, and None allows every value."""
+    parts = []
+    for leaf in leaves(space):
+        if n := sum(mask_sizes(leaf.space)):
+            given = leaf.pick(mask, MASK)
+            arrays = [np.ones((*rows, n), bool)] if given is None else tree_leaves(given)
+            parts.append(np.concatenate([np.reshape(array, (*rows, -1)) for array in arrays], -1))
+            if parts[-1].shape[-1] != n:
+                raise UsageError(
+                    f"{leaf.name(MASK)} has {parts[-1].shape[-1]} flags, expected {n}: "
+                    f"one for each value of each choice in {leaf.space}"
+                )
+    return np.concatenate(parts, -1)
+
+
 def allows_an_action(mask: Array, space: gym.Space[Any]) -> Array:
     """For each row of `mask`, whether every part of the action has a legal choice."""
     if isinstance(space, Discrete):
@@ -60,11 +86,19 @@ def allows_an_action(mask: Array, space: gym.Space[Any]) -> Array:
 
 def random_actions(
     space: gym.Space[Any], n: int, rng: np.random.Generator, mask: Array | None = None
-) -> Array:
+) -> Tree:
     """Draw `n` actions: uniform where `space` is bounded, normal or exponential along an axis that is not.
 
     `space.sample()` would draw from a generator that no checkpoint holds.
     """
+    if isinstance(space, Dict | Tuple):
+        drawn, start = [], 0
+        for leaf in leaves(space):
+            width = sum(mask_sizes(leaf.space))
+            own = mask[:, start : start + width] if width and mask is not None else None
+            drawn.append(random_actions(leaf.space, n, rng, own))
+            start += width
+        return assemble(space, drawn)
     shape = (n, *(space.shape or ()))
     if mask is not None:
         parts = np.split(mask, np.cumsum(mask_sizes(space))[:-1], axis=1) if space.shape else [mask]

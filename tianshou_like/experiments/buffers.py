@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Dict, Tuple
 
 from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import UsageError, check_count
@@ -203,14 +203,22 @@ def spaces_of(dataset: CachedReplayBuffer) -> Spaces:
     observation_space, action_space = dataset.observation_space, dataset.action_space
     assert observation_space is not None
     assert action_space is not None
-    if not isinstance(action_space, Box) or np.isfinite([action_space.low, action_space.high]).any():
-        return Spaces(observation_space, action_space)
-    lowest, highest = offline.action_range(dataset)
+    return Spaces(observation_space, _with_bounds(dataset, action_space, "act"))
+
+
+def _with_bounds(dataset: CachedReplayBuffer, space: Space[Any], name: str) -> Space[Any]:
+    if isinstance(space, Dict):
+        return Dict([(key, _with_bounds(dataset, part, f"{name}[{key!r}]")) for key, part in space.items()])
+    if isinstance(space, Tuple):
+        return Tuple(_with_bounds(dataset, part, f"{name}[{i}]") for i, part in enumerate(space))
+    if not isinstance(space, Box) or np.isfinite([space.low, space.high]).any():
+        return space
+    lowest, highest = offline.action_range(dataset, name)
     radius = np.maximum(np.maximum(abs(lowest), abs(highest)), 1)
-    action_space = Box(-radius, radius, action_space.shape, radius.dtype.type)
+    space = Box(-radius, radius, space.shape, radius.dtype.type)
     warnings.warn(
-        f"the dataset states no bounds for act, and there is no env, so the policy acts in {action_space}, "
+        f"the dataset states no bounds for {name}, and there is no env, so the policy acts in {space}, "
         "which holds the data and [-1, 1]; give the env for its own bounds, if need be with eval_every=None",
         stacklevel=2,
     )
-    return Spaces(observation_space, action_space)
+    return space

@@ -10,17 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from gymnasium.spaces import Dict
 from torch import Tensor, nn
 
-from tianshou_like.collect.stepper import random_actions
 from tianshou_like.core.errors import UsageError, check_flag, require
 from tianshou_like.core.files import PathLike, replacing
 from tianshou_like.core.spaces import Array, Leaf, assemble, leaves, space_to_json
 from tianshou_like.core.version import __version__
-from tianshou_like.envs.board import MASK
+from tianshou_like.envs.masks import MASK, mask_sizes, random_actions
 from tianshou_like.learning import Policy
-from tianshou_like.learning.actions import BoxActions, Choices
+from tianshou_like.learning.actions import BoxActions, legal_actions
 from tianshou_like.learning.agent import first_state
 from tianshou_like.learning.memory import STATE
 from tianshou_like.learning.observations import is_discrete
@@ -75,9 +73,9 @@ class Port(NamedTuple):
     dtype: np.dtype[Any]
 
 
-def input_name(leaf: Leaf) -> str:
+def input_name(leaf: Leaf, root: str = "obs") -> str:
     """Such as "obs", or "obs.arm.0" for obs["arm"][0]."""
-    return ".".join(map(str, ("obs", *leaf.path)))
+    return ".".join(map(str, (root, *leaf.path)))
 
 
 class Graph(nn.Module):
@@ -102,15 +100,18 @@ class Graph(nn.Module):
         for name, (shape, dtype) in self.inputs.items():
             if float32_inputs and dtype == np.float64:
                 self.inputs[name] = Port(shape, np.dtype("float32"))
-        if len(self.inputs) < len(self.leaves):
+        self.outputs = {input_name(x, "action"): Port(x.shape, x.dtype) for x in self.actions.leaves}
+        if len(self.inputs) < len(self.leaves) or len(self.outputs) < len(self.actions.leaves):
             raise UsageError(
-                "two keys of the observation space would give one input name; avoid dots in them"
+                "two keys of a space would give one input name or output name; avoid dots in them"
             )
-        space: Any = policy.action_space
-        if mask and not isinstance(self.actions, Choices):
+        self.masks = self._masks_in_obs()  # the choices that each input with a mask covers
+        space = policy.action_space
+        if mask and not self.actions.choices:
             raise UsageError(f"action masks need a Discrete, MultiDiscrete or MultiBinary space, not {space}")
-        if mask and isinstance(self.actions, Choices):
-            self.inputs["mask"] = Port((self.actions.n_output,), np.dtype(bool))
+        if mask:
+            self.masks = {"mask": mask_sizes(space)}
+            self.inputs["mask"] = Port((self.actions.choices.n_output,), np.dtype(bool))
         state = {}
         if policy.frame_stack > 1:
             state["state.started"] = Port((), np.dtype("float32"))
@@ -122,11 +123,14 @@ class Graph(nn.Module):
             column = policy.state_columns[STATE if policy._memory else "actor_state"]
             state["state.memory"] = Port(column.shape, np.dtype("float32"))
         self.inputs |= state
-        self.outputs = {"action": Port(space.shape, np.dtype(space.dtype))}
         self.outputs |= {f"next_{name}": port for name, port in state.items()}
-        observed = policy.observation_space
-        in_obs = isinstance(self.actions, Choices) and isinstance(observed, Dict) and MASK in observed.spaces
-        self.mask_name = "mask" if mask else f"obs.{MASK}" if in_obs else None
+
+    def _masks_in_obs(self) -> dict[str, list[int]]:
+        """An observation's `action_mask` is one array, or is nested like the action."""
+        wanted = {f"obs.{MASK}": self.actions.space}
+        if f"obs.{MASK}" not in self.inputs:
+            wanted = {input_name(leaf, f"obs.{MASK}"): leaf.space for leaf in self.actions.leaves}
+        return {name: mask_sizes(x) for name, x in wanted.items() if name in self.inputs and mask_sizes(x)}
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         given, results = dict(zip(self.inputs, tensors)), dict[str, Tensor]()
@@ -148,14 +152,14 @@ class Graph(nn.Module):
                 x, results["next_state.memory"] = _remember(body.actor_core, x, given["state.memory"])
         if memory := self.policy._memory:
             x, after = memory.step(x, given["state.memory"])
-        mask = given[self.mask_name].bool().flatten(1) if self.mask_name else None
-        shape, dtype = self.outputs["action"]
+        mask = torch.cat([given[name].bool().flatten(1) for name in self.masks], 1) if self.masks else None
         outputs = self.policy.greedy(x)
         act = self.actions.decode(outputs, mask)
         if memory:
-            taken = self.actions.one_hot(act, after.dtype) if isinstance(self.actions, Choices) else outputs
+            taken = self.actions.one_hot(act, after.dtype) if self.actions.choices else outputs
             results["next_state.memory"] = torch.cat([after, taken], 1)
-        results["action"] = act.to(_in_torch(dtype)).reshape(-1, *shape)
+        for leaf, part in zip(self.actions.leaves, self.actions.split(act)):
+            results[input_name(leaf, "action")] = part.to(_in_torch(leaf.dtype))
         return tuple(results[name] for name in self.outputs)
 
     def _with_blanks(self, values: list[Tensor]) -> list[Tensor]:
@@ -275,28 +279,31 @@ def _disagreement(model: bytes, graph: Graph, policy: Policy, *, rows: int) -> f
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     rng, feed, differing = np.random.default_rng(0), _zeros(graph.inputs, rows), []
     state = first_state(policy, rows)
-    scale = graph.actions.radius if isinstance(graph.actions, BoxActions) else 0  # half a Box's widths
     for _ in range(128 // rows):
         for leaf in graph.leaves:
             feed[input_name(leaf)] = _observations(leaf, rows, rng).astype(
                 graph.inputs[input_name(leaf)].dtype
             )
-        legal = None
-        if (name := graph.mask_name) and isinstance(graph.actions, Choices):
-            starts = graph.actions.bounds[:-1]
-            legal = rng.random((rows, graph.actions.bounds[-1])) < 0.5
+        for name, sizes in graph.masks.items():
+            starts = np.cumsum([0, *sizes[:-1]])
+            legal = rng.random((rows, sum(sizes))) < 0.5
             legal[:, starts] |= ~np.logical_or.reduceat(legal, starts, 1)
             feed[name] = legal.astype(feed[name].dtype).reshape(feed[name].shape)
         obs = assemble(graph.space, [feed[input_name(leaf)] for leaf in graph.leaves])
         obs = policy.codec.filled(obs, policy.actor_keys, (rows,)) if policy.actor_keys else obs
-        expected = policy.act(obs, state=state, mask=legal)
+        expected = policy.act(obs, state=state, mask=legal_actions(graph.actions, obs, feed.get("mask")))
         got = dict(zip(graph.outputs, session.run(list(graph.outputs), feed)))
-        ours, theirs = (act.reshape(rows, -1) for act in (got.pop("action"), expected.act))
-        close = np.isclose(ours, theirs, 1e-3, 1e-3 * scale) if ours.dtype.kind == "f" else ours == theirs
-        differing.append(~close)
+        pairs = [(got.pop(input_name(x, "action")), x.pick(expected.act), x) for x in graph.actions.leaves]
+        differing.append(np.hstack([~_is_close(*pair).reshape(rows, -1) for pair in pairs]))
         feed |= {name.removeprefix("next_"): array for name, array in got.items()}
         state = expected.state
     return float(np.mean(differing))
+
+
+def _is_close(ours: Array, theirs: Array, leaf: Leaf) -> Array:
+    if leaf.dtype.kind != "f":
+        return ours == theirs
+    return np.isclose(ours, theirs, 1e-3, 1e-3 * BoxActions(leaf.space).radius.reshape(leaf.shape))
 
 
 def _observations(leaf: Leaf, rows: int, rng: np.random.Generator) -> Array:

@@ -5,9 +5,8 @@ from tianshou_like.core.settings import setting
 from tianshou_like.learning.actions import (
     BoxActions,
     Choices,
+    MixedActions,
     action_codec,
-    box_distribution,
-    choice_distribution,
     legal_actions,
     taken_mask,
 )
@@ -36,6 +35,7 @@ from tianshou_like.learning.exploration import (
     noise_columns,
     noisy_action,
 )
+from tianshou_like.learning.heads import action_head, box_distribution, choice_distribution
 from tianshou_like.learning.losses import (
     clipped_value_loss,
     huber_td_loss,
@@ -77,6 +77,7 @@ __all__ = [
     "Features",
     "Judge",
     "Minibatch",
+    "MixedActions",
     "OnPolicy",
     "Policy",
     "QLearningPolicy",
@@ -88,6 +89,7 @@ __all__ = [
     "TrainingDefaults",
     "Update",
     "action_codec",
+    "action_head",
     "add_memory",
     "add_reward_scale",
     "add_temperature",

@@ -1,23 +1,25 @@
 """Between an env's actions and a network's: values in [-1, 1], or indices that count from 0.
 
-Both kinds of action have `decode`, which is the torch code that acting and export share, and `cast`, which
-gives its result the space's dtype and shape on the host.
+Each kind of action has `decode`, which is the torch code that acting and export share, and `cast`, which
+gives its result the space's dtypes, shapes and nesting on the host.
 """
 
 import math
+from collections.abc import Callable
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
-from torch import Tensor, distributions
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, Tuple
+from torch import Tensor
 
 from tianshou_like.core.errors import UsageError
-from tianshou_like.core.spaces import Array, Tree, tree_leaves
+from tianshou_like.core.spaces import Array, Tree, assemble, leaves, tree_leaves
 from tianshou_like.data import Batch
+from tianshou_like.envs.masks import MASK, is_nested_mask, joined_mask, mask_sizes
 from tianshou_like.kernels.arrays import count_from_zero
-from tianshou_like.nets.distributions import log_softmaxes
 
 MAX_WIDTH = 2e9
 """Bounds that lie this far apart stand for none, as the largest float32 does, and give no usable scale."""
@@ -36,17 +38,101 @@ class _Constants:
         return self._copies[device]
 
 
-class BoxActions:
+class Actions:
+    """What every kind of action shares. The networks see one row for a whole action, however it is nested.
+
+    In that row come the dimensions of all Boxes and then all choices, each in the order of the space.
+
+    Attributes:
+        box: The Boxes of the space as one, or None.
+        choices: Its discrete parts as one, or None.
+        size: The numbers in an action as the networks see it.
+        n_output: The outputs of an actor: one for each dimension of a Box, and for each value of a choice.
+        is_bounded: Whether there are only Boxes, and all have bounds.
+    """
+
+    box: "BoxActions | None" = None
+    choices: "Choices | None" = None
+    size: int
+    n_output: int
+    is_bounded = False
+
+    def __init__(self, space: Space[Any]) -> None:
+        self.space, self.leaves = space, leaves(space)
+        ends = accumulate((math.prod(leaf.shape) for leaf in self.leaves), initial=0)
+        self.columns = [slice(*pair) for pair in pairwise(ends)]  # of each leaf in a row of the env's values
+        self._is_nested = isinstance(space, Dict | Tuple)
+
+    def decode(self, outputs: Tensor, mask: Tensor | None = None) -> Any:
+        """The env's values for an actor's outputs."""
+        raise NotImplementedError
+
+    def decode_sample(self, sample: Tensor) -> Any:
+        """The env's values for the sample of a head."""
+        return self.decode(sample)
+
+    def by_kind(self, rows: Any) -> tuple[Any, Any]:
+        """The columns of `rows` for the Boxes and those for the choices; None for a kind that is absent."""
+        return (rows, None) if self.box else (None, rows)
+
+    def on_boxes(self, function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+        """`rows`, with `function` applied to the columns for the Boxes."""
+        return function(rows) if self.box else rows
+
+    def split(self, values: Any) -> list[Any]:
+        """A result of `decode`, as a tensor or an array for each leaf of the space."""
+        return [values[:, x].reshape(-1, *leaf.shape) for leaf, x in zip(self.leaves, self.columns)]
+
+    def cast(self, values: Any) -> Tree:
+        """A result of `decode` in the space's dtypes, shapes and nesting."""
+        if not self._is_nested:
+            return values.astype(self.space.dtype, copy=False).reshape(-1, *self.leaves[0].shape)
+        return assemble(
+            self.space, [x.astype(leaf.dtype) for leaf, x in zip(self.leaves, self.split(values))]
+        )
+
+    def pick(self, act: Tree) -> list[Array]:
+        """A batch of the env's actions as flat rows, for each leaf of the space."""
+        parts: list[Array] = []
+        for leaf, columns in zip(self.leaves, self.columns):
+            values = leaf.pick(act, "act")
+            try:
+                parts.append(
+                    np.reshape(values, (len(parts[0] if parts else values), columns.stop - columns.start))
+                )
+            except (TypeError, ValueError):
+                raise UsageError(
+                    f"{leaf.name('act')} needs the shape {leaf.shape} in each row, got {np.shape(values)}"
+                ) from None
+        return parts
+
+    def check_mask(self, mask: Array | None, rows: int) -> Array | None:
+        """`mask` as bools, with a column for each value of each choice in turn."""
+        if mask is None:
+            return None
+        if self.choices is None:
+            raise UsageError("action masks need a Discrete, MultiDiscrete or MultiBinary space, not a Box")
+        mask = np.array(mask, bool, order="C")
+        if mask.shape != (rows, self.choices.n_output):
+            raise UsageError(f"a mask needs shape {(rows, self.choices.n_output)}, got {mask.shape}")
+        return mask
+
+
+class BoxActions(Actions):
     """Maps [-1, 1] onto each bounded dimension of a Box. An unbounded dimension is left unscaled.
 
     Args:
-        space: The action space.
+        space: A Box, or any nesting of Boxes.
         trim: Leave out the dimensions whose bounds are equal, so that `size` counts the others; and shift a
             dimension with one bound so far that [-1, 1] lies inside it.
     """
 
-    def __init__(self, space: Box, *, trim: bool = False) -> None:
-        low, high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
+    def __init__(self, space: Space[Any], *, trim: bool = False) -> None:
+        super().__init__(space)
+        self.box, self.shape = self, space.shape
+        boxes = [leaf.space for leaf in self.leaves]
+        low = np.concatenate([box.low.ravel() for box in boxes], dtype=np.float64)
+        high = np.concatenate([box.high.ravel() for box in boxes], dtype=np.float64)
         bounded = high / 2 - low / 2 < MAX_WIDTH / 2
         self.is_bounded = bool(bounded.all())
         shift = np.zeros(low.size).clip(low + 1, high - 1) if trim else 0
@@ -54,22 +140,22 @@ class BoxActions:
         self.centre, self.radius = start / 2 + end / 2, end / 2 - start / 2
         is_free = (low < high) | (not (trim and (low < high).any()))
         self.size = self.n_output = int(is_free.sum())
-        self.shape = space.shape
         self._free = slice(None) if is_free.all() else is_free
-        self._dtype = np.dtype(space.dtype)
-        self._is_float32 = self._dtype == np.float32
-        self._is_vector = self._is_float32 and len(space.shape) == 1
+        self._is_float32 = all(box.dtype == np.float32 for box in boxes)
+        self._is_vector = self._is_float32 and len(space.shape or ()) == 1
         self._inverse = 1 / np.where(self.radius > 0, self.radius, np.inf)
         table = np.array(
             [self.centre, self.radius, low, high], np.float32 if self._is_float32 else np.float64
         )
         self._table = _Constants(*table)
-        self._columns = None if is_free.all() else _Constants((np.cumsum(is_free) - 1).clip(0))
+        self._sources = None if is_free.all() else _Constants((np.cumsum(is_free) - 1).clip(0))
+        is_whole = np.concatenate([np.full(box.low.size, box.dtype.kind != "f") for box in boxes])
+        self._is_whole = _Constants(is_whole) if is_whole.any() else None
 
     def widen(self, unit: Tensor) -> Tensor:
         """Rows of `size` numbers with a column for every dimension. A locked one repeats its neighbour."""
         unit = unit.reshape(-1, self.size)
-        return unit if self._columns is None else unit.index_select(1, *self._columns.on(unit.device))
+        return unit if self._sources is None else unit.index_select(1, *self._sources.on(unit.device))
 
     def decode(self, unit: Tensor, mask: Tensor | None = None) -> Tensor:
         """Rows of values in [-1, 1] as rows of actions inside the space."""
@@ -77,51 +163,41 @@ class BoxActions:
         unit = unit.float() if self._is_float32 else unit.cpu().double()
         centre, radius, low, high = self._table.on(unit.device)
         act = (centre + radius * self.widen(unit)).clamp(low, high)
-        return act if self._dtype.kind == "f" else act.round()
+        return (
+            act if self._is_whole is None else torch.where(self._is_whole.on(act.device)[0], act.round(), act)
+        )
 
-    def cast(self, rows: Array) -> Array:
-        """A result of `decode` in the space's dtype and shape."""
-        return rows if self._is_vector else rows.astype(self._dtype).reshape(-1, *self.shape)
+    def cast(self, values: Any) -> Tree:
+        return values if self._is_vector else super().cast(values)
 
-    def to_env(self, unit: Array) -> Array:
+    def to_env(self, unit: Array) -> Tree:
         """An array of values in [-1, 1] as actions inside the space."""
         if unit.ndim != 2 or unit.shape[1] != self.size:
             raise UsageError(f"actions need the shape (rows, {self.size}), got {unit.shape}")
         return self.cast(self.decode(torch.from_numpy(unit.copy())).numpy())
 
-    def from_env(self, act: Array) -> Array:
+    def from_env(self, act: Tree) -> Array:
         """Actions as float32 rows in [-1, 1]."""
-        try:
-            rows = np.reshape(act, (len(act), len(self.centre)))
-        except ValueError:
-            raise UsageError(f"act needs the shape {self.shape} in each row, got {np.shape(act)}") from None
+        parts = self.pick(act)
+        rows = np.hstack(parts) if self._is_nested else parts[0]
         return ((rows - self.centre) * self._inverse)[:, self._free].astype(np.float32, order="C")
 
-    def check_mask(self, mask: Array | None, rows: int) -> None:
-        """Refuse any mask."""
-        if mask is not None:
-            raise UsageError("action masks need a Discrete, MultiDiscrete or MultiBinary space, not a Box")
 
-
-class Choices:
-    """A Discrete, MultiDiscrete or MultiBinary space as independent choices, each counted from 0.
+class Choices(Actions):
+    """Discrete actions as independent choices, each counted from 0.
 
     Args:
-        space: The space.
+        space: A Discrete, MultiDiscrete or MultiBinary space, or any nesting of those.
     """
 
-    def __init__(self, space: Discrete | MultiDiscrete | MultiBinary) -> None:
-        self.space = space
-        self.size = math.prod(space.shape or ())
-        if isinstance(space, MultiBinary):
-            counts, starts = np.full(self.size, 2), np.zeros(self.size)
-        else:
-            counts = np.ravel(space.n if isinstance(space, Discrete) else space.nvec)
-            starts = np.ravel(space.start)
-        self.counts, self.starts = counts.astype(np.int64), starts.astype(np.int64)
+    def __init__(self, space: Space[Any]) -> None:
+        super().__init__(space)
+        self.choices, self.counts = self, np.array(mask_sizes(space), np.int64)
+        parts = [leaf.space for leaf in self.leaves]
+        starts = [np.zeros(x.shape) if isinstance(x, MultiBinary) else x.start for x in parts]
+        self.starts = np.concatenate([np.ravel(start).astype(np.int64) for start in starts])
         self.bounds = np.concatenate([[0], np.cumsum(self.counts)])  # where each choice's logits lie
-        self.n_output = int(self.bounds[-1])
-        self._shape = (-1, *(space.shape or ()))
+        self.size, self.n_output = len(self.counts), int(self.bounds[-1])
         self._indices_are_values = isinstance(space, Discrete) and not space.start
         self._offsets = _Constants(self.starts, self.bounds[:-1] - self.starts)
 
@@ -134,107 +210,122 @@ class Choices:
         starts, _ = self._offsets.on(outputs.device)
         return outputs.reshape(-1, self.size) + starts
 
-    def cast(self, rows: Array) -> Array:
-        """A result of `decode` in the space's dtype and shape."""
-        return rows.astype(self.space.dtype, copy=False).reshape(self._shape)
-
     def one_hot(self, values: Tensor, dtype: torch.dtype) -> Tensor:
         """Rows of values of the space, with a column for each value of each choice."""
         _, first_columns = self._offsets.on(values.device)
         columns = values.reshape(-1, self.size) + first_columns
         return columns.new_zeros((columns.shape[0], self.n_output), dtype=dtype).scatter_(1, columns, 1.0)
 
-    def to_env(self, indices: Array) -> Array:
+    def to_env(self, indices: Array) -> Tree:
         """An array of indices as values of the space."""
         if self._indices_are_values and indices.ndim == 1 and indices.dtype == self.space.dtype:
             return indices
         return self.cast(indices + self.starts)
 
-    def from_env(self, values: Array, name: str = "act") -> Array:
+    def from_env(self, values: Tree, name: str = "act") -> Array:
         """Values of the space as int64 rows of indices."""
+        return self.to_indices(np.hstack(self.pick(values)) if self._is_nested else values, name)
+
+    def to_indices(self, values: Array, name: str) -> Array:
+        """As `from_env`, for values that lie in one array."""
         indices = np.array(values, np.int64, order="C").reshape(-1, self.size)
         outside = count_from_zero(indices, self.starts, self.counts)
         if outside >= 0:
             raise UsageError(f"{name} holds {indices.flat[outside]}, outside {self.space}")
         return indices
 
-    def check_mask(self, mask: Array | None, rows: int) -> Array | None:
-        """`mask` as bools, with a column for each value of each choice in turn."""
-        if mask is None:
-            return None
-        mask = np.array(mask, bool, order="C")
-        if mask.shape != (rows, self.n_output):
-            raise UsageError(f"a mask needs shape {(rows, self.n_output)}, got {mask.shape}")
-        return mask
+
+class MixedActions(Actions):
+    """A Dict or Tuple of both Boxes and choices. The arguments are those of `BoxActions`."""
+
+    box: BoxActions
+    choices: Choices
+
+    def __init__(self, space: Space[Any], *, trim: bool = False) -> None:
+        super().__init__(space)
+        self._is_box = [isinstance(leaf.space, Box) for leaf in self.leaves]
+        boxes, others = self._sorted([leaf.space for leaf in self.leaves])
+        self.box, self.choices = BoxActions(Tuple(boxes), trim=trim), Choices(Tuple(others))
+        self.size = self.box.size + self.choices.size
+        self.n_output = self.box.n_output + self.choices.n_output
+
+    def _sorted(self, parts: list[Any]) -> tuple[list[Any], list[Any]]:
+        """Of one item for each leaf, those of the Boxes and the others."""
+        pairs = list(zip(parts, self._is_box))
+        return [part for part, is_box in pairs if is_box], [part for part, is_box in pairs if not is_box]
+
+    def merged(self, of_boxes: Any, of_choices: Any) -> list[Any]:
+        """An item for each Box and one for each discrete part, in the order of the leaves."""
+        of_boxes, of_choices = iter(of_boxes), iter(of_choices)
+        return [next(of_boxes if is_box else of_choices) for is_box in self._is_box]
+
+    def by_kind(self, rows: Any) -> tuple[Any, Any]:
+        return rows[:, : self.box.size], rows[:, self.box.size :]
+
+    def on_boxes(self, function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+        of_boxes, of_choices = self.by_kind(rows)
+        return torch.cat([function(of_boxes), of_choices], 1)
+
+    def decode(self, outputs: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        unit, scores = self.by_kind(outputs.reshape(-1, self.n_output))
+        return self.box.decode(unit), self.choices.decode(scores, mask)
+
+    def decode_sample(self, sample: Tensor) -> tuple[Tensor, Tensor]:
+        unit, indices = self.by_kind(sample)
+        return self.box.decode(unit), self.choices.decode(indices.long())
+
+    def split(self, values: Any) -> list[Any]:
+        return self.merged(self.box.split(values[0]), self.choices.split(values[1]))
+
+    def to_env(self, rows: Array) -> Tree:
+        """Rows of values in [-1, 1] and then indices, as actions of the space."""
+        return self.cast([part.numpy() for part in self.decode_sample(torch.tensor(rows))])
+
+    def from_env(self, act: Tree) -> Array:
+        """Actions as float32 rows of values in [-1, 1] and then indices."""
+        of_boxes, of_choices = self._sorted(self.pick(act))
+        return np.hstack([self.box.from_env(of_boxes), self.choices.from_env(of_choices)], dtype=np.float32)
 
 
-def action_codec(space: Space[object], *, trim: bool = False) -> BoxActions | Choices:
-    """The one of the two that serves `space`. `trim` is as for `BoxActions`."""
-    if isinstance(space, Box):
+def action_codec(space: Space[Any], *, trim: bool = False) -> BoxActions | Choices | MixedActions:
+    """The one of the three that serves `space`. `trim` is as for `BoxActions`."""
+    is_box = [isinstance(leaf.space, Box) for leaf in leaves(space)]
+    if not is_box:
+        raise UsageError(f"the action space {space} is empty")
+    if all(is_box):
         return BoxActions(space, trim=trim)
-    if isinstance(space, Discrete | MultiDiscrete | MultiBinary):
-        return Choices(space)
-    raise UsageError(
-        f"no algorithm serves the action space {space}; "
-        "wrap the env to take a Box, Discrete, MultiDiscrete or MultiBinary"
-    )
+    return MixedActions(space, trim=trim) if any(is_box) else Choices(space)
 
 
-def needs_trimming(space: Space[object]) -> bool:
+def needs_trimming(space: Space[Any]) -> bool:
     """Whether `trim` makes a difference to this action space."""
-    if not isinstance(space, Box):
+    try:
+        plain, trimmed = action_codec(space).box, action_codec(space, trim=True).box
+    except UsageError:  # a policy with its own `act` may serve any space
         return False
-    plain, trimmed = BoxActions(space), BoxActions(space, trim=True)
-    return plain.size != trimmed.size or bool((plain.centre != trimmed.centre).any())
+    return bool(plain and trimmed and (plain.size != trimmed.size or (plain.centre != trimmed.centre).any()))
 
 
-def legal_actions(choices: Choices | None, obs: Tree, mask: Array | None) -> Array | None:
+def legal_actions(actions: Actions | None, obs: Tree, mask: Tree) -> Array | None:
     """The checked `mask`, or else the `action_mask` within a batch of observations, or None."""
-    if choices is None:
+    if actions is None or actions.choices is None:
         return None if mask is None else np.asarray(mask, bool)
     if mask is None and isinstance(obs, dict):
-        mask = obs.get("action_mask")
-    if mask is not None and np.ndim(mask) > 2:  # a row for each choice
+        mask = obs.get(MASK)
+    rows = len(tree_leaves(obs)[0])
+    if is_nested_mask(mask, actions.space):
+        mask = joined_mask(mask, actions.space, (rows,))
+    elif mask is not None and np.ndim(mask) > 2:  # a row for each choice
         mask = np.reshape(mask, (len(mask), -1))
-    return choices.check_mask(mask, len(tree_leaves(obs)[0]))
+    return actions.check_mask(mask, rows)
 
 
-def taken_mask(choices: Choices, batch: Batch, indices: Array) -> Array | None:
-    """The checked `mask` of `batch`, if it has one. It must allow the actions taken, given as `indices`."""
-    mask = choices.check_mask(vars(batch).get("mask"), len(indices))
-    if mask is not None:
-        allowed = np.take_along_axis(mask, indices + choices.bounds[:-1], 1).all(1)
-        if not allowed.all():
-            raise UsageError(f"act holds {batch.act[allowed.argmin()]} in a row whose mask forbids it")
+def taken_mask(actions: Actions, batch: Batch, act: Array) -> Array | None:
+    """The checked `mask` of `batch`, if it has one. It must allow `act`, a result of `from_env`."""
+    if actions.choices is None or (mask := actions.check_mask(vars(batch).get("mask"), len(act))) is None:
+        return None
+    places = actions.by_kind(act)[1].astype(np.intp) + actions.choices.bounds[:-1]
+    allowed = np.take_along_axis(mask, places, 1).all(1)
+    if not allowed.all():
+        raise UsageError(f"act holds {batch[allowed.argmin()].act} in a row whose mask forbids it")
     return mask
-
-
-def box_distribution(actions: BoxActions, mean: Tensor, log_std: Tensor, *, squashed: bool) -> Any:
-    """A Gaussian where the action range is [-1, 1], perhaps through tanh, as one over the env's actions."""
-    centre, radius = (mean.new_tensor(row).reshape(actions.shape) for row in (actions.centre, actions.radius))
-    mean, std = (actions.widen(x.expand_as(mean)).reshape(-1, *actions.shape) for x in (mean, log_std.exp()))
-    if not squashed:
-        normal = distributions.Normal(centre + radius * mean, radius * std, validate_args=False)
-        return distributions.Independent(normal, len(actions.shape))
-    transforms = [
-        distributions.TanhTransform(cache_size=1),
-        distributions.AffineTransform(centre, radius, cache_size=1),
-    ]
-    each = distributions.TransformedDistribution(distributions.Normal(mean, std), transforms)
-    return distributions.Independent(each, len(actions.shape))
-
-
-def choice_distribution(choices: Choices, logits: Tensor | Array, mask: Tensor | Array | None) -> Any:
-    """Independent choices as a distribution over the env's actions, of those that `mask` allows."""
-    legal = None if mask is None else torch.as_tensor(mask)
-    spans = log_softmaxes(torch.as_tensor(logits), choices.counts.tolist(), legal)
-    shape, widest = choices.space.shape or (), int(choices.counts.max())
-    padded = [torch.nn.functional.pad(span, (0, widest - span.shape[1]), value=-1e30) for span in spans]
-    log_probs = torch.stack(padded, 1).reshape(-1, *shape, widest)
-    each: Any = distributions.Categorical(logits=log_probs)
-    if isinstance(choices.space, MultiBinary):
-        each = distributions.Bernoulli(probs=each.probs[..., 1])
-    elif choices.starts.any():
-        starts = log_probs.new_tensor(choices.starts).reshape(shape)
-        each = distributions.TransformedDistribution(each, distributions.AffineTransform(starts, 1.0))
-    return distributions.Independent(each, len(shape)) if shape else each

@@ -1,14 +1,15 @@
 """Acting on observations that come from a user, with the policy's state carried from step to step."""
 
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Discrete, MultiBinary, MultiDiscrete
 
 from tianshou_like.core.acting import Actor
 from tianshou_like.core.errors import DivergenceError, UsageError
-from tianshou_like.core.spaces import Array, Tree, tree_leaves
-from tianshou_like.learning.actions import Choices, legal_actions
+from tianshou_like.core.spaces import Array, Tree, tree_leaves, tree_map
+from tianshou_like.envs.masks import is_nested_mask, joined_mask, mask_sizes
+from tianshou_like.learning.actions import Actions, action_codec, legal_actions
 
 
 class Agent:
@@ -17,15 +18,16 @@ class Agent:
     def __init__(self, policy: Any, rng: np.random.Generator) -> None:
         self._policy = policy
         self._rng = rng
-        is_discrete = isinstance(policy.action_space, Discrete | MultiDiscrete | MultiBinary)
-        self._choices = Choices(policy.action_space) if is_discrete else None
+        self._actions = policy.actions if mask_sizes(policy.action_space) else None
+        if not isinstance(self._actions, Actions | None):  # a subclass uses that name for something else
+            self._actions = action_codec(policy.action_space)
         self.reset()
 
     def reset(self) -> None:
         """Forget the episode so far. Call it whenever the env is reset."""
         self._state: dict[str, Array] | None = None
 
-    def predict(self, obs: Tree, *, deterministic: bool = True, mask: Array | None = None) -> Any:
+    def predict(self, obs: Tree, *, deterministic: bool = True, mask: Tree = None) -> Any:
         """The env's action for one raw observation.
 
         Args:
@@ -33,18 +35,20 @@ class Agent:
             deterministic: Take the greedy action, or else explore as in training.
             mask: Which actions are legal. It defaults to the observation's `action_mask`, if any.
         """
+        if is_nested_mask(mask, self._policy.action_space):
+            mask = joined_mask(mask, self._policy.action_space)
         masks = None if mask is None else np.asarray(mask)[None]
         obs = self._policy.codec.batch_of_one(self._filled(obs, ()))
-        return self.predict_batch(obs, deterministic=deterministic, mask=masks)[0]
+        return tree_map(itemgetter(0), self.predict_batch(obs, deterministic=deterministic, mask=masks))
 
-    def predict_batch(self, obs: Tree, *, deterministic: bool = True, mask: Array | None = None) -> Array:
+    def predict_batch(self, obs: Tree, *, deterministic: bool = True, mask: Tree = None) -> Tree:
         """As `predict`, with a row for each of several envs whose episodes began together."""
         obs = obs if isinstance(obs, dict | tuple) else np.asarray(obs)
         rows = len(np.atleast_1d(tree_leaves(obs)[0]))
-        arrays, choices = tree_leaves(obs), self._choices
+        arrays, choices = tree_leaves(obs), self._actions and self._actions.choices
         if not all(np.isfinite(array).all() for array in arrays):
             raise DivergenceError("the observation holds NaN or infinity")
-        mask = legal_actions(choices, obs, mask)
+        mask = legal_actions(self._actions, obs, mask)
         if mask is None and self._policy.masked:
             raise UsageError('this policy learned with action masks; pass mask=, such as info["action_mask"]')
         if mask is not None and choices and not np.logical_or.reduceat(mask, choices.bounds[:-1], 1).all():

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
@@ -16,9 +15,10 @@ from tianshou_like.core.hdf5 import State
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.settings import setting
 from tianshou_like.core.spaces import Array, Tree
-from tianshou_like.learning.actions import MAX_WIDTH, box_distribution
+from tianshou_like.learning.actions import MAX_WIDTH
 from tianshou_like.learning.critics import Critics, temperature
 from tianshou_like.learning.exploration import noise_columns, noisy_action
+from tianshou_like.learning.heads import box_distribution
 from tianshou_like.learning.losses import squared_td_loss, temperature_loss
 from tianshou_like.learning.memory import MEMORY_SETTINGS, add_memory
 from tianshou_like.learning.policy import Policy
@@ -48,7 +48,7 @@ class ContinuousPolicy(Policy):
 
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
-        if not (isinstance(action_space, Box) and self.actions.is_bounded):
+        if not self.actions.is_bounded:
             raise wrong_actions(self, f"a bounded Box action space, less than {MAX_WIDTH:g} wide")
         add_reward_scale(self)
 
@@ -193,10 +193,8 @@ def lowest_q(policy: Policy, q_values: Callable[..., Tensor], obs: Tree, act: Ar
     if act is None:
         raise UsageError("predict_q needs act, as a Box has no list of actions")
     actions, features = policy.actions, policy.features(obs)
-    if np.size(act) != len(features) * len(actions.centre) or np.shape(act)[:1] != (len(features),):
-        raise UsageError(
-            f"act needs one action for each of {len(features)} rows, got the shape {np.shape(act)}"
-        )
+    if len(unit := actions.from_env(act)) != len(features):
+        raise UsageError(f"act needs one action for each of {len(features)} rows, got {len(unit)}")
     with acting(policy):
-        q = q_values(policy.inputs(features), policy.tensor(actions.from_env(act)))
+        q = q_values(policy.inputs(features), policy.tensor(unit))
     return q.reshape(len(q), len(features), -1).mean(2).amin(0).float().numpy(force=True)

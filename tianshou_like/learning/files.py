@@ -26,7 +26,7 @@ from tianshou_like.core.settings import (
     keywords,
     with_former_values,
 )
-from tianshou_like.core.spaces import assemble, space_from_json, space_to_json
+from tianshou_like.core.spaces import assemble, leaves, space_from_json, space_to_json
 from tianshou_like.learning import transfer
 from tianshou_like.learning.networks import FromFile
 from tianshou_like.learning.settings import check_device
@@ -318,7 +318,7 @@ def _sample_outputs(policy: AnyPolicy, net: nn.Module) -> Any:
         pixels = wave(np.sin, 4, *image.shape)
         parts[place] = policy.tensor(np.floor(abs(pixels) * 255) / 255 if place in codec.bytes else pixels)
     obs = assemble(codec.space, [parts[place] for place in sorted(parts)])
-    act = policy.tensor(wave(np.cos, 4, math.prod(policy.action_space.shape or ())))
+    act = policy.tensor(wave(np.cos, 4, sum(math.prod(x.shape) for x in leaves(policy.action_space))))
     was_training = net.training
     try:
         for inputs in ((obs,), (obs, act)):

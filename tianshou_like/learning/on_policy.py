@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
-from torch.distributions import Distribution
 
 from tianshou_like.compiler import compiled
 from tianshou_like.core.acting import Action, Column
@@ -17,16 +16,11 @@ from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.seeding import derive_seed
 from tianshou_like.core.settings import setting
 from tianshou_like.core.spaces import Array, Tree, tree_leaves
-from tianshou_like.learning.actions import (
-    BoxActions,
-    box_distribution,
-    choice_distribution,
-    legal_actions,
-)
+from tianshou_like.learning.actions import legal_actions
+from tianshou_like.learning.heads import TanhOfMeans, action_distribution, action_head, head_noise
 from tianshou_like.learning.policy import Policy, needs_history, network_inputs
 from tianshou_like.learning.settings import refuse_unused
 from tianshou_like.nets.cnn import CNN
-from tianshou_like.nets.distributions import categorical, gaussian, sample_categorical
 from tianshou_like.nets.modules import acting, at_rest, dropout_on
 from tianshou_like.nets.normalize import ReturnMoments
 from tianshou_like.nets.recurrent import Recurrent, sequence_starts
@@ -117,8 +111,8 @@ class OnPolicy(Policy):
 
     actor: nn.Module = setting(
         None,
-        "A module from observations to a mean for each dimension of a Box (where the range is [-1, 1]), or "
-        "to a logit for each value of each choice (two a bit for MultiBinary); None for an MLP.",
+        "A module from observations to a mean for each dimension of a Box (where the range is [-1, 1]), and "
+        "then a logit for each value of each choice (two a bit for MultiBinary); None for an MLP.",
     )
     critic: nn.Module = setting(
         None, "A module from observations to one value, which may share layers with `actor`."
@@ -180,15 +174,16 @@ class OnPolicy(Policy):
         self._apply_setting("seq_len", self.seq_len)
         self.return_moments = ReturnMoments()
         self.extra_columns = {"sample": Column((self.actions.size,)), "log_prob": Column()}
-        if isinstance(self.actions, BoxActions):
-            self.log_std = nn.Parameter(torch.full((self.actions.size,), self.initial_log_std))
+        box = self.actions.box
+        self.log_std: Any = box and nn.Parameter(torch.full((box.size,), self.initial_log_std))
         self._build_networks(self.given_networks["actor"], self.given_networks["critic"])
-        if not isinstance(self.actions, BoxActions):
+        if not box:
             refuse_unused(self, ["squash_mean"], "the actions are no Box")
         elif self.squash_mean:
-            self.actor = nn.Sequential(self._modules.pop("actor"), nn.Tanh())  # type: ignore[arg-type]
+            squash = TanhOfMeans(self.actions) if self.actions.choices else nn.Tanh()
+            self.actor = nn.Sequential(self._modules.pop("actor"), squash)  # type: ignore[arg-type]
         self._apply_setting("backend", self.executor.backend)
-        spread = ["log_std"] if isinstance(self.actions, BoxActions) else []
+        spread = ["log_std"] if box else []
         self.add_optimizer("actor-critic", "body", "actor", "critic", *spread)
 
     def _build_networks(self, actor: Any, critic: Any) -> None:
@@ -254,11 +249,9 @@ class OnPolicy(Policy):
     ) -> Action:
         """The most likely action; with `rng`, a sample, kept with its log-probability in the extras."""
         actions, features = self.actions, self.features(obs)
-        rows, noise = len(features), None
+        rows = len(features)
         mask = actions.check_mask(mask, rows)
-        if rng is not None:
-            draw = rng.standard_normal if isinstance(actions, BoxActions) else rng.random
-            noise = draw((rows, actions.size), np.float32)
+        noise = None if rng is None else head_noise(actions, rng, rows)
         memory = self.body.memory(state, np.ones(rows, bool)) if self.recurrent and self.body else None
         act, state, extras = self._choose(network_inputs(self, features), memory, mask, noise)
         if extras and memory:
@@ -270,18 +263,14 @@ class OnPolicy(Policy):
         """The actions, the next state, and with `noise` to sample by, the extras that learning needs."""
         with acting(self):
             for_actor, for_critic, state = (obs, obs, None) if self.body is None else self.body(obs, memory)
-            out = self.actor(for_actor).reshape(-1, self.actions.n_output)
+            out = self.actor(for_actor)
             if noise is None:
                 return self.actions.decode(out, mask), state, None
-            if isinstance(self.actions, BoxActions):
-                sample = out + self.log_std.exp() * noise
-                log_prob, _ = gaussian(out, self.log_std, sample)
-            else:
-                sample, log_prob = sample_categorical(out, self.actions.counts.tolist(), noise, mask)
+            sample, log_prob = action_head(self.actions, out, self.log_std, mask).sample(noise)
             extras = {"sample": sample.float(), "log_prob": log_prob.float()}
             if self.body is not None:
                 extras["value"] = self.critic(for_critic)[:, 0].float()
-            return self.actions.decode(sample), state, extras
+            return self.actions.decode_sample(sample), state, extras
 
     def _outputs(self, name: str, obs: Tree) -> Array:
         """Those of the "actor" or the "critic" for raw observations."""
@@ -309,10 +298,7 @@ class OnPolicy(Policy):
             sample: The actions as they were drawn.
             mask: Which actions were legal, or None.
         """
-        out = self.actor(obs).reshape(len(sample), -1)
-        if isinstance(self.actions, BoxActions):
-            return gaussian(out, self.log_std, sample)
-        return categorical(out, self.actions.counts.tolist(), sample, mask)
+        return action_head(self.actions, self.actor(obs), self.log_std, mask).log_prob_and_entropy(sample)
 
     def evaluate_steps(self, steps: Any) -> tuple[Tensor, Tensor, Tensor]:
         """Each row's log-probability, the mean entropy, and each row's value, for a `Minibatch`.
@@ -353,15 +339,12 @@ class OnPolicy(Policy):
         value = self._outputs("critic", obs)[:, 0]
         return value * np.float32(self.return_moments.std[0] if self.normalize_returns else 1)
 
-    def predict_distribution(self, obs: Tree, *, mask: Array | None = None) -> Distribution:
+    def predict_distribution(self, obs: Tree, *, mask: Tree = None) -> Tree:
         """The actor's distribution over the env's actions. Acting clips a sample outside a Box."""
         if self.recurrent:
             raise needs_history("predict_distribution")
         out = torch.from_numpy(self._outputs("actor", obs))
-        if isinstance(self.actions, BoxActions):
-            self.actions.check_mask(mask, len(out))
-            return box_distribution(self.actions, out, self.log_std.detach().to(out), squashed=False)
-        return choice_distribution(self.actions, out, legal_actions(self.actions, obs, mask))
+        return action_distribution(self.actions, out, self.log_std, legal_actions(self.actions, obs, mask))
 
     def get_state(self) -> State:
         """As for any policy, and each env's discounted sum of rewards."""

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
-from torch.distributions import Distribution
 
 from tianshou_like.compiler import Deferred, Executor, compiled, live_number
 from tianshou_like.core.acting import Action, Column
@@ -29,7 +28,7 @@ from tianshou_like.core.settings import (
 from tianshou_like.core.spaces import Array, Tree
 from tianshou_like.data import Batch
 from tianshou_like.learning import files
-from tianshou_like.learning.actions import BoxActions, action_codec, needs_trimming
+from tianshou_like.learning.actions import action_codec, needs_trimming
 from tianshou_like.learning.agent import Agent
 from tianshou_like.learning.networks import FromFile, NetworkBuilder, attach, check_optimized, parameters_of
 from tianshou_like.learning.observations import (
@@ -332,9 +331,10 @@ class Policy(nn.Module):
 
     def draw_noise(self, rng: np.random.Generator, rows: int) -> Array:
         """Rows of float32 noise for `explore`: standard normal for a Box, and otherwise Gumbel."""
-        shape = (rows, self.actions.n_output)
-        is_box = isinstance(self.actions, BoxActions)
-        return rng.standard_normal(shape, np.float32) if is_box else rng.gumbel(size=shape).astype(np.float32)
+        box, choices = self.actions.box, self.actions.choices
+        parts = [rng.standard_normal((rows, box.size), np.float32)] if box else []
+        parts += [rng.gumbel(size=(rows, choices.n_output)).astype(np.float32)] if choices else []
+        return parts[0] if len(parts) == 1 else np.hstack(parts)
 
     def explore(self, obs: Tree, noise: Tensor) -> Tensor:
         """As `greedy`, but while exploring. Gumbel noise on logits gives a sample of their softmax."""
@@ -344,7 +344,7 @@ class Policy(nn.Module):
 
     @functools.cached_property
     def actions(self) -> Any:
-        """The `BoxActions` or `Choices` that convert between the networks' actions and the env's."""
+        """What converts the networks' actions to the env's: `BoxActions`, `Choices` or `MixedActions`."""
         return action_codec(self.action_space, trim=self.trim_actions)
 
     def network(
@@ -465,7 +465,7 @@ class Policy(nn.Module):
 
     # What users call
 
-    def predict(self, obs: Tree, *, deterministic: bool = True, mask: Array | None = None) -> Any:
+    def predict(self, obs: Tree, *, deterministic: bool = True, mask: Tree = None) -> Any:
         """The env's action for one raw observation.
 
         Args:
@@ -477,7 +477,7 @@ class Policy(nn.Module):
             raise needs_history("predict")
         return self.agent().predict(obs, deterministic=deterministic, mask=mask)
 
-    def predict_batch(self, obs: Tree, *, deterministic: bool = True, mask: Array | None = None) -> Array:
+    def predict_batch(self, obs: Tree, *, deterministic: bool = True, mask: Tree = None) -> Tree:
         """The env's actions for a batch of raw observations. The arguments are `predict`'s, in rows."""
         if self.recurrent or self._frames:
             raise needs_history("predict_batch")
@@ -490,12 +490,15 @@ class Policy(nn.Module):
         """
         raise UsageError(f"{type(self).__name__} has no value function")
 
-    def predict_q(self, obs: Tree, act: Array | None = None) -> Array:
+    def predict_q(self, obs: Tree, act: Tree = None) -> Array:
         """Q(s, a) for a batch of raw observations and the env's actions; without those, every action's."""
         raise UsageError(f"{type(self).__name__} has no Q function")
 
-    def predict_distribution(self, obs: Tree, *, mask: Array | None = None) -> Distribution:
-        """The torch distribution over the env's actions that exploring draws from, for raw observations."""
+    def predict_distribution(self, obs: Tree, *, mask: Tree = None) -> Tree:
+        """The torch distribution over the env's actions that exploring draws from, for raw observations.
+
+        For a Dict or Tuple, there is one for each part, nested like the space. The parts are independent.
+        """
         raise UsageError(f"{type(self).__name__} learns no distribution over actions")
 
     def agent(self) -> Agent:

@@ -14,7 +14,6 @@ from tianshou_like.core.errors import UsageError
 from tianshou_like.core.spaces import Array
 from tianshou_like.data import Batch
 from tianshou_like.kernels.arrays import discounted_sums
-from tianshou_like.learning.actions import Choices
 from tianshou_like.learning.observations import Features
 from tianshou_like.learning.on_policy import OnPolicy
 from tianshou_like.learning.policy import IMAGE_ROWS, Update, network_inputs
@@ -91,8 +90,8 @@ class Rollout:
         self._sample = np.array(batch.sample, np.float32, order="C").reshape(n, actions.size)
         self._old_log_prob = np.array(batch.log_prob, np.float32).reshape(n)
         self._mask = actions.check_mask(fields.get("mask"), n)
-        if isinstance(actions, Choices):
-            actions.from_env(self._sample + actions.starts, "sample")  # refuses one outside the space
+        if choices := actions.choices:  # refuse a sample outside the space
+            choices.to_indices(actions.by_kind(self._sample)[1] + choices.starts, "sample")
         self._last = np.array(batch.last, bool)
         self._last[-1] = True
         self._obs_next = policy.features(batch[self._last].obs_next)

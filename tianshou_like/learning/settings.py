@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Discrete
 from torch import nn
 
 from tianshou_like.core.errors import UsageError
@@ -120,7 +120,7 @@ def wrong_actions(policy: Any, needed: str) -> UsageError:
     space, online, offline = policy.action_space, "PPO", "BC"
     if isinstance(space, Discrete):
         online, offline = "DQN or PPO", "CQL or BC"
-    elif isinstance(space, Box) and policy.actions.is_bounded:
+    elif policy.actions.is_bounded:
         online, offline = "SAC or PPO", "IQL or BC"
     return UsageError(
         f"{type(policy).__name__.removesuffix('Policy')} needs {needed}, not {space}; "

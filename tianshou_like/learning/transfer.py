@@ -6,14 +6,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box
 
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.hdf5 import State
 from tianshou_like.core.imports import is_path
 from tianshou_like.core.settings import CUSTOM, declared, with_former_values
 from tianshou_like.core.spaces import space_from_json
-from tianshou_like.learning.actions import BoxActions
+from tianshou_like.learning.actions import action_codec
 
 CRITIC_WARM_UP = 5000
 """The env steps in which a fresh critic learns beside an actor that was taken over, and stays as it is."""
@@ -124,10 +123,10 @@ def frozen_actor(policy: Any) -> Iterator[None]:
 
 def _saved_outputs(saved: State) -> str | None:
     """As in `_OUTPUTS`, or "logits" for choices."""
-    kind, space = _OUTPUTS.get(class_name(saved)), space_from_json(saved["action_space"])
-    if kind is None or not isinstance(space, Box):
+    kind = _OUTPUTS.get(class_name(saved))
+    if kind is None or (box := action_codec(space_from_json(saved["action_space"])).box) is None:
         return kind and "logits"
-    if not BoxActions(space).is_bounded:
+    if not box.is_bounded:
         return "linear"
     return "tanh" if saved["settings"].get("squash_mean") else kind
 
@@ -139,7 +138,7 @@ def _actor_weights(weights: State) -> list[str]:
 
 def _converted_head(policy: Any, source: str, target: str, weight: Any, bias: Any) -> list[Any]:
     """The last layer of an actor with `source` outputs, as that of one with `target` outputs."""
-    if source == target or (source == "linear" and not policy.actions.is_bounded):
+    if source == target or (source == "linear" and not policy.actions.box.is_bounded):
         return [weight, bias]
     if source == "linear":
         raise UsageError(

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from tianshou_like.core.spaces import Array
-from tianshou_like.learning.actions import BoxActions
 from tianshou_like.learning.on_policy import OnPolicy
 
 _SOLVED = 1e-12  # the squared residual, as a share of the first one, beyond which float32 only adds noise
@@ -27,7 +26,7 @@ class ActorWeights:
         encoders = () if policy.body is None else (policy.body.cnn, policy.body.encoder)
         self._modules = [module for module in (*encoders, policy.actor) if module is not None]
         found = [parameter for module in self._modules for parameter in module.parameters()]
-        if isinstance(policy.actions, BoxActions):
+        if policy.actions.box:
             found.append(policy.log_std)
         self.parameters: list[nn.Parameter] = list({id(p): p for p in found if p.requires_grad}.values())
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Discrete
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
@@ -84,7 +84,7 @@ class CQLPolicy(Policy):
 
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
-        is_box = isinstance(action_space, Box) and self.actions.is_bounded
+        is_box = self.actions.is_bounded
         if not (is_box or isinstance(action_space, Discrete)):
             raise learning.wrong_actions(self, "a bounded Box or a Discrete action space")
         learning.refuse_unused(

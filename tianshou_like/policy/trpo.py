@@ -16,7 +16,6 @@ from tianshou_like.core.schedule import Schedule
 from tianshou_like.data import Batch
 from tianshou_like.learning import (
     ActorWeights,
-    BoxActions,
     Minibatch,
     OnPolicy,
     Rollout,
@@ -25,7 +24,7 @@ from tianshou_like.learning import (
     compiled,
     setting,
 )
-from tianshou_like.nets import categorical_kl, gaussian_kl, training_mode
+from tianshou_like.nets import training_mode
 
 
 class TRPOPolicy(OnPolicy):
@@ -122,7 +121,7 @@ class TRPOPolicy(OnPolicy):
     def _fisher_times(self, steps: Minibatch, damping: float, vector: Tensor) -> Any:
         """(F + damping I) v, where F is the Hessian of the mean KL divergence from the present actor."""
         weights, new = ActorWeights(self), self._distributions(self._actor_inputs(steps))
-        kl = self._mean_kl([part.detach() for part in new], new, steps.mask)
+        kl = self._mean_kl([None if part is None else part.detach() for part in new], new, steps.mask)
         slope = (weights.gradient(kl, create_graph=True) * vector).sum()
         return weights.gradient(slope) + damping * vector
 
@@ -156,13 +155,10 @@ class TRPOPolicy(OnPolicy):
         policy_loss = self.policy_loss(log_prob, steps.old_log_prob, advantage)
         return policy_loss - entropy_weight * entropy, {"policy_loss": policy_loss, "entropy": entropy}
 
-    def _distributions(self, obs: Any) -> list[Tensor]:
-        """The means and the log standard deviation, or else the logits."""
-        if isinstance(self.actions, BoxActions):
-            return [self.actor(obs).reshape(-1, self.actions.size), self.log_std]
-        return [self.actor(obs)]
+    def _distributions(self, obs: Any) -> list[Any]:
+        """The actor's outputs, and the log standard deviation or None."""
+        return [self.actor(obs), self.log_std]
 
-    def _mean_kl(self, old: list[Tensor], new: list[Tensor], mask: Tensor | None) -> Tensor:
-        if isinstance(self.actions, BoxActions):
-            return gaussian_kl(*old, *new).mean()
-        return categorical_kl(old[0], new[0], self.actions.counts.tolist(), mask).mean()
+    def _mean_kl(self, old: list[Any], new: list[Any], mask: Tensor | None) -> Tensor:
+        before, after = (learning.action_head(self.actions, *parts, mask) for parts in (old, new))
+        return before.kl(after).mean()

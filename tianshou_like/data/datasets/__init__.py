@@ -68,7 +68,7 @@ def _read(path: Path, compact: bool) -> CachedReplayBuffer:
             )
         buffer, left_out = to_buffer(rows, store_obs_next=not compact or "obs_next" in rows, caveat=caveat)
     if "_meta" in names and (storage := storage_of(buffer)):
-        storage.action_scale_unknown = storage.named["act"].dtype.kind == "f"
+        storage.action_scale_unknown = "act" in storage.named and storage.named["act"].dtype.kind == "f"
     if doubts or left_out:
         warnings.warn(f"{path}: {'; '.join(doubts + left_out)}", stacklevel=3)
     return buffer

@@ -199,9 +199,10 @@ def export_minari(
         dataset_id += "" if _DATASET_ID.fullmatch(dataset_id) else "-v0"
     if not (isinstance(dataset_id, str) and _DATASET_ID.fullmatch(dataset_id)):
         raise UsageError(f"dataset_id must look like 'name-v0' or 'namespace/name-v0', got {dataset_id!r}")
-    for leaf in leaves(buffer.observation_space):
-        if any("/" in key or key in ("", ".") for key in map(str, leaf.path)):
-            raise UsageError(f"Minari's format cannot hold a key like that of {leaf.name('obs')}")
+    for root, space in (("obs", buffer.observation_space), ("act", buffer.action_space)):
+        for leaf in leaves(space):
+            if any("/" in key or key in ("", ".") for key in map(str, leaf.path)):
+                raise UsageError(f"Minari's format cannot hold a key like that of {leaf.name(root)}")
     env_spec = buffer.env_spec_json if env is None else _spec_json(env, storage)
 
     temporary = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
@@ -211,7 +212,7 @@ def export_minari(
         with hdf5.create_file(temporary / "data" / _MAIN) as file:
             for number, episode in enumerate(_episodes(storage)):
                 hdf5.stop_if_abandoned()
-                _write_episode(file, number, episode, buffer.observation_space)
+                _write_episode(file, number, episode, buffer.observation_space, buffer.action_space)
         metadata = {
             "dataset_id": dataset_id,
             "minari_version": _MINARI_VERSION,
@@ -267,13 +268,17 @@ def _episodes(storage: Storage) -> Iterator[Batch]:
             yield steps[start:stop]
 
 
-def _write_episode(file: h5py.File, number: int, steps: Batch, space: Space[Any]) -> None:
+def _write_episode(
+    file: h5py.File, number: int, steps: Batch, space: Space[Any], action_space: Space[Any]
+) -> None:
     group = file.create_group(f"episode_{number}")
     group.attrs.update(id=number, total_steps=len(steps))
     for leaf in leaves(space):
         frames = np.concatenate([leaf.pick(steps.obs), leaf.pick(steps.obs_next)[-1:]])
         group[_leaf_name("observations", space, leaf)] = frames.astype(leaf.dtype, copy=False)
-    group["actions"], group["rewards"] = steps.act, steps.rew.astype(np.float64)
+    for leaf in leaves(action_space):
+        group[_leaf_name("actions", action_space, leaf)] = leaf.pick(steps.act)
+    group["rewards"] = steps.rew.astype(np.float64)
     group["terminations"], group["truncations"] = steps.terminated, steps.truncated
     group.create_group("infos")
 

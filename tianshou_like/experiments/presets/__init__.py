@@ -18,6 +18,7 @@ from gymnasium.spaces import Box
 
 from tianshou_like.core.errors import EnvError, UsageError, check_count, require
 from tianshou_like.core.schedule import is_schedule_table
+from tianshou_like.core.spaces import leaves
 from tianshou_like.data import CachedReplayBuffer
 from tianshou_like.data.layout import check_info_keys
 from tianshou_like.envs import EnvPool, make_envs
@@ -133,8 +134,8 @@ def _fastest_algorithm(env: Any, settings: Mapping[str, Any]) -> str:
     if family == "atari" or settings.get("recurrent"):
         return "ppo"
     # On small control tasks SAC learns with its usual settings, where PPO needs tuning.
-    actions = _action_space(env, settings)
-    return "sac" if isinstance(actions, Box) and actions.is_bounded() else "ppo"
+    parts = [leaf.space for leaf in leaves(_action_space(env, settings))]
+    return "sac" if all(isinstance(part, Box) and part.is_bounded() for part in parts) else "ppo"
 
 
 def _action_space(env: Any, settings: Mapping[str, Any]) -> Space[Any]:
