@@ -53,5 +53,9 @@ class Batch:
         return part
 
     def __repr__(self) -> str:
-        shapes = tree_map(lambda column: f"{np.asarray(column).dtype}{list(np.shape(column))}", self.__dict__)
+        def describe(column: Any) -> str:
+            dtype = column.dtype if hasattr(column, "dtype") else np.asarray(column).dtype
+            return f"{dtype}{list(np.shape(column))}"
+
+        shapes = tree_map(describe, self.__dict__)
         return f"Batch({', '.join(f'{name}={shape}' for name, shape in shapes.items())})"

@@ -1,8 +1,9 @@
 """The replay buffer, for on-policy and off-policy work alike."""
 
+import pkgutil
 from collections.abc import Callable, Mapping
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import h5py
 import numpy as np
@@ -17,6 +18,7 @@ from tianshou_like.core.seeding import generator, resolve_seed
 from tianshou_like.core.settings import declared, document_settings, init_settings, setting, settings_of
 from tianshou_like.data import edits, file
 from tianshou_like.data.batch import Batch
+from tianshou_like.data.device_storage import DeviceStorage
 from tianshou_like.data.layout import (
     SPACES,
     Layout,
@@ -31,7 +33,12 @@ from tianshou_like.data.windows import NO_WINDOWS, sample_windows
 
 _SAMPLER = "sampler_state"  # the group in a file
 _STORAGE_SETTINGS = ("size", "num_envs", "cache_size", "prioritized", "store_obs_next", "frame_stack")
-_ALWAYS_ASSIGNABLE = ("seed", "prioritized", "alpha", "sampler")  # the others decide how arrays are laid out
+_ALWAYS_ASSIGNABLE = ("seed", "prioritized", "alpha", "sampler", "device")  # the others lay out the arrays
+_STORE = "tianshou_like.nets.store:TensorStore"  # by its path, as only a buffer on a device needs torch
+
+
+def _make_store(device: Any) -> Any:
+    return pkgutil.resolve_name(_STORE)(device)
 
 
 def _check_sampler(sampler: Any) -> Sampler | None:
@@ -44,8 +51,8 @@ def _check_sampler(sampler: Any) -> Sampler | None:
 class CachedReplayBuffer:
     """Steps in one main ring and a cache for each env. A step is visible as soon as it is added.
 
-    Each setting is also an attribute. `seed`, `prioritized`, `alpha` and `sampler` may be assigned at any
-    time, and the others until the buffer has its spaces.
+    Each setting is also an attribute. `seed`, `prioritized`, `alpha`, `sampler` and `device` may be assigned
+    at any time, and the others until the buffer has its spaces.
     """
 
     size: int = setting(None, "The rows of the main ring; required. The caches come on top.", at_least=1)
@@ -89,9 +96,17 @@ class CachedReplayBuffer:
         "Another way of sampling, such as a `Hindsight`. Assign it again after `load_hdf5`.",
         validate=_check_sampler,
     )
+    device: Any = setting(
+        None,
+        'A torch device such as "cuda", which then holds observations, actions and extras that are arrays. '
+        "Batches have those as tensors there. Assign it again after `load_hdf5`.",
+        validate=lambda device: None if device is None else _make_store(device).device,
+        affects="running",
+    )
 
     def __init__(self, size: int, num_envs: int = 1, **settings: Any) -> None:
         init_settings(self, {"size": check_count("size", size), "num_envs": num_envs, **settings})
+        self._check_device()
         self._storage: Storage | None = None
         self._env_spec_json: str | None = None
         self._seed_sampling(self.seed)
@@ -112,7 +127,10 @@ class CachedReplayBuffer:
             if name == "frame_stack":
                 advice = "add its transitions() to a new buffer"
             raise UsageError(f"a buffer's {name} cannot change once it has its spaces; {advice}")
-        if name == "seed":
+        self._check_device(**{name: value})
+        if name == "device" and storage is not None and value != self.device:
+            self._storage = _on_device(storage_of(self), value)
+        elif name == "seed":
             self._seed_sampling(value)
         elif name == "prioritized" and value and storage is not None:
             storage.keep_priorities()
@@ -126,6 +144,15 @@ class CachedReplayBuffer:
             spaces = [value if each == name else getattr(self, each) for each in SPACES]
             if None not in spaces:
                 self.bind(*spaces)
+
+    def _check_device(self, **changes: Any) -> None:
+        settings = vars(self) | changes
+        for name, usual in (("frame_stack", 1), ("store_obs_next", True), ("sampler", None)):
+            if settings["device"] is not None and settings[name] != usual:
+                raise UsageError(
+                    f"{name}={settings[name]!r:.60} needs the steps on the host, and not on "
+                    f"device={str(settings['device'])!r}; leave one of the two out"
+                )
 
     def _seed_sampling(self, seed: int | None) -> None:
         self._rng = generator(resolve_seed(seed), "buffer")
@@ -188,6 +215,7 @@ class CachedReplayBuffer:
                     raise UsageError(f"the buffer's {name} is {getattr(self, name)}, but got {given}")
         if storage is None:
             storage = Storage(layout, **{name: getattr(self, name) for name in _STORAGE_SETTINGS})
+            storage = _on_device(storage, self.device)
         bound = spaces | {"columns": columns, "info_keys": info_keys, "_storage": storage}
         try:
             if layout.fields != storage.layout.fields:
@@ -228,8 +256,13 @@ class CachedReplayBuffer:
             )
         fields, starts = batch.__dict__, batch._starts
         if starts is None and "last" in fields:
+            fields = self._on_host(fields)
             starts = edits.foreign_starts(self._storage, fields)
         self._storage.add(fields, starts)
+
+    def _on_host(self, values: Any) -> Any:
+        storage: Any = self._storage
+        return storage.store.download(values) if isinstance(storage, DeviceStorage) else values
 
     def cut(self, env_ids: npt.ArrayLike | None = None) -> None:
         """End running episodes without a flag, so that each env's next row starts a new one.
@@ -313,7 +346,7 @@ class CachedReplayBuffer:
             raise UsageError("update_priorities needs a buffer with prioritized=True that holds steps")
         if not (isinstance(batch, Batch) and "row_index" in batch and "row_serial" in batch):
             raise UsageError("update_priorities takes the Batch that sample returned")
-        edits.update_priorities(self._storage, batch, td_errors, self.alpha)
+        edits.update_priorities(self._storage, batch, self._on_host(td_errors), self.alpha)
 
     def reset_top_priority(self) -> None:
         """Give new steps the highest priority now stored, or else 1, instead of the highest ever set."""
@@ -371,6 +404,7 @@ class CachedReplayBuffer:
         sampler = settings.pop("sampler")  # a subclass may pass one of its own to the constructor
         settings["size"] = self.size if size is None else size
         settings["num_envs"] = self.num_envs if num_envs is None else num_envs
+        device = settings.pop("device")
         other = type(self)(**settings)
         other.env_spec_json = self.env_spec_json
         other.sampler = sampler
@@ -382,7 +416,8 @@ class CachedReplayBuffer:
                 raise UsageError("a buffer that holds steps cannot drop its spaces")
             if "observation_space" in options or "action_space" in options:
                 edits.check_contents(self._storage, other.observation_space, other.action_space)
-            edits.copy_newest(self._storage, other._storage)
+            edits.copy_newest(cast(Storage, storage_of(self)), other._storage)
+        other.device = device
         return other
 
     def save_hdf5(self, path: PathLike, *, compression: str | None = None) -> None:
@@ -404,7 +439,8 @@ class CachedReplayBuffer:
     def write_to(self, group: h5py.Group, *, compression: str | None = None) -> None:
         """Like `save_hdf5` with the same `compression`, into an empty `group` of an open file."""
         self._check_spaces_unedited()
-        settings = {name: getattr(self, name) for name in declared(CachedReplayBuffer) if name != "sampler"}
+        settings = {name: getattr(self, name) for name in declared(CachedReplayBuffer)}
+        del settings["sampler"], settings["device"]
         extras = {
             "generator": self._rng.bit_generator.state,
             "env_spec_json": file.masked_spec(self.env_spec_json),
@@ -430,7 +466,7 @@ class CachedReplayBuffer:
     def restore_from(self, group: h5py.Group) -> None:
         """Become the buffer in `group`. If this one has spaces, the saved one must suit its collector.
 
-        It keeps its sampler, which takes the state of the saved one.
+        It keeps its device and its sampler, which takes the state of the saved one.
         """
         saved = CachedReplayBuffer.read_from(group)  # a new instance of a subclass would reset its attributes
         if self.observation_space is not None and self.action_space is not None:
@@ -447,9 +483,21 @@ class CachedReplayBuffer:
             with blaming(group.file.filename):
                 saved_sampler = hdf5.read_state(hdf5.member(group, _SAMPLER))
             restore_sampler(self.sampler, saved_sampler)
-        vars(self).update(vars(saved))
+        device = self.device
+        vars(self).update(vars(saved))  # which first frees its memory on that device
+        self.device = device
 
 
 def storage_of(buffer: CachedReplayBuffer) -> Storage | None:
-    """The arrays of `buffer`, for this package's other modules. A Storage trusts its arguments."""
-    return buffer._storage
+    """The arrays of `buffer`, or a copy of those on a device. A Storage trusts its arguments."""
+    storage: Any = buffer._storage
+    return storage.to_host() if isinstance(storage, DeviceStorage) else storage
+
+
+def store_of(buffer: CachedReplayBuffer) -> Any:
+    """The `TensorStore` of a buffer that is on a device, and has its spaces."""
+    return cast(DeviceStorage, buffer._storage).store
+
+
+def _on_device(storage: Any, device: Any) -> Storage:
+    return storage if device is None else cast(Storage, DeviceStorage(storage, _make_store(device)))

@@ -32,7 +32,7 @@ def view_of(buffer: CachedReplayBuffer, *, seed: int, prioritized: bool, alpha: 
     storage = copy.copy(_steps(buffer))
     storage.ring = storage.ring._replace(tree=np.zeros(0))
     view = copy.copy(buffer)
-    vars(view)["_storage"] = storage
+    vars(view).update(_storage=storage, device=None)
     view.seed = seed
     view.alpha = alpha
     view.prioritized = prioritized
@@ -42,7 +42,7 @@ def view_of(buffer: CachedReplayBuffer, *, seed: int, prioritized: bool, alpha: 
 def stacked(buffer: CachedReplayBuffer, frame_stack: int) -> CachedReplayBuffer:
     """A copy of a buffer of single frames that reads them back in stacks. It stores each frame once."""
     source = _steps(buffer)
-    settings = {name: getattr(buffer, name) for name in declared(CachedReplayBuffer)}
+    settings = {name: getattr(buffer, name) for name in declared(CachedReplayBuffer) if name != "device"}
     other = CachedReplayBuffer(**settings | {"size": len(buffer), "frame_stack": frame_stack})
     for rows in source.chunks(source.rows()):
         other.add(source.steps(rows))
@@ -74,6 +74,9 @@ def fit_to_spaces(
         storage.change_layout(layout)
     vars(buffer).update(observation_space=observation_space, action_space=action_space, obs_dtype=obs_dtype)
     storage.spaces_inferred = False
+    if (device := buffer.device) is not None:  # then `storage` is a copy
+        vars(buffer).update(_storage=storage, device=None)
+        buffer.device = device
 
 
 def action_range(buffer: CachedReplayBuffer, name: str = "act") -> tuple[Array, Array]:

@@ -95,8 +95,16 @@ class Storage:
             return
         arrays = convert(self.layout.fields, values, self.frame_stack, self.ring.envs[:, r.STEPS])
         if starts is not None:
-            env_ids, first_rows = np.unique(arrays[r.ENV_ID], return_index=True)
-            self.cut(env_ids[starts[first_rows]])
+            self.cut_before(arrays[r.ENV_ID], starts)
+        self.write(arrays)
+
+    def cut_before(self, env_id: Array, starts: Array) -> None:
+        """End the episode of each env whose first row in a batch is one of the `starts`."""
+        env_ids, first_rows = np.unique(env_id, return_index=True)
+        self.cut(env_ids[starts[first_rows]])
+
+    def write(self, arrays: Sequence[Array]) -> None:
+        """Store rows that have been through `convert`."""
         written = self._write(arrays)
         assert written, "the kernel refused rows that passed every check"
 
