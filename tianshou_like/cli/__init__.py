@@ -26,6 +26,7 @@ Any setting is a flag; `tianshou-like settings ALGORITHM ENV` lists them with th
   --tensorboard --no-progress                          switches
   --log-info is_success,cost:sum                       keys of info to log
   --env-kwargs '{"g": 9.81}'                           JSON
+  --opponents player_2=past player_3=runs/old          who plays these agents of a game
   --wrappers my:Noisy my:Scaled --callbacks my:Stages  your own code, by its import path
   --loggers '{"path": "my:Log", "kwargs": {"to": "x"}}'    a path with arguments
 `tianshou-like train ALGORITHM --help` describes that algorithm's settings.
@@ -102,6 +103,7 @@ _ENV_FLAGS = [
     _value("--env-kwargs", "JSON", "join or replace the run's"),
     _value("--max-episode-steps", "N", "default: the run's"),
     _text("--wrappers", "PATH", "replace the run's; none for none", nargs="+"),
+    _text("--opponents", "AGENT=PLAYER", "replace the run's; none for none", nargs="+"),
 ]
 
 _VERBS = {

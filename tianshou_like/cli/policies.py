@@ -15,6 +15,7 @@ from tianshou_like.core.errors import DivergenceError, EnvError, UsageError, che
 from tianshou_like.core.masking import mask_secrets
 from tianshou_like.core.settings import CUSTOM
 from tianshou_like.data import describe
+from tianshou_like.envs.opponents import Opponents
 from tianshou_like.experiments.export import export_onnx
 from tianshou_like.experiments.recipe import Recipe, find_recipe, load_run_policy
 from tianshou_like.experiments.settings import algorithm_label
@@ -123,6 +124,8 @@ def _parse_env_flags(options: dict[str, Any]) -> None:
         )
     if "wrappers" in options:
         options["wrappers"] = parse_settings(["--wrappers", *options["wrappers"]])["wrappers"] or []
+    if "opponents" in options:
+        options["opponents"] = parse_settings(["--opponents", *options["opponents"]])["opponents"] or {}
 
 
 def _one_run(name: str) -> Path:
@@ -222,8 +225,11 @@ def _open(
     recorded = {name: value for name, value in building.items() if name not in changes}
     if env is None and CUSTOM in (source, recorded.get("env_kwargs")):
         raise UsageError(f"{path} does not record an env that can be built again; give --env")
-    if recorded.get("wrappers") == CUSTOM:
-        raise UsageError(f"{path} was given wrappers that no import path names; give --wrappers")
+    for name in ("wrappers", "opponents"):
+        if recorded.get(name) == CUSTOM:
+            raise UsageError(f"{path} was given {name} that no import path names; give --{name}")
+    if trust:
+        Opponents((recorded | changes).get("opponents"), trust)  # their runs are trusted from now on
     return policy, env or source, recorded | changes, recipe.settings if recipe and is_own else {}
 
 

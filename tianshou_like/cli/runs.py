@@ -64,7 +64,9 @@ def list_settings(algorithm: str, env: str, settings: dict[str, Any]) -> None:
         print(f"auto chooses {algorithm}", file=sys.stderr)
     cls = policy_class(algorithm)
     resolved = resolve_run(cls, env, settings)
-    building = {name: settings[name] for name in ("env_kwargs", "wrappers") if settings.get(name)}
+    building = {
+        name: settings[name] for name in ("env_kwargs", "wrappers", "opponents") if settings.get(name)
+    }
     # Built once, as the preset depends on what a factory builds, and a constructor may change defaults.
     with tl.make_envs(env, **building) as envs, suppress(UsageError):
         resolved = resolve_for_built(cls, env, envs, settings) or resolved

@@ -12,6 +12,7 @@ _WORDS = {"true": True, "false": False, "none": None, "null": None}
 # Never read as numbers or lists.
 _TEXT = ("warm_start", "dataset", "test_env", "device", "run_dir", "init_from", "env")
 _PATH_LISTS = ("wrappers", "callbacks", "loggers")
+_PLAYERS = ("opponents", "test_opponents")
 
 
 def parse_settings(tokens: Sequence[str]) -> dict[str, Any]:
@@ -27,7 +28,7 @@ def parse_settings(tokens: Sequence[str]) -> dict[str, Any]:
             raise UsageError(f"unexpected argument {token!r}; a setting is written as --name value")
     settings: dict[str, Any] = {}
     for name, words in groups:
-        if not words and name in (*_TEXT, *_PATH_LISTS, "preset"):
+        if not words and name in (*_TEXT, *_PATH_LISTS, *_PLAYERS, "preset"):
             raise UsageError(f"--{name.replace('_', '-')} needs a value")
         if not words:
             settings[name.removeprefix("no_")] = not name.startswith("no_")
@@ -36,6 +37,8 @@ def parse_settings(tokens: Sequence[str]) -> dict[str, Any]:
             settings[name] = None if text.lower() in ("none", "null") else text
         elif name in _PATH_LISTS and words[0].lower() not in _WORDS:
             settings[name] = [entry for word in words for entry in _import_paths(word)]
+        elif name in _PLAYERS and words[0].lower() not in _WORDS:
+            settings[name] = _players(words)
         elif name in ("info_keys", "log_info") and words[0].lower() not in _WORDS:
             settings[name] = parse_names(" ".join(words))
         else:
@@ -79,6 +82,17 @@ def _import_paths(word: str) -> list[Any]:
         return parse_names(word)
     value = _json(word)
     return value if isinstance(value, list) else [value]
+
+
+def _players(words: list[str]) -> Any:
+    """AGENT=PLAYER for each agent, one player for all, or JSON."""
+    if words[0].lstrip().startswith("{"):
+        return _json(" ".join(words))
+    if all("=" in word for word in words):
+        return dict(word.split("=", 1) for word in words)
+    if len(words) > 1:
+        raise UsageError(f"opponents are written as AGENT=PLAYER, such as player_2=random; got {words}")
+    return words[0]
 
 
 def _json(text: str) -> Any:

@@ -218,7 +218,10 @@ def as_gymnasium(env: Any, max_episode_steps: int | None, opponents: Opponents) 
     """`env` itself, or for a PettingZoo env the `TeamEnv` with this limit and these opponents."""
     if not is_pettingzoo(env):
         if opponents:
-            raise UsageError(f"opponents needs a PettingZoo env, but {env} has one agent; leave it out")
+            raise UsageError(
+                f"opponents needs a PettingZoo env, but {env} has one agent; leave it out, or for a "
+                f"run's test_env give test_opponents={{}}"
+            )
         return check_built(env)
     if max_episode_steps == NO_LIMIT:
         raise UsageError("max_episode_steps=-1 cannot remove a PettingZoo env's own limit; use env_kwargs")

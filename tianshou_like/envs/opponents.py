@@ -84,7 +84,10 @@ def _open(player: Any, trust: bool) -> Any:
     if is_run(player):
         if not (path := Path(player).expanduser()).exists():
             raise UsageError(f"the opponent {str(player)!r} is no run or policy file; a player is {_KINDS}")
-        return pkgutil.resolve_name(_RUN_OPENER)(path, trust=trust)
+        try:
+            return pkgutil.resolve_name(_RUN_OPENER)(path, trust=trust)
+        except UsageError as error:
+            raise UsageError(f"make_envs cannot open an opponent: {error}") from None
     if is_path(player):
         imported = import_path(player, "a function that plays an opponent")
         player = functools.partial(imported.target, **imported.kwargs)

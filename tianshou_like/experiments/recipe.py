@@ -19,7 +19,9 @@ from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.settings import CUSTOM
 from tianshou_like.envs.atari import is_game
 from tianshou_like.envs.make import resolve
+from tianshou_like.envs.opponents import is_run, map_players
 from tianshou_like.envs.pool import NO_LIMIT
+from tianshou_like.experiments.opponents import evaluation_opponents
 from tianshou_like.experiments.presets import ResolvedSettings
 from tianshou_like.experiments.settings import BUFFER_NAMES, algorithm_label, evaluation_kwargs, policy_class
 from tianshou_like.learning import files
@@ -72,6 +74,7 @@ class Recipe:
         """
         keywords = {name: self.settings.get(name) for name in ("max_episode_steps", "wrappers")}
         keywords["env_kwargs"] = evaluation_kwargs(self.env, self.settings)
+        keywords["opponents"] = evaluation_opponents(self.settings)
         return self.settings.get("test_env") or self.env or CUSTOM, keywords
 
     def revised(self, changes: Mapping[str, Any], *, stretched: Collection[str]) -> dict[str, Any]:
@@ -97,6 +100,8 @@ def write_recipe(trainer: Trainer, env: Any, seed: int, resolved: ResolvedSettin
     if resolved.unit is ENV_STEPS:
         for name in ("buffer_size", "cache_size", "info_keys"):
             settled[name] = getattr(trainer.collector.buffer, BUFFER_NAMES[name])
+    if trainer.test_envs is not None and not settled["opponents"] and trainer.test_envs.opponents:
+        settled["test_opponents"] = trainer.test_envs.opponents  # which the game may have decided
     for name, value in trainer.policy.settings.items():
         if value != CUSTOM or name not in resolved.chosen:  # or else what was given may still be plain data
             settled[name] = value
@@ -218,8 +223,14 @@ def stored(name: str, value: Any) -> Any:
     elif name in ("env", "test_env"):
         value = path_of(value) or value
     elif name in _FILES and isinstance(value, str | os.PathLike):
-        value = os.path.abspath(os.path.expanduser(value))
+        value = _absolute(value)
+    elif name in ("opponents", "test_opponents") and value is not None:
+        value = map_players(lambda player: _absolute(player) if is_run(player) else _named(player), value)
     return _plain(value)
+
+
+def _absolute(path: Any) -> str:
+    return os.path.abspath(os.path.expanduser(path))
 
 
 def _plain(value: Any) -> Any:

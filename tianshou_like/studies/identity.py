@@ -79,13 +79,14 @@ def digests_of(identity: Identity) -> dict[str, str]:
 def evaluated_task(identity: Identity) -> dict[str, Any]:
     """What sets the env that scores a run apart from the plain env of that name."""
     test_env = None if identity.get("test_env") == identity.get("env") else identity.get("test_env")
-    kwargs = identity.get("test_env_kwargs")
+    kwargs, opponents = identity.get("test_env_kwargs"), identity.get("test_opponents")
     if kwargs is None and test_env is None:
         kwargs = identity.get("env_kwargs")
     return {
         "test_env": test_env,
         "env_kwargs": kwargs or None,
         "max_episode_steps": identity.get("max_episode_steps"),
+        "opponents": (identity.get("opponents") if opponents is None else opponents) or None,
     }
 
 

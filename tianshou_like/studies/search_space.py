@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _NOT_SEARCHABLE = (
     *("total_steps", "total_updates", "dataset"),
-    *("eval_every", "eval_episodes", "target_return", "test_env", "test_env_kwargs"),
+    *("eval_every", "eval_episodes", "target_return", "test_env", "test_env_kwargs", "test_opponents"),
 )
 _FORMS = "a list such as [0.9, 0.99], or a range such as { low = 1e-4, high = 1e-2, log = true }"
 

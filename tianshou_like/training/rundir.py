@@ -36,7 +36,17 @@ _RECORD = {"format_version": int, "settings": dict, "versions": dict}
 _OPTIONAL_LISTS = {"callbacks": str, "loggers": str, "changes": dict}
 # Where the system has no locks, a file that exists is the lock, so it must not be the one that others leave.
 _LOCK = ".lock.pid" if filelock.FileLock is filelock.SoftFileLock else ".lock"
-_OF_THE_RUN = ("env", "env_kwargs", "max_episode_steps", "wrappers", "test_env", "test_env_kwargs", "seed")
+_OF_THE_RUN = (
+    "env",
+    "env_kwargs",
+    "max_episode_steps",
+    "wrappers",
+    "test_env",
+    "test_env_kwargs",
+    "seed",
+    "opponents",
+    "test_opponents",
+)
 _SNAPSHOT = re.compile(r"snapshot_(\d+)\.h5")
 
 

@@ -61,6 +61,8 @@ def code_named(settings: Mapping[str, Any]) -> list[str]:
     """What building a run from `settings` would import, call or open, beyond built-in parts and env ids."""
     found: list[str] = []
     for name, value in settings.items():
+        if name in ("opponents", "test_opponents") and isinstance(value, Mapping):
+            value = list(value.values())  # or an agent named "path" would hide the others' players
         texts = [text for text in _strings(value) if text != CUSTOM]
         if name in ("env_kwargs", "test_env_kwargs"):
             # A registered env may open or import what an argument names, as MuJoCo's do with `xml_file`.

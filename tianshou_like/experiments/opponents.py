@@ -1,0 +1,55 @@
+"""Whom a run is evaluated against, where its env is a game."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tianshou_like.collect import evaluate
+from tianshou_like.core.acting import Action, Column
+from tianshou_like.core.spaces import Array, tree_leaves
+from tianshou_like.envs import EnvPool
+from tianshou_like.envs.masks import random_actions
+
+_GAMES, _ROUNDS_A_GAME, _ROUNDS = 20, 1000, 5000  # the most that `is_constant_sum` plays
+
+
+def evaluation_opponents(settings: Mapping[str, Any]) -> Any:
+    """The `opponents` of the envs that evaluate. No copies are made for those, so "past" plays at random."""
+    return settings.get("opponents") if settings.get("test_opponents") is None else settings["test_opponents"]
+
+
+def is_constant_sum(envs: EnvPool) -> bool:
+    """Whether games of random play all give the team the same return, and share it out differently.
+
+    The team's return then says nothing about a policy. Most other envs show that in their second game.
+    """
+    if envs.team_size == 1:
+        return False
+    shares: list[Array] = []
+    n_round = 0
+    while len(shares) < _GAMES and n_round < _ROUNDS:
+        with warnings.catch_warnings(action="ignore"):  # that a long game was stopped
+            game = evaluate(
+                _RandomActor(envs), envs, 1, deterministic=False, seed=len(shares), max_steps=_ROUNDS_A_GAME
+            )
+        shares.append(np.nan_to_num(np.concatenate(list(game.agent_returns.values()))))
+        n_round += game.lengths[0]
+        if abs(shares[-1].sum() - shares[0].sum()) > 1e-5 * np.abs(shares).max():
+            return False
+    return not np.allclose(shares, shares[0])
+
+
+class _RandomActor:
+    """Takes uniformly random legal actions."""
+
+    on_policy, seed = False, 0
+    extra_columns: Mapping[str, Column] = {}
+    state_columns: Mapping[str, Column] = {}
+
+    def __init__(self, envs: EnvPool) -> None:
+        self.observation_space, self.action_space = envs.observation_space, envs.action_space
+
+    def act(self, obs: Any, *, state: Any = None, mask: Array | None = None, rng: Any = None) -> Action:
+        return Action(random_actions(self.action_space, len(tree_leaves(obs)[0]), rng, mask))
