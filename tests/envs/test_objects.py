@@ -106,7 +106,7 @@ def test_the_advice_for_an_object_that_cannot_be_copied_works():
             tl.train("ppo", locked(), **SMALL | settings)
     assert tl.train("ppo", locked, **SMALL).best.return_mean == 5
     assert tl.train("ppo", locked(), num_envs=1, test_env=locked(3), **SMALL).best.return_mean == 3
-    assert tl.train("ppo", locked(), num_envs=1, **SMALL | {"eval_every": None}).env_steps == 256
+    assert tl.train("ppo", locked(), num_envs=1, eval_on_training=True, **SMALL).best.return_mean == 5
 
 
 def test_a_run_on_an_object_resumes_with_it_and_exactly_with_replay(tmp_path):

@@ -174,8 +174,9 @@ def test_a_vector_env_in_each_autoreset_mode(mode):
     assert (len(steps), result.best.return_mean) == (101, 3)
     assert (steps.obs_next == steps.obs + 1).all()
     with pytest.warns(UserWarning, match="nothing is evaluated; give test_env"):
-        result = train("ppo", env=vector(), **settings)
+        result = train("ppo", env=vector(), eval_on_training=False, **settings)
     assert (result.env_steps, result.evaluations) == (101, ())
+    assert train("ppo", env=vector(), **settings).best.return_mean == 3
     with pytest.raises(tl.UsageError, match="must be a multiple of 2"):
         train("ppo", env=vector(), eval_every=None, step_per_collect=21, **settings)
     with pytest.raises(tl.UsageError, match="test_env must be separate"):

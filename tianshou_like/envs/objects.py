@@ -61,7 +61,7 @@ def _dumps(env: gym.Env[Any, Any], classes: list[type] | None) -> bytes:
         raise UsageError(
             f"the env {env} cannot be copied ({error}), which more envs, workers and evaluation need. Give a "
             "function that builds it; or give num_envs=1, and to train a second env as test_env or "
-            "eval_every=None"
+            "eval_on_training=True"
         ) from None
     return file.getvalue()
 

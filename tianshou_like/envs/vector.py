@@ -39,6 +39,7 @@ class VectorAdapter(EnvPool):
         self._has_separate_envs = isinstance(self._core, SyncVectorEnv | AsyncVectorEnv)
         observation_space, action_space = self._find_spaces()
         self._set_spaces(observation_space, _bounded(action_space, self.action_bound))
+        self._has_chosen_bounds = self.action_space is not action_space
         batch_size = getattr(self._core, "batch_size", None)
         if isinstance(batch_size, int) and 0 < batch_size < self.num_envs:
             raise UsageError(
@@ -79,6 +80,12 @@ class VectorAdapter(EnvPool):
     @property
     def may_lack_final_obs(self) -> bool:
         return self._mode in (None, AutoresetMode.SAME_STEP) and not self._has_separate_envs
+
+    def caveats(self) -> list[str]:
+        """What a run should say about these envs as it starts."""
+        bounds = f"the unbounded actions are kept within action_bound={self.action_bound}"
+        endings = "a time-out without a final observation bootstraps from the observation before it"
+        return [bounds] * self._has_chosen_bounds + [endings] * self.may_lack_final_obs
 
     def begin_reset(self, seed: int | None = None, **keywords: Any) -> None:
         self._is_restarting[:] = self._is_stopping[:] = self._is_needed[:] = False
@@ -288,15 +295,11 @@ class VectorAdapter(EnvPool):
             self._env.close()
 
 
-def has_unbounded_part(space: Space[Any]) -> bool:
-    """Whether some action in `space` has neither a lower nor an upper bound."""
-    return isinstance(space, Box) and not (space.bounded_below | space.bounded_above).all()
-
-
 def _bounded(space: Any, bound: float | None) -> Space[Any]:
     """`space`, with `bound` on both sides of each action that has no bound of its own."""
-    if bound is None or not has_unbounded_part(space):
+    if not (bound and isinstance(space, Box)):
         return space
-    is_free = ~(space.bounded_below | space.bounded_above)
+    if not (is_free := ~(space.bounded_below | space.bounded_above)).any():
+        return space
     low, high = np.where(is_free, -bound, space.low), np.where(is_free, bound, space.high)
     return Box(low.astype(space.dtype), high.astype(space.dtype), dtype=space.dtype)

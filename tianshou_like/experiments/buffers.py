@@ -1,6 +1,7 @@
 """The buffer or the dataset of a run, and its sampler, built from the run's flat settings."""
 
 import inspect
+import math
 import warnings
 import weakref
 from collections.abc import Mapping
@@ -38,9 +39,13 @@ def make_buffer(policy: Policy, envs: EnvPool, seed: int, settings: Mapping[str,
     warm_start = source if isinstance(source, CachedReplayBuffer | None) else import_dataset(source)
     if options["size"] is None and warm_start is not None:
         options["size"] = max(_SIZE, len(warm_start) + min(settings["total_steps"], _SIZE))
-    elif options["size"] is None:
+    elif policy.on_policy:  # the caches hold a rollout, so that most steps are written only once
         rollout = settings["step_per_collect"] or policy.defaults.step_per_collect or ROLLOUT
-        options["size"] = check_count("step_per_collect", rollout) if policy.on_policy else _SIZE
+        rollout = check_count("step_per_collect", rollout)
+        sizes = {"size": rollout, "cache_size": math.ceil(rollout / envs.num_envs)}
+        options |= {name: value for name, value in sizes.items() if options[name] is None}
+    elif options["size"] is None:
+        options["size"] = _SIZE
     if options["info_keys"] is not None:  # they replace a warm start's, and the policy's must stay
         options["info_keys"] = {**policy.info_keys, **check_info_keys(options["info_keys"])}
     options |= {

@@ -16,7 +16,7 @@ from tianshou_like.core.schedule import Schedule, is_schedule_table
 from tianshou_like.core.seeding import derive_seed
 from tianshou_like.core.settings import CUSTOM, as_data, declared, differences, names_affecting
 from tianshou_like.envs import EnvPool
-from tianshou_like.envs.make import borrow_envs
+from tianshou_like.envs.make import batching_obstacle, borrow_envs, is_simulator
 from tianshou_like.envs.objects import is_env_object
 from tianshou_like.envs.team_pool import teams_of
 from tianshou_like.experiments.buffers import (
@@ -47,7 +47,7 @@ from tianshou_like.training.settings import check_learns_from
 MakePolicy = Callable[[EnvPool | Spaces], Policy]
 
 _BYTES_AN_ENV = 1e4  # at the least
-_OF_WORKERS = sorted(names_affecting(EnvPool, "running"))
+_OF_WORKERS = sorted(names_affecting(EnvPool, "running") - {"batched"})
 _NEED_AN_ENV = ("env_kwargs", "test_env_kwargs", "max_episode_steps", "wrappers", "eval_num_envs", "log_info")
 
 
@@ -124,6 +124,7 @@ def _first_envs(env: Any, seed: int, settings: Mapping[str, Any], stack: ExitSta
         n_env = check_count("num_envs", settings["num_envs"])
         check_memory(f"num_envs={n_env:,}", _BYTES_AN_ENV * n_env)
         options = {name: settings[name] for name in POOL_NAMES}
+        options["threads"] = settings["threads"] if settings["batched"] else None
         return stack.enter_context(borrow_envs(env, seed=derive_seed(seed, "train envs"), **options))
     if env is not None or settings["test_env"] is not None:
         return _evaluation_envs(env, seed, settings, stack)
@@ -162,13 +163,15 @@ def _is_built(env: Any) -> bool:
 
 
 def _test_envs(env: Any, seed: int, settings: Mapping[str, Any], stack: ExitStack) -> EnvPool | None:
-    if settings["eval_every"] is None:
+    if settings["eval_every"] is None or (settings["eval_on_training"] and settings["test_env"] is None):
         return None
     source = env if settings["test_env"] is None else settings["test_env"]
     if source is env and _is_built(env):
         if settings["test_env"] is env:
             raise UsageError("test_env must be separate from env, as evaluation resets it")
-        warnings.warn("a vector env cannot be copied, so nothing is evaluated; give test_env", stacklevel=5)
+        warnings.warn(
+            "a batch of envs cannot be copied, so nothing is evaluated; give test_env", stacklevel=5
+        )
         return None
     return _evaluation_envs(env, seed, settings, stack)
 
@@ -191,6 +194,10 @@ def _evaluation_envs(env: Any, seed: int, settings: Mapping[str, Any], stack: Ex
         # Offline, `workers` can only mean these envs. And an env that may hang in training may hang here.
         if unit_of(settings) is UPDATES or asked or settings["step_timeout"] or settings["max_restarts"]:
             options |= {name: settings[name] for name in _OF_WORKERS}
+    if is_simulator(source):
+        options["action_bound"] = settings["action_bound"]
+    elif settings["batched"] and not batching_obstacle(source, options):
+        options |= {"batched": True, "threads": settings["threads"]}
     envs = stack.enter_context(
         borrow_envs(source, count, seed=derive_seed(seed, "test envs"), replay=False, **options)
     )
@@ -200,8 +207,6 @@ def _evaluation_envs(env: Any, seed: int, settings: Mapping[str, Any], stack: Ex
 
 
 def _takes_keywords(source: Any) -> bool:
-    return (
-        bool(inspect.signature(source).parameters)
-        if callable(source)
-        else isinstance(source, str | EnvSpec | list | tuple)
-    )
+    if callable(source):
+        return bool(inspect.signature(source).parameters)
+    return isinstance(source, str | EnvSpec | list | tuple)

@@ -1,18 +1,28 @@
-"""Fitting a preset to the user's own code: a subclass's defaults, and the env that a factory builds."""
+"""Fitting a preset to the user's own code: a subclass's defaults, a simulator, and what a factory builds."""
 
 import dataclasses
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import takewhile
 from typing import Any
 
 from tianshou_like.core.errors import EnvError, UsageError
 from tianshou_like.envs import EnvPool, make_envs
-from tianshou_like.experiments.presets import FAST, ResolvedSettings, family_of, family_of_built, resolve
+from tianshou_like.envs.make import batching_obstacle, is_simulator
+from tianshou_like.envs.simulators import count_envs
+from tianshou_like.experiments.presets import (
+    FAST,
+    ResolvedSettings,
+    family_of,
+    family_of_built,
+    mujoco_name,
+    resolve,
+)
 from tianshou_like.experiments.settings import check_given, defaults, unit_of
 from tianshou_like.policy import ALGORITHMS, Policy
 from tianshou_like.training.logs import ENV_STEPS
+from tianshou_like.training.settings import ROLLOUT
 
 
 def resolve_run(cls: type[Policy], env: object, given: Mapping[str, Any]) -> ResolvedSettings:
@@ -20,6 +30,9 @@ def resolve_run(cls: type[Policy], env: object, given: Mapping[str, Any]) -> Res
     if unit_of(given) is ENV_STEPS and (isinstance(env, str) or callable(env)):
         check_given(cls, given, ENV_STEPS, serves=partial(_serves, env, given))
     resolved = resolve(cls, env, given)
+    resolved.settings.update(
+        {name: value for name, value in _fitting(cls, env, resolved) if name not in given}
+    )
     own = (_own_defaults(cls) & resolved.chosen) - given.keys()
     return dataclasses.replace(
         resolved,
@@ -27,6 +40,21 @@ def resolve_run(cls: type[Policy], env: object, given: Mapping[str, Any]) -> Res
         chosen=resolved.chosen - own,
         stretching=[name for name in resolved.stretching if name not in own],
     )
+
+
+def _fitting(cls: type[Policy], env: Any, resolved: ResolvedSettings) -> Iterator[tuple[str, Any]]:
+    """The settings that follow from how `env` is stepped."""
+    settings = resolved.settings
+    if resolved.unit is not ENV_STEPS:
+        return
+    if is_simulator(env):
+        yield "eval_on_training", True
+        if not cls.on_policy:
+            yield "action_bound", 1.0
+        elif isinstance(rollout := settings["step_per_collect"] or ROLLOUT, int):
+            yield "step_per_collect", rollout + -rollout % (count_envs(env) or 1)  # whole steps of all envs
+    elif resolved.asked == FAST and isinstance(env, str) and mujoco_name(env):
+        yield "batched", not batching_obstacle(env, settings)
 
 
 def resolve_for_built(

@@ -14,6 +14,7 @@ from tianshou_like.core.schedule import Schedule, is_schedule_table
 from tianshou_like.core.seeding import resolve_seed
 from tianshou_like.core.settings import CUSTOM, adjustable, differences
 from tianshou_like.envs import EnvPool
+from tianshou_like.envs.vector import VectorAdapter
 from tianshou_like.experiments.buffers import Spaces
 from tianshou_like.experiments.compose import build_policy, compose, is_one_kind
 from tianshou_like.experiments.families import resolve_for_built, resolve_run
@@ -90,7 +91,7 @@ def train(
         RunDir(run_dir).require_unused()
     with _new_run(algorithm, env, resolve_seed(seed), settings, run_dir) as (trainer, resolved):
         if trainer.progress or _ANNOUNCING.get():
-            print(_starting_line(trainer.policy, resolved), file=sys.stderr)
+            print(_starting_line(trainer, resolved), file=sys.stderr)
         return trainer.run(resolved.settings[resolved.unit.budget])
 
 
@@ -134,14 +135,17 @@ def _new_run(
         yield trainer, resolved
 
 
-def _starting_line(policy: Policy, resolved: ResolvedSettings) -> str:
+def _starting_line(trainer: Trainer, resolved: ResolvedSettings) -> str:
+    policy = trainer.policy
     name = algorithm_label(type(policy))
     preset = resolved.preset
     if resolved.asked != preset:
         where = " on this env" if resolved.asked == FAST else ""
         preset += f" ({resolved.asked} has no settings for {name}{where})"
     offline = " offline" if resolved.unit is UPDATES else ""
-    return f"training {name}{offline} with preset {preset}, backend {describe_backend(policy)}"
+    line = f"training {name}{offline} with preset {preset}, backend {describe_backend(policy)}"
+    envs = None if offline else trainer.collector.envs
+    return "; ".join([line, *(envs.caveats() if isinstance(envs, VectorAdapter) else ())])
 
 
 def resume(

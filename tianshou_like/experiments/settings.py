@@ -49,7 +49,7 @@ class RunSettings:
     preset: str | None = _fixed(
         None,
         'The family of settings to start from; "fast" saves time instead of env steps. None follows the env.',
-        choices=("atari", "classic", "fast", "mujoco", "plain"),
+        choices=("atari", "batched", "classic", "fast", "mujoco", "plain"),
     )
     init_from: Any = _fixed(
         None,

@@ -55,6 +55,7 @@ class TrainerState:
     first_comparable: int = 0  # the index of the first evaluation on the present test env
     averages: Averages = field(default_factory=Averages)  # of the metrics and returns since the last row
     recorded: Averages = field(default_factory=Averages)  # likewise of `Trainer.record`
+    scores: Averages = field(default_factory=Averages)  # of the training episodes since the last evaluation
     metrics: dict[str, float] = field(default_factory=dict)  # of the latest update; not saved
 
     @property
@@ -68,13 +69,26 @@ class TrainerState:
         return self.evaluations[-1].clock if self.evaluations else -1
 
     def add_episodes(self, result: CollectResult) -> None:
-        """Count the episodes that ended in a collect towards the next row."""
+        """Count the episodes that ended in a collect. Those played from their start join the means."""
         self.episodes += result.n_episode
-        sums = {"return_mean": result.returns.sum(), "length_mean": result.lengths.sum()}
-        self.averages.add(sums, result.n_episode)
+        if not len(returns := result.returns[result.is_whole]):
+            return
+        total = returns.sum()
+        self.averages.add(
+            {"return_mean": total, "length_mean": result.lengths @ result.is_whole}, len(returns)
+        )
+        self.scores.add({"return": total, "square": returns @ returns}, len(returns))
         for name, values in result.info.items():
-            if count := int(np.count_nonzero(~np.isnan(values))):
-                self.averages.add({f"info/{name}": np.nansum(values)}, count)
+            if len(known := values[result.is_whole & ~np.isnan(values)]):
+                for means in (self.averages, self.scores):
+                    means.add({f"info/{name}": known.sum()}, len(known))
+
+    def take_scores(self) -> tuple[float, float, dict[str, float]]:
+        """The returns' mean and standard deviation and the means of `log_info`, and start these afresh."""
+        means = self.scores.take()
+        mean, square = means.pop("return", 0.0), means.pop("square", 0.0)
+        info = {name.removeprefix("info/"): value for name, value in means.items()}
+        return mean, max(square - mean * mean, 0.0) ** 0.5, info
 
     def earn_updates(self, n_step: int, ratio: tuple[int, int]) -> int:
         """The updates that are due for `n_step` more env steps. Fractions carry over without rounding."""
@@ -102,6 +116,7 @@ class TrainerState:
             "evaluations": [dataclasses.asdict(record) for record in self.evaluations],
             "averages": self.averages.totals,
             "recorded": self.recorded.totals,
+            "scores": self.scores.totals,
         }
 
     @classmethod
@@ -125,6 +140,7 @@ class TrainerState:
             evaluations=[EvalRecord(**record) for record in saved["evaluations"]],
             averages=Averages(saved["averages"]),
             recorded=Averages(saved["recorded"]),
+            scores=Averages(saved.get("scores")),
         )
 
 

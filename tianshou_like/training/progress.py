@@ -13,9 +13,10 @@ import torch
 from tqdm import tqdm
 
 from tianshou_like.core.errors import UsageError
+from tianshou_like.envs import EnvPool
 from tianshou_like.learning import Policy
 from tianshou_like.training.checkpoint import RunWriter, TrainerState
-from tianshou_like.training.logs import ENV_STEPS
+from tianshou_like.training.logs import ENV_STEPS, Averages
 from tianshou_like.training.results import EvalRecord
 from tianshou_like.training.rundir import describe_run, flat_settings
 from tianshou_like.training.trackers import EventFile, tagged
@@ -41,7 +42,7 @@ class Reporter:
 
     def __init__(self, trainer: Any, total: int, writer: RunWriter | None, resources: ExitStack) -> None:
         self._state = state = trainer.run_state
-        self._policy = trainer.policy
+        self._policy, self._trainer = trainer.policy, trainer
         self._writer = writer
         self._loggers = ([EventFile(writer.dir)] if writer and trainer.tensorboard else []) + trainer.loggers
         label = {} if state.unit is ENV_STEPS else {"clock": state.unit.column}
@@ -96,6 +97,7 @@ class Reporter:
         row["lr"] = self._policy.now(self._policy.lr)
         if state.unit is ENV_STEPS:
             row |= {"updates": state.updates, "episodes": state.episodes}
+            row |= _take_metrics(self._trainer.collector.envs)
         row |= {"wall_time": round(now, 3), state.unit.speed_column: round(speed, 1)}
         self._write("train", row | recorded)
 
@@ -109,6 +111,13 @@ class Reporter:
             self._writer.logs[kind].add(row)
         for logger in self._loggers:
             logger.log(clock, tagged(kind, row))
+
+
+def _take_metrics(envs: EnvPool) -> dict[str, float]:
+    """The means of a simulator's own metrics since the last row, under names that any tracker accepts."""
+    means = Averages(envs.metrics).take()
+    envs.metrics.clear()
+    return {"env/" + re.sub(r"[^\w./-]+", "_", str(name)).strip("/_"): mean for name, mean in means.items()}
 
 
 def describe_backend(policy: Policy) -> str:

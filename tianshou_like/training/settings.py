@@ -22,7 +22,7 @@ from tianshou_like.training.wrappers import check_stateless
 
 ROLLOUT = 2048  # for an on-policy algorithm that has no default of its own
 _BATCH_SIZE = 256  # for an off-policy one, likewise
-OF_COLLECTING = ("step_per_collect", "update_per_step", "repeat", "start_steps")
+OF_COLLECTING = ("step_per_collect", "update_per_step", "repeat", "start_steps", "eval_on_training")
 # Below this many parameters a second thread gains little, and loses much on a busy core.
 _SMALL_NETWORKS = 1_000_000
 
@@ -53,10 +53,10 @@ def resolve(
         if given["priority_beta"] is not None:
             raise UsageError("priority_beta needs a prioritised buffer; set prioritized=True")
         values["priority_beta"] = None
-    if test_envs is None:
-        values["eval_every"] = None
-    else:
+    if test_envs is not None:
         _check_test_envs(test_envs, policy, data)
+    elif not values["eval_on_training"]:
+        values["eval_every"] = None
     if values["target_return"] is not None and values["eval_every"] is None:
         raise UsageError("target_return needs evaluations: give test envs and eval_every")
     if policy.on_policy and isinstance(data, Collector):

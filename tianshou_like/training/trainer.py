@@ -58,7 +58,7 @@ class Trainer:
     Args:
         policy: What to train.
         collector: A collector that acts with `policy`, or a buffer that holds a dataset.
-        test_envs: Separate envs to evaluate on; None for no evaluation.
+        test_envs: Separate envs to evaluate on; None for no evaluation, or for `eval_on_training`.
         run_dir: Where logs, policies and the checkpoint go; None to write nothing.
         resume: Carry on from what `run_dir` holds, if anything, instead of refusing it.
         may_change: The settings, of the policy or the trainer, that may differ from those of the run that is
@@ -94,6 +94,13 @@ class Trainer:
         affects="measuring",
     )
     eval_episodes: int = setting(10, "The episodes in an evaluation.", at_least=1, affects="measuring")
+    eval_on_training: bool = setting(
+        False,
+        "Without test envs, let each evaluation score the training episodes that have ended since the last. "
+        "`train` turns it on for a batched simulator.",
+        affects="measuring",
+        formerly=False,
+    )
     target_return: float | None = setting(None, "Stop once an evaluation's mean return reaches this.")
     log_every: int = setting(1000, "The env steps between rows of the log.", at_least=1, affects="measuring")
     log_info: tuple[str, ...] = setting(
@@ -440,17 +447,18 @@ class Trainer:
     def _evaluate(self) -> None:
         """Evaluate, unless that is off or already done at this step. The seed depends on the step alone."""
         state = self.run_state
-        if self.test_envs is None or self.eval_every is None or state.evaluated_step == state.clock:
+        has_episodes = self.test_envs is not None or state.scores.totals
+        if not has_episodes or self.eval_every is None or state.evaluated_step == state.clock:
             return
         for callback in hooked(self.callbacks):
             callback.before_evaluation(self)
         check_weights(self.policy, state)
-        seed = derive_seed(state.eval_seed, "evaluation", state.clock)
-        scores = evaluate(self.policy, self.test_envs, self.eval_episodes, seed=seed, log_info=self.log_info)
-        update = state.updates if state.unit is UPDATES else None
-        record = EvalRecord(
-            state.env_steps, float(scores.mean), float(scores.std), scores.info_means, update=update
-        )
+        scores = state.take_scores()
+        if (envs := self.test_envs) is not None:
+            seed = derive_seed(state.eval_seed, "evaluation", state.clock)
+            played = evaluate(self.policy, envs, self.eval_episodes, seed=seed, log_info=self.log_info)
+            scores = played.mean, played.std, played.info_means
+        record = EvalRecord(state.env_steps, *scores, update=state.updates if state.unit is UPDATES else None)
         state.evaluations.append(record)
         self._stopping |= self._is_on_target()
         comparable = state.evaluations[state.first_comparable :]

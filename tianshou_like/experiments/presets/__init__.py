@@ -1,7 +1,7 @@
 """Presets: the settings that a run gets unless it is given others, and the algorithm that "auto" chooses.
 
-Each TOML file here holds one algorithm's settings for each family of envs: "mujoco", "atari" and "classic".
-../fast.toml holds what the preset "fast" changes in them.
+Each TOML file here holds one algorithm's settings for each family of envs: "mujoco", "atari", "classic" and,
+for simulators of many envs, "batched". ../fast.toml holds what the preset "fast" changes in them.
 """
 
 import copy
@@ -21,8 +21,11 @@ from tianshou_like.core.schedule import is_schedule_table
 from tianshou_like.core.spaces import leaves
 from tianshou_like.data import CachedReplayBuffer
 from tianshou_like.data.layout import check_info_keys
-from tianshou_like.envs import EnvPool, make_envs
+from tianshou_like.envs import EnvPool
 from tianshou_like.envs.atari import is_atari, wants_frames
+from tianshou_like.envs.envpool import is_envpool
+from tianshou_like.envs.make import borrow_envs, is_simulator
+from tianshou_like.envs.simulators import count_envs
 from tianshou_like.experiments.settings import (
     BUFFER_NAMES,
     RUN_SETTINGS,
@@ -36,7 +39,8 @@ from tianshou_like.learning.transfer import starting_settings
 from tianshou_like.policy import ALGORITHMS, Policy
 from tianshou_like.training.logs import ENV_STEPS, UPDATES, Unit
 
-AUTO, FAST = "auto", "fast"
+AUTO, BATCHED, FAST = "auto", "batched", "fast"
+_MANY_ENVS = 256  # from this many, a simulator gets the preset "batched"
 _TOTAL_UPDATES = 100_000  # where the preset has no such budget
 # An attribute that the envs of each family have, under any wrappers, and that a worker can send.
 _MARKS = {"mujoco": "init_qpos", "atari": "continuous_action_threshold"}
@@ -70,9 +74,14 @@ def resolve(cls: type[Policy], env: object, given: Mapping[str, Any]) -> Resolve
     check_given(cls, given, unit)
     wanted = RUN_SETTINGS["preset"].check(given.get("preset"))
     family = family_of(env, given.get("env_kwargs")) if wanted in (None, FAST) else wanted
+    if wanted in (None, FAST) and unit is ENV_STEPS and _is_large_batch(env) and has_preset(cls, BATCHED):
+        family = BATCHED
     in_use = family if has_preset(cls, family) else "plain"
     algorithm = _built_in_name(cls)
     preset = dict(_presets().get(family, {}).get(algorithm, {}))
+    if family == BATCHED and preset:
+        num_envs = count_envs(env) or check_count("num_envs", given.get("num_envs", preset["num_envs"]))
+        preset = {name: _for_envs(value, num_envs) for name, value in preset.items()}
     if family == "classic" and given.get("recurrent"):
         preset |= _presets().get("recurrent", {}).get(algorithm, {})
     if wanted == FAST and unit is ENV_STEPS:
@@ -104,6 +113,20 @@ def resolve(cls: type[Policy], env: object, given: Mapping[str, Any]) -> Resolve
     )
 
 
+def _is_large_batch(env: object) -> bool:
+    return is_simulator(env) and (count_envs(env) or 0) >= _MANY_ENVS
+
+
+def _for_envs(value: Any, num_envs: int) -> Any:
+    """A value of the preset "batched", which may be given for each env, or be shared by all."""
+    match value:
+        case {"per_env": each}:
+            return each * num_envs
+        case {"over_envs": total}:
+            return total / num_envs
+    return value
+
+
 def has_preset(cls: type[Policy], family: str) -> bool:
     """Whether the family has settings for `cls`, or for the built-in algorithm that it extends."""
     return _built_in_name(cls) in _presets().get(family, {})
@@ -131,7 +154,7 @@ def _fastest_algorithm(env: Any, settings: Mapping[str, Any]) -> str:
     if family == "mujoco":
         by_algorithm = _fast_presets().get(mujoco_name(env) or family, _fast_presets()[family])
         return str(next(iter(by_algorithm)))
-    if family == "atari" or settings.get("recurrent"):
+    if family == "atari" or settings.get("recurrent") or _is_large_batch(env):
         return "ppo"
     # On small control tasks SAC learns with its usual settings, where PPO needs tuning.
     parts = [leaf.space for leaf in leaves(_action_space(env, settings))]
@@ -139,19 +162,19 @@ def _fastest_algorithm(env: Any, settings: Mapping[str, Any]) -> str:
 
 
 def _action_space(env: Any, settings: Mapping[str, Any]) -> Space[Any]:
-    if hasattr(env, "action_space") and not callable(env):  # vector envs that exist already
-        return getattr(env, "single_action_space", env.action_space)
+    if is_envpool(env):  # which would be closed below
+        return env.action_space
     names = ("env_kwargs", "wrappers", "workers", "start_method")
     options = {name: settings[name] for name in names if settings.get(name)}
-    with make_envs(env[:1] if isinstance(env, list | tuple) else env, **options) as envs:
+    with borrow_envs(env[:1] if isinstance(env, list | tuple) else env, **options) as envs:
         return envs.action_space
 
 
 def family_of(env: object, env_kwargs: object = None) -> str:
     """The family of an id or a spec, before anything is built. That of a factory is "classic"."""
-    is_envpool = isinstance(env, str) and env.startswith("envpool:")
+    names_envpool = isinstance(env, str) and env.startswith("envpool:")
     keywords = env_kwargs if isinstance(env_kwargs, Mapping) else {}
-    if not is_envpool and _is_game(env, _id_of(env)) and wants_frames(keywords):
+    if not names_envpool and _is_game(env, _id_of(env)) and wants_frames(keywords):
         return "atari"
     return "mujoco" if mujoco_name(env) else "classic"
 
