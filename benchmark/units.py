@@ -30,7 +30,7 @@ TASKS = {
     **dict.fromkeys(("sac", "td3", "ddpg"), PENDULUM),
     "dqn": CARTPOLE,
     **dict.fromkeys(("a2c", "trpo"), PUSHED_POLE),
-    **dict.fromkeys(("tqc", "crossq", "td7"), PENDULUM),
+    **dict.fromkeys(("tqc", "crossq", "td7", "flash_sac"), PENDULUM),
     **dict.fromkeys(("qrdqn", "rainbow", "discrete_sac"), CARTPOLE),
 }
 NOISE = {CARTPOLE: 1.0, PUSHED_POLE: 1.0, PENDULUM: 5.0}  # about the size of a random policy's rewards

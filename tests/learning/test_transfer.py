@@ -7,7 +7,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 import tianshou_like as tl
 from tests.policy.helpers import BACKENDS, BOX, OBS, assert_same_weights, batch_for, learn, make, weights
 from tianshou_like.learning import files
-from tianshou_like.learning.transfer import starting_settings
+from tianshou_like.learning.transfer import CRITIC_WARM_UP, starting_settings
 from tianshou_like.policy import ALGORITHMS
 
 SEEING = Dict(eye=Box(0, 255, (8, 8), np.uint8), speed=OBS)
@@ -105,3 +105,18 @@ def test_train_builds_networks_that_fit_the_policy_that_it_starts_from(then, tmp
     obs = batch_for(source).obs
     for policy in (tl.load_policy(tmp_path / "run"), tl.resume(tmp_path / "run", total_steps=32).policy):
         np.testing.assert_allclose(policy.predict_batch(obs), source.predict_batch(obs), atol=1e-5)
+
+
+@pytest.mark.parametrize(("first", "then"), [("sac", "td3"), ("cql", "sac"), ("td3_bc", "td3")])
+def test_critics_that_are_taken_over_keep_their_unit(first, then, tmp_path):
+    source = learn(make(first, backend="torch"))
+    policy, batch = taken_over(source, then, tmp_path / "p.h5", backend="torch"), batch_for(source)
+    np.testing.assert_allclose(policy.predict_q(batch.obs, batch.act), source.predict_q(batch.obs, batch.act))
+
+
+def test_fresh_critics_scale_rewards_and_scaled_values_are_not_taken_for_raw_ones(tmp_path):
+    for first in "bc", "sac":
+        policy = taken_over(learn(make(first, backend="torch")), "td3", tmp_path / "p.h5", backend="torch")
+        assert policy.normalize_rewards
+    cql = taken_over(learn(make("sac", backend="torch")), "cql", tmp_path / "p.h5", backend="torch")
+    assert cql.freeze_actor_steps == CRITIC_WARM_UP

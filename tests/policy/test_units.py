@@ -1,9 +1,11 @@
 """A change of units does not change what an algorithm learns by default."""
 
+import functools
+
 import gymnasium as gym
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 import tianshou_like as tl
 from tests.policy.helpers import BACKENDS, BOX, OBS, batch_for, learn, make, observations, refusal, weights
@@ -182,9 +184,9 @@ def test_the_algorithms_that_a_refusal_names_take_that_space_and_that_source(spa
     for message in messages:
         online, offline = message.lower().partition("with an env use ")[2].split(", and with a dataset ")
         for name in online.split(" or "):
-            assert not learn(make(name, act=space)).offline_only
+            assert not learn(make(name, act=space, backend="torch")).offline_only
         for name in offline.split(" or "):
-            assert not learn(make(name, act=space)).on_policy
+            assert not learn(make(name, act=space, backend="torch")).on_policy
 
 
 @pytest.mark.parametrize("name", [*ON_A_BOX, "td3_bc", "iql"])
@@ -192,3 +194,72 @@ def test_critics_may_have_other_layers_than_the_actor(name):
     shapes = {key: array.shape for key, array in weights(make(name, critic_hidden_sizes=(37, 41))).items()}
     with_them = {key.partition(".")[0] for key, shape in shapes.items() if shape == (41, 37)}
     assert with_them == {key.partition(".")[0] for key in shapes if key.startswith("critic")} != set()
+
+
+class Walk(gym.Env):
+    """Eight steps along a line towards a goal, with lengths and rewards in `unit`."""
+
+    observation_space = Dict(achieved_goal=Box(-np.inf, np.inf), desired_goal=Box(-np.inf, np.inf))
+    action_space = Box(-1, 1)
+
+    def __init__(self, unit):
+        self.unit = unit
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return -abs(achieved_goal - desired_goal)[..., 0]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.goal = self.unit * self.np_random.normal(size=(2, 1)).astype(np.float32)
+        self.steps = 0
+        return {"achieved_goal": self.place, "desired_goal": self.goal}, {}
+
+    def step(self, action):
+        self.place, self.steps = self.place + self.unit * action, self.steps + 1
+        obs = {"achieved_goal": self.place, "desired_goal": self.goal}
+        return obs, self.compute_reward(**obs, info={}), False, self.steps == 8, {}
+
+
+BRIEF = {"hidden_sizes": (8,), "batch_size": 16, "lr": 1e-2, "eval_every": None, "progress": False}
+BRIEF |= {"seed": 0, "backend": "torch", "optimizer_eps": 1e-3}
+
+
+@pytest.mark.parametrize("feature", ["hindsight", "prioritized", "warm_start", "dataset", "init_from"])
+def test_units_do_not_matter_with(feature, tmp_path):
+    # Until the first update a policy has no statistics, so only the noise may decide the actions.
+    brief = BRIEF | {"noise_std": 1e6}
+
+    def run(unit):
+        env, first = functools.partial(Walk, unit), tmp_path / str(unit)
+        options = {"total_steps": 40, "start_steps": 30, feature: True}
+        if feature == "init_from":
+            tl.train("td3", env, total_steps=40, start_steps=30, run_dir=first, **brief)
+            options = {"total_steps": 24, "init_from": first}
+        elif feature in ("warm_start", "dataset"):
+            envs, data = tl.make_envs(env, seed=0), tl.CachedReplayBuffer(64)
+            tl.Collector(make("td3", envs.observation_space, envs.action_space), envs, data).collect(
+                n_step=64, random=True
+            )
+            options = {"total_updates": 10} if feature == "dataset" else {"total_steps": 10, "start_steps": 0}
+            options[feature] = data
+        policy = tl.train("td3", env, **brief, **options).policy
+        obs = {"achieved_goal": unit * CUES[:, :1], "desired_goal": -unit * CUES[:, :1]}
+        return policy.predict_batch(obs)[:, 0], policy.predict_value(obs) / unit
+
+    np.testing.assert_allclose(run(1024), run(1), atol=1e-4)
+
+
+def test_a_resumed_run_goes_on_with_the_same_normalisers(tmp_path):
+    options = BRIEF | {
+        "start_steps": 20,
+        "prioritized": True,
+        "priority_beta": 0.5,
+        "hindsight": True,
+        "replay": True,
+    }
+    env = functools.partial(Walk, 1000)
+    whole = tl.train("sac", env, total_steps=48, **options).policy
+    tl.train("sac", env, total_steps=32, run_dir=tmp_path, **options)
+    resumed = tl.resume(tmp_path, env=env, total_steps=48).policy
+    assert resumed.reward_unit == whole.reward_unit > 500
+    np.testing.assert_equal(weights(resumed), weights(whole))

@@ -52,6 +52,8 @@ def starting_settings(cls: type, saved: State) -> dict[str, Any]:
     if is_same_algorithm(cls, saved):
         return fitting
     fitting.pop("share_encoder", None)
+    if not any(name.startswith(("critic_target.", "critic1_target.")) for name in saved["state"]["weights"]):
+        fitting.pop("normalize_rewards", None)  # no values come along whose unit would have to stay
     is_squashed = _saved_outputs(saved) not in ("linear", "logits")
     return fitting | ({"squash_mean": is_squashed} if "squash_mean" in known else {})
 
@@ -86,8 +88,11 @@ def take_actor(policy: Any, saved: State) -> None:
         )
     taken = dict(zip(names, arrays))
     taken |= {name.replace("actor.", "actor_target.", 1): array for name, array in taken.items()}
-    critics = [name for name in ours if name.startswith(("critic", "reward_scale"))]
-    do_critics_fit = all(name in theirs and theirs[name].shape == ours[name].shape for name in critics)
+    critics = [name for name in ours if name.startswith("critic")]
+    critics += [name for name in ours | theirs if name.startswith("reward_scale")]  # their values' unit
+    do_critics_fit = all(
+        name in ours and name in theirs and theirs[name].shape == ours[name].shape for name in critics
+    )
     taken |= {name: theirs[name] for name in critics if do_critics_fit}
     if "log_std" in ours:
         taken["log_std"] = theirs.get("log_std", np.full_like(ours["log_std"], _LOG_STD))
