@@ -97,7 +97,8 @@ def read_log(path: PathLike, *, required: Sequence[str] = (), synced_until: int 
 
     Args:
         path: A progress.csv or an eval.csv.
-        required: Columns that must hold one finite number for each row. A repeated row then counts once.
+        required: The only columns to read beside the clock. They must hold one finite number for each row,
+            and a repeated row then counts once.
         synced_until: Rows up to this point of the clock are known to have been written whole.
     """
     path = Path(path)
@@ -109,6 +110,7 @@ def read_log(path: PathLike, *, required: Sequence[str] = (), synced_until: int 
     has_decimal_commas = delimiter == ";" and any(re.search(r"\d,\d", line) for line in lines[top + 1 :])
     table = _split(path, lines, top, delimiter)
     header = _header(path, next(table)[1], required, unit)
+    wanted = required or [name for name in header if name]
     rows: list[Row] = []
     seen: dict[int, Row] = {}
     for number, cells in table:
@@ -120,7 +122,7 @@ def read_log(path: PathLike, *, required: Sequence[str] = (), synced_until: int 
                 break
         if any(cell for name, cell in zip(header, cells) if not name) or any(cells[len(header) :]):
             raise FileFormatError(f"{where}: it has more cells than the header has names")
-        row: Row = {name: _value(texts.get(name, ""), has_decimal_commas) for name in header if name}
+        row: Row = {name: _value(texts.get(name, ""), has_decimal_commas) for name in wanted}
         row[key] = _step(texts.get(key, ""), has_decimal_commas, f"{where}: {key}")
         for name in required:
             if not (isinstance(row[name], int | float) and abs(row[name]) < math.inf):
