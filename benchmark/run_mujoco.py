@@ -17,6 +17,7 @@ from tianshou_like.cli.values import parse_value
 from tianshou_like.studies.benchmark import choose_jobs, run_benchmark
 from tianshou_like.studies.grid import read_sweep
 from tianshou_like.studies.jobs import Job
+from tianshou_like.training.provenance import library_commit
 
 HERE = Path(__file__).resolve().parent
 
@@ -55,15 +56,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.dataset is not None:
         jobs = [dataclasses.replace(job, settings=job.settings | {"dataset": args.dataset}) for job in jobs]
     jobs = choose_jobs(jobs, args.algorithms, args.envs, args.seeds, args.steps)
+    commit = args.commit or library_commit()
     is_ours = args.sweep.resolve().parent == HERE / "sweeps" and all(j.variant == j.algorithm for j in jobs)
-    runs = args.runs or (HERE.parent / "runs/mujoco" if is_ours else Path("runs/benchmark"))
+    is_ours &= "-" not in commit  # the library is a known commit, with no edit
+    own = Path("runs/benchmark" + "".join(commit.partition("-dirty-")[1:]))  # one for each edit
+    runs = args.runs or (HERE.parent / "runs/mujoco" if is_ours else own)
     results = args.results or (HERE / "results" if is_ours else runs / "results")
 
     def result_path(job: Job) -> Path:
         env, variant, seed = dataclasses.replace(job, suffix="").folder.parts
         return results / variant / f"{env}-{job.budget()}-{seed}.csv"
 
-    options = {"workers": args.workers, "scheduler": args.scheduler, "commit": args.commit}
+    options = {"workers": args.workers, "scheduler": args.scheduler, "commit": commit}
     return 1 if run_benchmark(jobs, result_path, runs, dry_run=args.list, **options) else 0
 
 

@@ -17,20 +17,15 @@ class CostSAC(tl.SACPolicy):
 
     def update(self, batch):
         cost = batch.info["x_velocity"]
-        weight = max(
-            0.0, float(self.weight) + self.weight_lr * (float(cost.mean()) / self.n_step - self.limit)
-        )
+        excess = float(cost.mean()) / self.n_step - self.limit
+        weight = max(0.0, float(self.weight) + self.weight_lr * excess)
         self.weight.fill_(weight)
         batch.rew = batch.rew - weight * cost
         return super().update(batch)
 
 
 if __name__ == "__main__":
-    small = {
-        "hidden_sizes": (64, 64),
-        "start_steps": 500,
-        "eval_episodes": 2,
-        "log_info": ["x_velocity:mean"],
-    }
-    result = tl.train(CostSAC, "Hopper-v4", total_steps=2000, limit=-0.5, **small)
+    # No hopper keeps this limit, so the weight grows from the first update on.
+    small = {"hidden_sizes": (32, 32), "start_steps": 500, "eval_episodes": 1}
+    result = tl.train(CostSAC, "Hopper-v4", total_steps=700, limit=-10, **small)
     print(f"weight {result.policy.weight:.2f}, backend {result.policy.backend}")

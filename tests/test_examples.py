@@ -26,6 +26,7 @@ PRINTS = {
     "compose": (r"return (\d+) after \d+ env steps on fused", 475),
     "async_collection": (r"202 steps, by env \[51 51 50 50\]\nAsyncCollector stored (202) steps", 202),
     "save_and_load_buffer": (r"1000 steps, equal: True\nobservations: \(1000, 3\)\n(100) updates", 100),
+    "cost_sac": (r"weight (\d+)\.\d+, backend fused", 1),
     "custom_env": (r"arrived in (\d+) of 100", 90),
     "custom_network": (r"backend fused, the same action for (\d+) of 100", 100),
     "goals": (r"arrived in (\d+) of 100", 90),

@@ -126,7 +126,8 @@ def test_a_large_checkpoint_goes_both_ways_without_filling_a_workers_memory(tmp_
     assert (there / "starts").read_text().split() == ["0", "60"]
 
 
-def test_a_worker_with_other_data_or_code_at_the_same_path_trains_on_neither(tmp_path):
+def test_a_worker_with_other_data_or_code_at_the_same_path_trains_on_neither(tmp_path, monkeypatch):
+    monkeypatch.setattr("tianshou_like.studies.cluster._RETRIES", 0)  # each attempt imports torch
     there = tmp_path / "there"
     for folder, seed in ((Path(), 0), (there, 1)):
         with tl.make_envs("CartPole-v1", seed=seed) as envs:

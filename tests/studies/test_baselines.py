@@ -1,6 +1,5 @@
 """Reports with the benchmark's runs, other metrics, labels, bands and LaTeX."""
 
-import json
 import os
 import re
 import shlex
@@ -15,6 +14,8 @@ import pytest
 from matplotlib.figure import Figure
 
 import tianshou_like as tl
+from tests.studies.test_benchmark import run_mujoco
+from tianshou_like.cli import main
 from tianshou_like.studies import figures
 from tianshou_like.studies.baselines import RESULTS, read_result
 from tianshou_like.studies.tables import Table
@@ -87,6 +88,16 @@ def test_any_logged_column_is_scored_under_its_label(add, report, tmp_path):
             report(**options)
 
 
+def test_evaluations_are_not_averaged_with_training_episodes(add, report):
+    for seed, column in enumerate(["cost", "other"]):
+        run = add({}, seed=seed)
+        (run / "eval.csv").write_text(f"env_step,return_mean,{column}\n100,3,2\n")
+        (run / "progress.csv").write_text("env_step,wall_time,cost\n100,1,50\n")
+    found = report(metric="cost")
+    assert [(row.seeds, row.final_mean) for row in found.returns] == [(1, 2)]
+    assert f"Left out: {run} has cost only in progress.csv." in found.notes
+
+
 @pytest.mark.parametrize(("n_seed", "t"), [(2, 12.706), (3, 4.303), (10, 2.262)])
 def test_the_band_can_be_students_interval_and_the_figure_says_which(add, load, n_seed, t):
     for seed in range(n_seed):
@@ -107,33 +118,37 @@ def test_a_name_stays_text_in_latex():
     )
 
 
-def follow_the_page(folder, package, runner):
-    """Write the page's files, and run its ablation, report and rerun, shortened, with `package`."""
+def follow_the_page(folder, run, *starts):
+    """Write the page's files, shortened, and `run` the words of its commands that have these `starts`."""
     page = (ROOT / "docs/comparing.md").read_text()
+    short = "5000\nstart_steps = 4950\neval_episodes = 1\nhidden_sizes = [16]\nlimit = -9"
     for text, name in re.findall(r"```\w+\n(# (\w+\.\w+)\n.*?)```", page, re.DOTALL):
-        text = text.replace('"0-4"', '"0"').replace("1e5", "5000\nstart_steps = 4900\neval_episodes = 1")
-        (folder / name).write_text(text)
+        (folder / name).write_text(text.replace('"0-4"', '"0"').replace("1e5", short))
     lines = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).replace("\\\n", "").splitlines()
-    chosen = [runner, "tianshou-like report"] + ["tianshou-like rerun"] * ("sweep ablation" in runner)
-    for line in (line for line in lines if line.startswith(tuple(chosen))):
-        program, *words = shlex.split(line, comments=True)
-        start = [ROOT / words.pop(0), "--commit=abc"] if program == "python" else ["-m", "tianshou_like"]
-        environment = os.environ | {"PYTHONPATH": str(package)}
-        subprocess.run([sys.executable, *start, *words], cwd=folder, env=environment, check=True)
+    for line in lines:
+        if line.startswith((*starts, "tianshou-like report")):
+            run(*shlex.split(line, comments=True))
 
     rows = re.findall(r"Hopper-v4 & (.*?) & (.*?) & \d+ & 5,000", (folder / "report/tables.tex").read_text())
     ours = [(name, metric) for metric in (r"return\_mean", "Speed") for name in ("No penalty", "CostSAC")]
     assert rows == [*ours, ("sac (benchmark)", r"return\_mean")]
     assert (folder / "report/curves.pdf").stat().st_size
+    assert len({log.read_text() for log in folder.glob("runs/**/eval.csv")}) == 2  # the penalty has an effect
 
 
-def test_the_page_works_in_a_clone_and_shows_the_example(tmp_path):
+def test_the_page_works_in_a_clone_and_shows_the_example(tmp_path, monkeypatch):
     pytest.importorskip("mujoco")
-    follow_the_page(tmp_path, ROOT, "python benchmark/run_mujoco.py --sweep")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def run(program, *words):
+        assert (run_mujoco.main(words[1:]) if program == "python" else main(words)) == 0
+
+    follow_the_page(tmp_path, run, "python benchmark/run_mujoco.py --sweep")
+    del sys.modules["cost_sac"]
     example = (ROOT / "examples/cost_sac.py").read_text().replace("  # noqa: RUF012", "")
     assert (tmp_path / "cost_sac.py").read_text().partition("\n")[2] in example
-    runs = sorted(tmp_path.glob("runs/benchmark/abc/*/*/seed0"))
-    assert [json.loads((run / "job.json").read_text())["finished"] for run in runs] == [True, True]
+    assert len(list(tmp_path.glob("runs/benchmark*/results/costsac*/*.csv"))) == 2
 
 
 def test_the_page_works_from_a_wheel(tmp_path):
@@ -148,6 +163,11 @@ def test_the_page_works_from_a_wheel(tmp_path):
     with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
         wheel.extractall(site)
     work.mkdir()
-    follow_the_page(work, site, "tianshou-like sweep ablation")
+
+    def run(program, *words):
+        environment = os.environ | {"PYTHONPATH": str(site)}
+        subprocess.run([sys.executable, "-m", "tianshou_like", *words], cwd=work, env=environment, check=True)
+
+    follow_the_page(work, run, "tianshou-like sweep", "tianshou-like rerun")
     [original] = work.glob("runs/*/*/*0.001/seed0/eval.csv")
     assert (work / "again/eval.csv").read_text() == original.read_text()

@@ -1,5 +1,6 @@
 """The benchmark's scripts, on one tiny run and on made-up results in temporary folders."""
 
+import dataclasses
 import functools
 import importlib
 import io
@@ -17,6 +18,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import tianshou_like as tl
+from tianshou_like.core.digests import source_digest
 from tianshou_like.studies.benchmark import choose_jobs
 from tianshou_like.studies.grid import read_sweep
 from tianshou_like.training.provenance import library_commit
@@ -88,6 +90,35 @@ def test_filters_narrow_a_sweep():
         choose_jobs(jobs, None, None, ["100"], None)
 
 
+class Slow(tl.TD3Policy):
+    tau: float = tl.setting(0.25, "Its own default.")
+    defaults = dataclasses.replace(tl.TD3Policy.defaults, batch_size=7)
+
+
+def test_a_subclass_gets_its_parents_protocol_and_its_own_defaults_win():
+    jobs = read_sweep(ROOT / "benchmark/sweeps/protocol.toml")
+    parent, own = (job.resolved() for job in choose_jobs(jobs, ["td3", f"{__name__}:Slow"], ["Ant"], ["0"]))
+    assert own == parent | {"tau": 0.25, "batch_size": 7}
+    assert own["start_steps"] == 25_000
+
+
+@pytest.mark.parametrize(
+    ("commit", "algorithm", "folder"),
+    [
+        ("abc", "td3", ROOT / "benchmark/results/td3"),
+        ("abc", f"{__name__}:Slow", "runs/benchmark/results/slow"),
+        ("abc-dirty-f00", "td3", "runs/benchmark-dirty-f00/results/td3"),
+        ("source-f00", "td3", "runs/benchmark/results/td3"),
+    ],
+    ids=["ours", "a subclass", "an edited library", "an unknown commit"],
+)
+def test_only_our_own_code_gives_results_that_go_among_ours(commit, algorithm, folder):
+    with mock.patch.object(run_mujoco, "run_benchmark") as run:
+        run_mujoco.main(["--commit", commit, "--algorithms", algorithm])
+    jobs, result_path, _ = run.call_args.args
+    assert result_path(jobs[0]).parent == Path(folder)
+
+
 def test_a_run_becomes_a_result_that_is_skipped_anywhere(tmp_path, capsys):
     pytest.importorskip("mujoco")
     arguments = ["--algorithms", "sac", "--envs", "InvertedPendulum", "--seeds", "3", "--steps", "10001"]
@@ -123,12 +154,15 @@ def test_the_commit_is_that_of_the_library_in_use(tmp_path):
     commit = functools.partial(library_commit.__wrapped__, source.parent)
     git("init")
     git("commit", "--allow-empty", "-m", "A checkout that only surrounds the library")
-    assert commit() is None
+    assert commit() == f"source-{source_digest(source.parent)}"
     git("add", "tianshou_like")
     git("commit", "-m", "The library")
     assert commit() == git("rev-parse", "HEAD")
     source.write_text("edited = True")
-    assert commit() == git("rev-parse", "HEAD") + "-dirty"
+    edited = commit()
+    assert edited.startswith(git("rev-parse", "HEAD") + "-dirty-")
+    source.write_text("edited = False")
+    assert commit() != edited
     (tmp_path / "tianshou_like-1.dist-info").mkdir()
     (tmp_path / "tianshou_like-1.dist-info/direct_url.json").write_text('{"vcs_info": {"commit_id": "f00"}}')
     assert commit() == "f00"

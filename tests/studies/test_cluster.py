@@ -9,8 +9,9 @@ from types import SimpleNamespace
 import distributed
 import pytest
 
+from tianshou_like.core.digests import source_digest
 from tianshou_like.studies import cluster
-from tianshou_like.studies.dask_worker import Outcome, run_on_worker, source_digest
+from tianshou_like.studies.dask_worker import Outcome, run_on_worker
 from tianshou_like.studies.jobs import RECORD, Job
 from tianshou_like.studies.sweep import run_sweep
 

@@ -1,4 +1,4 @@
-"""Digests of a user's own source code and of files, which tell whether two runs had the same."""
+"""Digests of a user's own code, of files and of the library, which tell whether two runs had the same."""
 
 import ast
 import functools
@@ -17,9 +17,8 @@ Definition: TypeAlias = tuple[str, str]  # a module, and a name at its top level
 
 _LIBRARIES = {"tianshou_like", "torch", "numpy", "gymnasium", *sys.stdlib_module_names}
 _DIGITS = 10
-_IMPORTED: dict[
-    Path, tuple[object, bytes]
-] = {}  # each module's spec, and its source when that was first seen
+_IMPORTED: dict[Path, tuple[object, bytes]] = {}  # each module's spec, and its source when first seen
+PACKAGE = Path(__file__).resolve().parents[1]
 
 
 @dataclass(frozen=True)
@@ -35,6 +34,13 @@ def file_digest(path: Path) -> str:
     """A digest of a file's bytes."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:_DIGITS]
+
+
+def source_digest(package: Path = PACKAGE) -> str:
+    """A digest of the library's source, which tells two commits of one version apart."""
+    paths = sorted((*package.rglob("*.py"), *package.rglob("*.toml")), key=Path.as_posix)
+    # As text, since git on Windows may check the same commit out with other line ends.
+    return hashlib.sha256("".join(path.read_text("utf-8") for path in paths).encode()).hexdigest()[:_DIGITS]
 
 
 def code_digest(value: Any, also: str = "") -> str | None:

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from tianshou_like.core.digests import PACKAGE
 from tianshou_like.core.errors import FileFormatError, UsageError, check_choice
 from tianshou_like.studies.curves import Cell, Run, group, read_curve
 from tianshou_like.studies.identity import evaluated_task
 from tianshou_like.studies.text import count, label
 from tianshou_like.training.logs import read_text, unit_of_record
 
-_PACKAGE = Path(__file__).resolve().parents[1]
 # setup.py copies them into a wheel. In a clone they lie beside the package.
-RESULTS = _PACKAGE / "results" if (_PACKAGE / "results").is_dir() else _PACKAGE.parent / "benchmark/results"
+RESULTS = PACKAGE / "results" if (PACKAGE / "results").is_dir() else PACKAGE.parent / "benchmark/results"
 _FACTS = {
     **{"algorithm": str, "env": str, "seed": int, "commit": str, "cpu": str},
     **{"cpu_seconds": float, "wall_seconds": float, "versions": dict, "settings": dict},

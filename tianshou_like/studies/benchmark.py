@@ -120,11 +120,7 @@ def run_benchmark(
     if dry_run or not left:
         print(*(f"{job}, {job.budget():,} {job.unit.noun}s\n" for job in left), sep="", end="")
         return []
-    if not (commit := commit or library_commit()):
-        raise UsageError(
-            "the library's commit is not recorded; install it with "
-            "pip install 'git+file://localhost/path/to/clone@COMMIT', or give --commit"
-        )
+    commit = commit or library_commit()
 
     def record(job: Job, run_dir: Path) -> None:
         _write_result(result_path(job), job, RunDir(run_dir), columns, {**facts(job), "commit": commit})

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tianshou_like.core.digests import source_digest
 from tianshou_like.core.errors import UsageError, require
 from tianshou_like.core.files import replacing, write_text
 from tianshou_like.core.masking import mask_secrets
@@ -23,7 +24,6 @@ from tianshou_like.studies.dask_worker import (
     read_files,
     read_piece,
     run_on_worker,
-    source_digest,
     write_piece,
 )
 from tianshou_like.studies.jobs import RECORD, is_finished

@@ -49,6 +49,7 @@ class Run:
         finished: Whether it reached its budget, or stopped on purpose.
         unit: What its clock counts.
         versions: Those of the libraries, and our commit, where they are known.
+        log: The name of the file that has the values.
     """
 
     path: Path
@@ -62,6 +63,7 @@ class Run:
     finished: bool = True
     unit: Unit = ENV_STEPS
     versions: dict[str, str] = field(default_factory=dict)
+    log: str = "eval.csv"
 
 
 def find_runs(
@@ -98,6 +100,10 @@ def find_runs(
             notes.append(f"Left out: {error}.".replace("?.", "?"))
     if not runs:
         raise UsageError(f"there is nothing to report. {notes[0]}")
+    if len({run.log for run in runs}) > 1:  # evaluations and training episodes are never mixed
+        left_out = [run.path for run in runs if run.log != "eval.csv"]
+        notes += [f"Left out: {path} has {metric} only in progress.csv." for path in left_out]
+        runs = [run for run in runs if run.log == "eval.csv"]
     if sum(run.env == UNNAMED for run in runs) > 1:
         notes.append("Older runs whose env was a Python object do not record it, and are taken to share one.")
     return _apart_by_task(runs), notes
@@ -156,8 +162,9 @@ def read_run(path: Path, metric: str = RETURN, same_code: bool = False) -> Run:
     logged = times = np.empty(0)
     if (path / "progress.csv").exists():
         logged, times = read_curve(path / "progress.csv", "wall_time")
+    log = "eval.csv"
     if metric != RETURN:
-        steps, values = _read_metric(path, metric, unit)
+        log, steps, values = _read_metric(path, metric, unit)
         end = max([end, *logged[-1:]])
     if not len(steps):
         raise UsageError(f"{path} has no evaluation")
@@ -171,11 +178,12 @@ def read_run(path: Path, metric: str = RETURN, same_code: bool = False) -> Run:
         steps, values, end = np.append(steps, later), np.pad(values, (0, len(later)), "edge"), total
         seconds = None if seconds is None else np.pad(seconds, (0, len(later)), "edge")
     env = mask_secrets(str(job.get("env_label") or identity["env"]))
-    return Run(path, env, variant, seed, identity, steps, values, seconds, bool(end >= total), unit, versions)
+    finished = bool(end >= total)
+    return Run(path, env, variant, seed, identity, steps, values, seconds, finished, unit, versions, log)
 
 
-def _read_metric(path: Path, metric: str, unit: Unit) -> tuple[np.ndarray, np.ndarray]:
-    """The clock and a column of eval.csv, or else of progress.csv, in the rows that have a value."""
+def _read_metric(path: Path, metric: str, unit: Unit) -> tuple[str, np.ndarray, np.ndarray]:
+    """Which log has a column, eval.csv or else progress.csv, and its clock and values where it has one."""
     known = []
     for file, prefix in (("eval.csv", ""), ("progress.csv", ""), ("progress.csv", _TRAINING)):
         rows = read_log(path / file) if (path / file).exists() else []
@@ -187,7 +195,7 @@ def _read_metric(path: Path, metric: str, unit: Unit) -> tuple[np.ndarray, np.nd
                     raise FileFormatError(
                         f"{path / file} has {column}={value!r:.40} at {unit.short} {step:,}"
                     )
-            return np.array(list(points), float), np.array(list(points.values()), float)
+            return file, np.array(list(points), float), np.array(list(points.values()), float)
     raise UsageError(f"{path}: {unknown('column', metric, set(known) - {metric})}")
 
 

@@ -1,6 +1,5 @@
 """What a sweep runs on a Dask worker. The scheduler imports this module too, so it imports no torch."""
 
-import hashlib
 import json
 import multiprocessing
 import shutil
@@ -11,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
+from tianshou_like.core.digests import source_digest
 from tianshou_like.studies.launcher import LOG, Child, run_pickled_job
 from tianshou_like.training.trust import sign
 
@@ -90,14 +90,6 @@ def run_on_worker(
     finally:
         if None not in left.values():
             shutil.rmtree(run_dir)
-
-
-def source_digest() -> str:
-    """A hash of the library's source, which tells two commits of one version apart."""
-    package = Path(__file__).resolve().parents[1]
-    paths = sorted((*package.rglob("*.py"), *package.rglob("*.toml")), key=Path.as_posix)
-    # As text, since git on Windows may check the same commit out with other line ends.
-    return hashlib.sha256("".join(path.read_text("utf-8") for path in paths).encode()).hexdigest()
 
 
 def read_files(folder: Path) -> Files:

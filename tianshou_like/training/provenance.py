@@ -13,14 +13,12 @@ import gymnasium
 import numpy as np
 from torch import nn
 
-from tianshou_like.core.digests import code_digest, file_digest
+from tianshou_like.core.digests import PACKAGE, code_digest, file_digest, source_digest
 from tianshou_like.core.errors import EnvError, UsageError
 from tianshou_like.core.imports import path_of
 from tianshou_like.core.settings import CUSTOM
 from tianshou_like.envs import EnvPool
 from tianshou_like.learning.files import LAST
-
-_PACKAGE = Path(__file__).resolve().parents[1]
 
 
 def provenance(trainer: Any) -> dict[str, Any]:
@@ -99,8 +97,8 @@ def _as_text(value: Any) -> str:
 
 
 @functools.cache
-def library_commit(package: Path = _PACKAGE) -> str | None:
-    """The commit of the library in use, with "-dirty" if it was edited; None if pip and git do not know."""
+def library_commit(package: Path = PACKAGE) -> str:
+    """The library's commit; "COMMIT-dirty-DIGEST" if it was edited, and "source-DIGEST" if it is unknown."""
     for installed in importlib.metadata.distributions(name="tianshou_like", path=[str(package.parent)]):
         origin = json.loads(installed.read_text("direct_url.json") or "{}")
         if "vcs_info" in origin:
@@ -112,5 +110,6 @@ def library_commit(package: Path = _PACKAGE) -> str | None:
 
     with suppress(OSError):
         if git("ls-files", "__init__.py"):  # a venv may lie inside a checkout that says nothing about it
-            return git("rev-parse", "HEAD") + ("-dirty" if git("status", "--porcelain", ".") else "")
-    return None
+            edits = f"-dirty-{source_digest(package)}" if git("status", "--porcelain", ".") else ""
+            return git("rev-parse", "HEAD") + edits
+    return f"source-{source_digest(package)}"
