@@ -79,7 +79,7 @@ ONE = Counter()
         (lambda: None, {}, "must return a gymnasium.Env"),
         (lambda: ONE, {"num_envs": 2}, "same env again"),
         (lambda: gym.wrappers.Autoreset(Counter()), {}, "remove the Autoreset wrapper"),
-        (lambda: Counter(action_space=gym.spaces.Dict(a=gym.spaces.Discrete(2))), {}, "is nested"),
+        (lambda: Counter(action_space=gym.spaces.Dict()), {}, "action space Dict.. is empty"),
         (lambda: Counter(action_space=gym.spaces.Text(3)), {}, "not supported"),
         (Counter, {"num_envs": 0}, "num_envs"),
         (Counter, {"seed": -1}, "seed"),

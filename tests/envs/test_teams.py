@@ -198,7 +198,7 @@ def changed(**attributes):
         (lambda: changed(action_space=lambda k: Discrete(2 + k)), {}, r"1 has .*Discrete\(3\).*pad_action"),
         (lambda: changed(observation_space=lambda k: Box(0, 1, (k + 1,))), {}, "equal spaces.*pad_obs"),
         (lambda: changed(observation_space=Discrete(2)), {}, "must be a method"),
-        (lambda: changed(actions=Dict(x=Discrete(2))), {}, "is nested"),
+        (lambda: changed(actions=Dict(x=Dict())), {}, "action space .* is empty"),
         (lambda: changed(possible_agents=[]), {}, "possible_agents"),
         ([Signs, lambda: changed(possible_agents=[0, 1, 2])], {}, r"env 1 .* agents \[0, 1, 2\]"),
         (["CartPole-v1", Signs], {}, "env 1 .* agents"),

@@ -359,7 +359,7 @@ class Collector:
             extras.setdefault(name, np.full((envs.num_envs, *shape), blank, dtype))
         self._rows = Batch(
             obs=board.now.tree,
-            act=board.act,
+            act=board.actions,
             rew=board.rew,
             terminated=board.terminated,
             truncated=board.truncated,

@@ -14,8 +14,8 @@ from tianshou_like.collect.stepper import Stepper, check_actor, quotas
 from tianshou_like.core.acting import Action, Actor, Column
 from tianshou_like.core.errors import UsageError, check_count, check_flag
 from tianshou_like.core.seeding import derive_seed, generator
-from tianshou_like.core.spaces import Array, tree_leaves, tree_map
-from tianshou_like.envs.board import put
+from tianshou_like.core.spaces import Array, assemble, leaves, tree_leaves, tree_map
+from tianshou_like.envs.board import put_action
 from tianshou_like.envs.episodes import ENV, LENGTH, MISSED, RETURN, board_columns, check_log_info
 from tianshou_like.envs.generators import seeded_process
 from tianshou_like.envs.make import borrow_envs, is_simulator
@@ -227,10 +227,10 @@ class PlayOnly:
             rng = None if self._deterministic else rng
             act, state, _ = self._policy.act(obs, state=state, mask=mask, rng=rng)
             return Action(act, state)
-        space = self.action_space
-        actions = np.empty((len(tree_leaves(obs)[0]), *(space.shape or ())), space.dtype)
-        for row in range(len(actions)):
+        parts, rows = leaves(self.action_space), len(tree_leaves(obs)[0])
+        actions = assemble(self.action_space, [np.empty((rows, *leaf.shape), leaf.dtype) for leaf in parts])
+        for row in range(rows):
             keywords = {"mask": None if mask is None else mask[row]} if self._takes_mask else {}
             action = self._policy(tree_map(itemgetter(row), obs), **keywords)
-            put(actions, row, action, "the function's action")
+            put_action(parts, actions, row, action, "the function's action")
         return Action(actions)

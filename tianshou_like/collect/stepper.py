@@ -12,8 +12,8 @@ from numpy import ndarray
 from tianshou_like.core.acting import Actor, Column
 from tianshou_like.core.errors import DivergenceError, UsageError
 from tianshou_like.core.hdf5 import State
-from tianshou_like.core.spaces import Array, Tree, tree_map
-from tianshou_like.envs.board import is_finite, put
+from tianshou_like.core.spaces import Array, Tree, leaves, tree_leaves, tree_map
+from tianshou_like.envs.board import env_action, is_finite, put, put_action
 from tianshou_like.envs.episodes import ENV
 from tianshou_like.envs.masks import MASK, allows_an_action, mask_sizes, random_actions
 from tianshou_like.envs.pool import EnvPool, Ids
@@ -52,6 +52,9 @@ def check_actor(policy: Any, envs: Any, *, is_function: bool = False) -> None:
                 f"the policy's {name} is {getattr(policy, name, 'missing')}, "
                 f"but that of the envs is {getattr(envs, name)}"
             )
+    ours, theirs = ([leaf.name("act") for leaf in leaves(one.action_space)] for one in (policy, envs))
+    if ours != theirs:  # Gymnasium's equality ignores the order, on which the layout of a mask depends
+        raise UsageError(f"the policy's action has its keys in the order {ours}, but the envs' in {theirs}")
 
 
 class Stepper:
@@ -63,7 +66,8 @@ class Stepper:
         # Becomes `state` in `advance`, so that `state` always belongs to the observation on the board.
         self._next_state = self._allocate(policy.state_columns)
         self.extras = self._allocate(policy.extra_columns)
-        self._continuous = isinstance(envs.action_space, Box)
+        self._parts = leaves(envs.action_space)
+        self._floats = [leaf for leaf in self._parts if leaf.dtype.kind == "f"]
         sizes = mask_sizes(envs.action_space)
         self._mask_starts = np.cumsum([0, *sizes[:-1]])  # where each part of the action begins in a mask
         self._audits_left = _AUDITS
@@ -93,18 +97,23 @@ class Stepper:
             # The policy gets copies, which it may keep or change.
             state = take(self.state, rows) if self.state else None
             act, state, extras = self.policy.act(take(board.now.tree, rows), state=state, mask=mask, rng=rng)
-            put(board.act, rows, act, "the policy's action")
+            if board.actions is board.act:
+                put(board.act, rows, act, "the policy's action")
+            else:
+                put_action(self._parts, board.actions, rows, act, "the policy's action")
             if self.state:
                 self._put_all(self._next_state, rows, state or {}, "state_columns")
             if extras or self.extras:
                 self._put_all(self.extras, rows, extras or {}, "extra_columns")
             if mask is not None and self._audits_left:
                 self._audit(ids)
-            if self._continuous and not is_finite(board.act):
-                i = int(np.isfinite(board.act).reshape(envs.num_envs, -1).all(axis=1).argmin())
+            for leaf in self._floats:
+                if is_finite(values := leaf.pick(board.actions)):
+                    continue
+                i = int(np.isfinite(values).reshape(envs.num_envs, -1).all(axis=1).argmin())
                 board.act[:] = 0  # or a later step of other envs would be blamed for it
                 raise DivergenceError(
-                    f"the policy chose a NaN or infinite action (act) for {envs.name(i)} "
+                    f"the policy chose a NaN or infinite action ({leaf.name('act')}) for {envs.name(i)} "
                     f"at step {envs.length(i) + 1} of its episode"
                 )
         envs.send(ids)
@@ -166,20 +175,25 @@ class Stepper:
         """Warn, once, of a policy that ignores its masks."""
         self._audits_left -= 1
         board = self.envs.board
-        choices = (board.act[ids] - getattr(self.envs.action_space, "start", 0)).reshape(len(ids), -1)
+        discrete = [leaf for leaf in self._parts if not isinstance(leaf.space, Box)]
+        indices = [leaf.pick(board.actions)[ids] - getattr(leaf.space, "start", 0) for leaf in discrete]
+        choices = np.hstack([part.reshape(len(ids), -1) for part in indices])
         places = self._mask_starts + choices.astype(np.intp)
         legal = np.take_along_axis(board.now.mask[ids], places.clip(0, board.now.mask.shape[1] - 1), axis=1)
         if not legal.all():
             self._audits_left = 0
             i = ids[int(legal.all(axis=1).argmin())]
+            action = env_action(self.envs.action_space, board.actions, i)
             warnings.warn(
-                f"the policy chose the action {board.act[i]}, which the action mask of {self.envs.name(i)} "
+                f"the policy chose the action {action}, which the action mask of {self.envs.name(i)} "
                 "forbids; it has to take a `mask` argument and honour it",
                 stacklevel=2,
             )
 
     def _act_randomly(self, ids: Ids, mask: Array | None, rng: np.random.Generator) -> None:
-        self.envs.board.act[ids] = random_actions(self.envs.action_space, len(ids), rng, mask)
+        drawn = random_actions(self.envs.action_space, len(ids), rng, mask)
+        for array, values in zip(tree_leaves(self.envs.board.actions), tree_leaves(drawn)):
+            array[ids] = values
         for array in self.extras.values():
             array[ids] = np.nan if array.dtype.kind == "f" else 0
         if self.state:

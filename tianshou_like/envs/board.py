@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 from gymnasium import Space
-from gymnasium.spaces import Dict, Tuple
+from gymnasium.spaces import Dict, Discrete, Tuple
 from numpy import ndarray
 
 from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import UsageError
-from tianshou_like.core.spaces import Array, Tree, assemble, leaves
-from tianshou_like.envs.masks import MASK, flat_mask, mask_sizes
+from tianshou_like.core.spaces import Array, Leaf, Tree, assemble, leaves
+from tianshou_like.envs.masks import MASK, flat_mask, is_nested_mask, joined_mask, mask_sizes
 
 LIFE_LOST = "life_lost"
 TALLIED = "tallied:"
@@ -28,13 +28,15 @@ Rows = int | list[int] | Array
 
 def check_spaces(observation_space: Space[Any], action_space: Space[Any]) -> None:
     """Refuse spaces that a board cannot hold."""
-    if not leaves(observation_space):
-        raise UsageError(f"the observation space {observation_space} is empty")
-    if isinstance(action_space, Dict | Tuple) or not leaves(action_space):
-        raise UsageError(
-            f"the action space {action_space} is nested; wrap the env so that it takes one "
-            "Box, Discrete, MultiDiscrete or MultiBinary"
-        )
+    for name, space in (("observation", observation_space), ("action", action_space)):
+        if not leaves(space):
+            raise UsageError(f"the {name} space {space} is empty")
+
+
+def env_action(space: Space[Any], actions: Tree, row: int) -> Any:
+    """A copy of one row of `actions` as an env takes it: nested like `space`, with an int for a Discrete."""
+    parts = [(leaf, leaf.pick(actions)[row, ...].astype(leaf.dtype)) for leaf in leaves(space)]
+    return assemble(space, [int(x) if isinstance(leaf.space, Discrete) else x for leaf, x in parts])
 
 
 def put(array: Array, rows: Rows | None, value: Any, name: str) -> None:
@@ -46,6 +48,12 @@ def put(array: Array, rows: Rows | None, value: Any, name: str) -> None:
     if type(value) is not ndarray or value.shape != shape or value.dtype != array.dtype:
         value = _converted(value, shape, array.dtype, name)
     array[... if rows is None else rows] = value
+
+
+def put_action(parts: list[Leaf], actions: Tree, rows: Rows | None, value: Tree, name: str) -> None:
+    """As `put`, for each array of `actions`, whose space has the leaves `parts`."""
+    for leaf in parts:
+        put(leaf.pick(actions), rows, leaf.pick(value, name), leaf.name(name))
 
 
 def _converted(value: Any, shape: tuple[int, ...], dtype: np.dtype[Any], name: str) -> Array:
@@ -106,6 +114,8 @@ class Board:
     """The latest step of each env. The pool's process writes `now`, `act` and `last_episode`.
 
     Attributes:
+        act: Its action as one row of an array. For a Dict or Tuple, that is the bytes of all its parts.
+        actions: The same memory, nested like the action space.
         now: What each env's next action is chosen on.
         next: What its step led to: at the end of an episode, the final observation.
         first: What its last reset returned.
@@ -137,6 +147,7 @@ class Board:
         self._lay_out()  # a dry run, to learn the size
         self._memory, self._used = memory(self._used) if callable(memory) else memory, 0
         self._lay_out()
+        self.actions = _unpacked(self.act, action_space)
         self.tallied = dict(zip(self._tallied_keys, self.tallied_values.T))
         # Views that every step needs, made once. One number is reached faster through a memoryview.
         self.outcome: tuple[Any, Any, Any] = self.rew.data, self.terminated.data, self.truncated.data
@@ -152,7 +163,10 @@ class Board:
             Frame(observation_space, self._n_action, self._allocate) for _ in range(3)
         )
         self._frame_size = self._used // 3
-        self.act = self._allocate(action_space.shape or (), np.dtype(action_space.dtype))
+        if isinstance(action_space, Dict | Tuple):
+            self.act = self._allocate((sum(leaf.nbytes for leaf in leaves(action_space)),), np.uint8)
+        else:
+            self.act = self._allocate(action_space.shape or (), np.dtype(action_space.dtype))
         self.rew = self._allocate((), np.float64)
         self.tallied_values = self._allocate((len(self._tallied_keys),), np.float64)
         self.terminated, self.truncated = self._allocate((), bool), self._allocate((), bool)
@@ -230,11 +244,22 @@ class Board:
 
     def _put_mask(self, array: Array, rows: Rows, mask: Any) -> None:
         if not isinstance(rows, int):
-            if not self._n_action or np.shape(mask)[1:] != array.shape[1:]:
+            if self._n_action and is_nested_mask(mask, self.layout[1]):
+                mask = joined_mask(mask, self.layout[1], (len(rows),))
+            elif not self._n_action or np.shape(mask)[1:] != array.shape[1:]:
                 mask = [flat_mask(own, self.layout[1]) for own in mask]
         elif type(mask) is not ndarray or mask.shape != array.shape[1:]:
             mask = flat_mask(mask, self.layout[1])
         put(array, rows, mask, MASK)
+
+
+def _unpacked(act: Array, space: Space[Any]) -> Tree:
+    """Views of a board's `act`, nested like `space`."""
+    if not isinstance(space, Dict | Tuple):
+        return act
+    parts = np.split(act, np.cumsum([leaf.nbytes for leaf in leaves(space)])[:-1], axis=1)
+    views = (part.view(leaf.dtype).reshape(len(act), *leaf.shape) for leaf, part in zip(leaves(space), parts))
+    return assemble(space, views)
 
 
 def _scalar(value: Any) -> Any:

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Discrete
 
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.seeding import generator
 from tianshou_like.core.spaces import Array, Leaf, leaves
-from tianshou_like.envs.board import put
+from tianshou_like.envs.board import env_action, put
 from tianshou_like.envs.faults import RETURNS, reset_signature_advice
 from tianshou_like.envs.masks import MASK, allows_an_action, flat_mask, mask_sizes, random_actions
 
@@ -180,8 +179,7 @@ def action_mask(space: gym.Space[Any], obs: Any, info: Any) -> Array | None:
 
 def legal_action(space: gym.Space[Any], mask: Array | None, rng: np.random.Generator) -> Any:
     """A random action that a result of `action_mask` allows, in the form that a pool gives it to an env."""
-    action = random_actions(space, 1, rng, mask).astype(space.dtype)[0]
-    return int(action) if isinstance(space, Discrete) else action
+    return env_action(space, random_actions(space, 1, rng, mask), 0)
 
 
 def _scalar(name: str, value: Any, where: str) -> float:

@@ -75,7 +75,7 @@ class EnvpoolAdapter(EnvPool):
         self.stepping.update(ids)
         if to_send := ids + self._ended:
             rows = np.array(to_send, np.int32)
-            self._env.send(self.board.act.take(rows, 0), rows)
+            self._env.send(tree_map(lambda array: array.take(rows, 0), self.board.actions), rows)
             self._under_way.update(to_send)
         self._ended = []
         self._receive()

@@ -6,7 +6,7 @@ import os
 import sys
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -17,7 +17,7 @@ from numpy import ndarray
 from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.seeding import derive_seed
-from tianshou_like.envs.board import Board
+from tianshou_like.envs.board import Board, env_action
 from tianshou_like.envs.changes import Outcomes, Requests, perform
 from tianshou_like.envs.episodes import Origin, Start
 from tianshou_like.envs.faults import blame, check_built, check_result, layers
@@ -135,6 +135,7 @@ class EnvGroup:
         rows = [out[i, ...] for i in range(len(out))]  # a view is quicker to assign to than `out[i]`
         self._flat = rows, out.shape[1:] if isinstance(observation_space, Box) else None, out.dtype
         self._discrete = isinstance(action_space, Discrete)
+        self._nested = None if board.actions is board.act else action_space
         self._uses_info = bool(board.info or board.tallied)
 
     def reset(self, origins: Mapping[int, Origin]) -> dict[int, Start]:
@@ -163,13 +164,15 @@ class EnvGroup:
             self._uses_info = True
         return rng, n_reset
 
-    def step(self, ids: Iterable[int]) -> dict[int, Start]:
+    def step(self, ids: Collection[int]) -> dict[int, Start]:
         """Step `ids` with their actions on the board. Resets those that end, and returns how they began."""
         board = self.board
         starts = {}
         envs = self._isolated if self._steps.active else self.envs
         # A copy, since an env may keep its action or clip it in place.
         actions = board.act.tolist() if self._discrete else board.act.copy()
+        if self._nested is not None:
+            actions = {i: env_action(self._nested, board.actions, i) for i in ids}
         rows, shape, dtype = self._flat
         rews, terminations, truncations = board.outcome
         for i in ids:

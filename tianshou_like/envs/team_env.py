@@ -12,7 +12,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from gymnasium.vector.utils import batch_space
 
 from tianshou_like.core.errors import UsageError
@@ -344,6 +344,8 @@ class _RoundInfo(Mapping[str, Any]):
 
 def _team_actions(space: gym.Space[Any], size: int) -> gym.Space[Any]:
     """An action for each agent, in a space whose mask is the agents' masks one after another."""
+    if isinstance(space, Dict | Tuple):
+        return Tuple([space] * size)
     if isinstance(space, MultiDiscrete):
         nvec, start = np.stack([space.nvec] * size), np.stack([space.start] * size)
         return MultiDiscrete(nvec, dtype=nvec.dtype.type, start=start)

@@ -185,7 +185,8 @@ class _RowBoard(Board):
         self.now = self._frame(source.now)
         self.next = self._frame(source.next)
         self.present = _as_rows(source.now.tree["present"])
-        self.act = _as_rows(source.act)
+        is_packed = source.actions is not source.act  # as bytes, one agent's after another
+        self.act = source.act.reshape(len(self.present), -1) if is_packed else _as_rows(source.act)
         self.rew = _as_rows(source.next.tree["rew"])
         self.terminated = _as_rows(source.next.tree["terminated"])
         self.truncated = _as_rows(source.next.tree["truncated"])

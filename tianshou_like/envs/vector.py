@@ -106,7 +106,8 @@ class VectorAdapter(EnvPool):
     def send(self, ids: Ids) -> None:
         board = self.board
         # An env that is restarting ignores its action, which is still the one that ended its episode.
-        obs, *outcome, info = self._call("step", like(self._example, board.act.copy()))
+        actions = tree_map(lambda array: like(self._example, array.copy()), board.actions)
+        obs, *outcome, info = self._call("step", actions)
         rew, terminated, truncated = map(np.ravel, outcome)
         has_ended = np.logical_or(terminated, truncated)
         rows = board.all_rows if len(ids) == self.num_envs else ids

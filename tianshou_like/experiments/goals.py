@@ -14,9 +14,9 @@ from tianshou_like.core.errors import UsageError
 from tianshou_like.data.hindsight import ACHIEVED
 from tianshou_like.envs import EnvPool, make_envs
 from tianshou_like.envs.changes import Request, is_plain, private_copy
+from tianshou_like.envs.check_play import legal_action
 from tianshou_like.envs.faults import layers
 from tianshou_like.envs.local import LocalPool
-from tianshou_like.envs.masks import random_actions
 from tianshou_like.envs.objects import is_env_object
 
 _ADVICE = "give sampler=tl.Hindsight(compute_reward, compute_terminated) in place of hindsight"
@@ -102,7 +102,7 @@ def _first_step(pool: LocalPool, owner: Any, name: str, stand_in: Callable[..., 
     """The result of an episode's first step, always the same one, with a stand-in for a method of `owner`."""
     pool.reset(seed=0)
     mask = pool.board.now.mask if pool.masked else None
-    (action,) = random_actions(pool.action_space, 1, np.random.default_rng(0), mask)
+    action = legal_action(pool.action_space, mask, np.random.default_rng(0))
     method = getattr(owner, name)
     setattr(owner, name, partial(stand_in, method))
     result = pool.env(0).step(action)
