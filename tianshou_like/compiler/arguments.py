@@ -57,9 +57,10 @@ def flatten(node: Any) -> list[Any]:
     return [node]
 
 
-def leaves_of(node: Any) -> list[Any]:
-    """The arrays and floats within `node`, with arrays for tensors."""
-    return [as_array(x) if isinstance(x, Tensor) else x for x in flatten(node) if isinstance(x, _LEAVES)]
+def leaves_of(node: Any, *, keep_tensors: bool = False) -> list[Any]:
+    """The arrays and floats within `node`, with arrays for tensors unless those are kept."""
+    leaves = [x for x in flatten(node) if isinstance(x, _LEAVES)]
+    return leaves if keep_tensors else [as_array(x) if isinstance(x, Tensor) else x for x in leaves]
 
 
 def as_array(tensor: Tensor) -> ndarray:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from tianshou_like.compiler.arguments import Unsupported, leaves_of, replace_leaves
+from tianshou_like.compiler.graph import Graph, check_replays
 from tianshou_like.compiler.hooks import MODES
 from tianshou_like.compiler.method import Method, compiled_methods
 from tianshou_like.compiler.program import Program
@@ -25,6 +26,7 @@ from tianshou_like.compiler.tape import Tape
 from tianshou_like.compiler.watch import Watch, structure_of
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.interrupts import postponed
+from tianshou_like.nets.gpu import DRIVERS, computing_in
 from tianshou_like.nets.step import RECORDING
 
 _NOT_COMPILED = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNNBase)
@@ -64,7 +66,8 @@ class _Case:
 class Executor:
     """Runs the compiled methods of one module, its owner. A copy starts with no recordings.
 
-    The owner holds it as `executor`, and has the methods `tensor(array)` and `follow_networks()`.
+    The owner holds it as `executor`, and has a `device`, a `precision`, and the methods `tensor(array)` and
+    `follow_networks()`.
 
     Args:
         backend: "auto", "fused" or "torch".
@@ -80,13 +83,15 @@ class Executor:
         self._obstacle: str | None = None  # why nothing is replayed, for that structure
         self._checks_once = False  # within `check_staleness_once`
         self._checked: set[Watch] = set()  # what needs no further check in that block
+        self._replays_graphs = False  # for that structure
+        self._unchecked: list[Any] = []  # the flags of graphs that did not wait
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.backend,)
 
     def set_backend(self, owner: Any, backend: str) -> None:
         """Ask for another backend. If it cannot serve, this raises and nothing changes."""
-        if backend == "fused" and (obstacle := next(_obstacles(owner), None)):
+        if backend == "fused" != self.backend and (obstacle := next(_obstacles(owner, backend), None)):
             raise _cannot_serve(obstacle)
         self.backend = backend
         self._structure = None
@@ -108,8 +113,8 @@ class Executor:
         self._cases.clear()
         self._refusals.clear()
         owner.follow_networks()
-        is_asked = self.backend == "torch"
-        self._obstacle = "backend='torch' was asked for" if is_asked else next(_obstacles(owner), None)
+        self._obstacle = next(_obstacles(owner, self.backend), None)
+        self._replays_graphs = owner.device.type in DRIVERS
         self._structure = Watch(structure_of(owner))
 
     @contextlib.contextmanager
@@ -132,6 +137,11 @@ class Executor:
         """Check each recording again."""
         self._checked.clear()
 
+    def check_replays(self) -> None:
+        """Raise if a step has diverged in a graph that did not wait."""
+        if self._unchecked:
+            check_replays(self._unchecked)
+
     def call(self, owner: Any, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call `method`, by a replay if there can be one."""
         for case in self._cases.get(method, ()):
@@ -153,8 +163,8 @@ class Executor:
         if self._obstacle_of(owner) or method in self._given_up:
             return method.in_torch(owner, *arguments)
         try:
-            leaves = leaves_of(arguments)
-            is_one_block = not method.per_row or _block(_rows(leaves)) == _rows(leaves)
+            leaves = leaves_of(arguments, keep_tensors=self._replays_graphs)
+            is_one_block = not method.per_row or self._block(_rows(leaves)) == _rows(leaves)
             case = self._case_of(method, arguments) if is_one_block else None
         except Unsupported as failure:
             return self._fall_back(owner, method, arguments, method, failure)
@@ -175,7 +185,7 @@ class Executor:
             if case.signature.match(*arguments) is not None:
                 return case
         switches = MODES if method.per_row else [*MODES, torch.is_grad_enabled]
-        cases.insert(0, _Case(Signature(*arguments, switches)))
+        cases.insert(0, _Case(Signature(*arguments, switches, keep_tensors=self._replays_graphs)))
         del cases[_MAX_SIGNATURES:]
         return cases[0]
 
@@ -187,12 +197,13 @@ class Executor:
 
     def _obstacle_of(self, owner: Any) -> str | None:
         self.refresh(owner)
-        if self._obstacle:
-            self._allow_torch(self._obstacle)
+        if self._obstacle and self.backend == "fused":
+            raise _cannot_serve(self._obstacle)
         return self._obstacle
 
     def _allow_torch(self, reason: str) -> None:
-        if self.backend == "fused":
+        """On a GPU only "fused" replays anything, so there it lets single methods run in torch."""
+        if self.backend == "fused" and not self._replays_graphs:
             raise _cannot_serve(reason) from None
 
     def _fall_back(
@@ -237,7 +248,7 @@ class Executor:
         )
         with ONE_AT_A_TIME:
             try:
-                tape = record(owner, _caller(owner, method, arguments), leaves, reads)
+                tape = _tape_of(owner, method, arguments, leaves, reads)
             finally:
                 modes = reads.places.modes()
                 changed = sorted(reads.places.undo(), key="training".__eq__)
@@ -252,6 +263,13 @@ class Executor:
 
     def _prepare(self, tape: Tape, leaves: list[Any], owner: Any, method: Method) -> Callable[..., Any]:
         """What replays `tape`. Only this step knows the device."""
+        if self._replays_graphs:
+            # The casts of bfloat16 are on the tape already.
+            with (
+                computing_in(owner.precision, owner.device),
+                torch.autocast(owner.device.type, enabled=False),
+            ):
+                return Graph(tape, leaves, owner, method, self._unchecked).run
         return Program(tape, leaves, list(owner.parameters()), numpy=method.numpy).run
 
     def _compare(
@@ -260,7 +278,7 @@ class Executor:
         """The last guard: record again, and raise if the method computes something else by now."""
         try:
             with postponed(), ONE_AT_A_TIME:
-                if record(owner, _caller(owner, method, arguments), leaves, None).matches(old.tape):
+                if _tape_of(owner, method, arguments, leaves, None).matches(old.tape):
                     return
         except Unsupported:
             pass
@@ -269,7 +287,7 @@ class Executor:
         name = method.function.__qualname__
         reason = f"{name} no longer computes what was recorded, as it reads something that cannot be watched"
         self._cases.clear()
-        if self.backend == "auto":
+        if self.backend == "auto" or self._replays_graphs:
             self._given_up[method] = reason
         raise UsageError(f"{reason}; its latest replays may be stale. Pass that in, or use backend='torch'")
 
@@ -277,14 +295,19 @@ class Executor:
         """Call a method that works row by row on blocks of the usual sizes. Copies of a row pad the last."""
         rows, start, results = _rows(leaves), 0, []
         while start < rows:
-            end = start + _block(rows - start)
-            chosen = slice(start, end) if end <= rows else np.arange(start, end).clip(max=rows - 1)
-            block = [leaf[chosen] if np.ndim(leaf) else leaf for leaf in leaves]
+            size = self._block(rows - start)
+            block = [_padded(leaf[start : start + size], size) if np.ndim(leaf) else leaf for leaf in leaves]
             result = self.call(owner, method, *replace_leaves(arguments, block))
-            results.append(leaves_of(result))
-            start = end
-        joined = [np.concatenate(parts)[:rows] for parts in zip(*results)]
-        return replace_leaves(result, joined if method.numpy else map(torch.from_numpy, joined))
+            results.append(leaves_of(result, keep_tensors=True))
+            start += size
+        return replace_leaves(result, [_joined(parts)[:rows] for parts in zip(*results)])
+
+    def _block(self, rows: int) -> int:
+        """The rows of the recording that takes the first of so many `rows`. A graph takes all at once."""
+        rounded = rows if rows <= 16 else 1 << (rows - 1).bit_length()
+        if self._replays_graphs:
+            return rounded
+        return _LARGE_BLOCK if rows >= _LARGE_BLOCK else min(rounded, _BLOCK)
 
 
 def _switch_and_run(modes: list[tuple[dict[str, Any], bool]], run: Callable[..., Any], leaves: Any) -> Any:
@@ -294,22 +317,29 @@ def _switch_and_run(modes: list[tuple[dict[str, Any], bool]], run: Callable[...,
     return run(leaves)
 
 
-def _caller(owner: Any, method: Method, arguments: Any) -> Callable[[list[Tensor]], Any]:
-    return lambda tensors: method.run(owner, *replace_leaves(arguments, tensors))
+def _tape_of(owner: Any, method: Method, arguments: Any, leaves: list[Any], reads: Reads | None) -> Tape:
+    with computing_in(owner.precision, owner.device):
+        return record(
+            owner, lambda given: method.run(owner, *replace_leaves(arguments, given)), leaves, reads
+        )
 
 
-def _obstacles(owner: nn.Module) -> Iterator[str]:
+def _obstacles(owner: Any, backend: str) -> Iterator[str]:
     """Why none of the owner's methods can be replayed."""
-    cls = type(owner)
+    if backend == "torch":
+        yield "backend='torch' was asked for"
+    cls, has_graphs = type(owner), owner.device.type in DRIVERS
     base = next(base for base in cls.__mro__ if nn.Module in base.__bases__)
     if cls is not base and all(author is base for author in compiled_methods(cls).values()):
         yield f"{cls.__name__} has no compiled method"
+    if has_graphs and backend == "auto":
+        yield "on a GPU, only backend='fused' replays CUDA graphs"
     for name, tensor in owner.named_parameters():
-        if not tensor.is_cpu:
-            yield f"{name} is on {tensor.device}, and the kernels run on the CPU"
+        if not (tensor.device == owner.device if has_graphs else tensor.is_cpu):
+            yield f"{name} is on {tensor.device}, and a replay runs on the CPU or on one CUDA device"
         if tensor.dtype != torch.float32:
-            yield f"{name} is {tensor.dtype}, and the kernels take float32"
-    if any(isinstance(part, _NOT_COMPILED) for part in owner.modules()):
+            yield f"{name} is {tensor.dtype}, and a replay takes float32"
+    if not has_graphs and any(isinstance(part, _NOT_COMPILED) for part in owner.modules()):
         yield "it has a CNN or a recurrent core"
 
 
@@ -321,11 +351,16 @@ def _rows(leaves: list[Any]) -> int:
     return next((len(leaf) for leaf in leaves if np.ndim(leaf)), 0)
 
 
-def _block(rows: int) -> int:
-    """The rows of the recording that takes the first of so many `rows`."""
-    if rows >= _LARGE_BLOCK:
-        return _LARGE_BLOCK
-    return rows if rows <= 16 else min(1 << (rows - 1).bit_length(), _BLOCK)
+def _padded(leaf: Any, rows: int) -> Any:
+    if len(leaf) == rows:
+        return leaf
+    if isinstance(leaf, Tensor):
+        return torch.cat([leaf, leaf[-1:].expand(rows - len(leaf), *leaf.shape[1:])])
+    return np.concatenate([leaf, leaf[-1:].repeat(rows - len(leaf), 0)])
+
+
+def _joined(parts: Any) -> Any:
+    return torch.cat(parts).detach() if isinstance(parts[0], Tensor) else np.concatenate(parts)
 
 
 def _explain(method: Method, failure: Exception) -> str:

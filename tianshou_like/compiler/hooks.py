@@ -21,6 +21,7 @@ MODES = [torch._C._is_any_autocast_enabled, torch._C.is_inference_mode_enabled, 
 
 _DEFINED_BY_OTHERS = torch._C.DispatchKey.CompositeImplicitAutograd
 _VIEWS_IN_ALL_BUT_NAME = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+_BATCH_NORMS = ("native_batch_norm.default", "cudnn_batch_norm.default", "miopen_batch_norm.default")
 
 # `torch.autograd.grad` without its call of the hooks, so that they stay on during the backward pass.
 # `torch.overrides.redispatch_function` does the same, but only from torch 2.13 on.
@@ -103,7 +104,7 @@ def _is_composite(op: Any) -> bool:
 
 @cache
 def _written_places(op: Any) -> list[int]:
-    if op is torch.ops.aten.native_batch_norm.default:  # its schema does not say so of the running statistics
+    if op.__name__ in _BATCH_NORMS:  # their schemas do not say so of the running statistics
         return [3, 4]
     return [place for place, x in enumerate(op._schema.arguments) if x.alias_info and x.alias_info.is_write]
 

@@ -50,9 +50,7 @@ class Lowering:
         numbers = as_tensors([compute() for compute in tape.numbers.values()])
         self.arguments = list(map(self._storages.new, arguments))
         self.numbers = list(map(self._storages.new, numbers))
-        generators = Generators()
-        for generator in (x for x in tape.state.values() if isinstance(x, torch.Generator)):
-            generators.note(generator)
+        generators = Generators(torch.device("cpu"), tape.state.values())
         try:
             result = tape.play(arguments, numbers, self._perform)
         finally:

@@ -227,11 +227,11 @@ def _reader(
             return copy
         return array.item if array.dtype == dtype else lambda: bool(array.item())  # stored as a float
     if parameters:
-        return lambda: _NoGraph.apply(torch.from_numpy(copy()), *parameters)
+        return lambda: NoGraph.apply(torch.from_numpy(copy()), *parameters)
     return lambda: torch.from_numpy(copy())
 
 
-class _NoGraph(torch.autograd.Function):
+class NoGraph(torch.autograd.Function):
     """A replay keeps no graph. Without this, a loss built on its result would silently lack a gradient."""
 
     @staticmethod

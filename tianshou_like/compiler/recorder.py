@@ -2,13 +2,13 @@
 
 import contextvars
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from tianshou_like.compiler.arguments import (
     FLOATS,
@@ -24,6 +24,7 @@ from tianshou_like.compiler.hooks import FunctionHook, Operation, OperationHook,
 from tianshou_like.compiler.reads import Reads
 from tianshou_like.compiler.rewrites import rewrite
 from tianshou_like.compiler.tape import Entry, Name, Tape
+from tianshou_like.nets.gpu import default_generators
 from tianshou_like.nets.step import RECORDING, Step, take_step
 
 ONE_AT_A_TIME = threading.RLock()
@@ -31,7 +32,7 @@ ONE_AT_A_TIME = threading.RLock()
 _INTO_PYTHON = {"_local_scalar_dense", "equal", "allclose"}
 
 
-def record(owner: nn.Module, call: Callable[..., Any], leaves: list[Any], reads: Reads | None) -> Tape:
+def record(owner: Any, call: Callable[..., Any], leaves: list[Any], reads: Reads | None) -> Tape:
     """The tape of one call.
 
     Args:
@@ -41,21 +42,29 @@ def record(owner: nn.Module, call: Callable[..., Any], leaves: list[Any], reads:
         reads: Notes what it reads in Python. Without that, its effects in Python are not undone.
     """
     recorder = Recorder(owner, reads)
-    arguments = list(map(recorder.argument, as_tensors(leaves), leaves))
+    arguments = list(map(recorder.argument, as_tensors(leaves, owner.device), leaves))
     with recorder.active():
         result = call(arguments)
     return recorder.finish(result)
 
 
-def as_tensors(leaves: list[Any]) -> list[Tensor]:
-    """A copy of each array, and a float64 for each float."""
-    return [torch.from_numpy(x.copy() if isinstance(x, np.ndarray) else np.array(float(x))) for x in leaves]
+def as_tensors(leaves: list[Any], device: torch.device | str = "cpu") -> list[Tensor]:
+    """A copy of each array on `device`, one of each tensor where it is, and a float64 for each float."""
+
+    def copy(leaf: Any) -> Tensor:
+        if isinstance(leaf, np.ndarray):
+            return torch.from_numpy(leaf.copy()).to(device)
+        if isinstance(leaf, Tensor):
+            return leaf.clone(memory_format=torch.contiguous_format)
+        return torch.from_numpy(np.array(float(leaf)))
+
+    return list(map(copy, leaves))
 
 
 class Recorder:
     """Gives each tensor of a call a name, and writes each ATen operation on the tape."""
 
-    def __init__(self, owner: nn.Module, reads: Reads | None) -> None:
+    def __init__(self, owner: Any, reads: Reads | None) -> None:
         self._tape = Tape()
         self._reads = reads
         self._names: dict[int, Name] = {}  # by the tensor's id
@@ -66,7 +75,8 @@ class Recorder:
         self._state_storages: set[Any] = set()
         self._borrowed: set[Any] = set()  # the storages of NumPy arrays
         self._overwritten: list[tuple[Tensor, Tensor]] = []  # state that was written, and its values before
-        self._generators = Generators()
+        self._device = owner.device
+        self._generators = Generators(owner.device)
         self._failure: Unsupported | None = None
         self._is_muted = False
 
@@ -76,7 +86,14 @@ class Recorder:
         token = RECORDING.set(self)
         tracing = self._reads.tracing(self._generators.note) if self._reads else nullcontext()
         try:
-            with FunctionHook(self._function), OperationHook(self._operation), tracing:
+            with (
+                torch.autograd.set_multithreading_enabled(
+                    False
+                ),  # a GPU's backward pass stays in this thread
+                FunctionHook(self._function),
+                OperationHook(self._operation),
+                tracing,
+            ):
                 yield
             self._generators.check()
         finally:
@@ -90,14 +107,14 @@ class Recorder:
     def argument(self, tensor: Tensor, leaf: Any) -> Tensor:
         """`tensor` as the method receives it for the array or float `leaf`."""
         self._tape.arguments.append(self._new_name(tensor))
-        return tensor if isinstance(leaf, np.ndarray) else as_float(tensor)
+        return self._float(tensor) if isinstance(leaf, FLOATS) else tensor
 
     def number(self, compute: Callable[[], float]) -> Tensor:
         """A 0-d tensor that holds what `compute` returns, afresh at each replay."""
         with self._muted():
             tensor = torch.tensor(contextvars.Context().run(compute), dtype=torch.float64)
             self._tape.numbers[self._new_name(tensor)] = compute
-            return as_float(tensor)
+            return self._float(tensor)
 
     def step(self, step: Step, names: list[str]) -> Tensor:
         """Record a step of the parameters `names`, without taking it. The result stands for the norm."""
@@ -107,7 +124,9 @@ class Recorder:
                 ["steps", *labels], [step.counter, *step.first_moments, *step.second_moments]
             ):
                 self._state_names[_place(tensor)] = Name(f"{step.name}: {label}")
-            return self._append(take_step, (step,), {}, lambda: torch.zeros((), dtype=torch.float32))
+            return self._append(
+                take_step, (step,), {}, lambda: step.counter.new_zeros((), dtype=torch.float32)
+            )
 
     def finish(self, result: Any) -> Tape:
         """The tape, once the method has returned `result`."""
@@ -121,6 +140,10 @@ class Recorder:
                 what = "NumPy array" if isinstance(other, np.ndarray) else type(other).__name__
                 raise Unsupported(f"it returns a {what}, which is no tensor or plain value")
         return tape
+
+    def _float(self, tensor: Tensor) -> Tensor:
+        self._tape.floats.add(self._names[id(tensor)])
+        return as_float(tensor)
 
     @contextmanager
     def _muted(self) -> Iterator[None]:
@@ -160,7 +183,9 @@ class Recorder:
                 raise Unsupported("a tensor's value is needed in Python")
             for tensor in operation.written:
                 self._prepare_write(operation, tensor)
-            kwargs = {key: value for key, value in operation.kwargs.items() if key != "device"}
+            kwargs = {key: x for key, x in operation.kwargs.items() if key != "device" or str(x) != "cpu"}
+            if operation.name == "_assert_async" and not operation.args[0].is_cpu:  # the replay checks it
+                return self._append(operation.op, operation.args, kwargs, lambda: None)
             with self._drawing(operation.generator) if operation.draws else nullcontext():
                 return self._append(operation.op, operation.args, kwargs, operation.run)
 
@@ -173,6 +198,11 @@ class Recorder:
 
     def _lift(self, tensor: Tensor) -> Tensor:
         """A tensor from `torch.tensor`, which each replay starts afresh, or one over a NumPy array."""
+        if not tensor.is_cpu:
+            source = self._lift(tensor.cpu().clone())
+            return self._append(
+                torch.ops.aten._to_copy.default, (source,), {"device": tensor.device}, lambda: tensor
+            )
         if tensor.untyped_storage().resizable():
             return self._append(torch.tensor, (tensor.tolist(),), {"dtype": tensor.dtype}, lambda: tensor)
         self._borrowed.add(tensor.untyped_storage())
@@ -198,13 +228,12 @@ class Recorder:
         self._generators.check()
         self._generators.note(generator)
         yield
-        self._generators.note(generator)
+        for one in (generator, *default_generators(self._device).values()):
+            self._generators.note(one)
 
     def _new_name(self, tensor: Tensor) -> Name:
         """A name for an argument, or for the result of an operation."""
-        if not tensor.is_cpu or tensor.layout != torch.strided:
-            raise Unsupported(f"a tensor on {tensor.device} with the layout {tensor.layout}")
-        name = self._names[id(tensor)] = Name(len(self._named))
+        name = self._names[id(tensor)] = self._locate(Name(len(self._named)), tensor)
         self._named.append(tensor)
         if (storage := tensor.untyped_storage()) not in self._state_storages:
             self._made.setdefault(storage, name)
@@ -224,7 +253,14 @@ class Recorder:
             raise Unsupported("a tensor's memory is passed around torch")
         self._state_storages.add(storage)
         self._named.append(value)
-        return self._names.setdefault(id(value), self._state_name(_place(value), value))
+        return self._names.setdefault(id(value), self._locate(self._state_name(_place(value), value), value))
+
+    def _locate(self, name: Name, tensor: Tensor) -> Name:
+        if not (tensor.is_cpu or tensor.device == self._device) or tensor.layout != torch.strided:
+            raise Unsupported(f"a tensor on {tensor.device} with the layout {tensor.layout}")
+        if not tensor.is_cpu:
+            self._tape.on_device.add(name)
+        return name
 
     def _state_name(self, place: Any, value: Any) -> Name:
         name = self._state_names.setdefault(place, Name(f"state {len(self._tape.state)}"))
@@ -233,12 +269,17 @@ class Recorder:
 
 
 class Generators:
-    """Torch's generators during a call. It puts them back, and notices code that seeds or rewinds one."""
+    """Torch's generators during a call. It puts them back, and notices code that seeds or rewinds one.
 
-    def __init__(self) -> None:
+    It starts with the default ones for `device`, and any among `others`.
+    """
+
+    def __init__(self, device: torch.device, others: Iterable[Any] = ()) -> None:
         self._first: dict[int, tuple[torch.Generator, Tensor]] = {}
         self._latest: dict[int, tuple[torch.Generator, Tensor]] = {}
-        self.note(torch.default_generator)
+        for generator in (*default_generators(device).values(), *others):
+            if isinstance(generator, torch.Generator):
+                self.note(generator)
 
     def __contains__(self, generator: torch.Generator) -> bool:
         return identity(generator) in self._first

@@ -86,7 +86,7 @@ def _clamp(function: Any, input: Tensor, min: Any = None, max: Any = None, **kwa
     if not (isinstance(min, Tensor) or isinstance(max, Tensor)):
         return None
     bounds = [
-        torch.tensor(bound, dtype=torch.result_type(input, bound))
+        input.new_full((), bound, dtype=torch.result_type(input, bound))
         if isinstance(bound, int | float)
         else bound
         for bound in (min, max)
@@ -110,6 +110,16 @@ def _for_each(method: Any, function: Any, tensors: Sequence[Tensor], *others: An
 
 for _name in ("add", "add_", "sub", "sub_", "mul", "mul_", "div", "div_", "lerp", "lerp_", "copy_", "zero_"):
     _SPELLED[getattr(torch, f"_foreach_{_name}")] = functools.partial(_for_each, getattr(Tensor, _name))
+
+
+@_spells("lstm", "gru", "rnn_tanh", "rnn_relu")
+def _without_cudnn(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """cuDNN takes all weights as one tensor over their memory, which a tape cannot name."""
+    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        return function(*args, **kwargs)
+    finally:
+        torch.backends.cudnn.enabled = before
 
 
 # These read the values of tensors without an ATen operation.

@@ -24,6 +24,7 @@ class Signature:
         args: That call's positional arguments.
         kwargs: Its keywords.
         switches: Functions without arguments, whose results must be the same too.
+        keep_tensors: Match a tensor as it is, on any device, and not as an array.
 
     Attributes:
         match: For the `args` and `kwargs` of such a call, the arrays and floats in them; for others None.
@@ -31,8 +32,14 @@ class Signature:
     """
 
     def __init__(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], switches: list[Callable[[], Any]]
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        switches: list[Callable[[], Any]],
+        *,
+        keep_tensors: bool,
     ) -> None:
+        self._keeps_tensors = keep_tensors
         self.constants: dict[str, Any] = {}
         self._lines: list[str] = []
         self._leaves: list[str] = []
@@ -60,6 +67,11 @@ class Signature:
             self._require(f"{name} is None")
             return
         self._require(f"type({name}) is {self._constant(type(item))}")
+        if isinstance(item, Tensor) and self._keeps_tensors and not item.requires_grad:
+            kind = self._constant((item.shape, item.dtype, item.device, False))
+            self._require(f"({name}.shape, {name}.dtype, {name}.device, {name}.requires_grad) == {kind}")
+            self._leaves.append(name)
+            return
         if isinstance(item, Tensor):
             self._lines.append(f"{name} = {name}.numpy()")
             item = as_array(item)

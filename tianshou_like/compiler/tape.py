@@ -1,4 +1,4 @@
-"""A recording, as a tape of ATen calls over named state. It holds no device and no address."""
+"""A recording, as a tape of ATen calls over named state. It holds no address, and names no CPU."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -45,6 +45,8 @@ class Tape:
         result: What the method returned, with names for tensors.
         differentiable: The names in `result` that had a gradient, if no optimiser took a step.
         draws: Whether it draws random numbers.
+        floats: The names of the floats among the arguments, and of the live numbers.
+        on_device: The names of the tensors that are not on the CPU.
     """
 
     arguments: list[Name] = field(default_factory=list)
@@ -54,6 +56,8 @@ class Tape:
     result: Any = None
     differentiable: set[Name] = field(default_factory=set)
     draws: bool = False
+    floats: set[Name] = field(default_factory=set)
+    on_device: set[Name] = field(default_factory=set)
 
     def play(
         self, arguments: Sequence[Tensor], numbers: Sequence[Tensor], perform: Callable[..., Any] = _perform

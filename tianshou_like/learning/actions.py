@@ -19,7 +19,10 @@ from tianshou_like.core.errors import UsageError
 from tianshou_like.core.spaces import Array, Tree, assemble, leaves, tree_leaves
 from tianshou_like.data import Batch
 from tianshou_like.envs.masks import MASK, is_nested_mask, joined_mask, mask_sizes
+from tianshou_like.envs.tensors import to_host
 from tianshou_like.kernels.arrays import count_from_zero
+from tianshou_like.nets.gpu import on_device
+from tianshou_like.nets.step import RECORDING
 
 MAX_WIDTH = 2e9
 """Bounds that lie this far apart stand for none, as the largest float32 does, and give no usable scale."""
@@ -33,9 +36,10 @@ class _Constants:
         self._copies = {_CPU: tuple(torch.tensor(array) for array in arrays)}
 
     def on(self, device: torch.device) -> tuple[Tensor, ...]:
-        if device not in self._copies:
-            self._copies[device] = tuple(tensor.to(device) for tensor in self._copies[_CPU])
-        return self._copies[device]
+        if device in self._copies:
+            return self._copies[device]
+        copies = tuple(tensor.to(device) for tensor in self._copies[_CPU])
+        return copies if RECORDING.get() else self._copies.setdefault(device, copies)  # it may change nothing
 
 
 class Actions:
@@ -86,9 +90,10 @@ class Actions:
     def cast(self, values: Any) -> Tree:
         """A result of `decode` in the space's dtypes, shapes and nesting."""
         if not self._is_nested:
-            return values.astype(self.space.dtype, copy=False).reshape(-1, *self.leaves[0].shape)
+            return _as_type(values, self.space.dtype).reshape(-1, *self.leaves[0].shape)
         return assemble(
-            self.space, [x.astype(leaf.dtype) for leaf, x in zip(self.leaves, self.split(values))]
+            self.space,
+            [_as_type(x, leaf.dtype, copy=True) for leaf, x in zip(self.leaves, self.split(values))],
         )
 
     def pick(self, act: Tree) -> list[Array]:
@@ -96,6 +101,7 @@ class Actions:
         parts: list[Array] = []
         for leaf, columns in zip(self.leaves, self.columns):
             values = leaf.pick(act, "act")
+            values = to_host(values) if isinstance(values, Tensor) else values
             try:
                 parts.append(
                     np.reshape(values, (len(parts[0] if parts else values), columns.stop - columns.start))
@@ -148,6 +154,9 @@ class BoxActions(Actions):
             [self.centre, self.radius, low, high], np.float32 if self._is_float32 else np.float64
         )
         self._table = _Constants(*table)
+        self._to_unit = _Constants(
+            *np.array([self.centre, self._inverse], np.float32), np.flatnonzero(is_free)
+        )
         self._sources = None if is_free.all() else _Constants((np.cumsum(is_free) - 1).clip(0))
         is_whole = np.concatenate([np.full(box.low.size, box.dtype.kind != "f") for box in boxes])
         self._is_whole = _Constants(is_whole) if is_whole.any() else None
@@ -160,7 +169,7 @@ class BoxActions(Actions):
     def decode(self, unit: Tensor, mask: Tensor | None = None) -> Tensor:
         """Rows of values in [-1, 1] as rows of actions inside the space."""
         # Other dtypes are scaled in float64, which not every device has.
-        unit = unit.float() if self._is_float32 else unit.cpu().double()
+        unit = unit.float() if self._is_float32 else (unit if unit.is_cuda else unit.cpu()).double()
         centre, radius, low, high = self._table.on(unit.device)
         act = (centre + radius * self.widen(unit)).clamp(low, high)
         return (
@@ -176,8 +185,11 @@ class BoxActions(Actions):
             raise UsageError(f"actions need the shape (rows, {self.size}), got {unit.shape}")
         return self.cast(self.decode(torch.from_numpy(unit.copy())).numpy())
 
-    def from_env(self, act: Tree) -> Array:
-        """Actions as float32 rows in [-1, 1]."""
+    def from_env(self, act: Tree) -> Any:
+        """Actions as float32 rows in [-1, 1]. A plain Box's stay on a GPU."""
+        if type(act) is Tensor and on_device(act) and act.shape[1:] == self.shape:
+            centre, inverse, free = self._to_unit.on(act.device)
+            return ((act.reshape(len(act), -1).float() - centre) * inverse).index_select(1, free)
         parts = self.pick(act)
         rows = np.hstack(parts) if self._is_nested else parts[0]
         return ((rows - self.centre) * self._inverse)[:, self._free].astype(np.float32, order="C")
@@ -218,6 +230,8 @@ class Choices(Actions):
 
     def to_env(self, indices: Array) -> Tree:
         """An array of indices as values of the space."""
+        if isinstance(indices, Tensor):
+            return self.cast(self.decode(indices))
         if self._indices_are_values and indices.ndim == 1 and indices.dtype == self.space.dtype:
             return indices
         return self.cast(indices + self.starts)
@@ -228,6 +242,7 @@ class Choices(Actions):
 
     def to_indices(self, values: Array, name: str) -> Array:
         """As `from_env`, for values that lie in one array."""
+        values = to_host(values) if isinstance(values, Tensor) else values
         indices = np.array(values, np.int64, order="C").reshape(-1, self.size)
         outside = count_from_zero(indices, self.starts, self.counts)
         if outside >= 0:
@@ -285,6 +300,15 @@ class MixedActions(Actions):
         """Actions as float32 rows of values in [-1, 1] and then indices."""
         of_boxes, of_choices = self._sorted(self.pick(act))
         return np.hstack([self.box.from_env(of_boxes), self.choices.from_env(of_choices)], dtype=np.float32)
+
+
+def _as_type(values: Any, dtype: Any, *, copy: bool = False) -> Any:
+    """An array, or a tensor on a GPU, in a NumPy dtype."""
+    return (
+        values.astype(dtype, copy=copy)
+        if type(values) is np.ndarray
+        else values.to(getattr(torch, dtype.name))
+    )
 
 
 def action_codec(space: Space[Any], *, trim: bool = False) -> BoxActions | Choices | MixedActions:

@@ -99,11 +99,18 @@ class QLearningPolicy(Policy):
         noise = gaussian_noise(rng, (len(features), self.noise_size)) if is_noisy else None
         index = self._best(network_inputs(self, features, state), mask, noise)
         if rng is not None:
-            epsilon_greedy(index, self.n_action, mask, self.now(self.epsilon), rng)
+            drawn = index if type(index) is np.ndarray else np.full(len(index), -1)
+            epsilon_greedy(drawn, self.n_action, mask, self.now(self.epsilon), rng)
+            index = index if drawn is index else self._overrule(index, drawn)
         return Action(self.choices.to_env(index))
 
-    @compiled(numpy=True, per_row=True)
-    def _best(self, obs: Tree, mask: Tensor | None, noise: Tensor | None) -> Tensor:
+    @compiled(per_row=True)
+    def _overrule(self, best: Tensor, drawn: Tensor) -> Tensor:
+        """For indices on a GPU: those that epsilon drew on the host, where it drew any."""
+        return drawn.where(drawn >= 0, best)
+
+    @compiled(numpy=True, per_row=True, keep_on_device=True)
+    def _best(self, obs: Tree, mask: Tensor | None, noise: Tensor | None) -> Any:
         with acting(self.q_net), perturbed(self.q_net, noise):
             return best_legal(self.greedy(obs), mask)[:, 0]
 

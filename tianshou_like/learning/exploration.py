@@ -63,7 +63,7 @@ def noisy_action(
     return Action(policy.actions.cast(_add_to_action(policy, inputs, noise)), state)
 
 
-@compiled(numpy=True, per_row=True)
+@compiled(numpy=True, per_row=True, keep_on_device=True)
 def _add_to_action(policy: Any, obs: Tree, noise: Tensor) -> Tensor:
     with acting(policy.actor):
         return policy.actions.decode(policy.actor(obs).reshape(noise.shape).tanh() + noise)

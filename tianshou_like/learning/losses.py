@@ -93,6 +93,6 @@ def project_onto_support(returns: Tensor, probs: Tensor, low: float, high: float
     # The upper atom is the next one, not the ceiling, which would lose a return that lies on an atom.
     upper_share = probs * (place - lower)
     index = lower.long()
-    projected = torch.zeros_like(probs).scatter_add_(1, index, probs - upper_share)
+    projected = torch.zeros_like(upper_share).scatter_add_(1, index, probs - upper_share)
     projected[:, 1:].scatter_add_(1, index, upper_share)
     return projected

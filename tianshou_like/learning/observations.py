@@ -15,6 +15,7 @@ from tianshou_like.core.errors import UsageError, check_choice
 from tianshou_like.core.spaces import Array, Leaf, Tree, assemble, leaves
 from tianshou_like.learning.actions import Choices
 from tianshou_like.nets.cnn import FEATURES, find_image
+from tianshou_like.nets.gpu import is_remote
 from tianshou_like.nets.normalize import RunningMoments
 
 MAX_FRAMES = 1024  # as in the buffer
@@ -26,21 +27,19 @@ class Features:
 
     Args:
         arrays: One for each array of the space. Images are as the env gave them, discrete values are int64,
-            and the rest is float32.
+            and the rest is float32. They are tensors where the observations lie on the policy's GPU.
     """
 
     __slots__ = ("arrays",)
 
-    def __init__(self, arrays: list[Array]) -> None:
+    def __init__(self, arrays: list[Any]) -> None:
         self.arrays = arrays
 
     def __len__(self) -> int:
         return len(self.arrays[0])
 
-    def __getitem__(self, rows: slice | Array) -> "Features":
-        if isinstance(rows, np.ndarray) and rows.dtype.kind == "i":  # several times as fast as indexing
-            return Features([array.take(rows, 0) for array in self.arrays])
-        return Features([array[rows] for array in self.arrays])
+    def __getitem__(self, rows: slice | Array | Tensor) -> "Features":
+        return Features([take_rows(array, rows) for array in self.arrays])
 
     def __array__(self, *args: Any, **options: Any) -> Array:
         raise UsageError("features are not yet encoded; policy.inputs(features) gives the networks' tensors")
@@ -111,11 +110,11 @@ class ObservationCodec:
         blanks = assemble(self.frame_space, [_blank(leaf, rows) for leaf in self._frames])
         return {key: blank for key, blank in blanks.items() if key not in keys} | obs
 
-    def check(self, obs: Tree) -> Features:
-        """The `Features` of a batch of observations, if it fits the space."""
+    def check(self, obs: Tree, device: torch.device | None = None) -> Features:
+        """The `Features` of a batch of observations, if it fits the space. Those on the GPU `device` stay."""
         if type(obs) is np.ndarray and obs.shape[1:] == self._vector_shape:
             return Features([obs.astype(np.float32, order="C")])
-        arrays = [self._checked_array(place, obs) for place in range(len(self._leaves))]
+        arrays = [self._checked_array(place, obs, device) for place in range(len(self._leaves))]
         if len(set(map(len, arrays))) > 1:
             raise UsageError(f"the parts of obs have different numbers of rows: {list(map(len, arrays))}")
         return Features(arrays)
@@ -151,13 +150,16 @@ class ObservationCodec:
         spans = flat.split(self._widths, 1) if self._widths else ()
         return {place: span.reshape(-1, *shape) for (place, shape), span in zip(self._shapes.items(), spans)}
 
-    def rows(self, features: Features) -> Array:
-        """The `size` numbers of each observation, before any normalising."""
+    def rows(self, features: Features) -> Any:
+        """The `size` numbers of each observation, before any normalising; a tensor for features on a GPU."""
         if self._vector_shape:
             return features.arrays[0]
         if not self._shapes:
             return np.zeros((len(features), 0), np.float32)
-        return self._flatten(list(map(torch.from_numpy, features.arrays)), torch.float32).numpy()
+        device = next((x.device for x in features.arrays if isinstance(x, Tensor)), None)
+        parts = [torch.from_numpy(x).to(device) if type(x) is np.ndarray else x for x in features.arrays]
+        rows = self._flatten(parts, torch.float32)
+        return rows if device else rows.numpy()
 
     def example(self, rows: int) -> Features:
         """Valid features of `rows` blank observations."""
@@ -187,9 +189,15 @@ class ObservationCodec:
                 columns.append(values * (1 / 255) if place in self.bytes else values)
         return columns[0] if len(columns) == 1 else torch.cat(columns, 1)
 
-    def _checked_array(self, place: int, obs: Tree) -> Array:
+    def _checked_array(self, place: int, obs: Tree, device: torch.device | None) -> Array | Tensor:
         leaf = self._leaves[place]
-        values = np.asarray(leaf.pick(obs))
+        values = leaf.pick(obs)
+        if isinstance(values, Tensor):  # discrete values are checked on the host
+            stays = values.device == device and is_remote(values.device) and place not in self._choices
+            if stays and values.ndim and values.shape[1:] == leaf.shape:
+                return values.detach() if place in self.images else values.detach().float()
+            values = values.numpy(force=True)
+        values = np.asarray(values)
         if values.ndim == 0 or values.shape[1:] != leaf.shape:
             raise self._wrong_shape(leaf, values)
         if place in self.images:
@@ -245,6 +253,12 @@ class FrameStack:
                 stack[rows, :-1] = state[key][rows]
         kept = {key: stack[:, 1:] for key, stack in stacks.items()}
         return assemble(self._space, stacks.values()), kept | {_STARTED: np.ones(len(stack), bool)}
+
+
+def take_rows(array: Any, rows: slice | Array | Tensor) -> Any:
+    """`array[rows]`. For NumPy's integers, `take` is several times as fast."""
+    is_fast = type(rows) is np.ndarray and rows.dtype.kind == "i" and type(array) is np.ndarray
+    return array.take(rows, 0) if is_fast else array[rows]
 
 
 def check_keys(keys: Any) -> tuple[str, ...]:

@@ -23,7 +23,7 @@ from tianshou_like.learning.settings import refuse_unused
 from tianshou_like.nets.cnn import CNN
 from tianshou_like.nets.modules import acting, at_rest, dropout_on
 from tianshou_like.nets.normalize import ReturnMoments
-from tianshou_like.nets.recurrent import Recurrent, sequence_starts
+from tianshou_like.nets.recurrent import Recurrent, sequence_grid, sequence_starts
 
 STATES = ("actor_state", "critic_state")
 
@@ -31,16 +31,18 @@ STATES = ("actor_state", "critic_state")
 class Memory(NamedTuple):
     """Which rows begin a sequence, and the actor's and the critic's state before each row.
 
-    They are arrays, which a compiled method receives as tensors.
+    They are arrays, which a compiled method receives as tensors. `grid` is their `sequence_grid`, if known.
     """
 
     first: Any
     actor_state: Any
     critic_state: Any
+    grid: tuple[int, int] | None = None
 
     def take(self, rows: Array | slice) -> "Memory":
         """The memory of some rows, which must be whole sequences."""
-        return Memory(self.first[rows], self.actor_state[rows], self.critic_state[rows])
+        first = self.first[rows]
+        return Memory(first, self.actor_state[rows], self.critic_state[rows], sequence_grid(first))
 
 
 class Body(nn.Module):
@@ -77,8 +79,10 @@ class Body(nn.Module):
         for_critic = for_actor if self.critic_encoder is None else self.encode(obs, for_critic=True)
         if memory is None:
             return for_actor, for_critic, None
-        for_actor, actor_state = self.actor_core(for_actor, memory.first, memory.actor_state)
-        for_critic, critic_state = self.critic_core(for_critic, memory.first, memory.critic_state)
+        for_actor, actor_state = self.actor_core(for_actor, memory.first, memory.actor_state, memory.grid)
+        for_critic, critic_state = self.critic_core(
+            for_critic, memory.first, memory.critic_state, memory.grid
+        )
         states = None if actor_state is None else dict(zip(STATES, (actor_state, critic_state)))
         return for_actor, for_critic, states
 
@@ -89,9 +93,9 @@ class Body(nn.Module):
         shape = (len(first), *self.columns[STATES[0]].shape)
         found = [np.zeros(shape, np.float32) if states is None else states.get(name) for name in STATES]
         for name, state in zip(STATES, found):
-            if not isinstance(state, np.ndarray) or state.shape != shape:
+            if not isinstance(state, np.ndarray | Tensor) or state.shape != shape:
                 raise UsageError(f"{name} must be an array of shape {shape}, got {state!r:.60}")
-        return Memory(first, *found)
+        return Memory(first, found[0], found[1], sequence_grid(first))
 
     def critic_inputs(self, x: Tensor, x_next: Tensor, last: Array, state: Array) -> Tensor:
         """The critic's core on the rows of `x` and then of `x_next`, which follow the `last` rows in time.
@@ -258,7 +262,7 @@ class OnPolicy(Policy):
             extras |= {name: getattr(memory, name) for name in STATES}
         return Action(actions.cast(act), state, extras)
 
-    @compiled(numpy=True, per_row=True)
+    @compiled(numpy=True, per_row=True, keep_on_device=True)
     def _choose(self, obs: Tree, memory: Memory | None, mask: Tensor | None, noise: Tensor | None) -> Any:
         """The actions, the next state, and with `noise` to sample by, the extras that learning needs."""
         with acting(self):

@@ -46,6 +46,7 @@ from tianshou_like.learning.settings import (
     is_network,
 )
 from tianshou_like.learning.subclassing import prepare_class
+from tianshou_like.nets.gpu import PRECISIONS
 from tianshou_like.nets.mlp import MLP, Layer, layer_name
 from tianshou_like.nets.modules import TorchGenerators, acting
 from tianshou_like.nets.normalize import RunningMoments
@@ -205,9 +206,15 @@ class Policy(nn.Module):
         advice="call policy.to(device)",
         affects="running",
     )
+    precision: str = setting(
+        "float32",
+        'Of the products in compiled methods on CUDA: "float32", "tf32" or "bfloat16". Weights stay float32.',
+        choices=PRECISIONS,
+    )
     backend: str = setting(
         "auto",
-        '"auto" compiles what is safe to replay; "fused" compiles all, and raises where it cannot; "torch".',
+        '"auto" compiles what is safe to replay; "fused" compiles all, and raises where it cannot; "torch". '
+        'On CUDA only "fused" replays, as graphs.',
         choices=("auto", "fused", "torch"),
         affects="running",
     )
@@ -302,7 +309,7 @@ class Policy(nn.Module):
 
         Args:
             obs: One observation a row. With `frame_stack`, callers give single frames and the method
-                receives stacks.
+                receives stacks. For tensors on the policy's GPU, the actions are tensors there too.
             state: Each row's `state_columns`, or None if there are none.
             mask: Which actions are legal, with a column for each value of each choice; or None.
             rng: The generator to explore with; None for the greedy action.
@@ -312,7 +319,7 @@ class Policy(nn.Module):
         noise = None if rng is None else self.draw_noise(rng, len(features))
         return Action(self.actions.cast(self._decide(network_inputs(self, features, state), mask, noise)))
 
-    @compiled(numpy=True, per_row=True)
+    @compiled(numpy=True, per_row=True, keep_on_device=True)
     def _decide(self, obs: Tree, mask: Tensor | None, noise: Tensor | None) -> Tensor:
         with acting(self):
             return self.actions.decode(self.greedy(obs) if noise is None else self.explore(obs, noise), mask)
@@ -393,7 +400,7 @@ class Policy(nn.Module):
 
     def features(self, obs: Tree) -> Features:
         """A batch of raw observations once checked, for `inputs`, `infer` or `network_inputs`."""
-        return self.codec.check(obs)
+        return self.codec.check(obs, self.device)
 
     def inputs(self, features: Features | Sequence[Tensor]) -> Tree:
         """`features` as networks take them: encoded, normalised if that is on, and nested like the space."""

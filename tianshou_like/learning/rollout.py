@@ -13,10 +13,12 @@ from tianshou_like.compiler import compiled
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.spaces import Array
 from tianshou_like.data import Batch
+from tianshou_like.envs.tensors import to_host
 from tianshou_like.kernels.arrays import discounted_sums
-from tianshou_like.learning.observations import Features
+from tianshou_like.learning.observations import Features, take_rows
 from tianshou_like.learning.on_policy import OnPolicy
 from tianshou_like.learning.policy import IMAGE_ROWS, Update, network_inputs
+from tianshou_like.nets.gpu import is_remote, on_device
 from tianshou_like.nets.modules import acting, training_mode
 from tianshou_like.nets.optim import to_array
 from tianshou_like.nets.recurrent import sequence_starts, shuffle_sequences
@@ -76,22 +78,27 @@ class Minibatch(NamedTuple):
 class Rollout:
     """The steps of one on-policy update, and its metrics so far.
 
+    For a policy on a GPU, the steps are uploaded once, and minibatches are gathered there.
+
     Args:
         policy: The policy that took the steps.
         batch: The steps, from `buffer.transitions()`.
     """
 
     def __init__(self, policy: OnPolicy, batch: Batch) -> None:
+        self._is_on_gpu = is_remote(policy.device)
+        self._batch = batch = _narrow_columns_on_host(policy, batch)
         _check_own_steps(policy, batch)
         self._policy = policy
-        self._batch = batch
-        self._obs = policy.features(batch.obs)
+        self._obs = Features(list(map(self._placed, policy.features(batch.obs).arrays)))
         fields, actions, n = vars(batch), policy.actions, len(self._obs)
-        self._sample = np.array(batch.sample, np.float32, order="C").reshape(n, actions.size)
-        self._old_log_prob = np.array(batch.log_prob, np.float32).reshape(n)
+        sample = batch.sample if on_device(batch.sample) else np.array(batch.sample, np.float32, order="C")
+        sample = sample.reshape(n, actions.size)
         self._mask = actions.check_mask(fields.get("mask"), n)
         if choices := actions.choices:  # refuse a sample outside the space
-            choices.to_indices(actions.by_kind(self._sample)[1] + choices.starts, "sample")
+            choices.to_indices(actions.by_kind(sample)[1] + choices.starts, "sample")
+        self._sample = self._placed(sample)
+        self._old_log_prob = self._placed(np.array(batch.log_prob, np.float32).reshape(n))
         self._last = np.array(batch.last, bool)
         self._last[-1] = True
         self._obs_next = policy.features(batch[self._last].obs_next)
@@ -128,7 +135,7 @@ class Rollout:
         target = ((advantage + value) / scale).astype(np.float32)
         if not self._estimates and np.var(target) > 0:
             self._explained = {"explained_variance": float(1 - np.var(target - old_value) / np.var(target))}
-        self._estimates = advantage.astype(np.float32), old_value, target
+        self._estimates = tuple(self._placed(np.array([advantage, old_value, target], np.float32)))
 
     def minibatches(self, batch_size: int) -> Iterator[Minibatch]:
         """One shuffled pass, in equal parts of at most `batch_size` rows; with memory, in whole sequences."""
@@ -138,11 +145,12 @@ class Rollout:
             order, bounds = shuffle_sequences(memory.first, count, policy.rng)
         else:
             order, bounds = policy.rng.permutation(n), [index * n // count for index in range(count + 1)]
-        columns = [column.take(order, 0) for column in (self._sample, self._old_log_prob, *self._estimates)]
-        shuffled = None if policy.codec.images else self._obs[order]  # images are too large to copy at once
+        places = self._placed(order)
+        columns = [take_rows(x, places) for x in (self._sample, self._old_log_prob, *self._estimates)]
+        shuffled = None if policy.codec.images else self._obs[places]  # images are too large to copy at once
         for start, stop in pairwise(bounds):
             rows = order[start:stop]
-            features = self._obs[rows] if shuffled is None else shuffled[start:stop]
+            features = self._obs[places[start:stop]] if shuffled is None else shuffled[start:stop]
             yield Minibatch(
                 network_inputs(policy, features),
                 memory and memory.take(rows),
@@ -151,7 +159,7 @@ class Rollout:
             )
 
     def note(self, metrics: dict[str, float]) -> None:
-        """Count one gradient step, with its numbers for the log."""
+        """Count one gradient step, with its numbers for the log. Tensors are read only by `finish`."""
         self._metrics.append(metrics)
 
     def finish(self, *, renew_statistics: bool = False) -> Update:
@@ -165,8 +173,11 @@ class Rollout:
             for steps in self.minibatches(256):
                 _renew_statistics(policy, steps)
         noted = self._metrics
-        means = {name: sum(row[name] for row in noted) / len(noted) for name in noted[0]} if noted else {}
-        return Update(means | self._explained, None, len(noted))
+        means = to_host({name: _mean([row[name] for row in noted]) for name in noted[0]} if noted else {})
+        return Update({name: float(mean) for name, mean in means.items()} | self._explained, None, len(noted))
+
+    def _placed(self, array: Any) -> Any:
+        return self._policy.tensor(array) if self._is_on_gpu else array
 
     def _values(self, *, is_first: bool) -> tuple[Array, Array]:
         """The critic's output for each row, and for the observations that follow the last rows."""
@@ -196,6 +207,18 @@ def _renew_statistics(policy: OnPolicy, steps: Minibatch) -> None:
         for_actor, for_critic = steps.through(policy.body)
         policy.actor(for_actor)
         policy.critic(for_critic)
+
+
+def _mean(values: list[Any]) -> Any:
+    return torch.stack(values).float().mean() if isinstance(values[0], Tensor) else sum(values) / len(values)
+
+
+def _narrow_columns_on_host(policy: OnPolicy, batch: Batch) -> Batch:
+    """`batch` with arrays for the extras that a GPU may hold. Only the samples of a Box stay there."""
+    fields = vars(batch)
+    names = [name for name in policy.extra_columns if isinstance(fields.get(name), Tensor)]
+    wanted = {name: fields[name] for name in names if name != "sample" or policy.actions.choices}
+    return Batch(**fields | to_host(wanted)) if wanted else batch
 
 
 def _check_own_steps(policy: OnPolicy, batch: Batch) -> None:

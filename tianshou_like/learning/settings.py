@@ -13,6 +13,7 @@ from torch import nn
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.settings import Setting, declared, is_same, keywords, setting
+from tianshou_like.nets.gpu import best_device
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,7 +140,7 @@ def search_space(cls: type, total_steps: int) -> dict[str, Any]:
 def check_device(device: str | torch.device) -> torch.device:
     """The device, if it can be used. "auto" is CUDA where there is one, and otherwise the CPU."""
     if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
+        device = best_device()
     try:
         return torch.empty(0, dtype=torch.float32, device=device).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:

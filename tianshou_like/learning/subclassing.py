@@ -148,6 +148,7 @@ def _update_and_observe(
                 result = update(policy, batch, *args, **options)
     finally:
         attributes["_rollout_steps"] = 0
+        attributes["executor"].check_replays()
     if policy.normalize_obs and policy.on_policy:  # only now: the actions were drawn under the old statistics
         _observe(policy, batch.obs)
     return result

@@ -137,7 +137,8 @@ class _Tower(nn.Module):
 
     def _is_first_as_built(self) -> bool:
         conv = self.conv1
-        if conv._forward_hooks or conv._forward_pre_hooks or "forward" in vars(conv):
+        is_patched = getattr(conv.forward, "__func__", None) is not nn.Conv2d.forward
+        if conv._forward_hooks or conv._forward_pre_hooks or is_patched:
             return False
         if type(conv) is not nn.Conv2d or conv.groups != 1 or conv.padding_mode != "zeros":
             return False

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from tianshou_like.core.hdf5 import State
+from tianshou_like.nets.gpu import default_generators
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -38,9 +39,7 @@ class TorchGenerators:
         if self._loaded:
             yield
             return
-        defaults = {"cpu": torch.default_generator}
-        if device.type == "cuda":
-            defaults["cuda"] = torch.cuda.default_generators[device.index]
+        defaults = default_generators(device)
         before = {kind: generator.get_state() for kind, generator in defaults.items()}
         try:
             self._loaded = defaults

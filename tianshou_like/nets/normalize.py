@@ -65,12 +65,20 @@ class RunningMoments(nn.Module):
         """What `normalize` divides by."""
         return np.sqrt(self.var + 1e-8)
 
-    def update(self, rows: Array) -> None:
+    def update(self, rows: Array | Tensor) -> None:
         """Take in more rows (Chan, Golub and LeVeque's pairwise update)."""
         if rows.shape[1:] != self.active.shape or not len(rows):
             raise UsageError(f"expected rows of {len(self.active)} numbers, got the shape {rows.shape}")
-        merge_moments(np.ascontiguousarray(rows), self._moments.numpy())
-        self._renew_table()
+        if not isinstance(rows, Tensor):
+            merge_moments(np.ascontiguousarray(rows), self._moments.numpy())
+            return self._renew_table()
+        # Only their mean and variance leave the device.
+        var, mean = torch.stack(torch.var_mean(rows, 0, correction=0)).numpy(force=True)
+        count, shift = self.count + len(rows), mean - self.mean
+        share = len(rows) / count
+        return self._assign(
+            count, self.mean + share * shift, (1 - share) * (self.var + share * shift**2) + share * var
+        )
 
     def normalize(self, rows: Tensor) -> Tensor:
         """`rows` as standard scores, clipped."""
@@ -100,7 +108,8 @@ class RunningMoments(nn.Module):
 
     def _renew_table(self) -> None:
         table = normalizing_table(self._moments.numpy(), self.active, self._clip)
-        self._buffers["table"].copy_(torch.from_numpy(table))  # type: ignore[union-attr]
+        target: Any = self._buffers["table"]
+        target.copy_(torch.from_numpy(table), non_blocking=target.is_cuda)
 
 
 class ReturnMoments(RunningMoments):

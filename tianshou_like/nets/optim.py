@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tianshou_like.core.errors import UsageError, check_choice, check_number
 from tianshou_like.core.hdf5 import State
-from tianshou_like.nets.step import RECORDING, TAKEN, Step, checking_divergence, take_step
+from tianshou_like.nets.step import RECORDING, TAKEN, KnownSteps, Step, checking_divergence, take_step
 
 DEFAULT_EPS = {"adam": 1e-8, "adamw": 1e-8, "rmsprop": 1e-8, "rmsprop_tf": 1e-10}
 DEFAULT_BETAS = (0.9, 0.999)
@@ -53,6 +53,7 @@ class Optimizer:
         vars(self)["kind"] = check_choice("optimizer", kind, DEFAULT_EPS)
         self._assigned: dict[str, Any] = {}  # the options that were assigned here, and so are in no setting
         self._steps = torch.zeros((), dtype=torch.int64)
+        self._known = KnownSteps()
         self._refresh: Callable[[], object] | None = None
         self.moments: dict[str, tuple[Tensor, Tensor]] = {}
         self.configure(eps=eps, max_grad_norm=max_grad_norm, betas=betas, weight_decay=weight_decay)
@@ -61,10 +62,12 @@ class Optimizer:
     @property
     def steps(self) -> int:
         """The number of steps taken."""
-        return int(self._steps.item())
+        known = None if RECORDING.get() else self._known.count
+        return int(self._steps.item()) if known is None else known
 
     @steps.setter
     def steps(self, steps: int) -> None:
+        self._known.count = None
         self._steps.fill_(steps)
 
     def configure(self, **options: Any) -> None:
@@ -102,7 +105,7 @@ class Optimizer:
     def attach(self, parameters: Mapping[str, nn.Parameter]) -> None:
         """Move these parameters from now on. One with a known name and shape keeps its moments."""
         known, self.moments = self.moments, {}
-        self.parameters = dict(parameters)
+        self.parameters, self._known.count = dict(parameters), None
         for name, parameter in self.parameters.items():
             first = torch.zeros_like(parameter)
             second = torch.full_like(parameter, float(self.kind == "rmsprop_tf"))
@@ -136,7 +139,7 @@ class Optimizer:
         first, second = ([self.moments[name][which] for name in grads] for which in (0, 1))
         tensors = [trained[name] for name in grads], list(grads.values()), first, second
         options = (self.eps, self.max_grad_norm, *self.betas, self.weight_decay)
-        step = Step(self.name, self.kind, options, *tensors, self._steps, loss, lr, unless)
+        step = Step(self.name, self.kind, options, *tensors, self._steps, loss, lr, unless, self._known)
         if recording:
             return recording.step(step, list(grads))
         if TAKEN.get() is not None:

@@ -10,6 +10,7 @@ from torch.nn import functional
 from tianshou_like.core.errors import UsageError, check_choice
 from tianshou_like.core.spaces import Array
 from tianshou_like.kernels.recurrent import gru_backward, gru_forward, lstm_backward, lstm_forward
+from tianshou_like.nets.gpu import on_device
 from tianshou_like.nets.modules import make_orthogonal, seeded
 
 KINDS: dict[str, type[nn.LSTM | nn.GRU]] = {"lstm": nn.LSTM, "gru": nn.GRU}
@@ -36,21 +37,26 @@ class Recurrent(nn.Module):
             self.rnn = KINDS[kind](in_size, size, batch_first=True)
             initialize(self.rnn)
 
-    def forward(self, x: Tensor, first: Tensor, state: Tensor) -> tuple[Tensor, Tensor | None]:
+    def forward(
+        self, x: Tensor, first: Tensor, state: Tensor, grid: tuple[int, int] | None = None
+    ) -> tuple[Tensor, Tensor | None]:
         """The output of each row; and if every row is a sequence of its own, as in acting, its next state.
 
         Args:
             x: The inputs, of shape (rows, in_size).
             first: Which rows begin a sequence. Row 0 does.
             state: The state before each row, which is read only where `first` is set.
+            grid: The `sequence_grid` of `first`. With it a GPU reads no value, so a graph can replay this.
         """
+        if grid and on_device(x):
+            return self._padded(x, first, state, grid)
         rows, flags = x.shape[0], first.numpy(force=True)
         if flags.shape != (rows,) or state.shape != (rows, self.state_size) or not flags[0]:
             raise UsageError(
                 f"{rows} rows need as many flags, the first set, and states of {self.state_size}"
             )
         if not (self.compiled and x.is_cpu and x.dtype == torch.float32 and self._is_unedited()):
-            return self._padded(x, flags, state.to(x))
+            return self._padded(x, first.to(x.device), state, sequence_grid(flags, exact=True))
         w_in, w_hidden, b_in, b_hidden = self.rnn._parameters.values()
         gates = functional.linear(x, w_in, b_in)  # type: ignore[arg-type]
         if torch.is_grad_enabled():
@@ -68,21 +74,20 @@ class Recurrent(nn.Module):
         )
         return is_plain and not has_hooks and "forward" not in vars(rnn)
 
-    def _padded(self, x: Tensor, first: Array, state: Tensor) -> tuple[Tensor, Tensor | None]:
-        starts = np.flatnonzero(first)
-        lengths = np.diff(starts, append=len(first))
-        real = np.arange(lengths.max()) < lengths[:, None]
-        places = torch.as_tensor(np.flatnonzero(real), device=x.device)
-        padded = x.new_zeros(real.size, x.shape[1]).index_copy(0, places, x).view(*real.shape, -1)
-        parts = [
-            part.contiguous()
-            for part in state[torch.as_tensor(starts, device=x.device)][None].split(self.size, 2)
-        ]
+    def _padded(
+        self, x: Tensor, first: Tensor, state: Tensor, grid: tuple[int, int]
+    ) -> tuple[Tensor, Tensor | None]:
+        rows, length, count = torch.arange(len(x), device=x.device), grid[0], grid[1] or len(x)
+        sequence = first.cumsum(0) - 1
+        starts = rows.new_zeros(count).index_add_(0, sequence, rows * first)
+        places = sequence * length + rows - starts[sequence]
+        padded = x.new_zeros(count * length, x.shape[1]).index_copy(0, places, x).view(count, length, -1)
+        parts = [part.contiguous() for part in state.to(x)[starts][None].split(self.size, 2)]
         start = tuple(parts) if self.kind == "lstm" else parts[0]
         # Padding follows a sequence's last step and its outputs are dropped, so it has no gradient.
         out, end = self.rnn(padded, start)
         end = torch.cat(end, 2) if self.kind == "lstm" else end
-        return out.flatten(0, 1)[places], end[0].detach().float() if first.all() else None
+        return out.flatten(0, 1).index_select(0, places), end[0].detach().float() if length == 1 else None
 
 
 def initialize(core: nn.RNNBase | nn.RNNCellBase) -> None:
@@ -134,6 +139,18 @@ def sequence_starts(last: Array, seq_len: int | None) -> Array:
     if seq_len is None or seq_len >= len(last):
         return first
     return (rows - np.maximum.accumulate(rows * first)) % seq_len == 0
+
+
+def sequence_grid(first: Array, *, exact: bool = False) -> tuple[int, int]:
+    """The length and the number of padded sequences that hold these rows; (1, 0) if each row is its own.
+
+    Unless `exact`, both are rounded up to powers of two, so that few graphs serve all minibatches.
+    """
+    if first.all():
+        return 1, 0
+    lengths = np.diff(np.flatnonzero(first), append=len(first))
+    length, count = int(lengths.max()), len(lengths)
+    return (length, count) if exact else (1 << (length - 1).bit_length(), 1 << (count - 1).bit_length())
 
 
 def shuffle_sequences(first: Array, n_minibatch: int, rng: np.random.Generator) -> tuple[Array, list[int]]:

@@ -18,6 +18,15 @@ TAKEN: ContextVar[list[tuple[str, Tensor, Tensor]] | None] = ContextVar("steps t
 """Within `checking_divergence`: each step's name and loss, and whether it or an earlier one diverged."""
 
 
+class KnownSteps:
+    """An optimiser's count of steps, if a graph has just brought it to the host. That saves a wait."""
+
+    count: int | None = None
+
+    def __repr__(self) -> str:
+        return "KnownSteps()"
+
+
 class Step(NamedTuple):
     """All that one call of `Optimizer.minimize` reads and writes. The lists have a tensor a parameter."""
 
@@ -32,6 +41,7 @@ class Step(NamedTuple):
     loss: Tensor
     lr: Any
     unless: Any
+    known: KnownSteps
 
 
 @torch.no_grad()
@@ -40,7 +50,11 @@ def take_step(step: Step) -> Tensor:
     taken, loss = TAKEN.get(), step.loss.reshape(())
     assert taken is not None
     norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm([*step.grads] or [loss.new_zeros(1)])))
-    unless = torch.as_tensor(step.unless, dtype=torch.bool, device=norm.device).reshape(())
+    step.known.count = None
+    if isinstance(step.unless, Tensor):
+        unless = step.unless.to(norm.device, torch.bool).reshape(())
+    else:  # filled in on the device, as a copy from the host would wait
+        unless = norm.new_full((), bool(step.unless), dtype=torch.bool)
     diverged = ~((norm + loss).isfinite() | unless)
     if taken:
         diverged |= taken[-1][2]
@@ -77,7 +91,7 @@ def _adam(step: Step, lr: Any, skipped: Tensor) -> None:
         amsgrad=False,
         beta1=beta1,
         beta2=beta2,
-        lr=lr,
+        lr=lr.float() if isinstance(lr, Tensor) and not lr.is_cpu else lr,  # as CUDA's kernel reads it
         weight_decay=decay,
         eps=eps,
         maximize=False,

@@ -45,7 +45,7 @@ class A2CPolicy(OnPolicy):
                 rollout.note(self.learn(steps, lr, self.value_weight, entropy_weight))
         return rollout.finish(renew_statistics=True)
 
-    @compiled(numpy=True)
+    @compiled(numpy=True, keep_on_device=True)
     def learn(self, steps: Minibatch, lr: float, value_weight: float, entropy_weight: float) -> Any:
         """The metrics of one gradient step."""
         log_prob, entropy, value = self.evaluate_steps(steps)

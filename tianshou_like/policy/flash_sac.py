@@ -196,7 +196,7 @@ class FlashSACPolicy(SoftPolicy, learning.ReplayHooks):
         act, noise, steps = self._explore_held(learning.network_inputs(self, features), *held, noise, steps)
         return Action(self.actions.cast(act), {"noise": noise, "noise_steps": steps})
 
-    @compiled(numpy=True, per_row=True)
+    @compiled(numpy=True, per_row=True, keep_on_device=True)
     def _explore_held(self, obs: Tree, noise: Tensor, left: Tensor, fresh: Tensor, steps: Tensor) -> Any:
         noise = torch.where(left[:, None] > 0, noise, fresh)
         with acting(self):

@@ -99,12 +99,12 @@ class PPOPolicy(OnPolicy):
                 rollout.estimate_advantages()
             for steps in rollout.minibatches(batch_size):
                 metrics, is_too_far = self.learn(steps, lr, self.value_weight, entropy_weight, max_kl)
-                if is_too_far:
+                if self.target_kl and is_too_far:
                     return rollout.finish(renew_statistics=True)
                 rollout.note(metrics)
         return rollout.finish(renew_statistics=True)
 
-    @compiled(numpy=True)
+    @compiled(numpy=True, keep_on_device=True)
     def learn(
         self, steps: Minibatch, lr: float, value_weight: float, entropy_weight: float, max_kl: float
     ) -> Any:

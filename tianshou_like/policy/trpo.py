@@ -136,7 +136,7 @@ class TRPOPolicy(OnPolicy):
             loss, metrics = self._actor_loss(obs, steps, entropy_weight)
             return loss, self._mean_kl(old, self._distributions(obs), steps.mask), metrics
 
-    @compiled(numpy=True)
+    @compiled(numpy=True, keep_on_device=True)
     def _fit_critic(self, steps: Minibatch, lr: float, value_weight: float) -> Any:
         """The optimiser must not move the actor, or that would leave its trust region."""
         with training_mode(self.body, self.critic), ActorWeights(self).held():
