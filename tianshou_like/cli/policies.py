@@ -15,8 +15,8 @@ from tianshou_like.core.errors import DivergenceError, EnvError, UsageError, che
 from tianshou_like.core.masking import mask_secrets
 from tianshou_like.core.settings import CUSTOM
 from tianshou_like.data import describe
-from tianshou_like.envs.opponents import Opponents
 from tianshou_like.experiments.export import export_onnx
+from tianshou_like.experiments.opponents import trust_opponents
 from tianshou_like.experiments.recipe import Recipe, find_recipe, load_run_policy
 from tianshou_like.experiments.settings import algorithm_label
 from tianshou_like.studies.curves import run_directories
@@ -229,7 +229,7 @@ def _open(
         if recorded.get(name) == CUSTOM:
             raise UsageError(f"{path} was given {name} that no import path names; give --{name}")
     if trust:
-        Opponents((recorded | changes).get("opponents"), trust)  # their runs are trusted from now on
+        trust_opponents(recorded | changes)
     return policy, env or source, recorded | changes, recipe.settings if recipe and is_own else {}
 
 

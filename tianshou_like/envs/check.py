@@ -39,7 +39,9 @@ _FLAGS = (
 )
 # Gymnasium says these of its own envs too, and policies here scale actions and need no bounds.
 _HARMLESS = ("is probably too", "unwrapped version", "symmetric and normalized", "render")
-_MANY_AGENTS = "only Gymnasium envs are checked; for a PettingZoo env use pettingzoo.test.parallel_api_test"
+_MANY_AGENTS = (
+    "only Gymnasium envs are checked; for PettingZoo use pettingzoo.test.parallel_api_test or api_test"
+)
 
 
 @dataclass(frozen=True)

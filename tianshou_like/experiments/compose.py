@@ -18,6 +18,7 @@ from tianshou_like.core.settings import CUSTOM, as_data, declared, differences, 
 from tianshou_like.envs import EnvPool
 from tianshou_like.envs.make import batching_obstacle, borrow_envs, is_simulator
 from tianshou_like.envs.objects import is_env_object
+from tianshou_like.envs.opponents import RANDOM
 from tianshou_like.envs.team_pool import teams_of
 from tianshou_like.experiments.buffers import (
     Spaces,
@@ -27,6 +28,7 @@ from tianshou_like.experiments.buffers import (
     spaces_of,
     view_for,
 )
+from tianshou_like.experiments.opponents import evaluation_opponents, is_constant_sum
 from tianshou_like.experiments.settings import (
     POOL_NAMES,
     applicable,
@@ -48,7 +50,16 @@ MakePolicy = Callable[[EnvPool | Spaces], Policy]
 
 _BYTES_AN_ENV = 1e4  # at the least
 _OF_WORKERS = sorted(names_affecting(EnvPool, "running") - {"batched"})
-_NEED_AN_ENV = ("env_kwargs", "test_env_kwargs", "max_episode_steps", "wrappers", "eval_num_envs", "log_info")
+_NEED_AN_ENV = (
+    "env_kwargs",
+    "test_env_kwargs",
+    "max_episode_steps",
+    "wrappers",
+    "eval_num_envs",
+    "log_info",
+    "opponents",
+    "test_opponents",
+)
 
 
 @contextmanager
@@ -198,9 +209,12 @@ def _evaluation_envs(env: Any, seed: int, settings: Mapping[str, Any], stack: Ex
         options["action_bound"] = settings["action_bound"]
     elif settings["batched"] and not batching_obstacle(source, options):
         options |= {"batched": True, "threads": settings["threads"]}
-    envs = stack.enter_context(
-        borrow_envs(source, count, seed=derive_seed(seed, "test envs"), replay=False, **options)
-    )
+    options |= {"seed": derive_seed(seed, "test envs"), "replay": False}
+    opponents = evaluation_opponents(settings)
+    envs = stack.enter_context(borrow_envs(source, count, opponents=opponents, **options))
+    if opponents is None and settings["eval_every"] is not None and is_constant_sum(envs):
+        envs.close()
+        envs = stack.enter_context(borrow_envs(source, count, opponents=RANDOM, **options))
     if asked is not None and (built := teams_of(envs).num_envs) != count:
         raise UsageError(f"eval_num_envs is {count}, but {built} envs were given; leave it out")
     return envs

@@ -81,7 +81,8 @@ def resolve_for_built(
 def _serves(env: Any, given: Mapping[str, Any], cls: type[Policy], name: str) -> bool:
     """Whether `cls` could train on `env` with the given value of the setting `name`."""
     try:
-        with make_envs(env, env_kwargs=given.get("env_kwargs"), wrappers=given.get("wrappers")) as envs:
+        building = {name: given.get(name) for name in ("env_kwargs", "wrappers", "opponents")}
+        with make_envs(env, **building) as envs:
             cls(envs.observation_space, envs.action_space, **{name: given[name]})
     except (UsageError, EnvError):
         return False

@@ -11,13 +11,21 @@ from tianshou_like.core.acting import Action, Column
 from tianshou_like.core.spaces import Array, tree_leaves
 from tianshou_like.envs import EnvPool
 from tianshou_like.envs.masks import random_actions
+from tianshou_like.envs.opponents import Opponents
 
 _GAMES, _ROUNDS_A_GAME, _ROUNDS = 20, 1000, 5000  # the most that `is_constant_sum` plays
 
 
 def evaluation_opponents(settings: Mapping[str, Any]) -> Any:
     """The `opponents` of the envs that evaluate. No copies are made for those, so "past" plays at random."""
-    return settings.get("opponents") if settings.get("test_opponents") is None else settings["test_opponents"]
+    own = settings.get("test_opponents")
+    return (settings.get("opponents") or None) if own is None else own
+
+
+def trust_opponents(settings: Mapping[str, Any]) -> None:
+    """Open the runs that these settings name as opponents, and trust them from now on."""
+    for name in ("opponents", "test_opponents"):
+        Opponents(settings.get(name), trust=True)
 
 
 def is_constant_sum(envs: EnvPool) -> bool:

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from tianshou_like.core.errors import UsageError, check_count
+from tianshou_like.core.errors import UsageError, check_count, check_flag
 from tianshou_like.core.files import PathLike
 from tianshou_like.core.schedule import Schedule, is_schedule_table
 from tianshou_like.core.seeding import resolve_seed
@@ -18,6 +18,7 @@ from tianshou_like.envs.vector import VectorAdapter
 from tianshou_like.experiments.buffers import Spaces
 from tianshou_like.experiments.compose import build_policy, compose, is_one_kind
 from tianshou_like.experiments.families import resolve_for_built, resolve_run
+from tianshou_like.experiments.opponents import evaluation_opponents, trust_opponents
 from tianshou_like.experiments.presets import FAST, ResolvedSettings, settle_auto
 from tianshou_like.experiments.recipe import (
     Recipe,
@@ -65,6 +66,7 @@ def train(
     total_steps: int | None = None,
     seed: int | None = 0,
     run_dir: PathLike | None = None,
+    trust: bool = False,
     **settings: Any,
 ) -> TrainResult:
     """Compose envs, a policy, a buffer, a collector and a trainer from a preset, and run them.
@@ -82,6 +84,7 @@ def train(
         total_steps: The env steps to train for; None for the preset's.
         seed: Seeds everything; None for a fresh one.
         run_dir: Where logs, policies and the checkpoint go; None to write nothing.
+        trust: Import and call what the run of an opponent names, though you did not make it. Once is enough.
         **settings: The settings of the policy, of `Trainer` and of `make_envs`, and the run's own, such as
             `preset`, `buffer_size`, `test_env` and `init_from`. docs/settings.md lists them all.
     """
@@ -89,6 +92,8 @@ def train(
         settings["total_steps"] = total_steps
     if run_dir is not None:
         RunDir(run_dir).require_unused()
+    if check_flag("trust", trust):
+        trust_opponents(settings)
     with _new_run(algorithm, env, resolve_seed(seed), settings, run_dir) as (trainer, resolved):
         if trainer.progress or _ANNOUNCING.get():
             print(_starting_line(trainer, resolved), file=sys.stderr)
@@ -144,6 +149,8 @@ def _starting_line(trainer: Trainer, resolved: ResolvedSettings) -> str:
         preset += f" ({resolved.asked} has no settings for {name}{where})"
     offline = " offline" if resolved.unit is UPDATES else ""
     line = f"training {name}{offline} with preset {preset}, backend {describe_backend(policy)}"
+    if trainer.test_envs and trainer.test_envs.opponents and not evaluation_opponents(resolved.settings):
+        line += "; the game is zero-sum, so evaluation is against random opponents"
     envs = None if offline else trainer.collector.envs
     return "; ".join([line, *(envs.caveats() if isinstance(envs, VectorAdapter) else ())])
 
@@ -222,6 +229,8 @@ def resume(
     stretched = _stretched(recipe, given)
     changes = _changes(cls, recipe, given | stretched)
     everything: dict[str, Any] = former_defaults(cls) | saved | given | stretched | already_applied
+    if trust:
+        trust_opponents(everything)
 
     def make_policy(envs: EnvPool | Spaces) -> Policy:
         if isinstance(envs, Spaces) and folder.checkpoint.exists():

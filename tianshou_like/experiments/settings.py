@@ -70,6 +70,12 @@ class RunSettings:
         "All the keywords of the evaluation envs.",
         validate=partial(_check_type, "test_env_kwargs", "a dict", Mapping),
     )
+    test_opponents: Any = setting(
+        None,
+        'The `opponents` of the evaluation envs; {} for none. None means those of training, or else "random" '
+        "in a zero-sum game.",
+        formerly={},
+    )
     eval_num_envs: int | None = setting(
         None, "The envs that evaluate, spread over `workers`.", at_least=1, affects="measuring"
     )
@@ -95,7 +101,7 @@ BUFFER_NAMES = {
 POOL_NAMES = tuple(name for name in declared(EnvPool) if name != "seed")
 
 ONLINE_ONLY = (
-    *("total_steps", "num_envs", "replay", "asynchronous", "warm_start"),
+    *("total_steps", "num_envs", "replay", "asynchronous", "warm_start", "past_every", "past_copies"),
     *("buffer", "buffer_size", "cache_size", "info_keys", "life_lost", *OF_COLLECTING),
 )
 """The settings that say how steps are collected and stored, which a run on a dataset does not have."""

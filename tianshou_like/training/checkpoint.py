@@ -263,7 +263,8 @@ class RunWriter:
             rundir.warn_of_differences(record, given)
             record = rundir.revised(record, given, self._may_change, state.clock)
             changed = {name for change in record.get("changes", [])[n_change:] for name in change["to"]}
-        if self._best and (changed & {"test_env", "test_env_kwargs"} or "test_envs" in self._may_change):
+        is_new_task = changed & {"test_env", "test_env_kwargs", "test_opponents"}
+        if self._best and (is_new_task or "test_envs" in self._may_change):
             write_policy(self._best, self.dir.path / f"best_policy_until_{state.clock:09d}.h5")
             self._best = None
             state.first_comparable = len(state.evaluations)

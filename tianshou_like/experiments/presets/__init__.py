@@ -164,7 +164,7 @@ def _fastest_algorithm(env: Any, settings: Mapping[str, Any]) -> str:
 def _action_space(env: Any, settings: Mapping[str, Any]) -> Space[Any]:
     if is_envpool(env):  # which would be closed below
         return env.action_space
-    names = ("env_kwargs", "wrappers", "workers", "start_method")
+    names = ("env_kwargs", "wrappers", "opponents", "workers", "start_method")
     options = {name: settings[name] for name in names if settings.get(name)}
     with borrow_envs(env[:1] if isinstance(env, list | tuple) else env, **options) as envs:
         return envs.action_space
