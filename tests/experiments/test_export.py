@@ -107,6 +107,12 @@ def check(policy, path, *, mask=False, rows=8):
         ("sac", NESTED, LOPSIDED, {"frame_stack": 3}),
         ("dqn", VECTOR, Discrete(6, start=2), {"recurrent": "lstm", "seq_len": 2, "burn_in": 1}),
         ("td3", NESTED, LOPSIDED, {"recurrent": "gru", "seq_len": 2, "burn_in": 1, "frame_stack": 2}),
+        (
+            "sac",
+            VECTOR,
+            Box(np.int32([-3, 2, 0]), np.int32([3, 2, 1]), dtype=np.int32),
+            {"recurrent": "gru", "seq_len": 2, "burn_in": 0},
+        ),
         ("ppo", NESTED, LOPSIDED, {"recurrent": "lstm", "recurrent_size": 6}),
         (
             "a2c",

@@ -76,7 +76,7 @@ def sample_windows(
         serial = storage.ring.serial.take(rows)
         fields |= {"weight": extras["weight"][window], "row_index": rows, "row_serial": serial}
 
-    steps, is_past_end = storage.gather(grid, grid), (times >= end).ravel()
+    steps, is_past_end = storage.read(grid, 1, None, None), (times >= end).ravel()
 
     def join(obs: Array, obs_next: Array) -> Array:
         obs[is_past_end] = obs_next[is_past_end]

@@ -19,6 +19,7 @@ from tianshou_like.core.seeding import derive_seed
 from tianshou_like.data import CachedReplayBuffer, Hindsight, Sampler, import_dataset, offline
 from tianshou_like.data.hindsight import check_goals
 from tianshou_like.data.layout import check_columns, check_info_keys
+from tianshou_like.data.windows import NO_WINDOWS
 from tianshou_like.envs import EnvPool
 from tianshou_like.experiments.goals import goal_functions
 from tianshou_like.experiments.settings import BUFFER_NAMES
@@ -146,6 +147,8 @@ def set_sampler(
             f"{name} does not apply to {type(policy).__name__}, which is on-policy and so samples nothing; "
             "DQN serves Discrete actions, and SAC a Box"
         )
+    if policy._memory:
+        raise UsageError(NO_WINDOWS)
     if hindsight and sampler is not None:
         raise UsageError(
             "hindsight is a sampler, so give only one of the two; tl.Hindsight can be subclassed"

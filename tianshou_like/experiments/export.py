@@ -153,10 +153,11 @@ class Graph(nn.Module):
         if memory := self.policy._memory:
             x, after = memory.step(x, given["state.memory"])
         mask = torch.cat([given[name].bool().flatten(1) for name in self.masks], 1) if self.masks else None
-        outputs = self.policy.greedy(x)
-        act = self.actions.decode(outputs, mask)
+        act = self.actions.decode(self.policy.greedy(x), mask)
         if memory:
-            taken = self.actions.one_hot(act, after.dtype) if self.actions.choices else outputs
+            taken = (
+                self.actions.one_hot(act, after.dtype) if self.actions.choices else self.actions.to_unit(act)
+            )
             results["next_state.memory"] = torch.cat([after, taken], 1)
         for leaf, part in zip(self.actions.leaves, self.actions.split(act)):
             results[input_name(leaf, "action")] = part.to(_in_torch(leaf.dtype))

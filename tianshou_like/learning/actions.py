@@ -194,6 +194,12 @@ class BoxActions(Actions):
         rows = np.hstack(parts) if self._is_nested else parts[0]
         return ((rows - self.centre) * self._inverse)[:, self._free].astype(np.float32, order="C")
 
+    def to_unit(self, values: Tensor) -> Tensor:
+        """As `from_env`, in torch, for a result of `decode`."""
+        free = torch.tensor(np.arange(len(self.centre))[self._free], device=values.device)
+        unit = (values - values.new_tensor(self.centre)) * values.new_tensor(self._inverse)
+        return unit.index_select(1, free).float()
+
 
 class Choices(Actions):
     """Discrete actions as independent choices, each counted from 0.

@@ -38,14 +38,14 @@ MEMORY_SETTINGS = (
     ),
     setting(32, "The units of each core.", at_least=1, fixed=True),
     setting(
-        8,
+        32,
         "The consecutive steps in each window of a batch, and so the most that a gradient goes back through.",
         at_least=1,
         at_most=_MAX_STEPS,
         fixed=True,
     ),
     setting(
-        4,
+        8,
         "The steps before each window that the cores read first, from a zero state and without gradients.",
         at_least=0,
         at_most=_MAX_STEPS,
@@ -62,10 +62,10 @@ def add_memory(policy: Any, actor: str) -> None:
         policy: A policy with `MEMORY_SETTINGS`, whose update calls `to_replay`.
         actor: The name of the network that acts.
     """
-    if policy.recurrent is None:
-        refuse_unused(policy, ["recurrent_size", "seq_len", "burn_in"], "recurrent is not 'gru' or 'lstm'")
-    else:
+    if policy.recurrent:
         policy._memory = EpisodeMemory(policy, actor)
+    else:
+        refuse_unused(policy, ["seq_len", "burn_in"], "recurrent is not 'gru' or 'lstm'")
 
 
 class EpisodeMemory:

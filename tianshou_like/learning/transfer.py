@@ -78,13 +78,19 @@ def take_actor(policy: Any, saved: State) -> None:
         raise UsageError(
             f"the saved policy is a {class_name(saved)}, whose actor {type(policy).__name__} cannot take over"
         )
+    core = saved["settings"].get("recurrent")
+    if core and policy.on_policy != (_OUTPUTS[class_name(saved)] == "linear"):
+        raise UsageError(
+            "the recurrent actors of PPO and A2C have other layers than those of the algorithms that learn "
+            f"from replay, so the saved one cannot be taken over; go on with {class_name(saved)}"
+        )
     if source != "logits":
         target = "tanh" if policy.settings.get("squash_mean") else target
         arrays[-2:] = _converted_head(policy, source, target, *arrays[-2:])
     if [ours[name].shape for name in names] != [array.shape for array in arrays]:
         raise UsageError(
             f"the saved actor does not fit this one; give both the same layers, such as "
-            f"hidden_sizes={saved['settings']['hidden_sizes']}"
+            f"hidden_sizes={saved['settings']['hidden_sizes']} and recurrent={core!r}"
         )
     taken = dict(zip(names, arrays))
     taken |= {name.replace("actor.", "actor_target.", 1): array for name, array in taken.items()}

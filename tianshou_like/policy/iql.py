@@ -40,11 +40,13 @@ class IQLPolicy(ContinuousPolicy):
     value_net: nn.Module = setting(None, "A module from observations to one value; None for an MLP.")
     critic_lr = setting(None, "The learning rate of the critics and the value; None for `lr`.")
     normalize_rewards = setting(False)
+    recurrent, recurrent_size, seq_len, burn_in = learning.MEMORY_SETTINGS
 
     edits_itself = False
 
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
+        learning.add_memory(self, "actor")
         self.actor = self.network(
             "actor", self.given_networks["actor"], self.actions.size, trains_encoder=False
         )
