@@ -90,6 +90,12 @@ def test_filters_narrow_a_sweep():
         choose_jobs(jobs, None, None, ["100"], None)
 
 
+def test_the_recorded_results_are_those_of_todays_protocol(capsys):
+    pytest.importorskip("mujoco")
+    assert run_mujoco.main(["--commit", "abc", "--envs", "HalfCheetah", "--seeds", "0", "--list"]) == 0
+    assert capsys.readouterr().out == "5 runs chosen, 5 already recorded\n"
+
+
 class Slow(tl.TD3Policy):
     tau: float = tl.setting(0.25, "Its own default.")
     defaults = dataclasses.replace(tl.TD3Policy.defaults, batch_size=7)

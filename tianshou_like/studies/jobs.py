@@ -128,9 +128,10 @@ class Job:
         """As `identity.check_unchanged`, where `old` had the default of any setting that it lacks."""
         cls = policy_class(self.algorithm)
         then = defaults(cls) | with_former_values(cls, {})
-        check_unchanged(
-            {name: then[name] for name in self.settings.keys() & then} | old, new, subject, advice
-        )
+        old = {name: then[name] for name in self.settings.keys() & then} | old
+        if "cache_size" not in self.settings:  # its default only orders rows, and differs between releases
+            old.pop("cache_size", None)
+        check_unchanged(old, new, subject, advice)
 
     def __str__(self) -> str:
         return f"{self.title}, seed {self.seed}"
