@@ -1,10 +1,11 @@
 """Games in turns, and opponents: the rows that are stored, against PettingZoo's own loop."""
 
+import os
 from functools import partial
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete
 from pettingzoo.test import api_test
 
 import tianshou_like as tl
@@ -178,11 +179,11 @@ def test_opponents_in_a_parallel_env(learner, workers):
 
 class Unequal(Signs):
     def action_space(self, agent):
-        return Box(-1, 1, (2,)) if agent else Discrete(2)
+        return Dict(push=Box(-1, 1, (2,)), turn=Discrete(2, start=3)) if agent else Discrete(2)
 
     def step(self, actions):
         assert all(self.action_space(agent).contains(action) for agent, action in actions.items())
-        return super().step({agent: int(np.sum(action) > 0) for agent, action in actions.items()})
+        return super().step({agent: 0 if agent else action for agent, action in actions.items()})
 
 
 def test_opponents_may_have_other_spaces():
@@ -283,6 +284,36 @@ def test_a_collector_carries_on_exactly_from_any_step(workers):
     assert_same_rows(whole.buffer, collector.buffer)
 
 
+class Fragile(Telling):
+    """Its process dies in the middle of a game, if `fuse` names a file that it can remove."""
+
+    def __init__(self, fuse):
+        super().__init__()
+        self.fuse = fuse
+
+    def move(self, agent, action):
+        if len(self.moves) == 2 and self.fuse.exists():
+            self.fuse.unlink()
+            os._exit(1)
+        super().move(agent, action)
+
+
+def test_a_restarted_worker_has_the_past_copies(tmp_path):
+    options = {"opponents": {"b": "past"}, "workers": 1, "max_restarts": 1}
+    with tl.make_envs(partial(Fragile, tmp_path / "fuse"), seed=0, **options) as envs:
+        collector = build(envs, policy=Versioned)
+        collector.policy.version = 7
+        collector.collect(n_step=5)
+        collector.policy.version = 8
+        (tmp_path / "fuse").touch()
+        with pytest.warns(UserWarning, match="restarting"):
+            assert collector.collect(n_step=30).n_step == 30
+        (games,) = envs.get_attr("games")
+    assert {step[1] for game in games for step in plain_loop(Telling(), *game, "ac")[0]} == {7}
+    for episode in collector.buffer.episodes():
+        assert (episode.obs[1:] == episode.obs_next[:-1]).all()
+
+
 class Lingering(Nim):
     def _was_dead_step(self, action):
         pass
@@ -307,7 +338,7 @@ OTHER_SPACES = tl.DQNPolicy(Discrete(3), Nim.actions, seed=0)
         (Nim, {"opponents": {"second": "tests.games:nothing"}}, "cannot import"),
         (Nim, {"opponents": {"second": OTHER_SPACES}}, r"'second' has the observation space Discrete\(9\)"),
         (Nim, {"opponents": "random", "past_every": 7}, 'past_every needs an opponent that is "past"'),
-        (Unequal, {"opponents": {1: "past"}}, "agent 1 has the action space Box"),
+        (Unequal, {"opponents": {1: "past"}}, "agent 1 has the action space Dict"),
         ("CartPole-v1", {"opponents": "random"}, "needs a PettingZoo env"),
         (Lingering, {}, "_was_dead_step"),
         (Vanishing, {}, "'first' left .* neither terminated nor truncated"),

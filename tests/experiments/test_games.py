@@ -20,6 +20,11 @@ class Mine(tl.DQNPolicy):
     """A class that only a trusted run may have imported."""
 
 
+class Cooling(tl.Callback):
+    def __call__(self, trainer):
+        trainer.policy.epsilon = 1 - trainer.env_steps / 150 % 1
+
+
 def settings_in(run):
     return json.loads((run / "settings.json").read_text())["train"]["settings"]
 
@@ -43,9 +48,9 @@ def test_self_play_finds_the_winning_moves(algorithm, settings):
     ("algorithm", "env", "settings"),
     [
         ("ppo", BRAWL, {"env_kwargs": {"mask": "obs"}, "recurrent": "gru", "recurrent_size": 4}),
-        ("ppo", BRAWL, {"opponents": "past", "past_every": 20, "past_copies": 2, "frame_stack": 2}),
-        ("dqn", BRAWL, {"opponents": {"b": "past"}, "past_every": 30, "n_step": 3, "workers": 2}),
-        ("sac", SIGNS, {"env_kwargs": {"actions": "box"}, "opponents": {1: "past"}, "past_every": 50}),
+        ("ppo", BRAWL, {"opponents": "past", "past_every": 20, "frame_stack": 2, "backend": "torch"}),
+        ("dqn", BRAWL, {"opponents": {"b": "past"}, "past_every": 30, "workers": 2, "callbacks": [Cooling]}),
+        ("sac", SIGNS, {"env_kwargs": {"actions": "box"}, "opponents": {1: "past"}, "past_every": 90}),
         ("dqn", NIM, {"opponents": {"first": "stored"}}),
     ],
 )
@@ -56,7 +61,8 @@ def test_a_killed_run_resumes_exactly(algorithm, env, settings, tmp_path, monkey
     whole, run = tmp_path / "whole", tmp_path / "run"
     settings |= {"env": env, "replay": True, "total_steps": 200}
     train(algorithm, whole, **settings)
-    assert in_child(lambda: train(algorithm, run, callbacks=[signal_at(140)], **settings)) == -9
+    killing = {"callbacks": [*settings.get("callbacks", ()), signal_at(140)]}
+    assert in_child(lambda: train(algorithm, run, **settings | killing)) == -9
     monkeypatch.chdir(whole)  # the opponent's path was relative
     tl.resume(run, progress=False)
     assert_same_run(whole, run)

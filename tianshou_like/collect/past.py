@@ -4,6 +4,8 @@ from typing import Any
 
 from tianshou_like.core.acting import Actor
 from tianshou_like.core.hdf5 import State
+from tianshou_like.core.schedule import Schedule
+from tianshou_like.core.settings import adjustable, differences
 from tianshou_like.envs.changes import Request
 from tianshou_like.envs.opponents import frozen_copy
 from tianshou_like.envs.team_pool import TeamPool
@@ -38,19 +40,13 @@ class PastCopies:
         self._due = (env_steps // envs.past_every + 1) * envs.past_every
 
     def get_state(self) -> State:
-        """The copies as plain data, without their optimisers."""
-        states = {}
-        for serial, one in self._envs.opened.copies.items():
-            state = one.get_state() if hasattr(one, "get_state") else {}
-            states[str(serial)] = {key: value for key, value in state.items() if key != "optimizers"}
-        return {"due": self._due, "copies": states}
+        """The copies as plain data."""
+        copies = {str(serial): _describe(one) for serial, one in self._envs.opened.copies.items()}
+        return {"due": self._due, "copies": copies}
 
     def set_state(self, state: State) -> None:
         """Take over a result of `get_state`, before the envs are restored."""
-        copies = {int(serial): frozen_copy(self._policy) for serial in state["copies"]}
-        for serial, one in copies.items():
-            if saved := state["copies"][str(serial)]:
-                one.set_state(one.get_state() | saved)
+        copies = {int(serial): _rebuild(self._policy, saved) for serial, saved in state["copies"].items()}
         self._send(copies, min(copies, default=0))
         self._due = state["due"]
 
@@ -58,3 +54,25 @@ class PastCopies:
         self._envs.opened.keep_copies(copies, oldest)  # a worker that is restarted begins with these
         request = Request("call", "keep_past_copies", (copies, oldest), {})
         self._envs._request([request] * self._envs.teams.num_envs, remember=False)
+
+
+def _describe(policy: Any) -> State:
+    """All that a copy acts by: its state without the optimisers, and settings such as `epsilon`."""
+    state = policy.get_state() if hasattr(policy, "get_state") else {}
+    return {"state": {key: state[key] for key in state if key != "optimizers"}, "numbers": _numbers(policy)}
+
+
+def _rebuild(learner: Any, saved: State) -> Actor:
+    """The inverse of `_describe`."""
+    policy = frozen_copy(learner)
+    if saved["state"]:
+        policy.set_state(policy.get_state() | saved["state"])
+    for name, (_, value) in differences(_numbers(policy), saved["numbers"]).items():
+        setattr(policy, name, value)
+    return policy
+
+
+def _numbers(policy: Any) -> State:
+    """Those settings that a callback or a resume may have changed since the copy was made."""
+    values = {name: getattr(policy, name) for name in sorted(adjustable(type(policy)))}
+    return {name: value for name, value in values.items() if isinstance(value, int | float | Schedule)}

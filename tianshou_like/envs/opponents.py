@@ -17,8 +17,8 @@ from tianshou_like.core.acting import Actor
 from tianshou_like.core.errors import UsageError, unknown
 from tianshou_like.core.imports import import_path, is_path
 from tianshou_like.core.seeding import generator
-from tianshou_like.core.spaces import Array, tree_map
-from tianshou_like.envs.board import Frame
+from tianshou_like.core.spaces import Array, leaves, tree_map
+from tianshou_like.envs.board import Frame, env_action
 from tianshou_like.envs.masks import MASK, allows_an_action, flat_mask, mask_sizes, random_actions
 
 RANDOM, PAST = "random", "past"
@@ -161,7 +161,8 @@ class _Player:
     def check_spaces(self, spaces: tuple[Space[Any], Space[Any]]) -> None:
         """Refuse a policy that has these spaces, unless they are the agent's."""
         for kind, own, of_policy in zip(("observation", "action"), self._spaces, spaces):
-            if own != of_policy:
+            # The layout of a mask follows the order of an action's keys, which equality ignores.
+            if own != of_policy or (kind == "action" and leaves(own) != leaves(of_policy)):
                 raise UsageError(
                     f"agent {self._agent!r} has the {kind} space {own}, but the policy for it has "
                     f'{of_policy}; give it "{RANDOM}", a function, or a run that was trained as that agent'
@@ -170,11 +171,7 @@ class _Player:
     @functools.cached_property
     def _obs(self) -> Frame:
         """Only a policy needs its observations checked and batched."""
-        return _one_row(self._spaces[0])
-
-    @functools.cached_property
-    def _act(self) -> Frame:
-        return _one_row(self._spaces[1])
+        return Frame(self._spaces[0], 0, lambda shape, dtype: np.zeros((1, *shape), dtype))
 
     def begin(self, past: Any, rng: np.random.Generator) -> None:
         """Start an episode, in which `past` stands for "past"."""
@@ -200,8 +197,7 @@ class _Player:
             rng = self._rng if self.given == PAST else None  # a greedy copy would repeat one game
             obs = tree_map(np.copy, self._obs.tree)
             actions, self._state, _ = player.act(obs, state=state or None, mask=mask, rng=rng)
-        self._act.write(None, actions)
-        return tree_map(lambda array: array[0].copy(), self._act.tree)
+        return env_action(self._spaces[1], actions, 0)
 
     def _mask(self, obs: Any, info: Mapping[str, Any]) -> Array | None:
         source = obs if isinstance(obs, Mapping) and MASK in obs else info
@@ -211,7 +207,3 @@ class _Player:
         if not allows_an_action(mask, self._spaces[1]).all():
             raise UsageError(f"the action_mask of agent {self._agent!r} allows no action, but it has to act")
         return mask
-
-
-def _one_row(space: Space[Any]) -> Frame:
-    return Frame(space, 0, lambda shape, dtype: np.zeros((1, *shape), dtype))

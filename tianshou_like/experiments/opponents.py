@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from tianshou_like.collect import evaluate
-from tianshou_like.core.acting import Action, Column
-from tianshou_like.core.spaces import Array, tree_leaves
+from tianshou_like.core.spaces import Array
 from tianshou_like.envs import EnvPool
+from tianshou_like.envs.board import env_action
 from tianshou_like.envs.masks import random_actions
 from tianshou_like.envs.opponents import Opponents
 
@@ -35,29 +35,18 @@ def is_constant_sum(envs: EnvPool) -> bool:
     """
     if envs.team_size == 1:
         return False
+    space, rng = envs.action_space, np.random.default_rng(0)
+
+    def play(obs: Any, mask: Array | None) -> Any:
+        return env_action(space, random_actions(space, 1, rng, None if mask is None else mask[None]), 0)
+
     shares: list[Array] = []
     n_round = 0
     while len(shares) < _GAMES and n_round < _ROUNDS:
         with warnings.catch_warnings(action="ignore"):  # that a long game was stopped
-            game = evaluate(
-                _RandomActor(envs), envs, 1, deterministic=False, seed=len(shares), max_steps=_ROUNDS_A_GAME
-            )
+            game = evaluate(play, envs, 1, seed=len(shares), max_steps=_ROUNDS_A_GAME)
         shares.append(np.nan_to_num(np.concatenate(list(game.agent_returns.values()))))
         n_round += game.lengths[0]
         if abs(shares[-1].sum() - shares[0].sum()) > 1e-5 * np.abs(shares).max():
             return False
     return not np.allclose(shares, shares[0])
-
-
-class _RandomActor:
-    """Takes uniformly random legal actions."""
-
-    on_policy, seed = False, 0
-    extra_columns: Mapping[str, Column] = {}
-    state_columns: Mapping[str, Column] = {}
-
-    def __init__(self, envs: EnvPool) -> None:
-        self.observation_space, self.action_space = envs.observation_space, envs.action_space
-
-    def act(self, obs: Any, *, state: Any = None, mask: Array | None = None, rng: Any = None) -> Action:
-        return Action(random_actions(self.action_space, len(tree_leaves(obs)[0]), rng, mask))
