@@ -142,6 +142,32 @@ def test_another_algorithms_setting_is_answered_with_algorithms_that_take_it():
         rehearse("sac", "Pendulum-v1", dueling=True)
 
 
+@pytest.mark.parametrize("source", ["id", "object", "dataset"])
+def test_the_algorithms_that_are_named_for_a_memory_serve_this_env_or_dataset(source):
+    buffer = tl.CachedReplayBuffer(10)
+    with tl.make_envs("CartPole-v1") as envs:
+        tl.Collector(tl.DQNPolicy(envs.observation_space, envs.action_space), envs, buffer).collect(10)
+    env = {"id": "CartPole-v1", "object": gym.make_vec("CartPole-v1", 2), "dataset": None}[source]
+    given = {"recurrent": "gru", "burn_in": 3, "eval_every": None} | ({} if env else {"dataset": buffer})
+    with pytest.raises(tl.UsageError, match="is a setting of") as caught:
+        rehearse("ppo" if env else "bc", env, **given)
+    names = re.search(r"setting of (.*), not of", str(caught.value))[1].split(", ")
+    assert set(names) == {"discrete_sac", "dqn", "qrdqn", "rainbow"}
+    for name in names:
+        rehearse(name, env, **given)
+
+
+def test_a_default_batch_holds_eight_windows_of_a_recurrent_policy():
+    def batch_size(cls, **given):
+        return resolve(cls, five, {"recurrent": "gru", **given})["batch_size"]
+
+    assert batch_size(tl.DQNPolicy, preset="atari") == batch_size(tl.SACPolicy) == 8 * 32
+    assert batch_size(tl.SACPolicy, seq_len=100) == 800
+    assert batch_size(tl.SACPolicy, seq_len=2) == 128
+    assert batch_size(tl.SACPolicy, batch_size=5) == 5
+    assert batch_size(tl.PPOPolicy, seq_len=100) == 256
+
+
 def test_train_begins_with_the_preset_and_the_backend(capsys):
     train("dqn", total_steps=4, progress=False)
     assert capsys.readouterr() == ("", "")

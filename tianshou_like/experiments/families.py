@@ -2,15 +2,16 @@
 
 import dataclasses
 import inspect
-from collections.abc import Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, partial
 from itertools import takewhile
 from typing import Any
 
 from tianshou_like.core.errors import EnvError, UsageError
-from tianshou_like.envs import EnvPool, make_envs
+from tianshou_like.envs import EnvPool
 from tianshou_like.envs.make import batching_obstacle, is_simulator
 from tianshou_like.envs.simulators import count_envs
+from tianshou_like.experiments.buffers import Spaces, open_dataset, spaces_of
 from tianshou_like.experiments.presets import (
     FAST,
     ResolvedSettings,
@@ -18,17 +19,19 @@ from tianshou_like.experiments.presets import (
     family_of_built,
     mujoco_name,
     resolve,
+    spaces_of_env,
 )
 from tianshou_like.experiments.settings import check_given, defaults, unit_of
 from tianshou_like.policy import ALGORITHMS, Policy
-from tianshou_like.training.logs import ENV_STEPS
+from tianshou_like.training.logs import ENV_STEPS, UPDATES
 from tianshou_like.training.settings import ROLLOUT
 
 
 def resolve_run(cls: type[Policy], env: object, given: Mapping[str, Any]) -> ResolvedSettings:
     """The settings of a new run. A subclass's own defaults win over the preset that it inherits."""
-    if unit_of(given) is ENV_STEPS and (isinstance(env, str) or callable(env)):
-        check_given(cls, given, ENV_STEPS, serves=partial(_serves, env, given))
+    if env is not None or unit_of(given) is UPDATES:
+        spaces = cache(partial(_spaces, env, given))
+        check_given(cls, given, unit_of(given), serves=partial(_serves, spaces, given))
     resolved = resolve(cls, env, given)
     resolved.settings.update(
         {name: value for name, value in _fitting(cls, env, resolved) if name not in given}
@@ -78,15 +81,19 @@ def resolve_for_built(
     return dataclasses.replace(resolved, asked=given.get("preset") or family)
 
 
-def _serves(env: Any, given: Mapping[str, Any], cls: type[Policy], name: str) -> bool:
-    """Whether `cls` could train on `env` with the given value of the setting `name`."""
+def _spaces(env: Any, given: Mapping[str, Any]) -> Spaces:
+    return spaces_of(open_dataset(given["dataset"])) if env is None else spaces_of_env(env, given)
+
+
+def _serves(spaces: Callable[[], Spaces], given: Mapping[str, Any], cls: type[Policy], name: str) -> bool:
+    """Whether `cls` could train on the run's env or dataset with the given value of the setting `name`."""
+    if cls.on_policy if unit_of(given) is UPDATES else cls.offline_only:
+        return False
     try:
-        building = {name: given.get(name) for name in ("env_kwargs", "wrappers", "opponents")}
-        with make_envs(env, **building) as envs:
-            cls(envs.observation_space, envs.action_space, **{name: given[name]})
+        cls(*spaces(), **{key: given[key] for key in given.keys() & {name, "recurrent"}})
     except (UsageError, EnvError):
         return False
-    return not cls.offline_only
+    return True
 
 
 def _own_defaults(cls: type[Policy]) -> set[str]:

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium
-from gymnasium import Space
 from gymnasium.spaces import Box
 
 from tianshou_like.core.errors import EnvError, UsageError, check_count, require
@@ -26,6 +25,7 @@ from tianshou_like.envs.atari import is_atari, wants_frames
 from tianshou_like.envs.envpool import is_envpool
 from tianshou_like.envs.make import borrow_envs, is_simulator
 from tianshou_like.envs.simulators import count_envs
+from tianshou_like.experiments.buffers import Spaces
 from tianshou_like.experiments.settings import (
     BUFFER_NAMES,
     RUN_SETTINGS,
@@ -42,6 +42,7 @@ from tianshou_like.training.logs import ENV_STEPS, UPDATES, Unit
 AUTO, BATCHED, FAST = "auto", "batched", "fast"
 _MANY_ENVS = 256  # from this many, a simulator gets the preset "batched"
 _TOTAL_UPDATES = 100_000  # where the preset has no such budget
+_WINDOWS = 8  # the fewest in a default batch of a recurrent policy that learns from replay
 # An attribute that the envs of each family have, under any wrappers, and that a worker can send.
 _MARKS = {"mujoco": "init_qpos", "atari": "continuous_action_threshold"}
 
@@ -98,6 +99,11 @@ def resolve(cls: type[Policy], env: object, given: Mapping[str, Any]) -> Resolve
         preset.pop("total_updates", None)
     settings = defaults(cls) | preset | starting | dict(given) | _settings_of_own_buffer(given)
     settings = applicable(settings, unit)
+    has_windows = settings.get("recurrent") and algorithm and "burn_in" in defaults(ALGORITHMS[algorithm])
+    if has_windows and "batch_size" not in given:
+        # The steps of one window are much alike, so a batch needs several windows.
+        rows = _WINDOWS * check_count("seq_len", settings["seq_len"])
+        settings["batch_size"] = max(settings["batch_size"], rows)
     if unit is UPDATES and settings["total_updates"] is None:
         settings["total_updates"] = preset.get("total_updates", _TOTAL_UPDATES)
     budget = check_count(unit.budget, settings[unit.budget])
@@ -157,17 +163,18 @@ def _fastest_algorithm(env: Any, settings: Mapping[str, Any]) -> str:
     if family == "atari" or settings.get("recurrent") or _is_large_batch(env):
         return "ppo"
     # On small control tasks SAC learns with its usual settings, where PPO needs tuning.
-    parts = [leaf.space for leaf in leaves(_action_space(env, settings))]
+    parts = [leaf.space for leaf in leaves(spaces_of_env(env, settings).action_space)]
     return "sac" if all(isinstance(part, Box) and part.is_bounded() for part in parts) else "ppo"
 
 
-def _action_space(env: Any, settings: Mapping[str, Any]) -> Space[Any]:
+def spaces_of_env(env: Any, settings: Mapping[str, Any]) -> Spaces:
+    """The spaces that a run on `env` with these settings would have."""
     if is_envpool(env):  # which would be closed below
-        return env.action_space
+        return Spaces(env.observation_space, env.action_space)
     names = ("env_kwargs", "wrappers", "opponents", "workers", "start_method")
     options = {name: settings[name] for name in names if settings.get(name)}
     with borrow_envs(env[:1] if isinstance(env, list | tuple) else env, **options) as envs:
-        return envs.action_space
+        return Spaces(envs.observation_space, envs.action_space)
 
 
 def family_of(env: object, env_kwargs: object = None) -> str:
