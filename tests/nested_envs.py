@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
+from tests.games import Game
 from tianshou_like.core.spaces import leaves
 
 # The kinds alternate, the keys are not sorted, and the odd sizes leave later parts unaligned.
@@ -102,3 +103,33 @@ class Echoes:
 
     def close(self):
         pass
+
+
+class EchoesInTurns(Game):
+    """Two agents with an `Echo` each, who move in turns until either's ends."""
+
+    possible_agents = ("a", "b")
+    actions = MIXED
+
+    def __init__(self, masks=None):
+        self.envs = {agent: Echo(masks=masks) for agent in self.possible_agents}
+        self.space, self.seen = self.envs["a"].observation_space, {}
+
+    def reset(self, seed=None, options=None):
+        self.clear_table()
+        for k, (agent, env) in enumerate(self.envs.items()):
+            self.seat(agent)
+            self.seen[agent], self.infos[agent] = env.reset(seed=seed + k)
+        self.agent_selection = "a"
+
+    def step(self, action):
+        self.action = action
+        super().step(None if action is None else 0)
+
+    def move(self, agent, _):
+        self.seen[agent], _, has_ended, _, self.infos[agent] = self.envs[agent].step(self.action)
+        self.terminations = dict.fromkeys(self.agents, has_ended)
+        self.agent_selection = "b" if agent == "a" else "a"
+
+    def observe(self, agent):
+        return self.seen[agent]

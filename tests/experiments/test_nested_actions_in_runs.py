@@ -9,7 +9,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
 import tianshou_like as tl
-from tests.nested_envs import BOXES, CHOICES, MIXED, Echo, Echoes, numbers
+from tests.nested_envs import BOXES, CHOICES, MIXED, Echo, Echoes, EchoesInTurns, numbers
 from tests.policy.helpers import make
 from tests.training.helpers import assert_same_run, in_child, signal_at, train
 from tianshou_like.core.spaces import leaves, tree_leaves
@@ -35,6 +35,7 @@ POOLS = {
     "workers": lambda masks: tl.make_envs(partial(Echo, masks=masks), 3, seed=0, workers=2),
     "vector": lambda masks: tl.make_envs(gym.vector.SyncVectorEnv([partial(Echo, masks=masks)] * 3), seed=0),
     "teams": lambda masks: tl.make_envs(partial(Echoes, masks), 2, seed=0),
+    "turns": lambda masks: tl.make_envs(partial(EchoesInTurns, masks), 2, seed=0),
 }
 
 

@@ -67,7 +67,6 @@ class Stepper:
         self._next_state = self._allocate(policy.state_columns)
         self.extras = self._allocate(policy.extra_columns)
         self._parts = leaves(envs.action_space)
-        self._floats = [leaf for leaf in self._parts if leaf.dtype.kind == "f"]
         sizes = mask_sizes(envs.action_space)
         self._mask_starts = np.cumsum([0, *sizes[:-1]])  # where each part of the action begins in a mask
         self._audits_left = _AUDITS
@@ -107,13 +106,13 @@ class Stepper:
                 self._put_all(self.extras, rows, extras or {}, "extra_columns")
             if mask is not None and self._audits_left:
                 self._audit(ids)
-            for leaf in self._floats:
-                if is_finite(values := leaf.pick(board.actions)):
+            for name, values in board.float_actions:
+                if is_finite(values):
                     continue
                 i = int(np.isfinite(values).reshape(envs.num_envs, -1).all(axis=1).argmin())
                 board.act[:] = 0  # or a later step of other envs would be blamed for it
                 raise DivergenceError(
-                    f"the policy chose a NaN or infinite action ({leaf.name('act')}) for {envs.name(i)} "
+                    f"the policy chose a NaN or infinite action ({name}) for {envs.name(i)} "
                     f"at step {envs.length(i) + 1} of its episode"
                 )
         envs.send(ids)

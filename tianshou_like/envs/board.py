@@ -148,6 +148,8 @@ class Board:
         self._memory, self._used = memory(self._used) if callable(memory) else memory, 0
         self._lay_out()
         self.actions = _unpacked(self.act, action_space)
+        arrays = {leaf.name("act"): leaf.pick(self.actions) for leaf in leaves(action_space)}
+        self.float_actions = [(name, array) for name, array in arrays.items() if array.dtype.kind == "f"]
         self.tallied = dict(zip(self._tallied_keys, self.tallied_values.T))
         # Views that every step needs, made once. One number is reached faster through a memoryview.
         self.outcome: tuple[Any, Any, Any] = self.rew.data, self.terminated.data, self.truncated.data

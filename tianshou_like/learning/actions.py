@@ -66,6 +66,7 @@ class Actions:
         ends = accumulate((math.prod(leaf.shape) for leaf in self.leaves), initial=0)
         self.columns = [slice(*pair) for pair in pairwise(ends)]  # of each leaf in a row of the env's values
         self._is_nested = isinstance(space, Dict | Tuple)
+        self._dtype, self._shape = space.dtype, (-1, *(space.shape or ()))
 
     def decode(self, outputs: Tensor, mask: Tensor | None = None) -> Any:
         """The env's values for an actor's outputs."""
@@ -90,7 +91,7 @@ class Actions:
     def cast(self, values: Any) -> Tree:
         """A result of `decode` in the space's dtypes, shapes and nesting."""
         if not self._is_nested:
-            return _as_type(values, self.space.dtype).reshape(-1, *self.leaves[0].shape)
+            return _as_type(values, self._dtype).reshape(self._shape)
         return assemble(
             self.space,
             [_as_type(x, leaf.dtype, copy=True) for leaf, x in zip(self.leaves, self.split(values))],

@@ -18,9 +18,9 @@ class Agent:
     def __init__(self, policy: Any, rng: np.random.Generator) -> None:
         self._policy = policy
         self._rng = rng
-        self._actions = policy.actions if mask_sizes(policy.action_space) else None
-        if not isinstance(self._actions, Actions | None):  # a subclass uses that name for something else
-            self._actions = action_codec(policy.action_space)
+        self._actions = vars(policy).get("actions")  # a subclass may use that name for something else
+        if not isinstance(self._actions, Actions):
+            self._actions = action_codec(policy.action_space) if mask_sizes(policy.action_space) else None
         self.reset()
 
     def reset(self) -> None:
@@ -35,11 +35,12 @@ class Agent:
             deterministic: Take the greedy action, or else explore as in training.
             mask: Which actions are legal. It defaults to the observation's `action_mask`, if any.
         """
-        if is_nested_mask(mask, self._policy.action_space):
+        if mask is not None and is_nested_mask(mask, self._policy.action_space):
             mask = joined_mask(mask, self._policy.action_space)
         masks = None if mask is None else np.asarray(mask)[None]
         obs = self._policy.codec.batch_of_one(self._filled(obs, ()))
-        return tree_map(itemgetter(0), self.predict_batch(obs, deterministic=deterministic, mask=masks))
+        act = self.predict_batch(obs, deterministic=deterministic, mask=masks)
+        return act[0] if type(act) is np.ndarray else tree_map(itemgetter(0), act)
 
     def predict_batch(self, obs: Tree, *, deterministic: bool = True, mask: Tree = None) -> Tree:
         """As `predict`, with a row for each of several envs whose episodes began together."""

@@ -94,9 +94,9 @@ def action_head(
 
 def head_noise(actions: Actions, rng: np.random.Generator, rows: int) -> Array:
     """The noise that the head of `actions` samples by."""
-    draws = ((actions.box, rng.standard_normal), (actions.choices, rng.random))
-    parts = [draw((rows, kind.size), np.float32) for kind, draw in draws if kind]
-    return parts[0] if len(parts) == 1 else np.hstack(parts)
+    if actions.box and actions.choices:
+        return np.hstack([head_noise(actions.box, rng, rows), head_noise(actions.choices, rng, rows)])
+    return (rng.standard_normal if actions.box else rng.random)((rows, actions.size), np.float32)
 
 
 class TanhOfMeans(nn.Module):

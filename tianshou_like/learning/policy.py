@@ -339,9 +339,11 @@ class Policy(nn.Module):
     def draw_noise(self, rng: np.random.Generator, rows: int) -> Array:
         """Rows of float32 noise for `explore`: standard normal for a Box, and otherwise Gumbel."""
         box, choices = self.actions.box, self.actions.choices
-        parts = [rng.standard_normal((rows, box.size), np.float32)] if box else []
-        parts += [rng.gumbel(size=(rows, choices.n_output)).astype(np.float32)] if choices else []
-        return parts[0] if len(parts) == 1 else np.hstack(parts)
+        normal = rng.standard_normal((rows, box.size), np.float32) if box else None
+        if not choices:
+            return cast(Array, normal)
+        gumbel = rng.gumbel(size=(rows, choices.n_output)).astype(np.float32)
+        return gumbel if normal is None else np.hstack([normal, gumbel])
 
     def explore(self, obs: Tree, noise: Tensor) -> Tensor:
         """As `greedy`, but while exploring. Gumbel noise on logits gives a sample of their softmax."""
