@@ -81,8 +81,10 @@ def graphs_on_the_cpu():
     with (
         mock.patch.dict(gpu.DRIVERS, cpu=Double),
         mock.patch.object(executor, "Graph", _with_places),
-        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),  # its LSTM needs gradients switched on
+        contextlib.ExitStack() as stack,
     ):
+        stack.callback(setattr, torch.backends.mkldnn, "enabled", torch.backends.mkldnn.enabled)
+        torch.backends.mkldnn.enabled = False  # its LSTM needs gradients switched on
         yield
 
 

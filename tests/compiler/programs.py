@@ -1,6 +1,7 @@
 """Runs a function of tensors as a policy's compiled method, on both backends."""
 
 import copy
+import inspect
 
 import numpy as np
 import torch
@@ -8,6 +9,9 @@ from gymnasium import spaces
 
 import tianshou_like as tl
 from tianshou_like.compiler.arguments import convert
+
+VALIDATES_BY_A_BRANCH = "_is_all_true" not in inspect.getsource(torch.distributions.Distribution)
+"""As torch 2.6 does, where only a distribution with `validate_args=False` can be replayed."""
 
 
 class Program(tl.Policy):

@@ -1,8 +1,10 @@
 """The executor for a GPU, through a double of the capture. tests/test_cuda.py has the tests on a real one."""
 
 import runpy
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,14 +14,15 @@ from torch import nn
 
 import tianshou_like as tl
 from tests.compiler.graph_double import COUNTS, graphs_on_the_cpu, traffic
-from tests.compiler.programs import Program, outcomes
+from tests.compiler.programs import VALIDATES_BY_A_BRANCH, Program, outcomes
 from tests.policy.helpers import BOX, OBS, batch_for, observations, update
 from tests.policy.test_contracts import each_kind_of_action, make
 from tests.policy.test_recurrent import collected
-from tests.training.helpers import train, weights
+from tests.training.helpers import at_step, train, weights
 from tianshou_like.compiler.arguments import convert
 from tianshou_like.core.settings import keywords
 from tianshou_like.core.spaces import tree_map
+from tianshou_like.nets.gpu import Cuda
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PIXELS = Dict(picture=Box(0, 255, (1, 36, 36), np.uint8), place=OBS, mode=Discrete(3))
@@ -167,7 +170,7 @@ def test_floats_constants_and_writes_to_arguments_and_state_are_replayed(gpu):
 
 @pytest.mark.parametrize(
     ("function", "reason"),
-    [(lambda x: x[x > 0], "synchroniz"), (lambda x: x * x.sum().item(), "into Python")],
+    [(lambda x: x[x > 0], "x[x > 0]"), (lambda x: x * x.sum().item(), "into Python")],
 )
 def test_what_waits_for_the_device_runs_in_torch_and_its_trial_leaves_no_trace(function, reason, gpu):
     calls = [[torch.randn(4, 3)] for _ in range(3)]
@@ -175,6 +178,7 @@ def test_what_waits_for_the_device_runs_in_torch_and_its_trial_leaves_no_trace(f
     assert reason in run_program(gpu, lambda net, x: function(net(x).detach()), calls, net)
 
 
+@pytest.mark.skipif(VALIDATES_BY_A_BRANCH, reason="it runs in torch")
 def test_an_invalid_distribution_raises_and_later_calls_work(gpu):
     with gpu[0]():
         policy = Program(lambda x: torch.distributions.Normal(x, x).entropy(), **gpu[1])
@@ -266,3 +270,35 @@ class TestOnlyWithTheDouble:
         COUNTS.clear()
         assert weights(tl.resume(tmp_path, total_steps=120).policy) == weights(whole)
         assert COUNTS["replays"] > 40
+
+    @pytest.mark.filterwarnings("ignore:this run goes on without the callbacks")
+    def test_a_run_that_is_out_of_memory_says_so_and_keeps_its_checkpoint(self, tmp_path):
+        fail = mock.Mock(side_effect=torch.OutOfMemoryError("CUDA out of memory."))
+        with pytest.raises(MemoryError, match="resume with a smaller batch_size"):
+            train("sac", tmp_path, total_steps=120, callbacks=[at_step(110, fail)])
+        assert tl.load_policy(tmp_path).env_steps == 100
+        assert tl.resume(tmp_path, batch_size=4).env_steps == 120
+
+    @pytest.mark.parametrize("waits", [False, True])
+    def test_a_capture_begins_only_after_a_trial_without_a_wait(self, waits, monkeypatch):
+        cuda = mock.MagicMock()
+        for name in (
+            "current_stream",
+            "device",
+            "stream",
+            "get_sync_debug_mode",
+            "set_sync_debug_mode",
+            "graph",
+        ):
+            cuda.attach_mock(mock.create_autospec(getattr(torch.cuda, name)), name)  # checks the arguments
+        cuda.stream.return_value = cuda.device.return_value = cuda.graph.return_value = nullcontext()
+        cuda.get_sync_debug_mode.return_value = 0
+        cuda.body.side_effect = [1, RuntimeError("a wait") if waits else 2, 3]
+        monkeypatch.setattr(torch, "cuda", cuda)
+        with pytest.raises(RuntimeError, match="a wait") if waits else nullcontext():
+            assert Cuda(torch.device("cuda:0")).capture(cuda.body)[1] == 3
+        calls = [name for name, *_ in cuda.mock_calls if name in ("body", "graph", "set_sync_debug_mode")]
+        trials = ["body", "set_sync_debug_mode", "body", "set_sync_debug_mode"]
+        assert calls == trials + ([] if waits else ["graph", "body"])
+        cuda.set_sync_debug_mode.assert_called_with(0)
+        cuda.current_stream().wait_stream.assert_called_once_with(cuda.Stream())

@@ -9,8 +9,14 @@ from torch import nn
 from torch.distributions import Bernoulli, Categorical, Independent, Normal, kl_divergence
 from torch.nn import functional as F
 
-from tests.compiler.programs import Program, assert_replays, make, with_gradients
+from tests.compiler.programs import VALIDATES_BY_A_BRANCH, Program, assert_replays, make, with_gradients
 from tianshou_like.nets.mlp import ACTIVATIONS
+
+
+@pytest.fixture(autouse=True)
+def _validation_that_can_be_replayed(monkeypatch):
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", not VALIDATES_BY_A_BRANCH)
+
 
 # A row is its arguments, as `make` reads them, and a function. These also get NaN and infinities.
 TOTAL = {

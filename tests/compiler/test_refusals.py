@@ -8,7 +8,14 @@ from torch.distributions import Normal
 from torch.nn import functional as F
 
 import tianshou_like as tl
-from tests.compiler.programs import Program, assert_replays, make, outcomes, with_gradients
+from tests.compiler.programs import (
+    VALIDATES_BY_A_BRANCH,
+    Program,
+    assert_replays,
+    make,
+    outcomes,
+    with_gradients,
+)
 
 
 class ThroughPython(torch.autograd.Function):
@@ -161,7 +168,13 @@ def test_a_refused_recording_leaves_buffers_and_generators_alone():
         (lambda i: i[0] == i[1], [2, 3], [2**60, 2**60 + 1], OverflowError),
         (lambda i: i.int() * i.int(), [2], [2**30 + 1], OverflowError),
         (lambda i: 7 // i, [2], [0], OverflowError),
-        (lambda x: Normal(0.0, x).entropy(), [1.0], [-1.0], ValueError),
+        pytest.param(
+            lambda x: Normal(0.0, x).entropy(),
+            [1.0],
+            [-1.0],
+            ValueError,
+            marks=pytest.mark.skipif(VALIDATES_BY_A_BRANCH, reason="it runs in torch"),
+        ),
         (lambda x: torch.normal(x, x), [1.0], [-1.0], ValueError),
         (lambda x: x.bernoulli(), [1.0], [2.0], ValueError),
         (lambda x: x.multinomial(1), [1.0, 2.0], [0.0, 0.0], ValueError),

@@ -28,7 +28,9 @@ _READERS = {"item", "tolist", "__float__", "__int__", "__bool__", "__format__", 
 class Unsupported(Exception):
     """A method takes, returns or does something that a replay could not repeat. The text says what."""
 
-    line: tuple[str, int] | None = None  # the file and the line that does it
+    def __init__(self, what: str, line: tuple[str, int] | None = None) -> None:
+        super().__init__(what)
+        self.line = line  # the file and the line that does it
 
 
 class Deferred(NamedTuple):

@@ -118,13 +118,8 @@ class Graph:
         token = TAKEN.set(taken)
         try:
             for entry, expiring in zip(self._entries, _expiring(self._entries, self._results)):
-                args, kwargs = convert((entry.args, entry.kwargs), Name, values.__getitem__)
-                if entry.function is torch.ops.aten._assert_async.msg:  # on a GPU it would end the process
-                    taken.append((args[1], None, ~args[0] | (taken[-1][2] if taken else False)))
-                else:
-                    values.update(
-                        zip(entry.results, tensors_in(entry.function(*args, **kwargs)), strict=True)
-                    )
+                found = _perform(entry, *convert((entry.args, entry.kwargs), Name, values.__getitem__), taken)
+                values.update(zip(entry.results, tensors_in(found), strict=True))
                 for name in expiring:
                     del values[name]
         finally:
@@ -182,6 +177,17 @@ class _Block:
         return [memory[at : at + n].view(dtype).view(shape) for at, n, shape, dtype, _ in self._places]
 
 
+def _perform(entry: Entry, args: Any, kwargs: dict[str, Any], taken: list[Any]) -> Any:
+    if entry.function is torch.ops.aten._assert_async.msg:  # it would leave CUDA unusable, so it is a flag
+        return taken.append((args[1], None, ~args[0] | (taken[-1][2] if taken else False)))
+    try:
+        return entry.function(*args, **kwargs)
+    except RuntimeError as error:
+        raise Unsupported(
+            f"no graph can hold {entry.function.__name__}: {error!s:.200}", entry.line
+        ) from error
+
+
 def _split(tape: Tape) -> tuple[Tape, list[Entry], list[Name]]:
     """The CPU's part of `tape`, which returns what it sends; and the device's entries and results."""
     host, entries = replace(tape, entries=[], result=[]), []
@@ -203,9 +209,7 @@ def _split(tape: Tape) -> tuple[Tape, list[Entry], list[Name]]:
             args, kwargs = convert((entry.args, entry.kwargs), Name, send)
             entries.append(entry._replace(args=args, kwargs=kwargs))
         else:
-            failure = Unsupported("a tensor goes from the GPU to the CPU")
-            failure.line = entry.line
-            raise failure
+            raise Unsupported("a tensor goes from the GPU to the CPU", entry.line)
     return host, entries, [send(name) for name in flatten(tape.result) if isinstance(name, Name)]
 
 

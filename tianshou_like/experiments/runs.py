@@ -207,6 +207,8 @@ def resume(
     given["loggers"] = join_plugins(recipe.settings.get("loggers"), loggers)
     already_applied = {"warm_start": None, "init_from": None} if folder.checkpoint.exists() else {}
     saved = recipe.settings | already_applied
+    if device == "cpu" != saved.get("device") and saved.get("backend") == "fused":
+        saved["backend"] = "auto"  # the CPU's kernels serve less than a GPU's graphs do
     for name, given_env in (("env_kwargs", env), ("test_env_kwargs", test_env)):
         if given_env is not None and saved.get(name) == CUSTOM:
             saved[name] = None  # the env has them built in

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
+from torch.optim.adamw import adamw
 
 from tianshou_like.core.errors import DivergenceError
 
@@ -83,11 +84,10 @@ def _adam(step: Step, lr: Any, skipped: Tensor) -> None:
         for weight, grad in zip(step.weights, step.grads)
     ]
     counts = list(step.counter.float().repeat(len(grads)).unbind())
-    adam(
+    (adamw if step.kind == "adamw" else adam)(
         *(step.weights, grads, step.first_moments, step.second_moments, [], counts),
         fused=is_fused,
         found_inf=skipped.float() if is_fused else None,
-        decoupled_weight_decay=step.kind == "adamw",
         amsgrad=False,
         beta1=beta1,
         beta2=beta2,

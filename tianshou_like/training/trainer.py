@@ -399,6 +399,12 @@ class Trainer:
                     yield signals
                 if signals:
                     self.close()
+            except torch.OutOfMemoryError as error:
+                self._release()
+                raise MemoryError(
+                    f"{self.policy.device} ran out of memory. Any checkpoint is intact; resume with a "
+                    f"smaller batch_size, or with device='cpu'. {error}"
+                ) from error
             except BaseException:
                 self._release()
                 raise
