@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from tianshou_like.compiler.arguments import Unsupported, leaves_of, replace_leaves
 from tianshou_like.compiler.graph import Graph, check_replays
-from tianshou_like.compiler.hooks import MODES
+from tianshou_like.compiler.hooks import MODES, without_autocast
 from tianshou_like.compiler.method import Method, compiled_methods
 from tianshou_like.compiler.program import Program
 from tianshou_like.compiler.reads import Reads
@@ -264,11 +264,7 @@ class Executor:
     def _prepare(self, tape: Tape, leaves: list[Any], owner: Any, method: Method) -> Callable[..., Any]:
         """What replays `tape`. Only this step knows the device."""
         if self._replays_graphs:
-            # The casts of bfloat16 are on the tape already.
-            with (
-                computing_in(owner.precision, owner.device),
-                torch.autocast(owner.device.type, enabled=False),
-            ):
+            with computing_in(owner.precision, owner.device), without_autocast():  # the tape has the casts
                 return Graph(tape, leaves, owner, method, self._unchecked).run
         return Program(tape, leaves, list(owner.parameters()), numpy=method.numpy).run
 

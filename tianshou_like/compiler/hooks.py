@@ -16,6 +16,8 @@ from tianshou_like.compiler.arguments import tensors_in
 without_functions = torch._C.DisableTorchFunction
 """A context in which no `FunctionHook` and no `__torch_function__` runs."""
 
+without_autocast = torch._C._DisableAutocast
+
 MODES = [torch._C._is_any_autocast_enabled, torch._C.is_inference_mode_enabled, torch.is_anomaly_enabled]
 """They read the switches of this thread that change which operations a call makes."""
 

@@ -13,7 +13,7 @@ from tianshou_like.core.spaces import Tree, tree_map
 from tianshou_like.learning.policy import Policy
 from tianshou_like.nets.cnn import CNN, joined_features
 from tianshou_like.nets.mlp import Encoded
-from tianshou_like.nets.modules import frozen_copy
+from tianshou_like.nets.modules import differentiable_cores, frozen_copy
 
 
 def move_target(target: nn.Module, source: nn.Module, tau: float) -> None:
@@ -109,9 +109,7 @@ class Critics:
                     stack.enter_context(critic.register_forward_pre_hook(_setting_gradients(shared, False)))
                     stack.enter_context(critic.register_forward_hook(_setting_gradients(shared, True)))
                     stack.callback(shared.requires_grad_)
-                for core in critic.modules():
-                    if isinstance(core, nn.RNNBase):
-                        stack.enter_context(_differentiable(core))
+                stack.enter_context(differentiable_cores(critic))
             yield
 
 
@@ -120,17 +118,6 @@ def _setting_gradients(parameters: nn.Module, wanted: bool) -> Any:
         parameters.requires_grad_(wanted)
 
     return hook
-
-
-@contextmanager
-def _differentiable(core: nn.RNNBase) -> Iterator[None]:
-    """cuDNN differentiates an RNN only in training mode. Without dropout, that computes the same."""
-    before = core.training, core.dropout
-    core.training, core.dropout = True, 0.0
-    try:
-        yield
-    finally:
-        core.training, core.dropout = before
 
 
 def critic_ensemble(n_critics: int, given: Mapping[str, Any]) -> dict[str, Any]:

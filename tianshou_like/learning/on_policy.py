@@ -1,6 +1,7 @@
 """What the on-policy algorithms share: a stochastic actor, and a critic of the state's value."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from tianshou_like.learning.heads import TanhOfMeans, action_distribution, actio
 from tianshou_like.learning.policy import Policy, needs_history, network_inputs
 from tianshou_like.learning.settings import refuse_unused
 from tianshou_like.nets.cnn import CNN
-from tianshou_like.nets.modules import acting, at_rest, dropout_on
+from tianshou_like.nets.modules import acting, at_rest, differentiable_cores, dropout_on
 from tianshou_like.nets.normalize import ReturnMoments
 from tianshou_like.nets.recurrent import Recurrent, sequence_grid, sequence_starts
 
@@ -311,10 +312,11 @@ class OnPolicy(Policy):
         ratio is 1 until a weight moves.
         """
         at_rest(self)
-        for_actor, for_critic = steps.through(self.body)
-        log_prob, entropy = self.log_prob_and_entropy(for_actor, steps.sample, steps.mask)
-        with dropout_on([self.critic]):
-            return log_prob, entropy, self.critic(for_critic).reshape(-1)
+        with differentiable_cores(self) if steps.sample.is_cuda else nullcontext():
+            for_actor, for_critic = steps.through(self.body)
+            log_prob, entropy = self.log_prob_and_entropy(for_actor, steps.sample, steps.mask)
+            with dropout_on([self.critic]):
+                return log_prob, entropy, self.critic(for_critic).reshape(-1)
 
     def policy_loss(self, log_prob: Tensor, old_log_prob: Tensor, advantage: Tensor) -> Tensor:
         """The actor's loss on a minibatch.

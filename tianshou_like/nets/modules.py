@@ -131,6 +131,19 @@ def training_mode(*modules: nn.Module | None) -> Iterator[None]:
             module.eval()
 
 
+@contextmanager
+def differentiable_cores(module: nn.Module) -> Iterator[None]:
+    """cuDNN differentiates an RNN only in training mode. Without dropout, that computes the same."""
+    cores = {core: (core.training, core.dropout) for core in module.modules() if isinstance(core, nn.RNNBase)}
+    for core in cores:
+        core.training, core.dropout = True, 0.0
+    try:
+        yield
+    finally:
+        for core, before in cores.items():
+            core.training, core.dropout = before
+
+
 def _is_frozen(module: nn.Module) -> bool:
     return {parameter.requires_grad for parameter in module.parameters()} == {False}
 
