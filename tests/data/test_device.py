@@ -17,7 +17,7 @@ from tianshou_like.core.spaces import tree_leaves, tree_map
 from tianshou_like.envs.tensors import to_host
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-WIDE = ("obs", "obs_next", "act", "sample")
+WIDE = ("obs", "obs_next", "act", "sample", "actor_state", "critic_state")
 LAYOUT = {
     "observation_space": Dict(x=Box(-np.inf, np.inf, (2,), np.float64), n=Discrete(10**6)),
     "action_space": Box(-np.inf, np.inf, (2,)),

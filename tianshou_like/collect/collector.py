@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from tianshou_like.collect.on_device import DeviceStepper, check_device, device_stepper, needs_host
 from tianshou_like.collect.past import PastCopies
 from tianshou_like.collect.stepper import Stepper, among, check_actor, quotas, take
+from tianshou_like.core import interrupts
 from tianshou_like.core.acting import Actor, Column
 from tianshou_like.core.errors import DivergenceError, UsageError, check_count
 from tianshou_like.core.hdf5 import State
@@ -92,6 +94,8 @@ class Collector:
                 "an on-policy learner cannot use an asynchronous envpool, whose steps would be under way "
                 "during an update; leave its batch_size out"
             )
+        if buffer.device is not None:
+            check_device(policy, envs, buffer.device, is_async=not self._waits_for_all)
         seed = policy.seed if seed is None else check_count("seed", seed, 0)
         spaces = envs.observation_space, envs.action_space
         needed = {"columns": policy.extra_columns, "info_keys": getattr(policy, "info_keys", None)}
@@ -109,6 +113,7 @@ class Collector:
         self._token = object()  # stands for this collector where a reference would keep it alive
         self._rows = Batch()
         self._columns: object = None
+        self._on_device: DeviceStepper | None = None  # in the stepper's place, for a simulator there
         self._ended: list[Array] = []  # the totals of the episodes that end in this call
         self._logged: tuple[str, ...] = ()
         self._cached_result = CollectResult(0, 0, _NO_RETURNS, _NO_LENGTHS)
@@ -132,6 +137,8 @@ class Collector:
         envs, before = self.envs, self.env_steps
         if self._past:
             self._past.update(before)
+        if self._on_device and self._on_device.store.device != self.buffer.device:  # the buffer has moved
+            envs.owner = None
         if envs.owner is not self._token:
             # The run's first seed would repeat its episodes, and so would what an evaluation left.
             seed = derive_seed(envs.root_seed, "afresh", self.env_steps) if self._used else None
@@ -149,7 +156,9 @@ class Collector:
         ended.clear()
         self._uncounted = len(self.buffer) - before
         try:
-            if n_step is None:
+            if self._on_device:
+                self._collect_on_device(self._on_device, n_step, random)
+            elif n_step is None:
                 self._collect_episodes(count, random)
             else:
                 self._collect_steps(count, random)
@@ -265,6 +274,29 @@ class Collector:
                 remaining -= len(ids)
                 self._store(ids)
 
+    def _collect_on_device(self, stepper: DeviceStepper, remaining: int | None, random: bool) -> None:
+        if remaining is None:
+            raise needs_host("collect(n_episode=), unlike n_step,", self.buffer.device)
+        num_envs = self.envs.num_envs
+        while remaining:
+            steps = stepper.take(min(remaining, max(self.buffer.size, num_envs)), self._rng, random)
+            remaining -= (count := len(steps))
+            for name in self.buffer.columns.keys() - vars(steps).keys():
+                setattr(steps, name, stepper.store.upload(self._rows[name][:1].repeat(count, 0)))
+            try:
+                self._store_from_device(stepper, steps)
+            except DivergenceError:  # a NaN spreads, so find the step that it began with
+                for start in range(0, count, num_envs):
+                    self._store_from_device(stepper, steps[start : start + num_envs])
+
+    def _store_from_device(self, stepper: DeviceStepper, steps: Batch) -> None:
+        with interrupts.postponed():  # so that the counts are those of the stored steps
+            self.buffer.add(steps)
+            ended = stepper.count_episodes(steps)
+            self.env_steps += len(steps)
+            self.n_episode += sum(map(len, ended))
+            self._ended += ended
+
     def _collect_episodes(self, n_episode: int, random: bool) -> None:
         envs, dropped = self.envs, False
         size = self.envs.team_size
@@ -330,7 +362,7 @@ class Collector:
     def _begin(self, seed: int | None, options: dict[str, Any] | None) -> None:
         self.envs.owner = None
         self._used = True
-        self._columns = None
+        self._columns = self._on_device = None
         self._cut_all()
         self.envs.begin_reset(seed, info=self._info(), options=options)
 
@@ -369,6 +401,7 @@ class Collector:
         )
         if buffer.info_keys:
             self._rows.info = {key: board.info[key] for key in buffer.info_keys}
+        self._on_device = self._on_device or device_stepper(self._stepper, buffer)
         self._columns = buffer.columns
 
 

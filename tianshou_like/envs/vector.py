@@ -23,7 +23,7 @@ from tianshou_like.envs.masks import MASK, MASK_METHOD
 from tianshou_like.envs.pool import EnvPool, Ids
 from tianshou_like.envs.tensors import as_tree, is_tensor, like, to_host, without_gradients
 
-_FINAL_KEYS = ("final_obs", "final_observation")  # the second is ManiSkill's, and Gymnasium's before 1.1
+FINAL_KEYS = ("final_obs", "final_observation")  # the second is ManiSkill's, and Gymnasium's before 1.1
 
 
 class VectorAdapter(EnvPool):
@@ -78,6 +78,18 @@ class VectorAdapter(EnvPool):
         return functools.partial(self._core.call, MASK_METHOD) if all(has_it) else None
 
     @property
+    def autoreset_mode(self) -> AutoresetMode | None:
+        """When the env resets an ended episode; None while that is not known."""
+        return self._mode
+
+    @property
+    def device(self) -> Any:
+        """Where a simulator's tensors lie, or before its first reset where it says they do; or None."""
+        if self._has_separate_envs or not (self._example is None or is_tensor(self._example)):
+            return None
+        return getattr(self._core if self._example is None else self._example, "device", None)
+
+    @property
     def may_lack_final_obs(self) -> bool:
         return self._mode in (None, AutoresetMode.SAME_STEP) and not self._has_separate_envs
 
@@ -130,13 +142,13 @@ class VectorAdapter(EnvPool):
 
     def _guess_mode(self, info: Mapping[str, Any]) -> None:
         """For an env that declares none: Gymnasium's default, but tensor simulators reset within the step."""
-        is_same_step = is_tensor(self._example) or any(key in info for key in _FINAL_KEYS)
+        is_same_step = is_tensor(self._example) or any(key in info for key in FINAL_KEYS)
         self._mode = AutoresetMode.SAME_STEP if is_same_step else AutoresetMode.NEXT_STEP
         self._is_mode_guessed = True
 
     def _write_endings(self, ended: Array, info: Mapping[str, Any], *outcome: Array) -> None:
         """Write the last steps of episodes that were reset within the step."""
-        key = next((key for key in _FINAL_KEYS if info.get(key) is not None), None)
+        key = next((key for key in FINAL_KEYS if info.get(key) is not None), None)
         has_final = np.broadcast_to(info.get(f"_{key}", key is not None), self.num_envs)[ended].astype(bool)
         final_info = info.get("final_info", info)
         if key is not None:
@@ -246,8 +258,8 @@ class VectorAdapter(EnvPool):
             except Exception as error:
                 raise blame(f"env {i}", method, error) from None
 
-    def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        """The result of a "reset" or "step" in NumPy, with only the needed parts of its info."""
+    def call_env(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        """The result of a "reset" or "step", in the env's own arrays or tensors."""
         try:
             with self._undisturbed():
                 *values, info = check_result(method, self._invoke(method, *args, **kwargs))
@@ -258,20 +270,25 @@ class VectorAdapter(EnvPool):
             raise UsageError("a vector env must return info as one dict; remove the DictInfoToList wrapper")
         if self._example is None:
             self._example = tree_leaves(as_tree(values[0]))[0]
-        info = {**masks, **(info or {})}
+        return *values, {**masks, **(info or {})}
+
+    def _call(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        """The same in NumPy, with only the needed parts of its info."""
+        *values, info = self.call_env(method, *args, **kwargs)
         if self._has_separate_envs and isinstance(self._example, np.ndarray):
             return *values, info
-        needed = {MASK, "log", "final_info", *_FINAL_KEYS, *self.board.info, *self.board.tallied}
+        needed = {MASK, "log", "final_info", *FINAL_KEYS, *self.board.info, *self.board.tallied}
         *values, info = to_host((*values, {k: v for k, v in info.items() if str(k).lstrip("_") in needed}))
         if isinstance(info.get("log"), dict):
-            self._add_metrics(info["log"])
+            self.add_metrics(info["log"])
         return *values, info
 
     def _invoke(self, method: str, *args: Any, **kwargs: Any) -> Any:
         """Call the env. A subclass translates to and from another interface here."""
         return getattr(self._env, method)(*args, **kwargs)
 
-    def _add_metrics(self, log: Mapping[str, Any]) -> None:
+    def add_metrics(self, log: Mapping[str, Any]) -> None:
+        """Count the numbers in a step's `extras["log"]`, which lie on the host, into `metrics`."""
         for name, value in log.items():
             array = np.asarray(value)
             if array.dtype.kind in "biuf" and array.size and np.isfinite(mean := array.mean(dtype=float)):

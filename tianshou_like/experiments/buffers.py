@@ -5,13 +5,14 @@ import math
 import warnings
 import weakref
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Tuple
 
+from tianshou_like.collect.on_device import check_device
 from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import UsageError, check_count
 from tianshou_like.core.imports import Imported, import_path, is_path
@@ -21,12 +22,16 @@ from tianshou_like.data.hindsight import check_goals
 from tianshou_like.data.layout import check_columns, check_info_keys
 from tianshou_like.data.windows import NO_WINDOWS
 from tianshou_like.envs import EnvPool
+from tianshou_like.envs.vector import VectorAdapter
 from tianshou_like.experiments.goals import goal_functions
 from tianshou_like.experiments.settings import BUFFER_NAMES
+from tianshou_like.nets.gpu import is_remote
+from tianshou_like.nets.store import TensorStore
 from tianshou_like.policy import Policy
 from tianshou_like.training.settings import ROLLOUT
 
 _SIZE = 10**6
+_NEED_HOST = ("hindsight", "sampler", "info_keys", "log_info", "life_lost")
 # The samplers that runs have given to buffers. A later run on the same buffer does not inherit one.
 _GIVEN: "weakref.WeakKeyDictionary[CachedReplayBuffer, weakref.ref[Sampler]]" = weakref.WeakKeyDictionary()
 
@@ -69,6 +74,7 @@ def make_buffer(policy: Policy, envs: EnvPool, seed: int, settings: Mapping[str,
         CachedReplayBuffer(**options) if warm_start is None else _warm_buffer(warm_start, options | spaces)
     )
     if given is None:
+        _join_simulator(usual, policy, envs, settings)
         return usual
     factory = _factory(given, "buffer", "a tl.CachedReplayBuffer")
     for name, option in BUFFER_NAMES.items():
@@ -79,6 +85,25 @@ def make_buffer(policy: Policy, envs: EnvPool, seed: int, settings: Mapping[str,
         buffer.bind(**spaces)
         buffer.add(usual.transitions())
     return buffer
+
+
+def _join_simulator(
+    buffer: CachedReplayBuffer, policy: Policy, envs: EnvPool, settings: Mapping[str, Any]
+) -> None:
+    """Put `buffer` on the GPU that the policy and a simulator share, unless something needs the host."""
+    is_plain = isinstance(envs.action_space, Box) and not (
+        policy.info_keys or any(map(settings.get, _NEED_HOST))
+    )
+    is_plain = is_plain and (policy.on_policy or not policy.recurrent)  # which samples windows
+    if not (
+        is_plain and is_remote(policy.device) and isinstance(envs, VectorAdapter) and envs.device is not None
+    ):
+        return
+    with suppress(UsageError):  # such as for frame stacks, or too little memory
+        check_device(policy, envs, policy.device, is_async=settings["asynchronous"])
+        if TensorStore(envs.device).device == policy.device:
+            buffer.bind(envs.observation_space, envs.action_space, columns=policy.extra_columns)
+            buffer.device = policy.device
 
 
 def _warm_buffer(data: CachedReplayBuffer, options: dict[str, Any]) -> CachedReplayBuffer:

@@ -1,7 +1,7 @@
 """Ways to explore: epsilon-greedy, and Gaussian or Ornstein-Uhlenbeck noise on an actor's action."""
 
 import math
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -58,7 +58,10 @@ def noisy_action(
         noise *= policy.now(policy.noise_std)
         if policy.noise == "ou":
             keep = 1 - policy.noise_theta
-            noise = math.sqrt(1 - keep**2) * noise + (keep * state["noise"] if state else 0)
+            earlier: Any = state["noise"] if state else 0
+            if isinstance(earlier, Tensor):  # from a simulator's device
+                noise = cast(Array, torch.from_numpy(noise).to(earlier.device, non_blocking=earlier.is_cuda))
+            noise = math.sqrt(1 - keep**2) * noise + keep * earlier
             state = {"noise": noise}
     return Action(policy.actions.cast(_add_to_action(policy, inputs, noise)), state)
 

@@ -297,6 +297,11 @@ class Policy(nn.Module):
 
     # What an algorithm implements
 
+    @property
+    def takes_tensors(self) -> bool:
+        """Whether `act` and `update` take tensors on the policy's device. A subclass may set it to True."""
+        return files.is_registered(type(self))
+
     def act(
         self,
         obs: Tree,
@@ -420,8 +425,10 @@ class Policy(nn.Module):
         dtype = tensor.dtype
         if dtype == torch.float32 or (dtype == torch.float64 and not has_float64(self.device)):
             dtype = self._dtype
-        is_in_place = dtype == tensor.dtype and self.device == tensor.device
-        return tensor if is_in_place else tensor.to(self.device, dtype)
+        if dtype == tensor.dtype and self.device == tensor.device:
+            return tensor
+        # CUDA reads an array before it returns, so the copy need not wait for the work that is queued.
+        return tensor.to(self.device, dtype, non_blocking=self.device.type == "cuda" and tensor is not array)
 
     def infer(self, name: str, features: Features) -> Array:
         """The outputs of the network `name` for `features`, without gradients, as float32 rows."""
