@@ -83,6 +83,13 @@ def test_a_run_that_recorded_no_digest_is_a_seed_like_the_others():
     assert rows() == [("", "mine", 2, 1)]
 
 
+def test_a_run_from_before_a_default_changed_is_a_seed_of_the_former_behaviour(add):
+    add({100: 1})
+    add({100: 3}, seed=1, normalize_rewards=False)
+    add({100: 9}, seed=2, normalize_rewards=True)
+    assert rows() == [("A", "ppo normalize_rewards=false", 2, 2), ("A", "ppo normalize_rewards=true", 1, 9)]
+
+
 def test_a_run_that_was_resumed_with_another_rate_or_other_code_is_a_variant_of_its_own():
     write_idea()
     for seed, (lr, steps) in enumerate([(1e-3, 40), (1e-3, 30), (0.0, 30)]):

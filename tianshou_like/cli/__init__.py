@@ -143,7 +143,7 @@ _VERBS = {
         takes_settings=True,
     ),
     "rerun": _Verb(
-        "studies:rerun",
+        "runs:rerun",
         "train a run again from its settings, and say what differs in code and versions",
         [
             _argument("run", "a run directory"),

@@ -1,4 +1,4 @@
-"""The verbs for one run: `train`, `resume` and `settings`."""
+"""The verbs for one run: `train`, `resume`, `rerun` and `settings`."""
 
 import inspect
 import json
@@ -57,6 +57,12 @@ def resume(run: str, settings: dict[str, Any], **flags: Any) -> None:
     _run(run, lambda: tl.resume(run, **(flags | settings)))
 
 
+def rerun(run: str, **options: Any) -> None:
+    """Train a run again."""
+    result = tl.rerun(run, **options)
+    _summarize(result, result.run_dir)
+
+
 def list_settings(algorithm: str, env: str, settings: dict[str, Any]) -> None:
     """Print each setting as a flag, with the value that `train` would give it."""
     if is_auto(algorithm):
@@ -110,6 +116,10 @@ def _run(run_dir: str, run: Callable[[], tl.TrainResult]) -> None:
         if Path(run_dir, "settings.json").expanduser().exists():
             print(f"stopped; carry on with: tianshou-like resume {shlex.quote(run_dir)}", file=sys.stderr)
         raise
+    _summarize(result, run_dir)
+
+
+def _summarize(result: tl.TrainResult, run_dir: object) -> None:
     counts = f"{result.updates:,} updates"
     if result.env_steps:
         counts = f"{result.env_steps:,} env steps and {counts}"

@@ -1,4 +1,4 @@
-"""The verbs for many runs: `sweep`, `tune`, `report` and `rerun`."""
+"""The verbs for many runs: `sweep`, `tune` and `report`."""
 
 import shlex
 import sys
@@ -47,11 +47,6 @@ def report(folders: list[str], **options: Any) -> None:
     result = tl.report(folders, **options)
     print(result)
     print(f"figures and tables: {result.page}")
-
-
-def rerun(run: str, **options: Any) -> None:
-    """Train a run again."""
-    print(f"run directory: {tl.rerun(run, **options).run_dir}")
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """The learning curves in run directories, finished or not, grouped by env and variant."""
 
-import json
 import math
 import os
 from collections import defaultdict
@@ -20,12 +19,13 @@ from tianshou_like.studies.identity import (
     Identity,
     algorithm_name,
     changes,
+    decisive,
     evaluated_task,
     identity_of,
     is_code_digest,
 )
 from tianshou_like.studies.text import count, label
-from tianshou_like.training.logs import ENV_STEPS, UPDATES, Unit, read_log, read_text, unit_of_record
+from tianshou_like.training.logs import ENV_STEPS, UPDATES, Unit, read_json, read_log, unit_of_record
 
 RETURN = "return_mean"
 _TRAINING = "train/"  # before a column of progress.csv that eval.csv has too
@@ -206,18 +206,6 @@ def read_curve(path: Path, column: str) -> tuple[np.ndarray, np.ndarray]:
     return steps, np.array([row[column] for row in rows], float)
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """The JSON object in a file."""
-    text = read_text(path)
-    try:
-        record = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise FileFormatError(f"{path} is damaged: {error}") from None
-    if not isinstance(record, dict):
-        raise FileFormatError(f"{path} is damaged: it holds no JSON object")
-    return record
-
-
 def _walk(folder: Path, seen: set[Path]) -> list[Path]:
     """`folder` and all below it, through links too, as people gather runs by linking them."""
     if folder.resolve() in seen or not os.access(folder, os.R_OK | os.X_OK):
@@ -375,5 +363,5 @@ def _variants(runs: Sequence[Run]) -> tuple[list[str], list[str]]:
         for name in sorted(filter(is_code_digest, names))
     ]
     seen: dict[str, list[Any]] = {}
-    shown = [{name: run.identity.get(name) for name in differing[run.variant]} for run in runs]
+    shown = [{name: decisive(run.identity).get(name) for name in differing[run.variant]} for run in runs]
     return [label(run.variant, settings, seen) for run, settings in zip(runs, shown)], notes

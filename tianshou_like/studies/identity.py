@@ -94,7 +94,7 @@ def decisive(identity: Identity, *, measuring: bool = False, filled: bool = True
     """What affects learning, or also `measuring`. If `filled`, an option that an older run lacks is off."""
     affects, options = _kinds_of_settings()
     counted = ("learning", "measuring") if measuring else ("learning",)
-    identity = identity | {name: identity.get(name) or None for name in options if filled}
+    identity = identity | {name: identity.get(name) or off for name, off in options.items() if filled}
     return {name: value for name, value in identity.items() if affects.get(name, "learning") in counted}
 
 
@@ -116,14 +116,14 @@ def check_unchanged(old: Identity, new: Identity, subject: object, advice: str) 
 
 
 @cache
-def _kinds_of_settings() -> tuple[dict[str, str], set[str]]:
-    """What each setting affects, and the options: those that are off unless a run records them."""
+def _kinds_of_settings() -> tuple[dict[str, str], dict[str, Any]]:
+    """What each setting affects; and for each option, the value for "off" that a run without it had."""
     # These import torch, which a report on runs that differ only in their seeds does without.
     from tianshou_like.experiments.settings import RunSettings, declarations
     from tianshou_like.policy import ALGORITHMS
 
-    known = declarations(*ALGORITHMS.values())
-    options = {"before_resume", "callbacks", "encoder", "normalize_obs", "weight_decay", "wrappers"}
-    options |= {name for name, one in declared(RunSettings).items() if not one.default}
-    options |= {name for name, one in known.items() if not (one.default or one.formerly)}
-    return {name: one.affects for name, one in known.items()}, options
+    options = dict.fromkeys(["before_resume", "callbacks", "encoder", "weight_decay", "wrappers"])
+    options |= {name: one.default for name, one in declared(RunSettings).items() if not one.default}
+    for cls in ALGORITHMS.values():
+        options |= {name: one.formerly for name, one in declarations(cls).items() if not one.formerly}
+    return {name: one.affects for name, one in declarations(*ALGORITHMS.values()).items()}, options

@@ -20,7 +20,6 @@ from tianshou_like.core.settings import differences, with_former_values
 from tianshou_like.experiments.presets import resolve
 from tianshou_like.experiments.runs import rehearse, resume, train
 from tianshou_like.experiments.settings import declarations, defaults, policy_class, unit_of
-from tianshou_like.studies.curves import read_json
 from tianshou_like.studies.identity import (
     ChangedInputError,
     Identity,
@@ -31,7 +30,7 @@ from tianshou_like.studies.identity import (
 from tianshou_like.studies.text import folder_name
 from tianshou_like.training import Trainer
 from tianshou_like.training.callbacks import as_list
-from tianshou_like.training.logs import Unit
+from tianshou_like.training.logs import Unit, read_json
 from tianshou_like.training.rundir import RunDir, as_json
 from tianshou_like.training.settings import thread_limit
 from tianshou_like.training.trust import check_trust, recipe_code

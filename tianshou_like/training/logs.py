@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import math
 import os
 import re
@@ -88,6 +89,18 @@ def read_text(path: Path) -> str:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise FileFormatError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in a file."""
+    text = read_text(path)
+    try:
+        record = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise FileFormatError(f"{path} is damaged: {error}") from None
+    if not isinstance(record, dict):
+        raise FileFormatError(f"{path} is damaged: it holds no JSON object")
+    return record
 
 
 def read_log(path: PathLike, *, required: Sequence[str] = (), synced_until: int = -1) -> list[Row]:

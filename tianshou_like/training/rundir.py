@@ -24,7 +24,7 @@ from tianshou_like.core.masking import mask_secrets
 from tianshou_like.core.settings import differences
 from tianshou_like.core.version import __version__
 from tianshou_like.learning.files import BEST, LAST, is_registered
-from tianshou_like.training.logs import read_text, unit_of_record
+from tianshou_like.training.logs import read_json, unit_of_record
 from tianshou_like.training.provenance import provenance
 from tianshou_like.training.trust import sign
 
@@ -126,12 +126,8 @@ class RunDir:
         """What `write_settings` stored."""
         if not self.settings.is_file():
             raise UsageError(f"{self.path} holds no run: it has no {self.settings.name}")
-        text = read_text(self.settings)
-        try:
-            record = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise FileFormatError(f"{self.settings} is damaged: {error}") from None
-        if not isinstance(record, dict) or record.get("format") != FORMAT:
+        record = read_json(self.settings)
+        if record.get("format") != FORMAT:
             raise FileFormatError(
                 f"{self.settings} is a foreign file, not the settings of a tianshou_like run"
             )
