@@ -33,6 +33,7 @@ PRINTS = {
     "many_agents": (r"fetched in (\d+) of 100", 90),
     "memory": (r"Without memory 0\.[3-6]\d, with a GRU (\d)\.00", 1),
     "self_play": (r"won (\d+) of 100", 80),  # random play wins 58
+    "nested_actions": (r"(\d+)% of the best return", 85),
     "taxi": (r"DQN \d+\.\d, PPO (\d+)", 1),
     "new_algorithm": (r"return (\d+) after \d+ env steps\nbackend fused", 200),
     "offline": (r"return (\d+) after 2000 updates", 200),

@@ -160,5 +160,7 @@ class TRPOPolicy(OnPolicy):
         return [self.actor(obs), self.log_std]
 
     def _mean_kl(self, old: list[Any], new: list[Any], mask: Tensor | None) -> Tensor:
-        before, after = (learning.action_head(self.actions, *parts, mask) for parts in (old, new))
+        before, after = (
+            learning.action_head(self.actions, out, log_std, mask) for out, log_std in (old, new)
+        )
         return before.kl(after).mean()
