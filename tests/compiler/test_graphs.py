@@ -17,6 +17,7 @@ from tests.compiler.graph_double import COUNTS, graphs_on_the_cpu, traffic
 from tests.compiler.programs import VALIDATES_BY_A_BRANCH, Program, outcomes
 from tests.policy.helpers import BOX, OBS, batch_for, observations, update
 from tests.policy.test_contracts import each_kind_of_action, make
+from tests.policy.test_memory import filled, sample
 from tests.policy.test_recurrent import collected
 from tests.training.helpers import at_step, train, weights
 from tianshou_like.compiler.arguments import convert
@@ -118,6 +119,21 @@ def test_so_does_a_memory(kind, gpu):
 
     collectors = []
     assert_graphs_equal_torch(gpu, build, learned)
+
+
+@pytest.mark.parametrize(("name", "core"), [("dqn", "lstm"), ("sac", "gru")])
+def test_so_does_a_memory_of_replayed_windows_on_the_device(name, core, gpu):
+    def learned(policy, device=None):
+        buffer, state, found = filled(policy, device=device), None, []
+        for _ in range(4):
+            batch = sample(buffer, policy)
+            result = policy.update(batch)
+            act, state, _ = policy.act(batch.obs, state=state)
+            found.append((result.metrics, result.priorities, act, state))
+        return convert([found, policy.get_state()["weights"]], torch.Tensor, lambda x: x.numpy(force=True))
+
+    build = partial(make, name, recurrent=core, recurrent_size=4, seq_len=2, burn_in=1, **SMALL)
+    assert_graphs_equal_torch(gpu, build, learned, lambda policy: learned(policy, policy.device))
 
 
 @pytest.mark.parametrize(

@@ -189,17 +189,15 @@ class BoxActions(Actions):
     def from_env(self, act: Tree) -> Any:
         """Actions as float32 rows in [-1, 1]. A plain Box's stay on a GPU."""
         if type(act) is Tensor and on_device(act) and act.shape[1:] == self.shape:
-            centre, inverse, free = self._to_unit.on(act.device)
-            return ((act.reshape(len(act), -1).float() - centre) * inverse).index_select(1, free)
+            return self.to_unit(act.reshape(len(act), -1))
         parts = self.pick(act)
         rows = np.hstack(parts) if self._is_nested else parts[0]
         return ((rows - self.centre) * self._inverse)[:, self._free].astype(np.float32, order="C")
 
     def to_unit(self, values: Tensor) -> Tensor:
         """As `from_env`, in torch, for a result of `decode`."""
-        free = torch.tensor(np.arange(len(self.centre))[self._free], device=values.device)
-        unit = (values - values.new_tensor(self.centre)) * values.new_tensor(self._inverse)
-        return unit.index_select(1, free).float()
+        centre, inverse, free = self._to_unit.on(values.device)
+        return ((values.float() - centre) * inverse).index_select(1, free)
 
 
 class Choices(Actions):

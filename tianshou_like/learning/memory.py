@@ -17,6 +17,7 @@ from tianshou_like.core.seeding import derive_seed
 from tianshou_like.core.settings import setting
 from tianshou_like.core.spaces import Array, Tree, tree_map
 from tianshou_like.data import Batch, Windows
+from tianshou_like.envs.tensors import to_host
 from tianshou_like.learning.actions import Choices
 from tianshou_like.learning.agent import first_state
 from tianshou_like.learning.policy import SUMMARY, network_inputs
@@ -101,12 +102,12 @@ class EpisodeMemory:
         features = policy.features(obs)
         state = dict(options.get("state") or first_state(policy, len(features)) or {})
         memory, shape = state.pop(STATE, None), (len(features), *self.columns[STATE].shape)
-        if not isinstance(memory, np.ndarray) or memory.shape != shape:
+        if getattr(memory, "shape", None) != shape:
             raise UsageError(f"{STATE} must be an array of shape {shape}, got {memory!r:.60}")
         state[SUMMARY], after = _step(policy, network_inputs(policy, features), memory)
         action = act(policy, obs, **options | {"state": state})
         own = {key: value for key, value in (action.state or {}).items() if key != SUMMARY}
-        return action._replace(state=own | {STATE: np.concatenate([after, self._encode(action.act)], 1)})
+        return action._replace(state=own | {STATE: np.hstack([to_host(after), self._encode(action.act)])})
 
     def step(self, obs: Tree, memory: Tensor) -> tuple[Summary, Tensor]:
         """What to act on after `obs`, and the next `memory` without its action."""
@@ -133,10 +134,10 @@ class EpisodeMemory:
 
         return history(windows.time, len(taken) - 1), history(windows.time_next, len(taken))
 
-    def _encode(self, act: Tree) -> Array:
+    def _encode(self, act: Tree) -> Any:
         """The env's actions as the cores read them: in [-1, 1], or one-hot."""
         actions = self._policy.actions
-        rows = actions.from_env(act)
+        rows = actions.from_env(to_host(act))
         return np.float32(rows == np.arange(self._action_size)) if isinstance(actions, Choices) else rows
 
 
