@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tianshou_like.collect.on_device import DeviceStepper, check_device, device_stepper, needs_host
+from tianshou_like.collect.on_device import DeviceStepper, check_can_collect, device_stepper, needs_host
 from tianshou_like.collect.past import PastCopies
 from tianshou_like.collect.stepper import Stepper, among, check_actor, quotas, take
 from tianshou_like.core import interrupts
@@ -95,7 +95,7 @@ class Collector:
                 "during an update; leave its batch_size out"
             )
         if buffer.device is not None:
-            check_device(policy, envs, buffer.device, is_async=not self._waits_for_all)
+            check_can_collect(policy, envs, buffer.device, is_async=not self._waits_for_all)
         seed = policy.seed if seed is None else check_count("seed", seed, 0)
         spaces = envs.observation_space, envs.action_space
         needed = {"columns": policy.extra_columns, "info_keys": getattr(policy, "info_keys", None)}

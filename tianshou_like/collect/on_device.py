@@ -18,7 +18,7 @@ from tianshou_like.envs.vector import FINAL_KEYS, VectorAdapter
 _OUTCOME = ("rew", "terminated", "truncated")
 
 
-def check_device(policy: Actor, envs: EnvPool, device: Any, *, is_async: bool) -> None:
+def check_can_collect(policy: Actor, envs: EnvPool, device: Any, *, is_async: bool) -> None:
     """Refuse what cannot collect into a buffer on `device`."""
     if is_async:
         raise needs_host("asynchronous collection", device)

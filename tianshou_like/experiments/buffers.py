@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Tuple
 
-from tianshou_like.collect.on_device import check_device
+from tianshou_like.collect.on_device import check_can_collect
 from tianshou_like.core.acting import Column
 from tianshou_like.core.errors import UsageError, check_count
 from tianshou_like.core.imports import Imported, import_path, is_path
@@ -25,13 +25,11 @@ from tianshou_like.envs import EnvPool
 from tianshou_like.envs.vector import VectorAdapter
 from tianshou_like.experiments.goals import goal_functions
 from tianshou_like.experiments.settings import BUFFER_NAMES
-from tianshou_like.nets.gpu import is_remote
-from tianshou_like.nets.store import TensorStore
+from tianshou_like.nets.gpu import check_device, is_remote
 from tianshou_like.policy import Policy
 from tianshou_like.training.settings import ROLLOUT
 
 _SIZE = 10**6
-_NEED_HOST = ("hindsight", "sampler", "info_keys", "log_info", "life_lost")
 # The samplers that runs have given to buffers. A later run on the same buffer does not inherit one.
 _GIVEN: "weakref.WeakKeyDictionary[CachedReplayBuffer, weakref.ref[Sampler]]" = weakref.WeakKeyDictionary()
 
@@ -91,17 +89,16 @@ def _join_simulator(
     buffer: CachedReplayBuffer, policy: Policy, envs: EnvPool, settings: Mapping[str, Any]
 ) -> None:
     """Put `buffer` on the GPU that the policy and a simulator share, unless something needs the host."""
-    is_plain = isinstance(envs.action_space, Box) and not (
-        policy.info_keys or any(map(settings.get, _NEED_HOST))
-    )
-    is_plain = is_plain and (policy.on_policy or not policy.recurrent)  # which samples windows
-    if not (
-        is_plain and is_remote(policy.device) and isinstance(envs, VectorAdapter) and envs.device is not None
-    ):
+    if not (is_remote(policy.device) and isinstance(envs, VectorAdapter) and envs.device is not None):
         return
-    with suppress(UsageError):  # such as for frame stacks, or too little memory
-        check_device(policy, envs, policy.device, is_async=settings["asynchronous"])
-        if TensorStore(envs.device).device == policy.device:
+    samples_windows = policy.recurrent and not policy.on_policy
+    needs_info = policy.info_keys or buffer.info_keys or "life_lost" in buffer.columns or settings["log_info"]
+    may_have_masks = not isinstance(envs.action_space, Box)
+    if samples_windows or needs_info or may_have_masks or settings["hindsight"] or settings["sampler"]:
+        return
+    with suppress(UsageError):  # such as for images, frame stacks or too little memory
+        check_can_collect(policy, envs, policy.device, is_async=settings["asynchronous"])
+        if check_device(envs.device) == policy.device:
             buffer.bind(envs.observation_space, envs.action_space, columns=policy.extra_columns)
             buffer.device = policy.device
 
@@ -116,7 +113,7 @@ def _warm_buffer(data: CachedReplayBuffer, options: dict[str, Any]) -> CachedRep
     stored = {"columns": data.columns | options["columns"]}
     if options["info_keys"] is None:
         stored["info_keys"] = data.info_keys
-    return data.resized(**options | stored, sampler=None)
+    return data.resized(**options | stored, sampler=None, device=None)
 
 
 def open_dataset(source: Any) -> CachedReplayBuffer:

@@ -29,7 +29,7 @@ from tianshou_like.core.settings import (
 from tianshou_like.core.spaces import assemble, leaves, space_from_json, space_to_json
 from tianshou_like.learning import transfer
 from tianshou_like.learning.networks import FromFile
-from tianshou_like.learning.settings import check_device
+from tianshou_like.nets.gpu import check_device
 from tianshou_like.nets.modules import is_stock, seeded
 from tianshou_like.nets.optim import to_array
 

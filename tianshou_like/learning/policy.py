@@ -41,12 +41,11 @@ from tianshou_like.learning.observations import (
 )
 from tianshou_like.learning.settings import (
     TrainingDefaults,
-    check_device,
     has_float64,
     is_network,
 )
 from tianshou_like.learning.subclassing import prepare_class
-from tianshou_like.nets.gpu import PRECISIONS
+from tianshou_like.nets.gpu import PRECISIONS, check_device
 from tianshou_like.nets.mlp import MLP, Layer, layer_name
 from tianshou_like.nets.modules import TorchGenerators, acting
 from tianshou_like.nets.normalize import RunningMoments

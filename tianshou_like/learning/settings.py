@@ -13,7 +13,6 @@ from torch import nn
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.schedule import Schedule
 from tianshou_like.core.settings import Setting, declared, is_same, keywords, setting
-from tianshou_like.nets.gpu import best_device
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,16 +134,6 @@ def search_space(cls: type, total_steps: int) -> dict[str, Any]:
     entries = {name: one.search for name, one in declared(cls).items() if one.search and name in known}
     entries = {name: entry(total_steps) if callable(entry) else entry for name, entry in entries.items()}
     return entries | dict(getattr(cls, "trainer_search", {}))
-
-
-def check_device(device: str | torch.device) -> torch.device:
-    """The device, if it can be used. "auto" is CUDA where there is one, and otherwise the CPU."""
-    if device == "auto":
-        device = best_device()
-    try:
-        return torch.empty(0, dtype=torch.float32, device=device).device
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise UsageError(f"cannot use device {device!r}: {str(error).splitlines()[0]}") from None
 
 
 @functools.cache

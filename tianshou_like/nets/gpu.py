@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from tianshou_like.core.errors import UsageError
+
 T = TypeVar("T")
 PRECISIONS = ("float32", "tf32", "bfloat16")
 
@@ -76,9 +78,14 @@ def on_device(value: Any) -> bool:
     return isinstance(value, Tensor) and is_remote(value.device)
 
 
-def best_device() -> str:
-    """CUDA if there is one, and otherwise the CPU."""
-    return "cuda" if torch.cuda.is_available() else "cpu"
+def check_device(device: str | torch.device) -> torch.device:
+    """The device, if it can be used. "auto" is CUDA where there is one, and otherwise the CPU."""
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return torch.empty(0, dtype=torch.float32, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise UsageError(f"cannot use device {device!r}: {str(error).splitlines()[0]}") from None
 
 
 def default_generators(device: torch.device) -> dict[str, torch.Generator]:

@@ -10,16 +10,14 @@ from torch import Tensor
 from tianshou_like.core.errors import UsageError
 from tianshou_like.core.spaces import Tree, tree_map
 from tianshou_like.envs.tensors import to_host
+from tianshou_like.nets.gpu import check_device
 
 
 class TensorStore:
     """Makes tensors on `device`, and copies them to and from the host. Only `download` waits."""
 
     def __init__(self, device: Any) -> None:
-        try:
-            self.device = torch.empty(0, dtype=torch.float32, device=device).device
-        except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-            raise UsageError(f"cannot use device {device!r}: {str(error).splitlines()[0]}") from None
+        self.device = check_device(device)
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:
         """A tensor whose rows are yet to be written."""

@@ -96,9 +96,8 @@ class ReturnScale(learning.RewardScale):
     @property
     def unit(self) -> float:
         """What rewards are divided by. `total` is the size of the largest return."""
-        return (
-            max(self.returns.std.item() if self.count else 0, self.total / self.v_max) if self.total else 1.0
-        )
+        std = self.returns.std.item() if self.count else 0.0
+        return max(std, self.total / self.v_max) if self.total else 1.0
 
     def follow(self, steps: Batch, gamma: float) -> None:
         """Take in a result of the buffer's `newest_rewards`."""
