@@ -156,7 +156,7 @@ def test_a_few_recordings_serve_any_number_of_rows(recorded):
         np.testing.assert_allclose(
             policy.infer("net", policy.features(x.numpy())), policy.net(x).detach(), atol=1e-6
         )
-    assert len(recorded) == 5  # of 32, 64, 128 and 256 rows, and of the one that is left of 257
+    assert len(recorded) == 6  # of 32, 64, 128, 256 and 1,024 rows, and of the one that is left of 257
 
 
 def test_a_copy_records_for_itself():

@@ -13,6 +13,7 @@ from tests.envs.simulators import LIMIT, IsaacStyle, MjlabStyle, RslRlStyle, che
 from tianshou_like.cli import main
 from tianshou_like.experiments.families import resolve_run
 from tianshou_like.experiments.presets import settle_auto
+from tianshou_like.learning import epsilon_greedy
 from tianshou_like.training.logs import read_log
 
 SMALL = {"hidden_sizes": [4], "progress": False}
@@ -65,6 +66,24 @@ def test_the_simulators_metrics_reach_the_logs(tmp_path):
     rows = read_log(tmp_path / "progress.csv")
     assert [(row["env/Reward/pace"], row["env/level_mean"]) for row in rows] == [(0.5, 1), (2 / 7, 1)]
     assert [row["train/env/Reward/pace"] for row in logged if "train/lr" in row] == [0.5, 2 / 7]
+
+
+def test_the_logged_rate_is_the_one_that_desired_kl_chose(tmp_path):
+    settings = PPO | {"desired_kl": 1e3, "lr": 1e-3, "repeat": 2}
+    tl.train("ppo", IsaacStyle(2), total_steps=2 * LIMIT, run_dir=tmp_path, **settings)
+    assert read_log(tmp_path / "progress.csv")[0]["lr"] == pytest.approx((1e-3 + 1.5e-3) / 2)
+
+
+@pytest.mark.parametrize("shape", [(300,), (300, 1)])
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_epsilon_greedy_lets_each_rows_draw_pick_among_its_legal_actions(shape, is_masked):
+    mask = np.random.default_rng(0).random((300, 5)) < (0.6 if is_masked else 1)
+    mask[:, 3] = True
+    best = np.full(shape, -1)
+    epsilon_greedy(best, 5, mask if is_masked else None, 0.5, np.random.default_rng(1))
+    draws, legal = np.random.default_rng(1).random(300), map(np.flatnonzero, mask)
+    expected = [own[int(2 * draw * len(own))] if draw < 0.5 else -1 for draw, own in zip(draws, legal)]
+    assert best.ravel().tolist() == expected
 
 
 @pytest.mark.parametrize(("style", "has_final"), [(IsaacStyle, False), (MjlabStyle, True)])

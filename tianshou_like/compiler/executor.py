@@ -303,7 +303,7 @@ class Executor:
         rounded = rows if rows <= 16 else 1 << (rows - 1).bit_length()
         if self._replays_graphs:
             return rounded
-        return _LARGE_BLOCK if rows >= _LARGE_BLOCK else min(rounded, _BLOCK)
+        return _LARGE_BLOCK if rows > _LARGE_BLOCK - _BLOCK else min(rounded, _BLOCK)
 
 
 def _switch_and_run(modes: list[tuple[dict[str, Any], bool]], run: Callable[..., Any], leaves: Any) -> Any:

@@ -28,10 +28,16 @@ def epsilon_greedy(
     best: Array, n_action: int, mask: Array | None, epsilon: float, rng: np.random.Generator
 ) -> None:
     """Replace each of the indices `best`, with the chance `epsilon`, by any legal one."""
-    for row, draw in enumerate(rng.random(len(best)).tolist()):
-        if draw < epsilon:  # the draw is then still uniform, so it also picks the action
-            legal = range(n_action) if mask is None else np.flatnonzero(mask[row]).tolist() or [0]
-            best[row] = legal[min(int(draw / epsilon * len(legal)), len(legal) - 1)]
+    draws = rng.random(len(best))
+    (rows,) = (draws < epsilon).nonzero()
+    if not len(rows):
+        return
+    shares = draws[rows] / epsilon  # below epsilon a draw is still uniform, so it also picks the action
+    if mask is None:
+        best.T[..., rows] = shares * n_action  # rounded down; `best` may be flat or a column
+    else:
+        n_legal = mask[rows].cumsum(1)
+        best.T[..., rows] = (n_legal > shares[:, None] * n_legal[:, -1:]).argmax(1)
 
 
 def noise_columns(noise: str, action_size: int) -> dict[str, Column]:

@@ -94,7 +94,7 @@ class Reporter:
         state.logged_step = state.clock
         state.logged_time = now
         row = state.averages.take()
-        row["lr"] = self._policy.now(self._policy.lr)
+        row.setdefault("lr", self._policy.now(self._policy.lr))  # unless the updates say what they used
         if state.unit is ENV_STEPS:
             row |= {"updates": state.updates, "episodes": state.episodes}
             row |= _take_metrics(self._trainer.collector.envs)
