@@ -21,7 +21,7 @@ WORKS_OF_PART = {
     "released": RELEASED_WORKS,
     "contrib": CONTRIB_WORKS,
 }
-IN_THE_PEERS_VENV = ("collecting", "batched-mujoco", "buffer", "offline")  # they import a peer and us
+IN_THE_PEERS_VENV = ("collecting", "batches", "batched-mujoco", "buffer", "offline")  # they import a peer too
 WITH_PEERS = ("one-core", "all-cores", "beyond-mlps", "contrib", *IN_THE_PEERS_VENV)
 PARTS = (*WITH_PEERS, "two-cores", "threads", "start-up", "released", "compiler", "td7", "hindsight")
 
@@ -85,6 +85,10 @@ def measure(part: str, args: argparse.Namespace) -> str:
         from timing.collecting import collecting
 
         return collecting(args.repeat)
+    if part == "batches":
+        from timing.batches import batches
+
+        return batches(args.repeat)
     if part == "batched-mujoco":
         from timing.batched_mujoco import batched_mujoco
 

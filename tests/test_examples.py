@@ -34,6 +34,7 @@ PRINTS = {
     "memory": (r"Without memory 0\.[3-6]\d, with a GRU (\d)\.00", 1),
     "self_play": (r"won (\d+) of 100", 80),  # random play wins 58
     "nested_actions": (r"(\d+)% of the best return", 85),
+    "simulator": (r"12 torques, return (\d+) of at most 100", 58),  # it starts at about 45
     "taxi": (r"DQN \d+\.\d, PPO (\d+)", 1),
     "new_algorithm": (r"return (\d+) after \d+ env steps\nbackend fused", 200),
     "offline": (r"return (\d+) after 2000 updates", 200),
