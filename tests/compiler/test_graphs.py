@@ -20,6 +20,7 @@ from tests.policy.test_contracts import each_kind_of_action, make
 from tests.policy.test_memory import filled, sample
 from tests.policy.test_recurrent import collected
 from tests.training.helpers import at_step, train, weights
+from tianshou_like.compiler import executor
 from tianshou_like.compiler.arguments import convert
 from tianshou_like.core.settings import keywords
 from tianshou_like.core.spaces import tree_map
@@ -278,6 +279,14 @@ class TestOnlyWithTheDouble:
         assert costs[16, 1]["waits"] == costs[64, 1]["waits"] == 9  # 3 uploads, 4 a pass, and 2 reads
         assert costs[64, 2]["waits"] == 9 + 4
         assert costs[64, 1]["up"] - costs[16, 1]["up"] == 6  # the floats of each further minibatch
+
+    def test_a_method_with_more_shapes_than_graphs_are_kept_moves_to_torch(self, monkeypatch):
+        monkeypatch.setattr(executor, "_MAX_SIGNATURES", 2)
+        monkeypatch.setattr(executor, "_MAX_DEBT", 3)
+        policy = Program(torch.sum, backend="fused")
+        for rows in np.repeat([1, 2, 3] * 3, 2):
+            assert policy.run(torch.ones(rows)) == rows
+        assert "keeps changing" in policy.backend_reason
 
     def test_a_resumed_run_is_bit_identical(self, tmp_path):
         settings = {"backend": "fused", "critic_dropout": 0.1, "total_steps": 120}

@@ -76,6 +76,7 @@ def test_a_device_that_only_the_workers_have_is_no_obstacle_but_a_misspelt_one_i
     with pytest.raises(ValueError, match="cannot use device 'cdua'"):
         sweep(Client(0, 0), device="cdua")
     assert sweep(Client(0, 0), device="cuda:63") == []
+    assert sweep(Client(0, 0), device="cuda:63", backend="fused", recurrent="gru") == []
 
 
 def _be_a_worker(folder):

@@ -228,7 +228,9 @@ class Executor:
     def _is_worth_recording(self, method: Method, case: _Case) -> bool:
         """Recording again and again is far slower than torch, so such a method is given up."""
         account, stale = self._accounts[method], case.recordings
-        pays_off = _PAYS_OFF if stale and self.backend == "auto" else 1
+        is_full = len(self._cases[method]) == _MAX_SIGNATURES  # so this one displaces another
+        is_waste = (stale or is_full) if self._replays_graphs else stale and self.backend == "auto"
+        pays_off = _PAYS_OFF if is_waste else 1
         account.debt = max(0, account.debt - account.replays / pays_off) + 1
         account.replays = 0
         if account.debt <= _MAX_DEBT:

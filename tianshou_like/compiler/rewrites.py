@@ -83,15 +83,10 @@ def _add_scaled(function: Any, *args: Any, value: Any = 1, **kwargs: Any) -> Any
 
 @_spells("clamp", "clip")
 def _clamp(function: Any, input: Tensor, min: Any = None, max: Any = None, **kwargs: Any) -> Any:
-    if not (isinstance(min, Tensor) or isinstance(max, Tensor)):
+    if min is None or max is None or isinstance(min, Tensor) == isinstance(max, Tensor):
         return None
-    bounds = [
-        input.new_full((), bound, dtype=torch.result_type(input, bound))
-        if isinstance(bound, int | float)
-        else bound
-        for bound in (min, max)
-    ]
-    return function(input, *bounds, **kwargs)
+    # In two calls, since from torch 2.14 on the gradient at a bound depends on whether that is a tensor.
+    return function(function(input, min, None, **kwargs), None, max, **kwargs)
 
 
 @_spells("full", "full_like", "new_full")

@@ -39,6 +39,8 @@ class Features:
         return len(self.arrays[0])
 
     def __getitem__(self, rows: slice | Array | Tensor) -> "Features":
+        if type(rows) is slice:
+            return Features([array[rows] for array in self.arrays])
         return Features([take_rows(array, rows) for array in self.arrays])
 
     def __array__(self, *args: Any, **options: Any) -> Array:

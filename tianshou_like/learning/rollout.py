@@ -173,8 +173,10 @@ class Rollout:
             for steps in self.minibatches(256):
                 _renew_statistics(policy, steps)
         noted = self._metrics
-        means = to_host({name: _mean([row[name] for row in noted]) for name in noted[0]} if noted else {})
-        return Update({name: float(mean) for name, mean in means.items()} | self._explained, None, len(noted))
+        means = {name: _mean([row[name] for row in noted]) for name in noted[0]} if noted else {}
+        if self._is_on_gpu:
+            means = {name: float(mean) for name, mean in to_host(means).items()}
+        return Update(means | self._explained, None, len(noted))
 
     def _placed(self, array: Any) -> Any:
         return self._policy.tensor(array) if self._is_on_gpu else array
@@ -210,7 +212,7 @@ def _renew_statistics(policy: OnPolicy, steps: Minibatch) -> None:
 
 
 def _mean(values: list[Any]) -> Any:
-    return torch.stack(values).float().mean() if isinstance(values[0], Tensor) else sum(values) / len(values)
+    return torch.stack(values).float().mean() if type(values[0]) is Tensor else sum(values) / len(values)
 
 
 def _narrow_columns_on_host(policy: OnPolicy, batch: Batch) -> Batch:

@@ -108,7 +108,8 @@ class Job:
         """Build its run without starting it, and return its identity. If it is `remote`, on the CPU."""
         settings = self.settings
         if remote and _names_a_device(settings.get("device")):
-            settings = settings | {"device": "cpu"}
+            is_for_graphs = settings["device"] != "cpu" and settings.get("backend") == "fused"
+            settings = settings | {"device": "cpu"} | ({"backend": "auto"} if is_for_graphs else {})
         self.resolved()  # which refuses what is not plain data
         with thread_limit(1):
             identity = identity_of(rehearse(self.algorithm, self.env, **settings))
