@@ -89,8 +89,8 @@ class DeviceStepper:
         obs, envs = self._obs, self.envs
         act, state, extras = self._act(rng, random)
         # A NaN is only found when the steps are stored, so the simulator gets a 0 for it.
-        after, outcome, info = self._call("step", act.nan_to_num(0, 0, 0))
-        outcome = {name: _copy(value).reshape(-1) for name, value in zip(_OUTCOME, outcome)}
+        after, values, info = self._call("step", act.nan_to_num(0, 0, 0))
+        outcome = {name: _copy(value).reshape(-1) for name, value in zip(_OUTCOME, values)}
         ended = outcome["terminated"].logical_or(outcome["truncated"])
         if envs.autoreset_mode is AutoresetMode.DISABLED:  # the host has to say which envs to reset
             obs_next = self._obs = after

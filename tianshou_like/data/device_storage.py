@@ -48,7 +48,7 @@ class DeviceStorage:
             for i, field in enumerate(fields)
             if _is_wide(field)
         }
-        self._roots = {fields[i].path[0] for i in self._tensors}
+        self._roots = {str(fields[i].path[0]) for i in self._tensors}
         self._free = np.zeros(0, _PLACE)
         narrow = copy.copy(self.layout)
         narrow.fields = [Field(field.path, (), _PLACE) if _is_wide(field) else field for field in fields]

@@ -70,7 +70,7 @@ class ResidualNet(nn.Module):
                 if isinstance(layer, nn.Linear):
                     layer.weight.mul_((layer.weight.square().sum(1, keepdim=True) + 1e-16).rsqrt())
                 elif isinstance(layer, nn.BatchNorm1d | nn.RMSNorm):
-                    parameters = list(layer.parameters())
+                    parameters = tuple(layer.parameters())
                     factor = (torch.stack(parameters).square().sum(0).mean() + 1e-16).rsqrt()
                     for parameter in parameters:
                         parameter.mul_(factor)
