@@ -8,7 +8,7 @@ BIN = $(VENV)/bin
 # These two pin OpenBLAS to an older, slower kernel where they are set.
 FULL_SPEED = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
 
-.PHONY: setup demo test test-quick test-oldest test-torch lint docs peers bench publish agreement
+.PHONY: setup demo test test-quick test-oldest test-torch test-gpu lint docs peers bench publish agreement
 
 setup: $(VENV)/.installed
 
@@ -50,6 +50,10 @@ test: setup
 
 test-quick: setup
 	$(BIN)/pytest -q -n 2 --dist worksteal --quick $(ARGS)
+
+test-gpu: setup
+	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('make test-gpu needs a CUDA device, and a build of torch for it in $(VENV)')"
+	$(BIN)/pytest -q -n 4 --dist worksteal tests/test_cuda.py $(ARGS)
 
 # Each dependency at its lower bound in setup.cfg. torch stays as pinned, as its other builds are several GB.
 $(OLDEST)/.installed: setup.cfg constraints.txt

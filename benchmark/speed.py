@@ -15,13 +15,16 @@ RELEASE = "c6cfae0"  # the latest release
 MLP_WORKS = ("sac", "td3", "ppo", "dqn")
 RELEASED_WORKS = (*MLP_WORKS, "lstm", "pong")
 CONTRIB_WORKS = ("tqc", "crossq", "qrdqn", "qrdqn-zoo", "trpo")
-WORKS = (*RELEASED_WORKS, *CONTRIB_WORKS)
+GPU_WORKS = ("sac", "td3", "ppo", "pong", "dqn-pong", "simulator")
+WORKS = (*RELEASED_WORKS, *CONTRIB_WORKS, "dqn-pong", "simulator")
 WORKS_OF_PART = {
     **dict.fromkeys(("one-core", "all-cores", "two-cores", "threads"), MLP_WORKS),
     "released": RELEASED_WORKS,
     "contrib": CONTRIB_WORKS,
+    "gpu": GPU_WORKS,
 }
-IN_THE_PEERS_VENV = ("collecting", "batches", "batched-mujoco", "buffer", "offline")  # they import a peer too
+# These import a peer too.
+IN_THE_PEERS_VENV = ("collecting", "batches", "batched-mujoco", "buffer", "offline", "gpu")
 WITH_PEERS = ("one-core", "all-cores", "beyond-mlps", "contrib", *IN_THE_PEERS_VENV)
 PARTS = (*WITH_PEERS, "two-cores", "threads", "start-up", "released", "compiler", "td7", "hindsight")
 
@@ -42,6 +45,12 @@ def machine() -> str:
     return f"CPU: {name and name[1]}, {len(os.sched_getaffinity(0))} cores, {vectors}. NumPy's BLAS: {blas}"
 
 
+def has_gpu() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
+
+
 def install_peers() -> str:
     """The Python of the peers' venv, which make builds unless it is up to date."""
     make = ["make", "--silent", "--no-print-directory", "-C", ROOT, "peers"]
@@ -56,6 +65,10 @@ def measure(part: str, args: argparse.Namespace) -> str:
         from timing.baseline import against_baseline
 
         return against_baseline(args.baseline, works, args.repeat)
+    if part == "gpu":
+        from timing.gpu import on_gpu
+
+        return on_gpu(works, args.repeat, args.device)
     if part == "compiler":
         from timing.updates import compiled_updates
 
@@ -109,6 +122,7 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--works", nargs="+", choices=WORKS, default=WORKS)
     parser.add_argument("--repeat", type=int, default=3, help="timed rounds, of which the median counts")
+    parser.add_argument("--device", default="cuda", help="for --parts gpu; cpu only tries its loops out")
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.here:
@@ -118,6 +132,9 @@ def main() -> None:
         parser.error("--repeat must be at least 1")
     if args.parts is PARTS:  # left out, so only those with something to time
         args.parts = [part for part in PARTS if set(args.works) & set(WORKS_OF_PART.get(part, WORKS))]
+        args.parts = [part for part in args.parts if part != "gpu" or has_gpu()]
+    if "gpu" in args.parts and args.device != "cpu" and not has_gpu():
+        parser.error("the part gpu needs a CUDA device, and this machine's torch finds none")
     for part in args.parts:
         if not set(args.works) & set(WORKS_OF_PART.get(part, WORKS)):
             parser.error(f"{part} times only these works: {', '.join(WORKS_OF_PART[part])}")

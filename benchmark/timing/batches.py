@@ -67,11 +67,14 @@ class OpenMotors(Motors):
         return {"policy": self.state}
 
 
-def our_loop(hidden_sizes: list[int], num_envs: int = NUM_ENVS) -> Job:
+def our_loop(
+    hidden_sizes: list[int], num_envs: int = NUM_ENVS, device: str = "cpu", backend: str = "auto"
+) -> Job:
     """An iteration of the trainer that `train` composes from the preset "batched"."""
     trainers: list[tl.Trainer] = []
     settings = {"hidden_sizes": hidden_sizes, "eval_every": None, "progress": False, "threads": 1}
-    sim = OpenMotors(num_envs)
+    sim = OpenMotors(num_envs, device)
+    settings |= {"device": device, "backend": backend}
     tl.train("ppo", sim, total_steps=ROLLOUT * num_envs, callbacks=[trainers.append], **settings)
     (done,), envs = trainers, tl.make_envs(sim, seed=0, stagger=True)
     collector = tl.Collector(done.policy, envs, done.collector.buffer)
@@ -97,11 +100,11 @@ def rsl_rl_runner(sim: Any, hidden_sizes: list[int]) -> Any:
         "critic": model.copy(),
     }
     with contextlib.redirect_stdout(io.StringIO()):
-        return OnPolicyRunner(sim, config, None, "cpu")
+        return OnPolicyRunner(sim, config, None, sim.device)
 
 
-def rsl_rl_loop(hidden_sizes: list[int]) -> Job:
-    runner = rsl_rl_runner(OpenMotors(NUM_ENVS), hidden_sizes)
+def rsl_rl_loop(hidden_sizes: list[int], device: str = "cpu") -> Job:
+    runner = rsl_rl_runner(OpenMotors(NUM_ENVS, device), hidden_sizes)
     runner.learn(0, init_at_random_ep_len=True)
     return lambda: runner.learn(1)
 

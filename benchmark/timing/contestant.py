@@ -6,6 +6,7 @@ Run by speed.py as `python contestant.py LIBRARY THREADS`, with the interpreter 
 import importlib.metadata
 import inspect
 import json
+import os
 import sys
 import time
 import warnings
@@ -33,6 +34,7 @@ WORK = {
     "dqn": Work("CartPole-v1", 1, 64, 64, 4, 2000, 6000),
     "lstm": Work("CartPole-v1", 8, 64, 256, 1024, 2048, 4096),
     "pong": Work("PongNoFrameskip-v4", 8, 512, 256, 1024, 1024, 1024),
+    "dqn-pong": Work("PongNoFrameskip-v4", 1, 512, 32, 4, 1100, 400),
     "tqc": Work("HalfCheetah-v5", 1, 256, 256, 1, 1020, 100),
     "crossq": Work("HalfCheetah-v5", 1, 256, 256, 1, 1006, 24),
     "qrdqn": Work("CartPole-v1", 1, 64, 32, 4, 1200, 800),
@@ -40,6 +42,7 @@ WORK = {
     "trpo": Work("HalfCheetah-v5", 1, 64, 128, 2048, 2048, 4096),
 }
 START_STEPS, BUFFER_SIZE, LR, EPSILON = 1000, 100_000, 3e-4, 0.05
+DEVICE = os.environ.get("TIMED_DEVICE", "cpu")
 Advance = Callable[[int], object]
 
 
@@ -91,16 +94,18 @@ def ours(name: str, work: Work, backend: str, threads: int | None) -> Advance:
         return ours_beside_contrib(name, work, backend, threads)
     envs = tl.make_envs(work.env, work.num_envs, seed=0)
     plain_ppo = {"recompute_advantages": False, "normalize_obs": False, "normalize_returns": False}
+    atari = {"hidden_sizes": (), "frame_stack": 4, "reward_clip": 1.0}
     cls, options = {
         "sac": (tl.SACPolicy, {}),
         "td3": (tl.TD3Policy, {}),
         "dqn": (tl.DQNPolicy, {"epsilon": EPSILON}),
         "ppo": (tl.PPOPolicy, plain_ppo),
         "lstm": (tl.PPOPolicy, plain_ppo | {"recurrent": "lstm", "recurrent_size": work.hidden}),
-        "pong": (tl.PPOPolicy, plain_ppo | {"hidden_sizes": (), "frame_stack": 4, "reward_clip": 1.0}),
+        "pong": (tl.PPOPolicy, plain_ppo | atari),
+        "dqn-pong": (tl.DQNPolicy, atari | {"epsilon": EPSILON}),
     }[name]
     options = {"hidden_sizes": (work.hidden,) * 2, "lr": LR, "seed": 0, "backend": backend} | options
-    policy = cls(envs.observation_space, envs.action_space, **_as_the_peers(cls) | options)
+    policy = cls(envs.observation_space, envs.action_space, device=DEVICE, **_as_the_peers(cls) | options)
     loop = {"update_per_step": 1 / work.step_per_collect}
     if policy.on_policy:
         loop = {"repeat": 10 if name == "ppo" else 4}
@@ -144,22 +149,26 @@ def _our_loop(policy: Any, envs: Any, work: Work, threads: int | None, loop: dic
 
 def stable_baselines_beyond_mlps(name: str, work: Work) -> Advance:
     import ale_py
-    from sb3_contrib import RecurrentPPO
-    from stable_baselines3 import PPO
+    from stable_baselines3 import DQN, PPO
     from stable_baselines3.common.env_util import make_atari_env, make_vec_env
     from stable_baselines3.common.vec_env import VecFrameStack
 
-    options = {"n_steps": work.step_per_collect // work.num_envs, "n_epochs": 4, "batch_size": work.batch}
-    options |= {"learning_rate": LR, "seed": 0, "device": "cpu"}
+    options = {"n_steps": work.step_per_collect // work.num_envs, "n_epochs": 4}
+    if name == "dqn-pong":
+        options = _REPLAY | _EPSILON | {"train_freq": 4, "target_update_interval": 1000}
+    options |= {"batch_size": work.batch, "learning_rate": LR, "seed": 0, "device": DEVICE}
     making = {"n_envs": work.num_envs, "env_kwargs": {"disable_env_checker": True}}
     if name == "lstm":
+        from sb3_contrib import RecurrentPPO
+
         sizes = {"lstm_hidden_size": work.hidden, "net_arch": [work.hidden] * 2}
         model = RecurrentPPO(
             "MlpLstmPolicy", make_vec_env(work.env, **making), policy_kwargs=sizes, **options
         )
     else:
         gym.register_envs(ale_py)
-        model = PPO("CnnPolicy", VecFrameStack(make_atari_env(work.env, **making), 4), **options)
+        cls = PPO if name == "pong" else DQN
+        model = cls("CnnPolicy", VecFrameStack(make_atari_env(work.env, **making), 4), **options)
     return lambda steps: model.learn(steps, reset_num_timesteps=False)
 
 
@@ -167,7 +176,7 @@ def stable_baselines(name: str, work: Work, package: str) -> Advance:
     from stable_baselines3.common.noise import NormalActionNoise
     from stable_baselines3.common.vec_env import DummyVecEnv
 
-    if name in ("lstm", "pong"):
+    if name in ("lstm", "pong", "dqn-pong"):
         return stable_baselines_beyond_mlps(name, work)
     envs = DummyVecEnv([lambda: gym.make(work.env, disable_env_checker=True)] * work.num_envs)
     if name in CONTRIB:
@@ -188,7 +197,7 @@ def stable_baselines(name: str, work: Work, package: str) -> Advance:
         batch_size=work.batch,
         policy_kwargs={"net_arch": [work.hidden] * 2},
         seed=0,
-        device="cpu",
+        device=DEVICE,
         **options,
     )
     return lambda steps: model.learn(steps, reset_num_timesteps=False)
@@ -316,6 +325,7 @@ def main(library: str, threads: int | None) -> None:
         import torch
 
         torch.set_num_threads(threads)
+        torch.backends.cudnn.allow_tf32 = False  # as under our precision="float32"
     build: Callable[[str, Work], Advance] = {
         "auto": lambda name, work: ours(name, work, "auto", threads),
         "fused": lambda name, work: ours(name, work, "fused", threads),
