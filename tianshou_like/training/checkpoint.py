@@ -73,11 +73,9 @@ class TrainerState:
         self.episodes += result.n_episode
         if not len(returns := result.returns[result.is_whole]):
             return
-        total = returns.sum()
-        self.averages.add(
-            {"return_mean": total, "length_mean": result.lengths @ result.is_whole}, len(returns)
-        )
-        self.scores.add({"return": total, "square": returns @ returns}, len(returns))
+        total, n_step = returns.sum(), result.lengths[result.is_whole].sum()
+        self.averages.add({"return_mean": total, "length_mean": n_step}, len(returns))
+        self.scores.add({"return": total, "square": np.square(returns).sum()}, len(returns))
         for name, values in result.info.items():
             if len(known := values[result.is_whole & ~np.isnan(values)]):
                 for means in (self.averages, self.scores):
