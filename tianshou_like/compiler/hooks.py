@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from tianshou_like.compiler.arguments import tensors_in
 
 without_functions = torch._C.DisableTorchFunction
 """A context in which no `FunctionHook` and no `__torch_function__` runs."""
 
+without_operation_hooks = _disable_current_modes
 without_autocast = torch._C._DisableAutocast
 
 MODES = [torch._C._is_any_autocast_enabled, torch._C.is_inference_mode_enabled, torch.is_anomaly_enabled]

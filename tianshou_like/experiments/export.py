@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tianshou_like.compiler.hooks import without_operation_hooks
 from tianshou_like.core.errors import UsageError, check_flag, require
 from tianshou_like.core.files import PathLike, replacing
 from tianshou_like.core.spaces import Array, Leaf, assemble, leaves, space_to_json
@@ -240,7 +241,7 @@ def _trace(graph: Graph, any_batch: bool) -> bytes:
         feed[input_name(leaf)] += leaf.space.start
     example = tuple(map(torch.from_numpy, feed.values()))
     ports, file = graph.inputs | graph.outputs, io.BytesIO()
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), without_operation_hooks():  # the exporter fails under a dispatch mode
         warnings.simplefilter("ignore")  # they warn of what may go wrong, and the check finds what did
         # The tracing exporter needs no further package, and takes a small fraction of the other's time.
         torch.onnx.export(
