@@ -15,7 +15,7 @@ from torch import nn
 import tianshou_like as tl
 from tests.compiler.graph_double import COUNTS, graphs_on_the_cpu, traffic
 from tests.compiler.programs import VALIDATES_BY_A_BRANCH, Program, outcomes
-from tests.policy.helpers import BOX, OBS, batch_for, observations, update
+from tests.policy.helpers import BOX, OBS, assert_same_weights, batch_for, observations, update
 from tests.policy.test_contracts import each_kind_of_action, make
 from tests.policy.test_memory import filled, sample
 from tests.policy.test_recurrent import collected
@@ -135,6 +135,20 @@ def test_so_does_a_memory_of_replayed_windows_on_the_device(name, core, gpu):
 
     build = partial(make, name, recurrent=core, recurrent_size=4, seq_len=2, burn_in=1, **SMALL)
     assert_graphs_equal_torch(gpu, build, learned, lambda policy: learned(policy, policy.device))
+
+
+def test_so_does_one_that_learns_from_replay(gpu):
+    def trained(settings):
+        return train(
+            "td3", total_steps=56, recurrent="gru", seq_len=2, burn_in=1, eval_every=None, **settings
+        ).policy
+
+    wanted = trained(gpu[1] | {"backend": "torch"})
+    with gpu[0]():
+        found = trained(gpu[1])
+        assert found.backend_reason is None
+    assert found.optimizers["actor"].steps > 1
+    assert_same_weights(found, wanted, atol=2e-5)
 
 
 @pytest.mark.parametrize(

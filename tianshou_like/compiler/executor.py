@@ -185,7 +185,8 @@ class Executor:
             if case.signature.match(*arguments) is not None:
                 return case
         switches = MODES if method.per_row else [*MODES, torch.is_grad_enabled]
-        cases.insert(0, _Case(Signature(*arguments, switches, keep_tensors=self._replays_graphs)))
+        args, kwargs = arguments
+        cases.insert(0, _Case(Signature(args, kwargs, switches, keep_tensors=self._replays_graphs)))
         del cases[_MAX_SIGNATURES:]
         return cases[0]
 

@@ -96,8 +96,8 @@ class Graph:
         values += map(float, numbers)
         if not self._host.entries:
             return values
-        given = [[_on_host(x) for x in part] for part in (leaves, numbers)]
-        return values + [tensor.numpy() for tensor in self._host.play(*given)]
+        computed = self._host.play(list(map(_on_host, leaves)), list(map(_on_host, numbers)))
+        return values + [tensor.numpy() for tensor in computed]
 
     def _upload(self, values: list[Any], leaves: Sequence[Any]) -> None:
         if values:
@@ -118,7 +118,8 @@ class Graph:
         token = TAKEN.set(taken)
         try:
             for entry, expiring in zip(self._entries, _expiring(self._entries, self._results)):
-                found = _perform(entry, *convert((entry.args, entry.kwargs), Name, values.__getitem__), taken)
+                args, kwargs = convert((entry.args, entry.kwargs), Name, values.__getitem__)
+                found = _perform(entry, args, kwargs, taken)
                 values.update(zip(entry.results, tensors_in(found), strict=True))
                 for name in expiring:
                     del values[name]

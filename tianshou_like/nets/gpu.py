@@ -112,5 +112,5 @@ def _tf32_switches(is_on: bool) -> list[tuple[Any, str, Any]]:
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     if not hasattr(cudnn, "conv"):
         return [(switch, "allow_tf32", is_on) for switch in (matmul, cudnn)]
-    switches = matmul, cudnn.conv, cudnn.rnn  # type: ignore[attr-defined]
+    switches = matmul, cudnn.conv, cudnn.rnn
     return [(switch, "fp32_precision", "tf32" if is_on else "ieee") for switch in switches]
