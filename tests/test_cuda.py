@@ -1,5 +1,11 @@
-"""Every algorithm on a GPU, against the CPU. Without one, these tests are skipped."""
+"""Every algorithm on a GPU, against the CPU. Without one, these tests are skipped.
 
+The variable TEST_DEVICE names another kind of device than "cuda".
+"""
+
+import os
+import signal
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -9,6 +15,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 from torch import nn
 
 import tianshou_like as tl
+from tests.compiler import test_graphs
 from tests.experiments.test_export import NESTED, PICTURE, VECTOR, check, shaken
 from tests.policy.helpers import OBS, assert_same_weights, batch_for
 from tests.policy.test_contracts import (
@@ -26,21 +33,36 @@ from tests.policy.test_contracts import (
 from tests.policy.test_recurrent import collected
 from tests.test_learning import CASES as TASKS
 from tests.test_learning import Lock, final_return
-from tests.training.helpers import train, weights
+from tests.training.helpers import at_step, in_child, signal_at, train, weights
 
+GPU = os.environ.get("TEST_DEVICE", "cuda")
 pytestmark = [
-    pytest.mark.skipif(torch.cuda.device_count() == 0, reason="needs a CUDA device"),
-    pytest.mark.filterwarnings("ignore:this run goes on without the callbacks"),
+    pytest.mark.skipif(GPU == "cuda" and torch.cuda.device_count() == 0, reason="needs a CUDA device"),
+    pytest.mark.filterwarnings(
+        "ignore:this run goes on without the callbacks", "ignore:the running episodes were cut"
+    ),
 ]
-GPU = "cuda"
+GRAPHS = {"device": GPU, "backend": "fused"}
+needs_cuda = pytest.mark.skipif(GPU != "cuda", reason="needs CUDA itself")
 MIXED = Dict(picture=PICTURE, place=VECTOR, mode=Discrete(3))
 
 
 @pytest.fixture(autouse=True)
 def _exact_cudnn(monkeypatch):
-    """By default cuDNN rounds its inputs to 10 bits, and may sum in any order."""
+    """By default cuDNN may sum in any order, and outside compiled methods it rounds to 10 bits."""
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+
+
+@pytest.fixture
+def gpu(request):
+    """For the tests of graphs, which here run without their double."""
+    if "bfloat16" in request.node.name and GPU != "cuda":
+        pytest.skip("needs CUDA's autocast")
+    return nullcontext, GRAPHS
+
+
+globals().update({name: test for name, test in vars(test_graphs).items() if name.startswith("test_")})
 
 
 @each_kind_of_action
@@ -122,17 +144,76 @@ def test_so_does_one_with_a_memory_or_pixels_or_workers(name, space, settings, t
     assert_resumes(name, partial(Drift, "choice", space), "env", tmp_path, device=GPU, **settings)
 
 
-def test_dropout_follows_the_seed_and_leaves_the_callers_generator_alone():
+@needs_cuda
+@pytest.mark.parametrize("backend", ["torch", "fused"])
+def test_dropout_follows_the_seed_and_leaves_the_callers_generator_alone(backend):
     runs = []
     for callers_seed in (1, 2):
         torch.manual_seed(callers_seed)
         before = torch.cuda.get_rng_state()
-        runs.append(weights(train("dqn", encoder=Dropping, device=GPU).policy))
+        runs.append(weights(train("dqn", encoder=Dropping, device=GPU, backend=backend).policy))
         assert torch.cuda.get_rng_state().equal(before)
     assert runs[0] == runs[1]
 
 
 @pytest.mark.parametrize(("name", "env", "settings"), TASKS)
 def test_the_last_policy_solves_the_task(name, env, settings):
-    score = final_return(name, env, settings | {"device": GPU}, "torch", seed=0)
+    score = final_return(name, env, settings | {"device": GPU}, "fused", seed=0)
     assert score > (0.95 if env is Lock else -0.15)
+
+
+@needs_cuda  # beside another device the child is forked, which autograd does not survive
+@pytest.mark.parametrize(("name", "settings"), [("sac", {"critic_dropout": 0.1}), ("ppo", {})])
+def test_a_killed_run_of_graphs_resumes_to_the_same_bits(name, settings, tmp_path):
+    run = partial(train, name, **GRAPHS | settings)
+    assert in_child(lambda: run(tmp_path, callbacks=[signal_at(190)])) == -signal.SIGKILL
+    resumed = tl.resume(tmp_path).policy
+    assert resumed.backend == "fused"
+    assert weights(resumed) == weights(run().policy)
+
+
+def test_a_run_of_graphs_with_a_cnn_moves_to_the_cpu_and_back(tmp_path):
+    env = partial(Drift, "choice", PICTURE)
+    first = train("dqn", tmp_path, env, total_steps=60, **GRAPHS)
+    assert weights(tl.load_policy(tmp_path)) == weights(first.policy)
+    on_cpu = tl.resume(tmp_path, env=env, total_steps=80, device="cpu")
+    back = tl.resume(tmp_path, env=env, total_steps=100)
+    assert [(x.policy.device.type, x.policy.backend) for x in (on_cpu, back)] == [
+        ("cpu", "torch"),
+        (GPU, "fused"),
+    ]
+    assert first.updates < on_cpu.updates < back.updates
+
+
+def test_steps_that_graphs_counted_go_on_counting_on_the_cpu():
+    policy = learn(make("sac", **GRAPHS))
+    assert learn(policy.to("cpu")).optimizers["critic"].steps == 8
+
+
+@pytest.mark.parametrize("name", ["sac", "ppo"])
+def test_divergence_leaves_the_last_good_checkpoint(name, tmp_path):
+    poison = at_step(150, lambda trainer: trainer.policy.get_parameter(critic).data.fill_(torch.nan))
+    critic = next(key for key, _ in make(name).named_parameters() if key.startswith("critic"))
+    with pytest.raises(tl.DivergenceError):
+        train(name, tmp_path, callbacks=[poison], **GRAPHS)
+    assert tl.load_policy(tmp_path).env_steps == 100
+    assert tl.resume(tmp_path).env_steps == 400
+
+
+@needs_cuda
+def test_running_out_of_memory_leaves_it_too(tmp_path):
+    with pytest.raises(MemoryError, match="ran out of memory"):
+        train("sac", tmp_path, callbacks=[at_step(150, lambda _: torch.empty(2**42, device=GPU))], **GRAPHS)
+    assert tl.resume(tmp_path).env_steps == 400
+
+
+@needs_cuda
+def test_sweeps_and_tuning_work_after_this_process_has_used_cuda(tmp_path):
+    learn(make("sac", **GRAPHS))
+    settings = {"total_steps": 64, "eval_episodes": 1, **GRAPHS}
+    swept = tl.sweep({"algorithms": ["ppo"], "envs": ["CartPole-v1"], **settings}, out=tmp_path / "sweep")
+    assert (len(swept.runs), swept.failures) == (1, {})
+    tuned = tl.tune(
+        "ppo", "CartPole-v1", out=tmp_path / "tune", trials=1, finalists=1, check_seeds=1, **settings
+    )
+    assert np.isfinite(tuned.returns).all()
