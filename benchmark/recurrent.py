@@ -1,16 +1,15 @@
-"""Return and speed of recurrent PPO against `seq_len`: the tables of docs/recurrent.md.
+"""Returns with and without memory: the tables of docs/recurrent.md.
 
-    python benchmark/recurrent.py
+    python benchmark/recurrent.py                     # all tasks
+    python benchmark/recurrent.py cartpole-dqn pendulum-sac pendulum-td3
 
-Each finished run is a line of the results file, and is not run again. Speeds are timed afresh at the end,
-which takes a minute and needs an idle machine.
+Each finished run is a line of the results file, and is not run again.
 """
 
 import argparse
 import json
 import platform
 import statistics
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,7 +22,7 @@ import tianshou_like as tl
 RESULTS = Path(__file__).parent / "results" / "recurrent.jsonl"
 SEEDS = (0, 1, 2)
 DELAY = 20
-Variant = tuple[str | None, int | None]  # the core and `seq_len`
+Variant = tuple[str | None, int | None]  # the core, and `seq_len` if it is not the default
 
 
 class Recall(gym.Env[Any, Any]):
@@ -60,106 +59,96 @@ def blind_cartpole() -> gym.Env[Any, Any]:
     return gym.wrappers.TransformObservation(env, lambda obs: obs[::2], seen)
 
 
+def blind_pendulum() -> gym.Env[Any, Any]:
+    """Pendulum-v1 with the angle's cosine and sine, but not its velocity."""
+    env = gym.make("Pendulum-v1", disable_env_checker=True)
+    return gym.wrappers.TransformObservation(env, lambda obs: obs[:2], gym.spaces.Box(-1, 1, (2,)))
+
+
 class Task(NamedTuple):
-    title: str
+    algorithm: str
     env: Callable[[], gym.Env[Any, Any]]
     total_steps: int
     eval_every: int
     eval_episodes: int
     goal: float
-    digits: int
-    lengths: tuple[int | None, ...]
+    variants: tuple[Variant, ...] = ((None, None), ("gru", None))
 
 
+UNROLLS = ((None, None), *(("lstm", length) for length in (1, 4, 16, 32, None)), ("gru", None))
 TASKS = {
-    "recall": Task(
-        f"Recall after {DELAY} steps", Recall, 102_400, 10_240, 200, 0.95, 2, (1, 4, 16, 32, None)
-    ),
-    "cartpole": Task(
-        "CartPole without velocities", blind_cartpole, 199_680, 13_312, 10, 475, 0, (1, 4, 16, 32, None)
-    ),
+    "recall": Task("ppo", Recall, 102_400, 10_240, 200, 0.95, UNROLLS),
+    "cartpole": Task("ppo", blind_cartpole, 199_680, 13_312, 10, 475, UNROLLS),
+    "pendulum-sac": Task("sac", blind_pendulum, 15_000, 1500, 20, -250),
+    "pendulum-td3": Task("td3", blind_pendulum, 15_000, 1500, 20, -250),
+    "cartpole-dqn": Task("dqn", blind_cartpole, 60_000, 6000, 20, 450),
+    "recall-dqn": Task("dqn", Recall, 20_000, 2000, 200, 0.95),
 }
 
 
-def train(
-    task: Task, variant: Variant, seed: int, steps: int, callback: Callable[[tl.Trainer], None]
-) -> None:
-    """Train with the recurrent preset, or for the MLP with the classic one."""
-    options = {"recurrent": variant[0], "seq_len": variant[1], "eval_every": None, "threads": 1}
-    tl.train("ppo", task.env, total_steps=steps, seed=seed, callbacks=[callback], progress=False, **options)
-
-
 def learn(task: Task, variant: Variant, seed: int) -> list[tuple[int, float]]:
-    """The env step and mean return of each evaluation of a whole run."""
-    curve = []
+    """The env step and mean return of each evaluation of a whole run, with the preset's settings."""
+    curve: list[tuple[int, float]] = []
 
     def evaluate(trainer: tl.Trainer) -> None:
-        if trainer.env_steps % task.eval_every == 0:
+        if trainer.env_steps // task.eval_every > len(curve):
             scores = tl.evaluate(trainer.policy, test_envs, task.eval_episodes, seed=trainer.env_steps + seed)
             curve.append((trainer.env_steps, scores.mean))
 
+    settings: dict[str, Any] = {
+        name: value for name, value in zip(("recurrent", "seq_len"), variant) if value
+    }
+    settings |= {"total_steps": task.total_steps, "eval_every": None, "threads": 1, "progress": False}
     with tl.make_envs(task.env, 10) as test_envs:
-        train(task, variant, seed, task.total_steps, evaluate)
+        tl.train(task.algorithm, task.env, seed=seed, callbacks=[evaluate], **settings)
     return curve
-
-
-def speed(task: Task, variant: Variant, seed: int) -> float:
-    """Env steps a second over the six rollouts after the first."""
-    stamps = []
-    train(
-        task, variant, seed, 7 * 1024, lambda trainer: stamps.append((trainer.env_steps, time.perf_counter()))
-    )
-    steps, seconds = np.subtract(stamps[-1], stamps[0])
-    return steps / seconds
-
-
-def variants(task: Task) -> list[Variant]:
-    """The rows of a table."""
-    return [(None, None), *(("lstm", length) for length in task.lengths), ("gru", None)]
 
 
 def table(name: str, records: list[dict[str, Any]]) -> str:
     """One task's results as Markdown, with a figure for each seed."""
     task = TASKS[name]
-    rounds = [{variant: speed(task, variant, seed) for variant in variants(task)} for seed in SEEDS]
+    digits = 2 if abs(task.goal) < 1 else 0
     lines = [
-        f"| Core | `seq_len` | Final return | Thousand steps to {task.goal:g} | Steps a second |",
-        "|---|---|---|---|---|",
+        f"| Core | `seq_len` | Final return | Mean | Thousand steps to {task.goal:g} |",
+        "|---|---|---|--:|---|",
     ]
-    for core, length in variants(task):
+    for core, length in task.variants:
         runs = [r for r in records if (r["task"], r["recurrent"], r["seq_len"]) == (name, core, length)]
         runs.sort(key=lambda record: record["seed"])
-        finals = ", ".join(f"{r['curve'][-1][1]:.{task.digits}f}" for r in runs)
+        finals = [r["curve"][-1][1] for r in runs]
+        each = ", ".join(f"{final:.{digits}f}" for final in finals)
         firsts = [next((step for step, score in r["curve"] if score >= task.goal), None) for r in runs]
         reached = ", ".join("never" if step is None else f"{step / 1000:.0f}" for step in firsts)
-        pace = round(statistics.median(speeds[core, length] for speeds in rounds), -2)
-        names = f"{core.upper()} | {length or 'Whole episodes'}" if core else "None (MLP) |"
-        lines.append(f"| {names} | {finals} | {reached} | {pace:,.0f} |")
-    return "\n".join([f"{task.title}, {task.total_steps:,} steps:", "", *lines])
+        names = f"{core.upper()} | {length or 'Default'}" if core else "None (MLP) |"
+        lines.append(f"| {names} | {each} | {statistics.mean(finals):.{digits}f} | {reached} |")
+    return "\n".join([f"{name}, {task.total_steps:,} steps:", "", *lines])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("tasks", nargs="*", default=list(TASKS), help=f"any of {', '.join(TASKS)}")
     parser.add_argument("--results", type=Path, default=RESULTS, help="the file of finished runs")
     parser.add_argument("--max-runs", type=int, help="stop after this many new runs")
     args = parser.parse_args()
+    for name in set(args.tasks) - TASKS.keys():
+        parser.error(f"{name!r} is none of the tasks {', '.join(TASKS)}")
     args.results.parent.mkdir(parents=True, exist_ok=True)
     text = args.results.read_text() if args.results.exists() else ""
     records = [json.loads(line) for line in text.splitlines()]
     done = {(r["task"], r["recurrent"], r["seq_len"], r["seed"]) for r in records}
     keys = [
-        (name, *variant, seed) for name, task in TASKS.items() for variant in variants(task) for seed in SEEDS
+        (name, *variant, seed) for name in args.tasks for variant in TASKS[name].variants for seed in SEEDS
     ]
     missing = [key for key in keys if key not in done]
-    for key in missing[: args.max_runs]:
+    for count, key in enumerate(missing[: args.max_runs], 1):
         record = dict(zip(("task", "recurrent", "seq_len", "seed"), key))
         records.append(record | {"curve": learn(TASKS[key[0]], key[1:3], key[3]), "cpu": _cpu()})
         partial = args.results.with_suffix(".tmp")  # renamed, so that a kill leaves no half of a line
         partial.write_text("".join(json.dumps(record) + "\n" for record in records))
         partial.replace(args.results)
-        print(f"{len(records)} of {len(keys)}: {key}", flush=True)
+        print(f"{count} of {len(missing)}: {key}", flush=True)
     if len(missing[: args.max_runs]) == len(missing):
-        print("\n\n".join(table(name, records) for name in TASKS))
+        print("\n\n".join(table(name, records) for name in args.tasks))
 
 
 def _cpu() -> str:
