@@ -59,9 +59,8 @@ def main():
             folder.mkdir(parents=True, exist_ok=True)
             if not (start := folder / "policy.h5").exists():
                 make(folder).save(start)
-            print(
-                f"{case}: starts at {tl.evaluate(tl.load_policy(start), env, n_episode=20, seed=0).mean:.0f}"
-            )
+            before = tl.evaluate(tl.load_policy(start), env, n_episode=20, seed=0)
+            print(f"{case}: starts at {before.mean:.0f}")
             for seed in args.seeds:
                 settings = {"total_steps": 10_000, "eval_every": 1000, "eval_episodes": 20, "progress": False}
                 result = tl.train(algorithm, env, init_from=start, seed=seed, **settings)

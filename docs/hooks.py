@@ -14,15 +14,19 @@ ROOT_PAGES = {"index.md": ROOT / "README.md", "changelog.md": ROOT / "CHANGELOG.
 
 
 def on_config(config):
-    """List the pages in the order of the tables that link to them, and then any that those leave out."""
-    table = _read(ROOT / "README.md").partition("## Documentation")[2]
-    pages = [*re.findall(r"\]\(docs/([\w-]+\.md)", table), *sorted(p.name for p in ROOT.glob("docs/*.md"))]
-    manual = list(dict.fromkeys(pages))
+    """List the pages in the sections and the order of the README's tables, and then any others."""
+    sections = {}
+    for part in _read(ROOT / "README.md").partition("## Documentation")[2].split("\n\n"):
+        if title := re.match(r"\| (\w[\w ]*) \|", part):
+            sections[title[1]] = list(dict.fromkeys(re.findall(r"\]\(docs/([\w-]+\.md)", part)))
+    listed = {page for pages in sections.values() for page in pages}
+    if others := sorted({path.name for path in ROOT.glob("docs/*.md")} - listed):
+        sections["More"] = others
     choices = re.findall(r"\]\((algorithms/\w+\.md)", _read(ROOT / "docs/algorithms.md"))
     algorithms = list(dict.fromkeys([*choices, *map(_uri, sorted(ROOT.glob("docs/algorithms/*.md")))]))
     config.nav = [
         {"Overview": "index.md"},
-        {"Manual": manual},
+        *({title: pages} for title, pages in sections.items()),
         {"Algorithms": algorithms},
         {"API reference": list(reference.pages())},
         {"Changelog": "changelog.md"},
