@@ -425,6 +425,27 @@ def test_a_forked_worker_can_use_torch_after_its_parent_did_on_two_threads(tmp_p
     assert done.stdout == "4 65536 2\n", done.stderr
 
 
+def test_so_can_the_workers_of_a_process_that_the_user_forked(tmp_path):
+    code = """
+        import multiprocessing, torch
+
+        def child():
+            from tianshou_like.envs import make_envs
+
+            with make_envs("CartPole-v1", 2, workers=2) as envs:
+                print(envs.reset().shape, flush=True)
+
+        torch.set_num_threads(2)
+        (torch.ones(256, 256) @ torch.ones(256, 256)).exp2()
+        process = multiprocessing.get_context("fork").Process(target=child)
+        process.start()
+        process.join(60)
+        process.kill()
+    """
+    done = run_script(tmp_path, code)
+    assert done.stdout == "(2, 4)\n", done.stderr
+
+
 def test_a_script_without_a_main_guard_is_told_to_add_one(tmp_path):
     code = """
         import gymnasium as gym

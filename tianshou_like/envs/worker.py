@@ -21,9 +21,9 @@ from pathlib import Path
 from typing import IO, Any
 
 import cloudpickle
-from threadpoolctl import ThreadpoolController
 
 from tianshou_like.core.errors import EnvError, UsageError
+from tianshou_like.core.processes import start_process
 from tianshou_like.core.seeding import derive_seed
 from tianshou_like.envs.board import Board
 from tianshou_like.envs.changes import Outcome, Requests
@@ -129,9 +129,7 @@ class Worker:
         self.since = time.monotonic()  # when the first of `jobs` began
         self.waited = 0.0  # the seconds since then that the pool has spent waiting for it
         self._is_forked = start_method == "fork"
-        if self._is_forked:
-            _end_openmp_threads()
-        else:
+        if not self._is_forked:
             try:
                 payload = cloudpickle.dumps(factories)
             except Exception as error:
@@ -150,7 +148,7 @@ class Worker:
         # Blocked signals stay blocked in the child until it has its handlers. A fork server would pass
         # the block on to processes that are not ours.
         with their_end, their_lifeline, _blocked(set() if start_method == "forkserver" else _SIGNALS):
-            self.process.start()
+            start_process(self.process)
         if not self._is_forked:
             # As an argument, a large payload would block `start` for good if the process died on its way up.
             with contextlib.suppress(ConnectionError):
@@ -204,13 +202,6 @@ class Worker:
                 '`if __name__ == "__main__":`'
             )
         return f"the worker of {name_envs(self.ids)} died{when} with exit code {code}{cause}"
-
-
-def _end_openmp_threads() -> None:
-    """A fork has none of its parent's OpenMP threads, and would wait for them. They restart when needed."""
-    for library in ThreadpoolController().select(user_api="openmp").lib_controllers:
-        if hasattr(library.dynlib, "omp_pause_resource_all"):  # since OpenMP 5
-            library.dynlib.omp_pause_resource_all(1)
 
 
 def _separate_from_parent() -> None:

@@ -9,7 +9,6 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +18,7 @@ from typing import Any
 
 from tianshou_like.core.errors import DivergenceError, UsageError, check_count
 from tianshou_like.core.masking import mask_secrets
+from tianshou_like.core.processes import start_process
 from tianshou_like.studies.identity import ChangedInputError
 
 LOG = "output.log"
@@ -74,10 +74,7 @@ class Child:
         self.messages, to_parent = context.Pipe(duplex=False)
         from_parent, self._stop = context.Pipe(duplex=False)
         self._process = context.Process(target=_main, args=(function, log, to_parent, from_parent))
-        # OpenMP keeps a pool for each thread that has used it. A forked copy of that thread would wait for
-        # ever for the pool's threads, which a fork leaves behind. A new thread has no pool.
-        with ThreadPoolExecutor(1) as new_thread:
-            new_thread.submit(self._process.start).result()
+        start_process(self._process)
         to_parent.close()
         from_parent.close()
 
