@@ -124,7 +124,9 @@ def test_a_vector_env_of_tensors_keeps_its_autoreset_mode(mode):
     assert np.hstack([rows.obs, rows.obs_next]).tolist() == [[0, 1], [1, 2], [2, 3]] * 2
 
 
-def test_a_vector_env_that_resets_within_the_step_has_to_say_so():
+def test_a_vector_env_that_resets_within_the_step_has_to_say_so(monkeypatch):
+    monkeypatch.setitem(gym.vector.VectorEnv.metadata, "autoreset_mode", AutoresetMode.NEXT_STEP)  # as ale-py
+
     class Silent(gym.vector.VectorEnv):
         num_envs, single_observation_space, single_action_space = 1, Box(0, 9, (1,)), Box(0, 1, (1,))
 
@@ -136,7 +138,7 @@ def test_a_vector_env_that_resets_within_the_step_has_to_say_so():
             self.t = (self.t + 1) % 3
             return np.float32([[self.t]]), np.ones(1), np.zeros(1, bool), np.array([self.t == 0]), {}
 
-    with pytest.raises(UsageError, match=r"set its metadata\['autoreset_mode'\]"):
+    with pytest.raises(UsageError, match=r"metadata = \{'autoreset_mode'"):
         build(make_envs(Silent())).collect(n_step=6)
     Silent.metadata = {"autoreset_mode": AutoresetMode.SAME_STEP}
     collector = build(make_envs(Silent()))

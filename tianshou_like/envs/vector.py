@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from tianshou_like.core import interrupts
 from tianshou_like.core.errors import UsageError
@@ -53,8 +53,10 @@ class VectorAdapter(EnvPool):
         self._is_restarting = np.zeros(self.num_envs, bool)  # whether its next step is only a reset
         self._is_stopping = np.zeros(self.num_envs, bool)  # whether its episode is the last that is needed
         self._is_needed = np.ones(self.num_envs, bool)
-        # Prefer the attribute, since vector envs of one env class may share their metadata dict.
-        mode = getattr(self._core, "autoreset_mode", getattr(env, "metadata", {}).get("autoreset_mode"))
+        # Vector envs may share a metadata dict. ale-py's even writes its mode into that of their base class.
+        metadata = getattr(env, "metadata", {})
+        declared = None if metadata is VectorEnv.metadata else metadata.get("autoreset_mode")
+        mode = getattr(self._core, "autoreset_mode", declared)
         self._mode = None if mode is None else AutoresetMode(mode)
         self._is_mode_guessed = False
 
@@ -177,8 +179,8 @@ class VectorAdapter(EnvPool):
         rows = np.flatnonzero(self._is_restarting)
         if self._is_mode_guessed and is_eventful[rows].any():
             raise UsageError(
-                "the vector env does not say when it resets an env, and it is not in the next step; set its "
-                "metadata['autoreset_mode'], such as to gymnasium.vector.AutoresetMode.SAME_STEP"
+                "the vector env does not say when it resets an env, and it is not in the next step; give it "
+                "a dict of its own, such as metadata = {'autoreset_mode': AutoresetMode.SAME_STEP}"
             )
         self._is_restarting[rows] = False
         self._write("reset", rows, info, obs)
