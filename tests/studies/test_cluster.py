@@ -11,7 +11,7 @@ import pytest
 
 from tianshou_like.core.digests import source_digest
 from tianshou_like.studies import cluster
-from tianshou_like.studies.dask_worker import Outcome, run_on_worker
+from tianshou_like.studies.dask_worker import Delivery, run_on_worker
 from tianshou_like.studies.jobs import RECORD, Job
 from tianshou_like.studies.sweep import run_sweep
 
@@ -42,7 +42,7 @@ class Client:
         future = Future()
         future.release = lambda: None
         if self.submitted > self.losses:
-            future.set_result(Outcome(None, FINISHED))
+            future.set_result(Delivery(None, FINISHED))
             return future
         for _ in range(self.starts):
             self.publish((0.0, (key, ("worker", "folder"))))

@@ -72,7 +72,7 @@ def perform(env: gym.Env[Any, Any], who: str, request: Request) -> Outcome:
         return Outcome(error=blame(who, str(request), error))
 
 
-class History:
+class ChangeLog:
     """The changes made to one env, oldest first: values that were set, and with `keeps_calls` also calls."""
 
     def __init__(self, *, keeps_calls: bool) -> None:

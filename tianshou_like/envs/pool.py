@@ -20,7 +20,7 @@ from tianshou_like.core.settings import document_settings, init_settings, settin
 from tianshou_like.core.spaces import Array, Tree, tree_map
 from tianshou_like.envs.board import Board, check_spaces, is_finite
 from tianshou_like.envs.changes import (
-    History,
+    ChangeLog,
     Outcomes,
     Request,
     Requests,
@@ -184,7 +184,7 @@ class EnvPool(ABC):
         self.ids = list(range(self.num_envs))
         self.seeds: list[int] = []
         self.episodes = [Episode() for _ in self.ids]
-        self.histories = [History(keeps_calls=bool(self.replay)) for _ in self.ids]
+        self.histories = [ChangeLog(keeps_calls=bool(self.replay)) for _ in self.ids]
         self.stepping: set[int] = set()
         self.stepped: Ids = []
         self.metrics: dict[str, tuple[float, int]] = {}

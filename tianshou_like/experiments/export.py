@@ -50,7 +50,7 @@ def export_onnx(
     own.backend = "torch"
     if mask is None:
         mask = own.masked and MASK not in getattr(own.observation_space, "spaces", ())
-    graph = Graph(
+    graph = Traceable(
         own, mask=check_flag("mask", mask), float32_inputs=check_flag("float32_inputs", float32_inputs)
     )
     _spell_out_norms(own)
@@ -79,7 +79,7 @@ def input_name(leaf: Leaf, root: str = "obs") -> str:
     return ".".join(map(str, (root, *leaf.path)))
 
 
-class Graph(nn.Module):
+class Traceable(nn.Module):
     """A policy's greedy `act`, with its state, as a module that can be traced.
 
     It takes the tensors named in `inputs`, and returns those named in `outputs`, all with a batch axis.
@@ -215,7 +215,7 @@ def _copy(policy: Policy) -> Policy:
     return copy.deepcopy(policy, computed)
 
 
-def _checked_model(graph: Graph, policy: Policy, *, any_batch: bool) -> bytes:
+def _checked_model(graph: Traceable, policy: Policy, *, any_batch: bool) -> bytes:
     try:
         model = _trace(graph, any_batch)
         share = max(
@@ -233,7 +233,7 @@ def _checked_model(graph: Graph, policy: Policy, *, any_batch: bool) -> bytes:
     return model
 
 
-def _trace(graph: Graph, any_batch: bool) -> bytes:
+def _trace(graph: Traceable, any_batch: bool) -> bytes:
     import onnx
 
     feed = _zeros(graph.inputs, 2 if any_batch else 1)
@@ -272,7 +272,7 @@ def _trace(graph: Graph, any_batch: bool) -> bytes:
     return model.SerializeToString()
 
 
-def _disagreement(model: bytes, graph: Graph, policy: Policy, *, rows: int) -> float:
+def _disagreement(model: bytes, graph: Traceable, policy: Policy, *, rows: int) -> float:
     """The share of the numbers in their actions on which model and policy differ, over random episodes."""
     import onnxruntime
 

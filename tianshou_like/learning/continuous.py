@@ -49,7 +49,8 @@ class ContinuousPolicy(Policy):
     def __init__(self, observation_space: Space[Any], action_space: Space[Any], **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
         if not self.actions.is_bounded:
-            raise wrong_actions(self, f"a bounded Box action space, less than {MAX_WIDTH:g} wide")
+            limit = "" if self.actions.box is None else f", less than {MAX_WIDTH:g} wide"
+            raise wrong_actions(self, f"a bounded Box action space{limit}")
         add_reward_scale(self)
 
     def add_critics(self, critics: int | dict[str, Any], **options: Any) -> Critics:

@@ -20,7 +20,7 @@ from tianshou_like.core.files import replacing, write_text
 from tianshou_like.core.masking import mask_secrets
 from tianshou_like.studies.dask_worker import (
     PIECE,
-    Outcome,
+    Delivery,
     read_files,
     read_piece,
     run_on_worker,
@@ -171,7 +171,7 @@ class Cluster:
 
     def _fetch(self, future: Any) -> tuple[str | None, dict[str, Any]]:
         """Why a task's run failed, or None; and the contents of all its files."""
-        outcome: Outcome = future.result()
+        outcome: Delivery = future.result()
         files: dict[str, Any] = dict(outcome.files)
         if large_files := [name for name, data in files.items() if data is None]:
             for name in large_files:

@@ -22,7 +22,7 @@ Files: TypeAlias = dict[str, bytes | None]
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Delivery:
     """How a run on a worker ended.
 
     Args:
@@ -40,7 +40,7 @@ class Outcome:
 
 def run_on_worker(
     job: bytes, files: Files, *, digest: str, keep_checkpoint: bool, topic: str, trust: bool = False
-) -> Outcome:
+) -> Delivery:
     """Bring a run to its end in a scratch folder.
 
     Args:
@@ -57,7 +57,7 @@ def run_on_worker(
     key = worker.get_current_task()
     if digest != source_digest():
         error = f"the worker {worker.address} has other tianshou_like code; install the same everywhere"
-        return Outcome(error, {})
+        return Delivery(error, {})
 
     def is_wanted(steps: int) -> bool:
         worker.log_event(topic, (key, steps))
@@ -86,7 +86,7 @@ def run_on_worker(
             reason = child.failure.reason if child.failure else "it was closing"
             raise InterruptedError(f"it was stopped on the worker {worker.address}: {reason}")
         left = read_files(run_dir)
-        return Outcome(child.failure.reason if child.failure else None, left, worker.address, str(run_dir))
+        return Delivery(child.failure.reason if child.failure else None, left, worker.address, str(run_dir))
     finally:
         if None not in left.values():
             shutil.rmtree(run_dir)
