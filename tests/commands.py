@@ -108,8 +108,10 @@ def _check_pip(verb, *arguments):
     parser.add_argument("-c", dest="constraints", default="constraints.txt")
     parser.add_argument("-e", action="store_true")
     parser.add_argument("package")
+    parser.add_argument("pins", nargs="*")
     options = parser.parse_args(arguments)
     assert (ROOT / options.constraints).exists()
+    assert all(re.fullmatch(r"mujoco<[\d.]+", pin) for pin in options.pins)
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
     if ours := re.match(r"(?:\.|tianshou_like)\[([\w,]+)\]", options.package):

@@ -7,7 +7,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import tianshou_like as tl
-from benchmark.publishing.results import read_entries
+from benchmark.publishing.results import read_protocol
 from docs import algorithm_pages as pages
 from tianshou_like.learning.settings import declared
 from tianshou_like.policy import ALGORITHMS
@@ -91,4 +91,4 @@ def test_the_benchmark_takes_only_the_results_of_its_protocol(tmp_path):
     write_result(tmp_path, "Hopper-v4", 0, {10: 2})
     write_result(tmp_path, "Pendulum-v1", 0, {10: 3}, algorithm="sac", settings={"lr": 1})
     write_result(tmp_path, "Hopper-v4", 0, {10: 4}, algorithm="sac", unit=UPDATES)
-    assert [entry.cell.peak().mean for entry in read_entries(tmp_path)] == [1]
+    assert [run.returns.tolist() for run in read_protocol(tmp_path)] == [[1]]

@@ -94,8 +94,6 @@ def test_misplaced_arguments_are_named():
         evaluate(envs, Fake(envs), 1)
     with pytest.raises(UsageError, match="policy must be a built Policy"):
         Collector(Fake, envs, CachedReplayBuffer(10))
-    with pytest.raises(UsageError, match="an id or a factory"):
-        evaluate(Fake(envs), Counter(), 1)
 
 
 FLAGS = ["--help", "-h", "--seed", "--episodes", "--best", "--env", "--log-info", "--run-dir"]

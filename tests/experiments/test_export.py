@@ -105,7 +105,7 @@ def check(policy, path, *, mask=False, rows=8):
         ("dqn", VECTOR, Discrete(6), {"frame_stack": 4, "dueling": True}),
         ("ppo", Box(0, 255, (36, 40), np.uint8), LOPSIDED, {"frame_stack": 4}),
         ("sac", NESTED, LOPSIDED, {"frame_stack": 3}),
-        ("dqn", VECTOR, Discrete(6, start=2), {"recurrent": "lstm", "seq_len": 2, "burn_in": 1}),
+        ("dqn", VECTOR, Discrete(6, start=2), {"recurrent": "lstm", "recurrent_size": 6, "seq_len": 2}),
         ("td3", NESTED, LOPSIDED, {"recurrent": "gru", "seq_len": 2, "burn_in": 1, "frame_stack": 2}),
         (
             "sac",

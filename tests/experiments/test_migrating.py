@@ -40,10 +40,10 @@ SB3 = {
 @functools.cache
 def example():
     """The names that the page's example defines, and the keywords with which it calls `train`."""
-    names, calls = {}, []
+    names, calls = {"tl": tl}, []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tl, "train", lambda *args, **keywords: calls.append(keywords))
-        exec(re.search(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1], names)
+        exec(re.search(r"```python\n(total_steps.*?)```", PAGE.read_text(), re.DOTALL)[1], names)
     return names, calls[0]
 
 

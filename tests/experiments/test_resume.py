@@ -67,7 +67,7 @@ def run(tmp_path):
     ids=lambda value: value if isinstance(value, str) else "-".join(map(str, value.values())),
 )
 def test_killed_twice_and_resumed(algorithm, settings, whole, run):
-    wanted = train(algorithm, whole, **settings)
+    wanted = train(algorithm, whole, callbacks=[signal_at(1000)], **settings)  # the same code, but no kill
     assert in_child(lambda: train(algorithm, run, callbacks=[signal_at(190)], **settings)) == KILLED
     assert checkpoint_step(run) in (100, 104)
     assert steps_in(run / "eval.csv")[-1] >= 180  # rows from after the checkpoint, to be undone

@@ -82,7 +82,7 @@ def test_actions_stay_inside_any_bounded_box(name, space):
         ("sac", Discrete(2), r"SAC needs a bounded Box.*Discrete\(2\).*DQN"),
         ("dqn", BOX, r"DQN needs a Discrete.*Box.*SAC"),
         ("dqn", MultiDiscrete([2, 2]), r"DQN needs a Discrete.*MultiDiscrete.*PPO"),
-        ("ppo", Dict(a=Discrete(2)), r"Dict.*Box, Discrete"),
+        ("sac", Dict(a=Discrete(2), b=BOX), r"SAC needs a bounded Box.*Dict.*PPO"),
     ],
 )
 def test_an_unfit_action_space_is_refused(name, space, message):
