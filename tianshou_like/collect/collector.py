@@ -98,8 +98,10 @@ class Collector:
             check_can_collect(policy, envs, buffer.device, is_async=not self._waits_for_all)
         seed = policy.seed if seed is None else check_count("seed", seed, 0)
         spaces = envs.observation_space, envs.action_space
-        needed = {"columns": policy.extra_columns, "info_keys": getattr(policy, "info_keys", None)}
-        buffer.bind(*spaces, **needed, seed=derive_seed(seed, "buffer"))
+        info_keys = getattr(policy, "info_keys", None)
+        buffer.bind(
+            *spaces, columns=policy.extra_columns, info_keys=info_keys, seed=derive_seed(seed, "buffer")
+        )
         self.policy, self.envs, self.buffer = policy, envs, buffer
         self.env_steps = self.n_episode = 0
         self.rollout_multiple = 1 if envs.can_step_subset else envs.num_envs

@@ -15,7 +15,8 @@ def start_process(process: BaseProcess) -> None:
 
     def start() -> None:
         try:
-            started.set_result(process.start())
+            process.start()
+            started.set_result(None)
         except BaseException as error:
             started.set_exception(error)
 

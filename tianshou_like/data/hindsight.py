@@ -183,8 +183,10 @@ class Hindsight(Sampler):
         return self._compute_reward(achieved, achieved.astype(goals.dtype), info)
 
     def _ends(self, achieved: Array, goals: Array, info: dict[str, Array]) -> Array | None:
+        if self._compute_terminated is None:
+            return None
         try:
-            return self._compute_terminated and self._compute_terminated(achieved, goals, info)
+            return self._compute_terminated(achieved, goals, info)
         except NotImplementedError:  # as inherited from an abstract goal env
             self._compute_terminated = None
             return None

@@ -276,7 +276,7 @@ class Storage:
             fields["discount"] = discounts
             for field in self._summed:
                 holder = fields["info"] if field.path[0] == "info" else fields
-                holder[field.path[-1]] = self._sum(field, rows, last_rows, gamma)
+                holder[str(field.path[-1])] = self._sum(field, rows, last_rows, gamma)
         return fields
 
     def _sum(self, field: Field, rows: Array, last_rows: Array, gamma: float) -> Array:

@@ -66,7 +66,9 @@ def make_buffer(policy: Policy, envs: EnvPool, seed: int, settings: Mapping[str,
         if warm_start is not None:
             raise UsageError("a ready-made buffer begins with the steps that it holds; leave warm_start out")
         _drop_earlier_sampler(given)
-        given.bind(**spaces, columns=options["columns"], seed=options["seed"])
+        given.bind(
+            envs.observation_space, envs.action_space, columns=options["columns"], seed=options["seed"]
+        )
         return given
     usual = (
         CachedReplayBuffer(**options) if warm_start is None else _warm_buffer(warm_start, options | spaces)

@@ -130,7 +130,7 @@ def _update_and_observe(
     policy: AnyPolicy, update: Callable[..., Any], /, batch: Batch, *args: Any, **options: Any
 ) -> Any:
     """Draw from the policy's own generators, and with `normalize_obs` let the statistics follow the batch."""
-    attributes = vars(policy)
+    attributes: Any = vars(policy)
     attributes["masked"] = "mask" in vars(batch)
     if policy.on_policy:
         attributes["_rollout_steps"] = len(batch)
