@@ -1,4 +1,4 @@
-"""MkDocs hooks: the README and the changelog as pages, the API reference, linked sources, and the menu."""
+"""MkDocs hooks: the pages in the repository's root, the API reference, linked sources, and the menu."""
 
 import posixpath
 import re
@@ -10,7 +10,11 @@ from mkdocs.structure.files import File, InclusionLevel
 ROOT = Path(__file__).resolve().parent.parent
 LINK = re.compile(r"\]\((?!https?:|#)([^)#\s]+)")
 LANGUAGES = {".py": "python", ".toml": "toml"}
-ROOT_PAGES = {"index.md": ROOT / "README.md", "changelog.md": ROOT / "CHANGELOG.md"}
+ROOT_PAGES = {
+    "index.md": ROOT / "README.md",
+    "changelog.md": ROOT / "CHANGELOG.md",
+    "contributing.md": ROOT / "CONTRIBUTING.md",
+}
 
 
 def on_config(config):
@@ -30,6 +34,7 @@ def on_config(config):
         {"Algorithms": algorithms},
         {"API reference": list(reference.pages())},
         {"Changelog": "changelog.md"},
+        {"Contributing": "contributing.md"},
     ]
 
 
