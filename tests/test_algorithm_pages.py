@@ -58,8 +58,8 @@ def test_filling_replaces_only_what_was_filled_before():
 
 def test_scores_are_those_of_the_mean_curve(tmp_path):
     assert scores(tmp_path) == "No run has been recorded."
-    write_result(tmp_path, "CartPole-v1", 0, {500: 400, 1000: 100})
-    write_result(tmp_path, "CartPole-v1", 1, {500: 200, 1000: 300})
+    write_result(tmp_path, "CartPole-v1", 0, {500: 400, 1000: 100}, settings={"lr": 2})
+    write_result(tmp_path, "CartPole-v1", 1, {500: 200, 1000: 300}, settings={"lr": 2})
     assert "| CartPole-v1 | 1,000 | 2 | 300.0 ± 141.4 | 200.0 ± 141.4 |" in scores(tmp_path)
     write_result(tmp_path, "CartPole-v1", 2, {1000: 500}, settings={"lr": 1})
     with pytest.raises(tl.UsageError, match="differ in their settings"):
@@ -91,4 +91,4 @@ def test_the_benchmark_takes_only_the_results_of_its_protocol(tmp_path):
     write_result(tmp_path, "Hopper-v4", 0, {10: 2})
     write_result(tmp_path, "Pendulum-v1", 0, {10: 3}, algorithm="sac", settings={"lr": 1})
     write_result(tmp_path, "Hopper-v4", 0, {10: 4}, algorithm="sac", unit=UPDATES)
-    assert [run.returns.tolist() for run in read_protocol(tmp_path)] == [[1]]
+    assert [run.values.tolist() for run in read_protocol(tmp_path)] == [[1]]

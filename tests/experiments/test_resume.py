@@ -72,7 +72,7 @@ def test_killed_twice_and_resumed(algorithm, settings, whole, run):
     assert checkpoint_step(run) in (100, 104)
     assert steps_in(run / "eval.csv")[-1] >= 180  # rows from after the checkpoint, to be undone
     assert in_child(lambda: tl.resume(run, callbacks=[signal_at(370)])) == KILLED
-    result = tl.resume(run)
+    result = tl.resume(run, callbacks=[signal_at(1000)])
     assert (result.env_steps, result.updates, result.evaluations) == (400, wanted.updates, wanted.evaluations)
     assert_same_run(run, whole)
     assert (run / "settings.json").read_text() == (whole / "settings.json").read_text()
