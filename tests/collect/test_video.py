@@ -178,6 +178,22 @@ class OwnRenderer(Maze):
 
 
 @needs_mujoco
+def test_the_view_follows_a_robot_unless_a_camera_is_chosen(tmp_path):
+    script = """
+import tianshou_like as tl
+
+for name, camera in {"default": {}, "track": {"camera_name": "track"}, "still": {"camera_id": -1}}.items():
+    options = {"max_episode_steps": 2, "env_kwargs": camera | {"width": 64, "height": 64}}
+    tl.record_video(lambda obs: [0.0] * 6, "HalfCheetah-v5", f"{name}.mp4", **options)
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    default, track, still = (watch(tmp_path / f"{name}.mp4")[0] for name in ("default", "track", "still"))
+    assert np.array_equal(default, track)
+    assert not np.array_equal(default, still)
+
+
+@needs_mujoco
 def test_mujoco_is_filmed_however_an_env_holds_it(tmp_path, monkeypatch):
     for name in ("DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL"):
         monkeypatch.delenv(name, raising=False)

@@ -238,16 +238,23 @@ def _headless() -> Iterator[None]:
 
 
 def _prepare(env: gym.Env[Any, Any]) -> None:
-    """Refuse one of Gymnasium's MuJoCo envs where it would crash for want of OpenGL, or else speed it up."""
+    """Set up the view of one of Gymnasium's MuJoCo envs, or refuse it where it would crash without OpenGL."""
     core = env.unwrapped
     parts = [core, *(part.unwrapped for part in vars(core).values() if isinstance(part, gym.Env))]
     for part in parts:
-        if sys.platform == "linux" and hasattr(part, "mujoco_renderer"):
-            _, in_software = _gl_backend(os.environ.get("MUJOCO_GL"))
-            sees_pictures = any(len(leaf.shape) > 1 for leaf in leaves(env.observation_space))
-            if in_software and not sees_pictures:
-                quality = part.get_wrapper_attr("model").vis.quality
-                quality.shadowsize, quality.offsamples = 1024, 0  # a third of the time for a frame
+        if not hasattr(part, "mujoco_renderer"):
+            continue
+        in_software = sys.platform == "linux" and _gl_backend(os.environ.get("MUJOCO_GL"))[1]
+        if any(len(leaf.shape) > 1 for leaf in leaves(env.observation_space)):
+            continue  # the policy may see what is rendered, so that must stay as it was in training
+        if in_software:
+            quality = part.get_wrapper_attr("model").vis.quality
+            quality.shadowsize, quality.offsamples = 1024, 0  # a third of the time for a frame
+        if part.spec and not any("camera" in name for name in part.spec.kwargs):
+            with suppress(KeyError):  # Gymnasium's own view stands still, and a runner soon leaves it
+                part.get_wrapper_attr("mujoco_renderer").camera_id = (
+                    part.get_wrapper_attr("model").cam("track").id
+                )
 
 
 def _render(env: gym.Env[Any, Any]) -> Array:
