@@ -5,6 +5,7 @@ It prints each run's evaluations, which are every 1,000 steps.
 """
 
 import argparse
+import copy
 import tempfile
 from pathlib import Path
 
@@ -29,7 +30,7 @@ def imported(name, env, total_steps, **settings):
     def make(folder):
         import stable_baselines3 as sb3
 
-        model = getattr(sb3, name)("MlpPolicy", env, seed=100, **settings)
+        model = getattr(sb3, name)("MlpPolicy", env, seed=100, **copy.deepcopy(settings))  # it edits them
         model.learn(total_steps).save(folder / "model.zip")
         return tl.import_sb3(folder / "model.zip", env)
 

@@ -75,6 +75,22 @@ def test_the_actor_learns_once_its_frozen_steps_are_over(name, backend):
     assert moved == [False, False, True, True]
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_first_step_of_an_unfrozen_actor_has_the_length_of_the_rate(backend, tmp_path):
+    envs = tl.make_envs("Pendulum-v1", seed=0)
+    spaces = envs.observation_space, envs.action_space
+    policy = make("ppo", *spaces, freeze_actor_steps=64, backend=backend, lr=1e-3)
+    buffer = tl.CachedReplayBuffer(200)
+    tl.Collector(policy, envs, buffer).collect(n_step=32)
+    policy.update(buffer.transitions(), batch_size=4, repeat=100)
+    policy.save(tmp_path / "frozen.h5")
+    for one in (policy, tl.load_policy(tmp_path / "frozen.h5")):
+        before = one.log_std.item()
+        one.set_clock(96)
+        one.update(buffer.transitions(), batch_size=32, repeat=1)
+        assert abs(one.log_std.item() - before) == pytest.approx(1e-3, rel=0.01)
+
+
 @pytest.mark.parametrize(
     ("first", "then", "settings", "message"),
     [
@@ -105,6 +121,7 @@ def test_train_builds_networks_that_fit_the_policy_that_it_starts_from(then, tmp
     obs = batch_for(source).obs
     for policy in (tl.load_policy(tmp_path / "run"), tl.resume(tmp_path / "run", total_steps=32).policy):
         np.testing.assert_allclose(policy.predict_batch(obs), source.predict_batch(obs), atol=1e-5)
+    assert then != "ppo" or policy.target_kl == 0.01
 
 
 @pytest.mark.parametrize(("first", "then"), [("sac", "td3"), ("cql", "sac"), ("td3_bc", "td3")])

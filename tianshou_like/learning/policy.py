@@ -289,6 +289,7 @@ class Policy(nn.Module):
         self._dtype = torch.get_default_dtype()
         self._env_steps = 0
         self.masked = False
+        self._was_frozen = False  # whether the last update fell within `freeze_actor_steps`
         self._rollout_steps = 0  # of the on-policy update that is running
         if self.normalize_obs or not self._declared["normalize_obs"].fixed:
             self._builder.reserve("normalising these observations", codec.size, 0)
@@ -561,6 +562,7 @@ class Policy(nn.Module):
             "torch_rng": self.generators.get_state(),
             "env_steps": self._env_steps,
             "masked": self.masked,
+            "was_frozen": self._was_frozen,
         }
 
     def set_state(self, state: State) -> None:
@@ -573,6 +575,7 @@ class Policy(nn.Module):
         self.rng.bit_generator.state = state["rng"]
         self.generators.set_state(state.get("torch_rng", {}))
         self.masked = state.get("masked", False)
+        self._was_frozen = state.get("was_frozen", False)
         self.set_clock(state["env_steps"])
 
     # Keeping the optimisers and the executor in step with assignments

@@ -24,7 +24,7 @@ from tianshou_like.learning.files import AnyPolicy
 from tianshou_like.learning.networks import check_optimized
 from tianshou_like.learning.observations import ObservationCodec
 from tianshou_like.learning.settings import is_network
-from tianshou_like.learning.transfer import frozen_actor
+from tianshou_like.learning.transfer import frozen_actor, unfreeze_actor
 
 
 def prepare_class(cls: Any) -> None:
@@ -138,6 +138,9 @@ def _update_and_observe(
         _observe(policy, batch.obs)
     try:
         is_frozen = policy._env_steps <= (policy.freeze_actor_steps or -1)
+        if policy._was_frozen and not is_frozen:
+            unfreeze_actor(policy)
+        attributes["_was_frozen"] = is_frozen
         if policy.generators.are_in_use and not is_frozen:
             result = update(policy, batch, *args, **options)
         else:

@@ -17,6 +17,7 @@ from tianshou_like.learning.actions import action_codec
 CRITIC_WARM_UP = 5000
 """The env steps in which a fresh critic learns beside an actor that was taken over, and stays as it is."""
 _LOG_STD = math.log(0.2)  # of such an actor, where it had none
+_TARGET_KL = 0.01  # PPO's limit for such an actor, which may be far more sensitive than one that it trained
 _LAYOUT = (
     *("hidden_sizes", "critic_hidden_sizes", "recurrent", "recurrent_size"),
     *("dueling", "noisy", "n_critics", "n_quantiles", "embedding_size"),
@@ -28,6 +29,7 @@ _OUTPUTS = {
     **dict.fromkeys(("A2CPolicy", "PPOPolicy", "TRPOPolicy"), "linear"),
 }
 _OF_THE_ACTOR = ("body.cnn.", "body.encoder.", "body.actor_core.", "actor.")
+_FROZEN = (*_OF_THE_ACTOR, "log_std", "log_alpha")
 
 
 def class_name(saved: State) -> str:
@@ -55,7 +57,8 @@ def starting_settings(cls: type, saved: State) -> dict[str, Any]:
     if not any(name.startswith(("critic_target.", "critic1_target.")) for name in saved["state"]["weights"]):
         fitting.pop("normalize_rewards", None)  # no values come along whose unit would have to stay
     is_squashed = _saved_outputs(saved) not in ("linear", "logits")
-    return fitting | ({"squash_mean": is_squashed} if "squash_mean" in known else {})
+    further = {"squash_mean": is_squashed, "target_kl": _TARGET_KL}
+    return fitting | {name: value for name, value in further.items() if name in known}
 
 
 def with_new_parts(policy: Any, saved: State, ours: State) -> State:
@@ -117,7 +120,7 @@ def frozen_actor(policy: Any) -> Iterator[None]:
     frozen = [
         parameter
         for name, parameter in policy.named_parameters(remove_duplicate=False)
-        if parameter.requires_grad and name.startswith((*_OF_THE_ACTOR, "log_std", "log_alpha"))
+        if parameter.requires_grad and name.startswith(_FROZEN)
     ]
 
     def set_trainable(wanted: bool) -> None:
@@ -130,6 +133,16 @@ def frozen_actor(policy: Any) -> Iterator[None]:
         yield
     finally:
         set_trainable(True)
+
+
+def unfreeze_actor(policy: Any) -> None:
+    """Restart the actor's optimisers, as one that it shares with the critic has counted steps without it.
+
+    Adam would no longer correct the actor's empty moments, and would take steps up to 6 times too long.
+    """
+    for optimizer in policy.optimizers.values():
+        if any(name.startswith(_FROZEN) for name in optimizer.parameters):
+            optimizer.restart()
 
 
 def _saved_outputs(saved: State) -> str | None:

@@ -115,6 +115,13 @@ class Optimizer:
             self.moments[name] = first, second
             self._steps = self._steps.to(parameter.device)
 
+    def restart(self) -> None:
+        """Forget the moments and the number of steps."""
+        self.steps = 0
+        for first, second in self.moments.values():
+            first.zero_()
+            second.fill_(float(self.kind == "rmsprop_tf"))
+
     def follow(self, refresh: Callable[[], object]) -> None:
         """Call `refresh` before each step, so that the parameters' owner can attach those it now has."""
         self._refresh = refresh
