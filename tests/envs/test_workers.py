@@ -484,7 +484,8 @@ def test_workers_can_read_the_users_hdf5_file_and_do_not_keep_it_locked(tmp_path
 def test_an_env_that_hangs_between_async_calls_is_noticed_in_the_next():
     with make_envs([partial(Tagged, on_step=hang), partial(Tagged, 1)], workers=2, step_timeout=1) as envs:
         collector = build(envs, AsyncCollector)
-        collector.collect(n_step=1)
+        while 0 not in envs.stepping:  # the other env may fill a call before this one has been reset
+            collector.collect(n_step=1)
         time.sleep(1.1)
         with pytest.raises(EnvError, match="env 0 got stuck"):
             collector.collect(n_step=1)
