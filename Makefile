@@ -7,8 +7,10 @@ TORCH_DIR ?= .venv-torch
 BIN = $(VENV)/bin
 # These two pin OpenBLAS to an older, slower kernel where they are set.
 FULL_SPEED = env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
+# Many tests start a Python, which is slow without bytecode.
+PYTEST = env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -q -n 2 --dist worksteal
 
-.PHONY: setup demo test test-quick test-oldest test-torch test-gpu lint docs peers bench publish agreement
+.PHONY: setup demo test test-all test-quick test-oldest test-torch test-gpu lint docs peers bench publish agreement
 
 setup: $(VENV)/.installed
 
@@ -43,13 +45,14 @@ publish: setup
 agreement: $(PEERS)/.installed
 	$(PEERS)/bin/python benchmark/agreement.py $(ARGS)
 
-# Many tests start a Python, which reads bytecode even where it may not write any.
 test: setup
-	$(BIN)/python -m compileall -q tianshou_like
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(PYTEST) --brief
+
+test-all: setup
+	$(PYTEST) $(ARGS)
 
 test-quick: setup
-	$(BIN)/pytest -q -n 2 --dist worksteal --quick $(ARGS)
+	$(PYTEST) --quick $(ARGS)
 
 test-gpu: setup
 	@$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('make test-gpu needs a CUDA device, and a build of torch for it in $(VENV)')"

@@ -1,11 +1,12 @@
 import gc
 import os
 import signal
+from collections import Counter
 
 import pytest
 from hypothesis import settings
 
-from tests.quick import QuickTier
+from tests.quick import QuickTier, function_of
 
 # Test processes run side by side, and each would otherwise start a thread for every core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -55,7 +56,20 @@ def taxi_v4():
         gymnasium.register("Taxi-v4", gymnasium.spec("Taxi-v3").entry_point, max_episode_steps=200)
 
 
+def pytest_collection_modifyitems(config, items):
+    """With `--brief`, keep only every third case of a test that is marked `long`."""
+    if config.option.brief:
+        seen, kept, dropped = Counter(), [], []
+        for item in items:
+            name, is_long = function_of(item.nodeid), item.get_closest_marker("long") is not None
+            seen[name] += is_long
+            (dropped if is_long and seen[name] % 3 else kept).append(item)
+        config.hook.pytest_deselected(items=dropped)
+        items[:] = kept
+
+
 def pytest_addoption(parser):
+    parser.addoption("--brief", action="store_true", help="run only every third case of the long tests")
     parser.addoption("--quick", action="store_true", help="run the quick tier; see tests/quick.py")
     parser.addoption("--list-slow", action="store_true", help="run it, and add its slowest tests to slow.txt")
 

@@ -128,7 +128,9 @@ def run_page(page, *, short=True):
             assert language in ("", "text"), f"no test knows how to run a block of {language}"
 
 
-@pytest.mark.parametrize("name", PRINTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.long] if name == "taxi" else []) for name in PRINTS]
+)
 def test_an_example_does_what_it_says(name, capsys):
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
     (pattern, least), printed = PRINTS[name], capsys.readouterr().out

@@ -74,6 +74,7 @@ def final_return(algorithm, env, settings, backend, seed):
 @pytest.mark.parametrize(
     ("algorithm", "env", "settings"), CASES, ids=[f"{name}-{env.__name__}" for name, env, _ in CASES]
 )
+@pytest.mark.long
 def test_the_last_policy_solves_the_task(algorithm, env, settings, backend):
     assert final_return(algorithm, env, settings, backend, seed=0) > (0.95 if env is Lock else -0.15)
 

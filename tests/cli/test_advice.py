@@ -113,6 +113,7 @@ def test_laggards_are_pruned_and_the_best_is_checked_beside_the_start():
     assert not list(Path("out").rglob("checkpoint.h5"))
 
 
+@pytest.mark.long
 def test_the_play_off_unseats_a_lucky_trial_on_seeds_of_its_own():
     options = {"prizes": [2, 5], "trials": 8, "prune": False, "workers": 2}
     Path("lucky").touch()
@@ -239,6 +240,7 @@ class Meter(tl.Callback):
 @pytest.mark.skipif(
     multiprocessing.get_start_method() != "fork", reason="the children need the patched clock"
 )
+@pytest.mark.long
 def test_with_a_budget_of_time_cheaper_settings_train_for_longer(monkeypatch):
     monkeypatch.setattr(
         "tianshou_like.studies.trials.time",

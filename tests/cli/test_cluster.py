@@ -72,6 +72,7 @@ def test_a_sweep_gives_the_local_logs_and_weights_though_a_worker_is_killed_midw
     assert finished() == [True, True]
 
 
+@pytest.mark.long
 def test_a_failed_run_comes_back_and_resumes_and_a_stopped_sweep_stops_its_runs(
     tmp_path, capsys, monkeypatch
 ):
@@ -110,6 +111,7 @@ def test_a_failed_run_comes_back_and_resumes_and_a_stopped_sweep_stops_its_runs(
         assert "lost the scheduler" in errors
 
 
+@pytest.mark.long
 def test_a_large_checkpoint_goes_both_ways_without_filling_a_workers_memory(tmp_path):
     there = tmp_path / "there"
     callbacks = ["tests.cli.sweep_envs:Ballast"]
@@ -126,6 +128,7 @@ def test_a_large_checkpoint_goes_both_ways_without_filling_a_workers_memory(tmp_
     assert (there / "starts").read_text().split() == ["0", "60"]
 
 
+@pytest.mark.long
 def test_a_worker_with_other_data_or_code_at_the_same_path_trains_on_neither(tmp_path, monkeypatch):
     monkeypatch.setattr("tianshou_like.studies.cluster._RETRIES", 0)  # each attempt imports torch
     there = tmp_path / "there"

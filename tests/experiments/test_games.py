@@ -54,6 +54,7 @@ def test_self_play_finds_the_winning_moves(algorithm, settings):
         ("dqn", NIM, {"opponents": {"first": "stored"}}),
     ],
 )
+@pytest.mark.long
 def test_a_killed_run_resumes_exactly(algorithm, env, settings, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if env == NIM:

@@ -66,6 +66,7 @@ def run(tmp_path):
     ],
     ids=lambda value: value if isinstance(value, str) else "-".join(map(str, value.values())),
 )
+@pytest.mark.long
 def test_killed_twice_and_resumed(algorithm, settings, whole, run):
     wanted = train(algorithm, whole, callbacks=[signal_at(1000)], **settings)  # the same code, but no kill
     assert in_child(lambda: train(algorithm, run, callbacks=[signal_at(190)], **settings)) == KILLED

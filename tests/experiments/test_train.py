@@ -65,6 +65,7 @@ class Nested(Counter):
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.long
 def test_the_seed_alone_decides_the_weights(algorithm, tmp_path):
     first = train(algorithm)
     assert first.policy.backend == "fused"

@@ -20,6 +20,7 @@ def test_a_stored_run_opens_whole_and_acts_as_it_did(name, backend, tmp_path):
 
 
 @pytest.mark.parametrize("name", stored_runs.RUNS)
+@pytest.mark.long
 def test_a_stored_run_resumes(name, backend, tmp_path):
     run = stored_runs.unpack(name, tmp_path)
     assert_matches(stored_runs.resume(run, backend), golden("runs")[name]["resumed"])

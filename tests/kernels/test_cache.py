@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 TRAIN = """
 import hashlib, tianshou_like as tl
 policy = tl.train("ppo", "Pendulum-v1", total_steps=2048, eval_every=None, progress=False).policy
@@ -11,6 +13,7 @@ print(hashlib.sha256(b"".join(w.tobytes() for w in policy.get_state()["weights"]
 """
 
 
+@pytest.mark.long
 def test_only_the_first_run_compiles_and_says_so_and_the_second_gets_the_same_weights(tmp_path):
     variables = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
     first, second = (

@@ -369,6 +369,7 @@ def test_it_runs_fused_and_computes_what_torch_does(name, kind):
 
 @each_algorithm
 @pytest.mark.parametrize("saved_on", BACKENDS)
+@pytest.mark.long
 def test_a_file_carries_training_on_with_either_backend(name, saved_on, tmp_path, monkeypatch):
     settings = {"lr": tl.Schedule(1e-3, 0, 100), "activation": torch.nn.Tanh, "backend": saved_on}
     policy = make(name, **settings, **({"gamma": 0.9} if learns_from_rewards(name) else {}))
@@ -400,6 +401,7 @@ each_kind_of_run = pytest.mark.parametrize(
 
 @each_kind_of_run
 @pytest.mark.filterwarnings("ignore:this run goes on without the callbacks")
+@pytest.mark.long
 def test_a_run_resumes_to_the_same_bits(name, kind, steps_from, tmp_path):
     assert_resumes(name, toy_env(kind), steps_from, tmp_path)
 

@@ -151,6 +151,7 @@ def test_the_page_works_in_a_clone_and_shows_the_example(tmp_path, monkeypatch):
     assert len(list(tmp_path.glob("runs/benchmark*/results/costsac*/*.csv"))) == 2
 
 
+@pytest.mark.long
 def test_the_page_works_from_a_wheel(tmp_path):
     pytest.importorskip("mujoco")
     source, site, work = (tmp_path / name for name in ("source", "site", "work"))

@@ -27,6 +27,7 @@ def test_a_sweep_on_threads_ends_after_the_script_used_torch_on_threads(tmp_path
     assert "1 finished" in done.stdout, done.stderr
 
 
+@pytest.mark.long
 def test_once_a_gpus_driver_is_open_nothing_is_forked_and_a_script_is_told_of_the_guard(tmp_path):
     driver = "from tianshou_like.studies import launcher\nlauncher._GPU_DEVICES = ('/dev/zero',)\n"
     driver += "driver = open('/dev/zero')\n" * (sys.platform == "linux")
