@@ -29,6 +29,8 @@ def epsilon_greedy(
 ) -> None:
     """Replace each of the indices `best`, with the chance `epsilon`, by any legal one."""
     draws = rng.random(len(best))
+    if len(draws) == 1 and draws.item() >= epsilon:  # the usual case, without NumPy's overhead
+        return
     (rows,) = (draws < epsilon).nonzero()
     if not len(rows):
         return
