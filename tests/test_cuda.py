@@ -42,7 +42,7 @@ pytestmark = [
         "ignore:this run goes on without the callbacks", "ignore:the running episodes were cut"
     ),
 ]
-GRAPHS = {"device": GPU, "backend": "fused"}
+GRAPHS = {"device": GPU, "backend": "fused" if GPU == "cuda" else "torch"}
 needs_cuda = pytest.mark.skipif(GPU != "cuda", reason="needs CUDA itself")
 MIXED = Dict(picture=PICTURE, place=VECTOR, mode=Discrete(3))
 
@@ -55,10 +55,10 @@ def _exact_cudnn(monkeypatch):
 
 
 @pytest.fixture
-def gpu(request):
+def gpu():
     """For the tests of graphs, which here run without their double."""
-    if "bfloat16" in request.node.name and GPU != "cuda":
-        pytest.skip("needs CUDA's autocast")
+    if GPU != "cuda":
+        pytest.skip("only CUDA has graphs")
     return nullcontext, GRAPHS
 
 
