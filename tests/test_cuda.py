@@ -27,6 +27,7 @@ from tests.policy.test_contracts import (
     each_kind_of_run,
     learn,
     make,
+    smooth,
     toy_env,
     update,
 )
@@ -68,8 +69,7 @@ globals().update({name: test for name, test in vars(test_graphs).items() if name
 @each_kind_of_action
 @pytest.mark.parametrize("space", [OBS, MIXED], ids=["vector", "mixed"])
 def test_it_computes_what_the_cpu_does(name, kind, space):
-    # The gradient of a bias ahead of batch norm is rounding error, which Adam's usual epsilon would magnify.
-    build = partial(make, name, kind, space, optimizer_eps=1e-4, normalize_obs=True)
+    build = partial(make, name, kind, space, normalize_obs=True, **smooth(name))
     gpu, cpu = build(device=GPU), build()
     assert_same_weights(gpu, cpu)
     for seed in range(4):
@@ -158,7 +158,7 @@ def test_dropout_follows_the_seed_and_leaves_the_callers_generator_alone(backend
 
 @pytest.mark.parametrize(("name", "env", "settings"), TASKS)
 def test_the_last_policy_solves_the_task(name, env, settings):
-    score = final_return(name, env, settings | {"device": GPU}, "fused", seed=0)
+    score = final_return(name, env, settings | {"device": GPU}, GRAPHS["backend"], seed=0)
     assert score > (0.95 if env is Lock else -0.15)
 
 

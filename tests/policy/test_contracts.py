@@ -341,13 +341,18 @@ def test_a_priority_follows_the_reward_of_its_row_and_not_the_weight(name, kind)
 # Backends, files and runs
 
 
+def smooth(name):
+    """Settings under which a difference in rounding stays small.
+
+    The gradient of a bias ahead of batch norm is rounding error, which Adam's usual epsilon would magnify.
+    Among FlashSAC's many ReLUs, rounding alone puts one on the other side of 0.
+    """
+    return {"optimizer_eps": 1e-4} | ({"activation": "elu"} if name == "flash_sac" else {})
+
+
 @each_kind_of_action
 def test_it_runs_fused_and_computes_what_torch_does(name, kind):
-    # The gradient of a bias ahead of batch norm is rounding error, which Adam's usual epsilon would magnify.
-    settings = {"optimizer_eps": 1e-4}
-    if name == "flash_sac":  # among its many ReLUs, rounding alone puts one on the other side of 0
-        settings["activation"] = "elu"
-    fused, plain = (make(name, kind, backend=backend, **settings) for backend in ("auto", "torch"))
+    fused, plain = (make(name, kind, backend=backend, **smooth(name)) for backend in ("auto", "torch"))
     start = weights(plain)
     for seed in range(6):
         batch = batch_for(plain, seed=seed, masked=kind == "choice", weighted=not plain.on_policy)
