@@ -180,7 +180,7 @@ def test_a_run_of_graphs_with_a_cnn_moves_to_the_cpu_and_back(tmp_path):
     back = tl.resume(tmp_path, env=env, total_steps=100)
     assert [(x.policy.device.type, x.policy.backend) for x in (on_cpu, back)] == [
         ("cpu", "torch"),
-        (GPU, "fused"),
+        (GPU, GRAPHS["backend"]),
     ]
     assert first.updates < on_cpu.updates < back.updates
 
