@@ -225,12 +225,6 @@ def _put(target: int, source: int, nbytes: int, narrow: int) -> None:
     if narrow:
         for i in range(nbytes // 8):
             store(target + 4 * i, np.float32(load(source + 8 * i, np.float64)))
-    elif nbytes == 1:  # with a constant size, the copy is one instruction and no call
-        copy(target, source, 1)
-    elif nbytes == 4:
-        copy(target, source, 4)
-    elif nbytes == 8:
-        copy(target, source, 8)
     else:
         copy(target, source, nbytes)
 

@@ -25,8 +25,6 @@ NO_VALUE = object()
 Rows = int | list[int] | Array
 """One env's index, or several."""
 
-_MANY_ROWS = 100
-
 
 def check_spaces(observation_space: Space[Any], action_space: Space[Any]) -> None:
     """Refuse spaces that a board cannot hold."""
@@ -49,18 +47,7 @@ def put(array: Array, rows: Rows | None, value: Any, name: str) -> None:
         shape = array.shape[1:] if isinstance(rows, int) else (len(rows), *array.shape[1:])
     if type(value) is not ndarray or value.shape != shape or value.dtype != array.dtype:
         value = _converted(value, shape, array.dtype, name)
-    if rows is None:
-        array[...] = value
-    else:
-        _assign_rows(array, rows, value)
-
-
-def _assign_rows(array: Array, rows: Rows, value: Array) -> None:
-    """`array[rows] = value`. NumPy assigns many short rows several times faster if each is one item."""
-    if array.ndim == 2 and value.ndim == 2 and len(value) > _MANY_ROWS and array.size:
-        row = np.dtype((np.void, array[0].nbytes))
-        array, value = array.view(row)[:, 0], np.ascontiguousarray(value).view(row)[:, 0]
-    array[rows] = value
+    array[... if rows is None else rows] = value
 
 
 def put_action(parts: list[Leaf], actions: Tree, rows: Rows | None, value: Tree, name: str) -> None:
@@ -111,7 +98,7 @@ class Frame:
     def copy_from(self, source: "Frame", rows: Rows, masked: bool | None) -> None:
         """Take these rows of `source`, with their masks if there are any."""
         for array, other in zip(self.arrays, source.arrays):
-            _assign_rows(array, rows, other.take(rows, 0))
+            array[rows] = other.take(rows, 0)
         if masked:
             self.mask[rows] = source.mask.take(rows, 0)
 
