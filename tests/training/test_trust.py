@@ -12,8 +12,6 @@ from tests.toy_envs import Counter
 from tests.training.helpers import at_step, compose, train
 from tianshou_like.cli import main
 from tianshou_like.core import hdf5
-from tianshou_like.experiments.recipe import sign_if_made_from
-from tianshou_like.training.rundir import RunDir
 
 pytestmark = pytest.mark.filterwarnings("ignore:this run goes on without")
 CALLS = []
@@ -111,16 +109,6 @@ def test_an_own_run_needs_no_trust_and_a_strangers_needs_it_once(become_stranger
     assert tl.train(Own, "CartPole-v1", total_steps=4, hidden_sizes=(8,), init_from="run").env_steps == 4
     assert main(["eval", "run", "--trust"]) == 0
     assert tl.resume("run", total_steps=24).env_steps == 24
-    assert main(["eval", "run"]) == 0
-
-
-def test_a_run_is_signed_for_the_arguments_that_made_it(become_stranger):
-    settings = {"wrappers": [gym.wrappers.RecordEpisodeStatistics], "env_kwargs": {"file": "a.xml"}}
-    train(Own, "run", spy, total_steps=8, **settings)
-    become_stranger()
-    sign_if_made_from(RunDir("run"), Own, spy, settings | {"env_kwargs": {"file": "b.xml"}})
-    assert main(["eval", "run"]) == 2
-    sign_if_made_from(RunDir("run"), Own, spy, settings)
     assert main(["eval", "run"]) == 0
 
 

@@ -49,11 +49,6 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     return dispatcher(function, targetoptions=dict(_OPTIONS))
 
 
-def kernel_without_heap(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A kernel that allocates no array and returns none. Its arrays cost half as much to pass."""
-    return _Kernel(function, targetoptions=_OPTIONS | {"_nrt": False})
-
-
 def kernel_without_gil(function: Callable[..., Any]) -> Callable[..., Any]:
     """A kernel that lets other threads run Python meanwhile. It must return None or a number."""
     return _Kernel(function, targetoptions=_OPTIONS | {"nogil": True})

@@ -30,7 +30,7 @@ from tianshou_like.training import Trainer
 from tianshou_like.training.callbacks import Callback, as_list
 from tianshou_like.training.logs import ENV_STEPS, Unit, unit_of_record
 from tianshou_like.training.rundir import RunDir
-from tianshou_like.training.trust import check_trust, code_named, sign
+from tianshou_like.training.trust import check_trust, code_named
 
 _FILES = ("warm_start", "init_from", "dataset")
 
@@ -144,19 +144,6 @@ def read_recipe(folder: RunDir) -> Recipe | None:
 def find_recipe(folder: RunDir) -> Recipe | None:
     """As `read_recipe`, but also None where `folder` holds no run."""
     return read_recipe(folder) if folder.settings.exists() else None
-
-
-def sign_if_made_from(folder: RunDir, algorithm: Any, env: Any, settings: Mapping[str, Any]) -> None:
-    """Trust the run in `folder`, if any, provided that it names no code but these arguments of `train`.
-
-    A sweep knows in this way that a run is its own, also one from another machine or an older release.
-    """
-    if recipe := find_recipe(folder):
-        given = {name: stored(name, value) for name, value in {**settings, "env": env}.items()}
-        given["algorithm"] = path_of(policy_class(algorithm))
-        named = recipe.stored["settings"] | {"algorithm": recipe.algorithm, "env": recipe.env}
-        if not code_named({name: value for name, value in named.items() if value != given.get(name)}):
-            sign(recipe.record)
 
 
 def load_run_policy(
