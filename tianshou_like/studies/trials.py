@@ -1,6 +1,5 @@
 """An Optuna study whose trials are jobs in processes of their own. Only this process opens the study."""
 
-import functools
 import math
 import sqlite3
 import statistics
@@ -8,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from itertools import pairwise, product
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -17,20 +16,16 @@ from optuna.trial import FrozenTrial, TrialState
 
 from tianshou_like.core.errors import FileFormatError, UsageError
 from tianshou_like.core.masking import mask_secrets
-from tianshou_like.core.schedule import is_schedule_table
 from tianshou_like.core.seeding import derive_seed
-from tianshou_like.experiments.runs import train
 from tianshou_like.experiments.settings import algorithm_label, policy_class
 from tianshou_like.studies.curves import read_curve
 from tianshou_like.studies.jobs import Job
-from tianshou_like.studies.launcher import LOG, Child, Failure, LocalWorkers, Tell
+from tianshou_like.studies.launcher import LOG, Failure, LocalWorkers
 from tianshou_like.studies.search_space import Choice, Space, suggest
 from tianshou_like.studies.sweep import run_jobs, run_sweep
 from tianshou_like.studies.text import label
-from tianshou_like.training import Trainer
-from tianshou_like.training.callbacks import as_list
+from tianshou_like.studies.time_budget import fit_to_time
 from tianshou_like.training.rundir import RunDir
-from tianshou_like.training.settings import thread_limit
 
 _NAME = "tune"
 _RANDOM_TRIALS = 8  # before the sampler has enough to model
@@ -40,9 +35,6 @@ _HOPELESS = 5  # a search ends once this many trials have failed and none has fi
 _RUNGS = 10  # trials are compared after each of this many equal parts of their steps
 _PLAY_OFF_SEEDS = 3
 _PATIENCE = 60.0  # seconds, for the process of an interrupted trial to end
-_LAPS = 3  # that are timed; their median counts, as one may include a recording
-_LAP_SHARE = 0.01  # of a trial's time
-_SILENT = {"eval_every": None, "target_return": None, "loggers": (), "tensorboard": False, "progress": False}
 
 
 @contextmanager
@@ -360,59 +352,3 @@ def check_on_seeds(
         return math.nan
 
     return [tuple(map(score, row)) for row in rows]
-
-
-def fit_to_time(job: Job, seconds: float, log: Path) -> dict[str, Any] | Failure:
-    """The budget that `job` gets through in `seconds` of training, and its schedules scaled to that length.
-
-    A short run in another process, whose output goes to `log`, measures its speed.
-    """
-    with Child(functools.partial(_time_briefly, job, seconds), log) as child:
-        child.wait_while()
-    if child.failure is not None:
-        return child.failure
-    scale = child.result / job.budget()
-    schedules = {
-        name: value | {"horizon": max(1, round(value["horizon"] * scale))}
-        for name, value in job.resolved().items()
-        if is_schedule_table(value)
-    }
-    return {job.unit.budget: child.result, **schedules}
-
-
-def _time_briefly(job: Job, seconds: float, tell: Tell) -> int:
-    timer = _LapTimer(_LAP_SHARE * seconds)
-    settings: dict[str, Any] = job.settings | _SILENT
-    settings |= {"threads": 1, "snapshot_every": None, job.unit.budget: 10**12}
-    settings["callbacks"] = [*as_list(settings.get("callbacks")), timer]
-    with thread_limit(1):
-        train(job.algorithm, job.env, seed=job.seed, **settings)
-    return timer.steps_within(seconds)
-
-
-class _LapTimer:
-    """A callback that times a few laps from the first update on, and then stops the run."""
-
-    def __init__(self, lap_seconds: float) -> None:
-        self._lap_seconds = lap_seconds
-        self._marks: list[tuple[int, float]] = []  # the clock and the CPU time
-        self._updates = 0  # at the last mark
-        self._stride = 1
-
-    def __call__(self, trainer: Trainer) -> None:
-        now = time.process_time()
-        if trainer.updates == self._updates or (
-            self._marks and now <= self._marks[-1][1] + self._lap_seconds
-        ):
-            return
-        self._marks.append((trainer.run_state.clock, now))
-        self._updates = trainer.updates
-        self._stride = trainer.step_per_collect
-        if len(self._marks) > _LAPS:
-            trainer.stop()
-
-    def steps_within(self, seconds: float) -> int:
-        """The steps up to the first update, and the whole collects that take `seconds` from there."""
-        laps = pairwise(self._marks)
-        speed = statistics.median((later - clock) / (end - start) for (clock, start), (later, end) in laps)
-        return self._marks[0][0] + math.floor(seconds * speed / self._stride) * self._stride
