@@ -67,7 +67,8 @@ def score_blocks(results: Path, picture: Picture) -> list[str]:
     if not races:
         return ['No run of the preset "fast" has been recorded yet.']
     figure = picture("fast", "Evaluation returns against wall time", partial(scores.draw, races))
-    return [scores.headline(races), figure, scores.table(races).markdown()]
+    times, returns = scores.times_table(races).markdown(), scores.returns_table(races).markdown()
+    return [scores.headline(races), times, figure, "The whole runs:", returns]
 
 
 def protocol_blocks(results: Path, picture: Picture) -> list[str]:

@@ -31,10 +31,15 @@ _QUOTED = {"spinning_up": "Spinning Up", "paper": "Paper"}
 def headline(cells: Sequence[Cell], n_cell: int) -> str:
     """How many of `n_cell` cells have been run, and how they stand."""
     few = sum(len(cell.runs) < 3 for cell in cells)
+    seeds = f"All {n_cell} cells have at least three seeds"
+    if few or len(cells) < n_cell:
+        seeds = (
+            f"Of the {n_cell} cells, {len(cells) - few} have at least three seeds, {few} have fewer, and "
+            f"{n_cell - len(cells)} have not been run"
+        )
     return (
-        f"**Of the {n_cell} cells, {len(cells) - few} have at least three seeds, {few} have fewer, and "
-        f"{n_cell - len(cells)} have not been run.** {_BELOW} marks a peak below Tianshou's mean less one "
-        f"standard deviation, which {sum(map(_is_below, cells))} of them have."
+        f"**{seeds}.** {_BELOW} marks a peak below Tianshou's mean less one standard deviation, "
+        f"which {sum(map(_is_below, cells))} of them have."
     )
 
 

@@ -1,10 +1,10 @@
 """How long the preset "fast" takes to each published score."""
 
+import json
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -16,19 +16,28 @@ from tianshou_like.studies.curves import Cell, Run, read_curve
 from tianshou_like.studies.identity import changes
 from tianshou_like.studies.tables import Table
 from tianshou_like.studies.text import count
+from tianshou_like.training.logs import read_text
 
 from .results import FAST, PROTOCOL, PUBLISHED, made_by, marked, plain
 
 _SEEDS = 3  # that a score must rest on
 _BUDGET = 0.1  # of Tianshou's time
+_CONTESTANTS = ("one_thread", "two_threads", "sb3")
 
 
 @dataclass(frozen=True)
 class Race:
-    """Our runs on one env, each with its seconds of training, and the header of each one's file."""
+    """Our runs on one env, each with its seconds of training.
+
+    Attributes:
+        cell: The runs.
+        facts: The header of each run's file.
+        speeds: Env steps a second in short timings, by the names that timing/fast_preset.py gives them.
+    """
 
     cell: Cell
     facts: list[dict[str, Any]]
+    speeds: dict[str, float]
 
     @property
     def score(self) -> int:
@@ -37,8 +46,14 @@ class Race:
 
     @property
     def tianshou_seconds(self) -> float:
-        """What Tianshou's SAC would take for the steps of its published run, on the same machines."""
-        return PROTOCOL["total_steps"] * fmean(facts["tianshou_step_seconds"] for facts in self.facts)
+        """What Tianshou's SAC would take for the steps of its published run."""
+        return PROTOCOL["total_steps"] / self.speeds["tianshou"]
+
+    def minutes(self, seconds: float, contestant: str) -> str:
+        """How long `contestant` would take for what takes one thread of ours `seconds`, if it was timed."""
+        if contestant not in self.speeds:
+            return ""
+        return f"{seconds * self.speeds['one_thread'] / self.speeds[contestant] / 60:.1f}"
 
     def reached(self) -> tuple[int, float] | None:
         """The env steps and the mean seconds at which the mean curve first has the score, if it ever has."""
@@ -60,8 +75,6 @@ def read_races(results: Path) -> list[Race]:
     groups: dict[str, list[tuple[Run, dict[str, Any]]]] = defaultdict(list)
     for path in sorted(results.glob(f"{FAST}/*.csv")):
         run, facts = read_result(path)
-        if not isinstance(facts.get("tianshou_step_seconds"), float):
-            raise FileFormatError(f"{path} lacks Tianshou's time; time_to_score.py writes these files")
         groups[run.env].append((run, facts))
     races = []
     for env in sorted(groups, key=PROTOCOL["envs"].index):
@@ -70,7 +83,10 @@ def read_races(results: Path) -> list[Race]:
             _check_alike(runs[0], run)
         seconds = np.mean([read_curve(run.path, "train_seconds")[1] for run in runs], axis=0)
         timed = tuple(replace(run, seconds=seconds) for run in runs)
-        races.append(Race(Cell(env, runs[0].variant, timed), list(headers)))
+        path = results / FAST / f"{env}-speeds.json"
+        if not path.exists():
+            raise FileFormatError(f"{path} is missing; time_to_score.py writes it after the runs")
+        races.append(Race(Cell(env, runs[0].variant, timed), list(headers), json.loads(read_text(path))))
     return races
 
 
@@ -88,21 +104,31 @@ def headline(races: Sequence[Race]) -> str:
     )
 
 
-def table(races: Sequence[Race]) -> Table:
-    """A row for each env that was run."""
-    header = ["Env", "Algorithm", "Seeds", "Score", "Minutes to it", "Tianshou's minutes", "Times as fast"]
-    header += ["Env steps to it", "Peak", "Last tenth", "Whole run"]
+def times_table(races: Sequence[Race]) -> Table:
+    """The minutes to the score, for each env that was run."""
+    header = ["Env", "Algorithm", "Score", "Env steps to it", "Minutes to it", "On two threads"]
+    header += ["SB3, same settings", "Tianshou's SAC"]
     rows = []
     for race in races:
-        cell, theirs = race.cell, f"{race.tianshou_seconds / 60:.0f}"
-        times = ["not reached", theirs, "", ""]
+        ours = ["not reached", "", "", ""]
         if reached := race.reached():
             steps, seconds = reached
-            times = [f"{seconds / 60:.1f}", theirs, f"{race.tianshou_seconds / seconds:.0f}", f"{steps:,}"]
-        what = [marked(cell.env), cell.variant, str(len(cell.runs)), str(race.score)]
-        whole = f"{cell.wall_time() / 60:.1f} min"
-        rows.append([*what, *times, str(cell.peak()), str(cell.final()), whole, made_by(cell.runs)])
-    return Table([*header, "Version"], rows, header[2:])
+            ours = [f"{steps:,}", *(race.minutes(seconds, name) for name in _CONTESTANTS)]
+        what = [marked(race.cell.env), race.cell.variant, str(race.score)]
+        rows.append([*what, *ours, f"{race.tianshou_seconds / 60:.0f}"])
+    return Table(header, rows, header[2:])
+
+
+def returns_table(races: Sequence[Race]) -> Table:
+    """How far the whole runs got, for each env that was run."""
+    header = ["Env", "Seeds", "Score", "Peak", "Last tenth", "Env steps", "Minutes", "Version"]
+    rows = []
+    for race in races:
+        cell = race.cell
+        returns = [str(race.score), str(cell.peak()), str(cell.final())]
+        length = [f"{cell.steps:,}", f"{cell.wall_time() / 60:.1f}"]
+        rows.append([marked(cell.env), str(len(cell.runs)), *returns, *length, made_by(cell.runs)])
+    return Table(header, rows, header[1:-1])
 
 
 def draw(races: Sequence[Race], figure: Any) -> None:

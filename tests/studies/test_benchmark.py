@@ -71,7 +71,7 @@ def test_the_protocol_takes_the_presets_and_the_slice_keeps_its_order():
         every = pytest.approx(30_000, rel=0.05) if job.algorithm in ("ppo", "a2c") else 5000
         assert (job.resolved()["eval_every"], job.resolved()["eval_episodes"]) == (every, 10)
     stages = groupby(part, lambda job: (job.algorithm in ("ppo", "a2c"), job.settings["total_steps"]))
-    assert [len(list(jobs)) for _, jobs in stages] == [45, 3, 27, 6, 27, 1]
+    assert [len(list(jobs)) for _, jobs in stages] == [27, 3, 27, 6, 27, 1]
     for job in part:
         updates = job.budget() - job.resolved()["start_steps"]
         assert results.plain(job.env) in results.PUBLISHED["returns"][job.algorithm][str(updates)]
@@ -221,33 +221,36 @@ def test_tianshous_curve_lies_behind_ours_on_one_axis_of_updates(add, tmp_path):
     assert axes.get_xlim() == (0, 275_000)
 
 
+SPEEDS = {"one_thread": 1000, "two_threads": 2000, "sb3": 400, "tianshou": 100 / 3}
+
+
 @pytest.fixture
 def add_race(add, tmp_path):
-    def add_timed(env, seed, returns, minutes, pace=0.03, **settings):
+    def add_timed(env, seed, returns, minutes, speeds=SPEEDS, **settings):
         curve = {1000 * (i + 1): f"{value},{60 * t}" for i, (value, t) in enumerate(zip(returns, minutes))}
         add("ppo", env, seed, curve, folder="fast", **settings)
         path = tmp_path / f"results/fast/ppo-{env}-{seed}.csv"
-        text = path.read_text().replace("return_mean", "return_mean,train_seconds")
-        path.write_text(f"# tianshou_step_seconds: {pace}\n{text}")
+        path.write_text(path.read_text().replace("return_mean", "return_mean,train_seconds"))
+        path.with_name(f"{env}-speeds.json").write_text(json.dumps(speeds))
 
     return add_timed
 
 
 def test_a_score_is_reached_when_the_mean_of_three_seeds_has_it_in_time(add_race, page):
-    add_race("Swimmer-v4", 0, [360, 360, 360], [1, 3, 6], pace=0.02)
-    add_race("Swimmer-v4", 1, [0, 330, 360], [1, 4, 6], pace=0.03)
-    add_race("Swimmer-v4", 2, [360, 330, 330], [1, 8, 9], pace=0.04)
+    add_race("Swimmer-v4", 0, [360, 360, 360], [1, 3, 6])
+    add_race("Swimmer-v4", 1, [0, 330, 360], [1, 4, 6])
+    add_race("Swimmer-v4", 2, [360, 330, 330], [1, 8, 9])
     for seed in range(3):
         add_race("Hopper-v4", seed, [3000, 3541], [1, 2])  # short of it
-        add_race("Walker2d-v4", seed, [0, 6000], [1, 51])  # late
+        add_race("Walker2d-v4", seed, [0, 6000], [1, 51], {"one_thread": 9, "tianshou": 40})  # late
     add_race("Ant-v4", 0, [6000], [1], lr=0.1)  # too few
     text = page()
     assert "**1 of the 6 scores are reached" in text
-    assert (
-        "| Swimmer-v4 | PPO | 3 | 340 | 5.0 | 500 | 100 | 2,000 | 350.0 ± 17.3 | 350.0 ± 17.3 | 7.0 min |"
-        in text
-    )
-    assert "| Hopper-v4 | PPO | 3 | 3542 | not reached | 500 | | | 3541 ± 0 |" in text
+    assert "| Swimmer-v4 | PPO | 340 | 2,000 | 5.0 | 2.5 | 12.5 | 500 |" in text
+    assert "| Swimmer-v4 | 3 | 340 | 350.0 ± 17.3 | 350.0 ± 17.3 | 3,000 | 7.0 |" in text
+    assert "| Walker2d-v4 | PPO | 5007 | 2,000 | 51.0 | | | 417 |" in text
+    assert "| Hopper-v4 | PPO | 3542 | not reached | | | | 500 |" in text
+    assert "| Hopper-v4 | 3 | 3542 | 3541 ± 0 |" in text
     assert "45 have not been run" in text  # of the protocol
     add_race("Ant-v4", 1, [6000], [1], lr=1)
     with pytest.raises(tl.UsageError, match="differ in their settings"):
@@ -257,12 +260,15 @@ def test_a_score_is_reached_when_the_mean_of_three_seeds_has_it_in_time(add_race
 def test_a_timed_run_becomes_a_result(tmp_path, page, monkeypatch):
     pytest.importorskip("mujoco")
     monkeypatch.syspath_prepend(ROOT / "benchmark")
-    monkeypatch.setattr(time_to_score, "tianshou_pace", lambda python, env: 0.06)
-    arguments = f"--envs Hopper --seeds 1 --steps 64 --peers none --commit abc --runs {tmp_path}/runs"
+    monkeypatch.setattr(time_to_score, "time_briefly", lambda python, env: SPEEDS)
+    arguments = f"--envs Swimmer --seeds 11 --steps 64 --peers none --commit abc --runs {tmp_path}/runs"
     assert time_to_score.main([*arguments.split(), "--results", str(tmp_path / "results/fast")]) == 0
     [race] = publish.scores.read_races(tmp_path / "results")
     assert 0 < race.cell.wall_time() < race.facts[0]["cpu_seconds"]
-    assert "| Hopper-v4 | TRPO | 1 | 3542 | not reached | 1000 |" in page()
+    assert "| Swimmer-v4 | PPO | 340 | not reached | | | | 500 |" in page()
+    (tmp_path / "results/fast/Swimmer-v4-speeds.json").unlink()
+    with pytest.raises(tl.FileFormatError, match=r"speeds\.json is missing"):
+        page()
 
 
 def test_the_stopwatch_leaves_out_evaluations_and_carries_on_after_a_resume(monkeypatch):
