@@ -80,7 +80,7 @@ def settings_section(name):
     usual = vars(TrainingDefaults())
     trainer = [f"`{key}={value}`" for key, value in vars(cls.defaults).items() if value != usual[key]]
     sentences = [
-        f"`{cls.__name__}` has these settings, beside [those of every policy](../algorithms.md#every-policy).",
+        f"`{cls.__name__}` adds these to [the settings of every policy](../algorithms.md#every-policy).",
         "A setting marked ↘ also takes a schedule. One marked † is fixed once the policy is built.",
         *([f"The trainer's defaults are {', '.join(trainer)}."] if trainer else []),
         f"[The presets](../../tianshou_like/experiments/presets/{name}.toml) change some.",
