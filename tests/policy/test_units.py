@@ -174,7 +174,8 @@ def test_rainbow_names_what_it_needs_to_take_weights_for_fixed_atoms(tmp_path):
 @pytest.mark.parametrize("preset", [None, "fast"])
 def test_the_mujoco_and_atari_presets_learn_from_raw_numbers_as_published(name, preset):
     cls, env = ALGORITHMS[name], "HalfCheetah-v5" if name in ON_A_BOX else "ALE/Pong-v5"
-    assert raw_units(cls).items() <= resolve(cls, env, {"preset": preset}).settings.items()
+    tuned = {"normalize_obs": True} if (name, preset) == ("td7", "fast") else {}  # as fast.toml says
+    assert (raw_units(cls) | tuned).items() <= resolve(cls, env, {"preset": preset}).settings.items()
 
 
 @pytest.mark.parametrize("space", [BOX, Box(-np.inf, np.inf, (2,)), Discrete(3), MultiDiscrete([2, 3])])
