@@ -5,7 +5,9 @@ Whatever has a file is skipped, and an interrupted run is resumed. docs/benchmar
 """
 
 import argparse
+import functools
 import json
+import os
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
@@ -45,18 +47,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     if failures:
         return 1
+    peers = functools.cache(lambda: args.peers or install_peers())
     for env in dict.fromkeys(job.env for job in jobs):
         path = args.results / f"{env}-speeds.json"
         if not path.exists():
             print(f"Timing {env} beside the peers", flush=True)
-            write_text(path, json.dumps(time_briefly(args.peers or install_peers(), env)) + "\n")
+            write_text(path, json.dumps(time_briefly(peers(), env)) + "\n")
     return 0
 
 
 def time_briefly(python: str, env: str) -> dict[str, float]:
     """The env steps a second that timing/fast_preset.py measures with the peers' `python`."""
     command = [python, "-m", "timing.fast_preset", env]
-    output = subprocess.run(command, cwd=HERE, check=True, stdout=subprocess.PIPE, text=True).stdout
+    folders = filter(None, [str(HERE), os.environ.get("PYTHONPATH")])
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(folders)}
+    output = subprocess.run(command, env=variables, check=True, stdout=subprocess.PIPE, text=True).stdout
     return {name: round(speed, 1) for name, speed in json.loads(output.splitlines()[-1]).items()}
 
 

@@ -20,7 +20,7 @@ import tianshou_like as tl
 from timing.contestant import WORK, tianshou
 from timing.tables import by_turns
 
-SECONDS = 3  # of one timing of ours, which ends with the next update
+SECONDS = 3  # the least that our training is timed for
 
 
 def speeds(env: str, repeat: int) -> dict[str, float]:
@@ -41,17 +41,18 @@ def speeds(env: str, repeat: int) -> dict[str, float]:
 
 def our_speed(env: str, threads: int) -> tuple[float, tl.Trainer]:
     """The speed of a new run from its first update on, and its trainer."""
-    marks = []
+    trainers, steps, times = [], [], []
 
     def mark(trainer: tl.Trainer) -> None:
         if trainer.updates:
-            marks.append((trainer, trainer.env_steps, time.perf_counter()))
-            if marks[-1][2] - marks[0][2] > SECONDS:
+            steps.append(trainer.env_steps)
+            times.append(time.perf_counter())
+            if times[-1] - times[0] > SECONDS:
                 trainer.stop()
 
-    tl.train("auto", env, threads=threads, seed=0, eval_every=None, progress=False, callbacks=[mark])
-    (trainer, first, start), (_, last, end) = marks[0], marks[-1]
-    return (last - first) / (end - start), trainer
+    callbacks = [trainers.append, mark]
+    tl.train("auto", env, threads=threads, seed=0, eval_every=None, progress=False, callbacks=callbacks)
+    return (steps[-1] - steps[0]) / (times[-1] - times[0]), trainers[0]
 
 
 def sb3_speed(env: str, ours: Any) -> float:
@@ -65,7 +66,7 @@ def sb3_speed(env: str, ours: Any) -> float:
     model = PPO(
         "MlpPolicy",
         VecNormalize(envs, gamma=policy.gamma),
-        learning_rate=getattr(policy.lr, "start", policy.lr),
+        learning_rate=policy.now(policy.lr),
         n_steps=ours.step_per_collect // num_envs,
         batch_size=ours.batch_size,
         n_epochs=ours.repeat,
